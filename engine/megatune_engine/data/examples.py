@@ -1,0 +1,31 @@
+"""Tokenized data, in the one form that every method trains on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Row:
+    """One sequence. `trained[i]` says that predicting `tokens[i]` carries loss, so `trained[0]` is false."""
+
+    tokens: NDArray[np.int32]
+    trained: NDArray[np.bool_]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True)
+class Example:
+    """What one row of the user's file became; `batch_size` counts these.
+
+    - supervised: one row, or several where the template rewrites history or a document is long.
+    - dpo and reward_model: the chosen row, then the rejected one.
+    - reinforcement: the prompt, ready for a reply, and in `item` the source row's fields for the grader.
+    """
+
+    rows: tuple[Row, ...]
+    item: dict[str, Any] | None = None

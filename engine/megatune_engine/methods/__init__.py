@@ -1,0 +1,1 @@
+"""The training methods, each a small objective on the one streamed step."""

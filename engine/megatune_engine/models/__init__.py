@@ -1,0 +1,1 @@
+"""Hugging Face models: finding them, building them without weights, loading and saving."""

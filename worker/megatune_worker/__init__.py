@@ -1,0 +1,1 @@
+"""The worker: claims jobs and supervises one training process at a time."""
