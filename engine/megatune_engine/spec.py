@@ -66,7 +66,7 @@ class Hyperparameters:
         _require(self, _one_of(get_args(StateLayout)), "optimizer_state")
         if self.learning_rate is not None and self.learning_rate_multiplier is not None:
             raise ConfigError(
-                "learning_rate_multiplier scales the automatic learning rate: give it or learning_rate, not both.",
+                "learning_rate_multiplier scales the automatic rate: give it or learning_rate, not both.",
                 param="learning_rate_multiplier",
             )
 
