@@ -1,0 +1,161 @@
+"""Models of a few thousand parameters, in any architecture that transformers has."""
+
+import copy
+import dataclasses
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+FAMILIES = (
+    "gpt2",
+    "llama",
+    "llama4_text",
+    "qwen2",
+    "qwen3",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "qwen3_moe",
+    "qwen3_next",
+    "mistral",
+    "mixtral",
+    "gemma2",
+    "gemma3_text",
+    "gemma3n_text",
+    "gemma4_text",
+    "phi3",
+    "deepseek_v3",
+    "gpt_oss",
+    "glm4",
+    "olmo2",
+    "granite",
+    "cohere",
+)
+
+SPECIAL_TOKENS = ("<|pad|>", "<|im_start|>", "<|im_end|>", "<|endoftext|>")
+VOCAB_SIZE = len(SPECIAL_TOKENS) + 256
+
+CHAT_TEMPLATE = (
+    "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}"
+    "<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+# Each value goes to whichever of its names a config has. Windows and chunks are shorter than a test's rows.
+_SIZES = {
+    "vocab_size vocab_size_per_layer_input": VOCAB_SIZE,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "max_position_embeddings original_max_position_embeddings": 2048,
+    "num_hidden_layers": 4,
+    "hidden_size word_embed_proj_dim": 32,
+    "intermediate_size intermediate_size_mlp ffn_dim": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim global_head_dim": 8,
+    "rotary_dim": 4,
+    "sliding_window attention_chunk_size": 4,
+    # Mixtures of experts.
+    "num_experts num_local_experts n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size shared_expert_intermediate_size": 16,
+    "n_group topk_group first_k_dense_replace": 1,
+    # Latent and sparse attention.
+    "kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim": 8,
+    "index_n_heads": 2,
+    "index_head_dim": 16,
+    "index_topk": 4,
+    # Linear attention and state spaces.
+    "linear_key_head_dim linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "mamba_n_heads mamba_num_heads mamba_d_head mamba_head_dim mamba_d_state ssm_state_size": 8,
+    "mamba_chunk_size chunk_size": 8,
+    "mamba_d_ssm": 64,
+    "n_groups": 1,
+    # Inputs of each layer's own.
+    "hidden_size_per_layer_input": 8,
+    "laurel_rank": 4,
+}
+
+_ALTERNATING = ["sliding_attention", "full_attention"] * 2
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+
+# What sets a family apart, turned up until getting it wrong shows.
+_TRAITS = {
+    "llama4_text": {"no_rope_layer_interval": 2, "interleave_moe_layer_step": 2, "floor_scale": 4},
+    "qwen2": {"tie_word_embeddings": True},
+    "gemma2": {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
+    "gemma3_text": {"layer_types": _ALTERNATING, "query_pre_attn_scalar": 4},
+    "gemma3n_text": {
+        "layer_types": _ALTERNATING,
+        "num_kv_shared_layers": 2,
+        "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0],
+        "final_logit_softcapping": 2.0,
+    },
+    "gemma4_text": {"layer_types": _ALTERNATING, "num_kv_shared_layers": 2, "final_logit_softcapping": 2.0},
+    "gpt_oss": {"rope_parameters": _YARN},
+    "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+}
+
+
+def tiny_config(family="llama", *, dropout=0.0, **overrides):
+    """`family` is a `model_type`. `dropout` sets every kind of dropout that it has."""
+    config_class = CONFIG_MAPPING[family]
+    defaults = {field.name: field.default for field in dataclasses.fields(config_class)}
+    settings = {}
+    for names, size in _SIZES.items():
+        for name in names.split():
+            own_name = name if name in defaults else config_class.attribute_map.get(name)
+            if own_name in defaults:
+                settings[own_name] = size
+    if "kv_lora_rank" in settings:  # latent attention has no grouped heads, and derives its head size
+        settings["num_key_value_heads"] = 4
+        settings.pop("head_dim", None)
+    for name, default in defaults.items():
+        if ("dropout" in name or name.endswith("pdrop")) and type(default) in (int, float):
+            settings[name] = dropout
+        elif "layerdrop" in name or "jitter" in name:
+            settings[name] = 0.0
+    return config_class(**settings | copy.deepcopy(_TRAITS.get(family, {})) | overrides)
+
+
+def tiny_model(family="llama", **overrides):
+    """The same fp32 model every time, in training mode."""
+    return seeded_model(tiny_config(family, **overrides))
+
+
+def seeded_model(config, auto_class=AutoModelForCausalLM):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = auto_class.from_config(config, dtype=torch.float32)
+        # Fresh models are full of zeros and ones, behind which a wrong gradient can hide.
+        for tensor in model.state_dict().values():
+            if tensor.is_floating_point():
+                tensor.add_(torch.randn_like(tensor), alpha=0.05)
+    return model.train()
+
+
+def tiny_tokenizer():
+    """One token a byte, after the special ones."""
+    symbols = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(list(SPECIAL_TOKENS))
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<|pad|>", eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def save_tiny_model(folder, family="llama", dtype=torch.float32, **overrides):
+    tiny_model(family, **overrides).to(dtype).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
