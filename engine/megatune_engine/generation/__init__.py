@@ -1,0 +1,1 @@
+"""Sampling replies from a model whose weights live in host memory."""

@@ -1,0 +1,22 @@
+"""Graders turn a reply into a reward. Importing this package or parsing a grader loads no heavy library."""
+
+from typing import Any
+
+from megatune_engine.graders.base import Attempt, Grade, Grader, GradingError
+from megatune_engine.graders.parsing import parse_grader
+from megatune_engine.graders.reward_model import RewardModels
+from megatune_engine.spec import ModelSource
+
+__all__ = ["Attempt", "Grade", "Grader", "GradingError", "RewardModels", "parse_grader", "run_grader"]
+
+
+def run_grader(
+    grader: Grader,
+    item: dict[str, Any],
+    output_text: str,
+    *,
+    models: dict[str, ModelSource],
+    device: str = "auto",
+) -> Grade:
+    """Grade one reply. Only a grader with `model_names` imports torch."""
+    return grader.grade([Attempt(item, output_text)], RewardModels(models, device))[0]

@@ -1,0 +1,62 @@
+"""Graders that hold an `input` against a `reference`."""
+
+import operator
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from megatune_engine.graders.base import Attempt, Grade, Grader, grade_readable
+from megatune_engine.graders.reward_model import RewardModels
+from megatune_engine.graders.sandbox import call_in_sandbox
+from megatune_engine.graders.similarity import METRICS
+from megatune_engine.graders.templates import Template, Variable
+
+OPERATIONS: dict[str, Callable[[str, str], bool]] = {
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "like": operator.contains,
+    "ilike": lambda text, reference: reference.casefold() in text.casefold(),
+}
+
+
+@dataclass(frozen=True)
+class Comparison(Grader):
+    input: Template
+    reference: Template
+
+    @property
+    def variables(self) -> list[Variable]:
+        return self.input.variables + self.reference.variables
+
+    def grade(self, attempts: Sequence[Attempt], models: RewardModels) -> list[Grade]:
+        return grade_readable(
+            attempts, lambda a: (self.input.render(a), self.reference.render(a)), self.compare
+        )
+
+    @abstractmethod
+    def compare(self, pairs: list[tuple[str, str]]) -> list[Grade]:
+        """Grade each input against its reference."""
+
+
+@dataclass(frozen=True)
+class StringCheck(Comparison):
+    operation: str
+
+    def compare(self, pairs: list[tuple[str, str]]) -> list[Grade]:
+        return [Grade(float(OPERATIONS[self.operation](*pair))) for pair in pairs]
+
+
+@dataclass(frozen=True)
+class TextSimilarity(Comparison):
+    metric: str
+
+    def compare(self, pairs: list[tuple[str, str]]) -> list[Grade]:
+        return [Grade(float(METRICS[self.metric](*pair))) for pair in pairs]
+
+
+@dataclass(frozen=True)
+class MathAnswer(Comparison):
+    def compare(self, pairs: list[tuple[str, str]]) -> list[Grade]:
+        # Sooner or later a model writes 9^{9^{9^9}}, and only killing a process stops SymPy then.
+        source = "from megatune_engine.graders.math_answer import grade"
+        return call_in_sandbox(source, pairs, failure="other")

@@ -1,0 +1,88 @@
+"""Arithmetic over named rewards. Python's parser reads a formula, and nothing ever runs it as code."""
+
+import ast
+import math
+import operator
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megatune_engine.graders.base import GradingError
+
+_Node = Callable[[Mapping[str, float]], float]
+
+_LONGEST = 2000
+_DEEPEST = 100
+_OPERATORS: dict[type, Callable[..., float]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: math.pow,
+    ast.UAdd: operator.pos,
+    ast.USub: operator.neg,
+}
+_OF_ONE: dict[str, Callable[..., Any]] = {
+    "abs": abs,
+    "ceil": math.ceil,
+    "exp": math.exp,
+    "floor": math.floor,
+    "log": math.log,
+    "sqrt": math.sqrt,
+}
+_OF_SEVERAL: dict[str, Callable[..., Any]] = {"max": max, "min": min}
+
+
+@dataclass(frozen=True)
+class Formula:
+    text: str
+    _root: _Node
+
+    @classmethod
+    def parse(cls, text: str, names: Collection[str]) -> "Formula":
+        """Raises ValueError, which says what is wrong with the text."""
+        if len(text) > _LONGEST:
+            raise ValueError(f"it is longer than {_LONGEST} characters")
+        try:
+            # Python's own ^ binds more loosely than +, so it cannot simply be read as a power.
+            tree = ast.parse(" ".join(text.replace("^", "**").split()), mode="eval")
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            raise ValueError(f"{text!r} is not arithmetic") from None
+        return cls(text, _build(tree.body, names, depth=0))
+
+    def evaluate(self, values: Mapping[str, float]) -> float:
+        try:
+            result = self._root(values)
+        except (ArithmeticError, ValueError):
+            result = math.nan
+        if not math.isfinite(result):
+            raise GradingError(f"{self.text} has no finite value for {dict(values)}.", "formula")
+        return result
+
+
+def _build(node: ast.expr, names: Collection[str], depth: int) -> _Node:
+    def apply(function: Callable[..., Any], *operands: ast.expr) -> _Node:
+        children = [_build(operand, names, depth + 1) for operand in operands]
+        return lambda values: float(function(*(child(values) for child in children)))
+
+    if depth > _DEEPEST:
+        raise ValueError(f"it nests more than {_DEEPEST} deep")
+    match node:
+        case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
+            return lambda values: float(number)
+        case ast.Name(id=name):
+            if name not in names:
+                raise ValueError(f"{name} is not one of the graders ({', '.join(names)})")
+            return lambda values: values[name]
+        case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+            return apply(_OPERATORS[type(op)], left, right)
+        case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+            return apply(_OPERATORS[type(op)], operand)
+        case ast.Call(ast.Name(id=name), [argument], []) if name in _OF_ONE:
+            return apply(_OF_ONE[name], argument)
+        case ast.Call(ast.Name(id=name), [_, _, *_] as arguments, []) if name in _OF_SEVERAL:
+            return apply(_OF_SEVERAL[name], *arguments)
+    raise ValueError(
+        f"{ast.unparse(node)} is not allowed. Use numbers, graders' names, + - * / ^, "
+        f"{', '.join(_OF_ONE)} of one value, and {' and '.join(_OF_SEVERAL)} of several"
+    )

@@ -1,0 +1,40 @@
+"""Several graders, joined by a formula."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatune_engine.graders.base import Attempt, Grade, Grader, GradingError
+from megatune_engine.graders.formula import Formula
+from megatune_engine.graders.reward_model import RewardModels
+from megatune_engine.graders.templates import Variable
+
+
+@dataclass(frozen=True)
+class Multi(Grader):
+    graders: dict[str, Grader]
+    formula: Formula
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [variable for grader in self.graders.values() for variable in grader.variables]
+
+    @property
+    def model_names(self) -> set[str]:
+        return {name for grader in self.graders.values() for name in grader.model_names}
+
+    def grade(self, attempts: Sequence[Attempt], models: RewardModels) -> list[Grade]:
+        columns = [grader.grade(attempts, models) for grader in self.graders.values()]
+        rows = zip(*columns, strict=True)
+        return [self._join(dict(zip(self.graders, grades, strict=True))) for grades in rows]
+
+    def _join(self, grades: dict[str, Grade]) -> Grade:
+        """A part that failed counts as 0, so that a reply keeps what the other parts gave it."""
+        sub_rewards = {name: grade.reward for name, grade in grades.items()}
+        try:
+            reward = self.formula.evaluate(sub_rewards)
+        except GradingError as error:
+            return Grade(0.0, sub_rewards, str(error), error.failure)
+        for name, grade in grades.items():
+            if grade.error:
+                return Grade(reward, sub_rewards, f"{name}: {grade.error}", grade.failure)
+        return Grade(reward, sub_rewards)

@@ -1,0 +1,113 @@
+"""From a grader's wire form to a Grader, with errors that name the field."""
+
+import keyword
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+from megatune_engine.errors import ConfigError
+from megatune_engine.graders.base import Grader
+from megatune_engine.graders.comparison import OPERATIONS, MathAnswer, StringCheck, TextSimilarity
+from megatune_engine.graders.formula import Formula
+from megatune_engine.graders.multi import Multi
+from megatune_engine.graders.python import Python, Script
+from megatune_engine.graders.reward_model import RewardModel
+from megatune_engine.graders.similarity import METRICS
+from megatune_engine.graders.templates import Template
+
+Parsed = TypeVar("Parsed")
+
+# Beside `type` and `name`. OpenAI's `pass_threshold` and `image_tag` are accepted, and change no reward.
+_FIELDS = {
+    "string_check": ("input", "reference", "operation"),
+    "text_similarity": ("input", "reference", "evaluation_metric", "pass_threshold"),
+    "math_answer": ("input", "reference"),
+    "reward_model": ("model", "input", "label"),
+    "python": ("source", "image_tag"),
+    "multi": ("graders", "calculate_output"),
+}
+
+
+def parse_grader(config: dict[str, Any], *, allow_python: bool) -> Grader:
+    """Raises ConfigError, whose `param` is the path of the field, such as `grader.graders.style.input`."""
+    return _parse(_Fields(config, "grader"), allow_python, kinds=tuple(_FIELDS))
+
+
+def _parse(fields: "_Fields", allow_python: bool, kinds: Collection[str]) -> Grader:
+    kind = fields.choice("type", kinds)
+    fields.refuse_others("type", "name", *_FIELDS[kind])
+    name = fields.text("name", default=kind)
+    if kind == "multi":
+        graders = _parse_parts(fields.nested("graders"), allow_python)
+        return Multi(name, graders, fields.parsed("calculate_output", lambda f: Formula.parse(f, graders)))
+    if kind == "python":
+        if not allow_python:
+            raise fields.error(
+                "type",
+                "is python, which runs code on the server and is turned off. "
+                "The operator can allow it with MEGATUNE_ALLOW_PYTHON_GRADERS=true",
+            )
+        return Python(name, fields.parsed("source", Script.parse))
+    if kind == "reward_model":
+        text = fields.parsed("input", Template.parse) if "input" in fields else None
+        return RewardModel(
+            name, fields.text("model"), text, fields.text("label") if "label" in fields else None
+        )
+
+    default_input = "{{sample.output_text}}" if kind == "math_answer" else None
+    texts = fields.parsed("input", Template.parse, default_input), fields.parsed("reference", Template.parse)
+    if kind == "string_check":
+        return StringCheck(name, *texts, fields.choice("operation", OPERATIONS))
+    if kind == "text_similarity":
+        return TextSimilarity(name, *texts, fields.choice("evaluation_metric", METRICS))
+    return MathAnswer(name, *texts)
+
+
+def _parse_parts(parts: "_Fields", allow_python: bool) -> dict[str, Grader]:
+    if not parts.values or isinstance(parts.values.get("type"), str):
+        raise ConfigError(f"{parts.path} must map one or more names to graders.", param=parts.path)
+    for name in parts.values:
+        if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
+            raise parts.error(name, "cannot be named in a formula: use letters, digits and underscores")
+    kinds = [kind for kind in _FIELDS if kind != "multi"]
+    return {name: _parse(parts.nested(name), allow_python, kinds) for name in parts.values}
+
+
+class _Fields:
+    """One JSON object of the configuration, which knows its own path. A null counts as absent."""
+
+    def __init__(self, values: Any, path: str) -> None:
+        if not isinstance(values, dict):
+            raise ConfigError(f"{path} must be an object.", param=path)
+        self.values: dict[str, Any] = {str(key): value for key, value in values.items() if value is not None}
+        self.path = path
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def error(self, key: str, complaint: str) -> ConfigError:
+        return ConfigError(f"{self.path}.{key} {complaint}.", param=f"{self.path}.{key}")
+
+    def refuse_others(self, *known: str) -> None:
+        for key in self.values:
+            if key not in known:
+                raise self.error(key, f"is not a field of this grader, which has {', '.join(known)}")
+
+    def nested(self, key: str) -> "_Fields":
+        return _Fields(self.values.get(key), f"{self.path}.{key}")
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self.values.get(key, default)
+        if not isinstance(value, str):
+            raise self.error(key, "is required" if value is None else "must be a string")
+        return value
+
+    def choice(self, key: str, choices: Collection[str]) -> str:
+        if (value := self.text(key)) not in choices:
+            raise self.error(key, f"{value!r} is not supported here. Use one of {', '.join(choices)}")
+        return value
+
+    def parsed(self, key: str, parse: Callable[[str], Parsed], default: str | None = None) -> Parsed:
+        try:
+            return parse(self.text(key, default))
+        except ValueError as error:
+            raise self.error(key, f"is not valid: {error}") from None

@@ -1,0 +1,64 @@
+"""A user's own `grade(sample, item)`."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from megatune_engine.graders.base import Attempt, Grade, Grader
+from megatune_engine.graders.reward_model import RewardModels
+from megatune_engine.graders.sandbox import call_in_sandbox
+from megatune_engine.graders.templates import Variable
+
+_STRAIGHT = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Import, ast.ImportFrom, ast.Return)
+_CONDITIONAL = (ast.BoolOp, ast.IfExp, ast.Lambda, ast.DictComp, ast.GeneratorExp, ast.ListComp, ast.SetComp)
+
+
+@dataclass(frozen=True)
+class Script:
+    source: str
+    item_fields: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, source: str) -> "Script":
+        """Runs none of it. Raises ValueError, which says what is wrong with the source."""
+        try:
+            module = ast.parse(source)
+        except SyntaxError as error:
+            raise ValueError(f"line {error.lineno}: {error.msg}") from None
+        except (RecursionError, MemoryError):
+            raise ValueError("it nests too deeply") from None
+        for node in reversed(module.body):
+            if isinstance(node, ast.FunctionDef) and node.name == "grade":
+                arguments = node.args.posonlyargs + node.args.args
+                if len(arguments) - len(node.args.defaults) <= 2 <= len(arguments):
+                    return cls(source, tuple(_keys_always_read(node, arguments[1].arg)))
+        raise ValueError("it must define a function grade(sample, item)")
+
+
+@dataclass(frozen=True)
+class Python(Grader):
+    script: Script
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [Variable("item", (field,)) for field in self.script.item_fields]
+
+    def grade(self, attempts: Sequence[Attempt], models: RewardModels) -> list[Grade]:
+        calls = [(attempt.sample, attempt.item) for attempt in attempts]
+        return call_in_sandbox(self.script.source, calls, failure="python_runtime")
+
+
+def _keys_always_read(function: ast.FunctionDef, parameter: str) -> Iterator[str]:
+    """Every `parameter["key"]` before the function's first branch, or any other use of `parameter`."""
+    for statement in function.body:
+        if not isinstance(statement, _STRAIGHT):
+            return
+        pending: list[ast.AST] = [statement]
+        while pending:
+            match node := pending.pop():
+                case ast.Subscript(ast.Name(name), ast.Constant(str(key)), ast.Load()) if name == parameter:
+                    yield key
+                case ast.Name(name) if name == parameter:
+                    return  # it may be changed from here on
+                case _ if not isinstance(node, _CONDITIONAL):
+                    pending.extend(ast.iter_child_nodes(node))

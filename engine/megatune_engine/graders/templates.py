@@ -1,0 +1,81 @@
+"""Text with `{{ item.answer }}` or `{{ sample.output_json.steps[0] }}` in it."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from megatune_engine.graders.base import Attempt, Failure, GradingError
+
+_SAMPLE_FIELDS = ("output_text", "output_json", "output_tools")
+# A placeholder holds no braces, so JSON may enclose one: {"answer": {"value": {{ item.value }}}}.
+_PLACEHOLDER = re.compile(r"\{\{([^{}]*)\}\}")
+_STEP = re.compile(r"""\.([^.\[\]\s]+)|\[(-?[0-9]{1,9})\]|\["([^"]*)"\]|\['([^']*)'\]""")
+_VARIABLE = re.compile(rf"(item|sample)((?:{_STEP.pattern})+)")
+
+
+@dataclass(frozen=True)
+class Variable:
+    namespace: str
+    path: tuple[str | int, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Variable":
+        if not (match := _VARIABLE.fullmatch(text)):
+            raise ValueError(
+                f"{{{{{text}}}}} should look like {{{{item.answer}}}} or {{{{sample.output_text}}}}"
+            )
+        steps = _STEP.findall(match[2])
+        path = tuple(int(index) if index else name + double + single for name, index, double, single in steps)
+        if match[1] == "sample" and path[0] not in _SAMPLE_FIELDS:
+            raise ValueError(f"sample has {', '.join(_SAMPLE_FIELDS)}, and no {path[0]}")
+        if isinstance(path[0], int):
+            raise ValueError(f"{text} indexes the item, which is an object and not a list")
+        return cls(match[1], path)
+
+    @property
+    def field(self) -> str:
+        return str(self.path[0])
+
+    def read(self, attempt: Attempt) -> Any:
+        value: Any = attempt.item if self.namespace == "item" else attempt.sample
+        if self.namespace == "sample" and value[self.field] is None:
+            raise GradingError(f"The reply is not JSON, so it has no {self}.", "sample_parse")
+        for step in self.path:
+            if not _holds(value, step):
+                failure: Failure = "invalid_variable" if self.namespace == "item" else "sample_parse"
+                raise GradingError(f"There is no {self}.", failure)
+            value = value[step]
+        return value
+
+    def __str__(self) -> str:
+        return self.namespace + "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in self.path)
+
+
+@dataclass(frozen=True)
+class Template:
+    parts: tuple[str | Variable, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Template":
+        """Raises ValueError, which says what is wrong with the text."""
+        pieces = _PLACEHOLDER.split(text)
+        for literal in pieces[::2]:
+            if unclosed := re.search(r"\{\{\s*(item|sample)\b", literal):
+                raise ValueError(f"{unclosed[0]} is never closed with }}}}")
+        return cls(tuple(Variable.parse(piece.strip()) if i % 2 else piece for i, piece in enumerate(pieces)))
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [part for part in self.parts if isinstance(part, Variable)]
+
+    def render(self, attempt: Attempt) -> str:
+        """Strings go in as they are, and other values as JSON."""
+        values = (part.read(attempt) if isinstance(part, Variable) else part for part in self.parts)
+        return "".join(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
+
+
+def _holds(container: Any, step: str | int) -> bool:
+    if isinstance(step, int):
+        return isinstance(container, list) and -len(container) <= step < len(container)
+    return isinstance(container, dict) and step in container
