@@ -1,0 +1,143 @@
+"""Replies to many prompts at once, in as few batches as memory allows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from megatune_engine.errors import CapacityError
+from megatune_engine.generation.decoder import Decoder, GraphedDecoder
+from megatune_engine.generation.footprint import Footprint
+from megatune_engine.generation.loan import Terms, choose_terms, lend
+from megatune_engine.generation.sampling import Sampling
+from megatune_engine.reports import Message, Progress, Reporter
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    max_new_tokens: int
+    seed: tuple[int, ...] = (0,)  # equal requests get equal replies, whatever is batched with them
+
+
+@dataclass
+class Reply:
+    tokens: list[int] = field(default_factory=list)  # with the stop token, if one came
+    log_probs: list[float] = field(default_factory=list)
+    stopped: bool = False  # by a stop token, and not by the limit
+
+    def text(self, tokenizer: PreTrainedTokenizerBase) -> str:
+        tokens = self.tokens[:-1] if self.stopped else self.tokens
+        return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+class Sampler:
+    """Generates from a model in host memory. `budget` caps the device memory that it takes."""
+
+    def __init__(
+        self, model: PreTrainedModel, device: torch.device, report: Reporter, budget: int | None = None
+    ) -> None:
+        self.model = model.eval()
+        self._device = device
+        self._report = report
+        self._budget = budget
+        self._footprint = Footprint.of(model.config, model.dtype.itemsize)
+        self._said: set[str] = set()
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
+        """The device must be free, and is free again afterwards."""
+        terms = self.terms_for(requests)
+        if terms.streamed_layers:
+            self._say_once(f"Generation streams {terms.streamed_layers} layers, which do not fit on the GPU.")
+        waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt))
+        replies: dict[int, Reply] = {}
+        largest = len(requests)
+        with lend(self.model, self._device, terms.streamed_layers):
+            while waiting:
+                size = self._fitting([requests[index] for index in waiting[:largest]], terms.working_bytes)
+                batch = {index: requests[index] for index in waiting[:size]}
+                try:
+                    replies |= self._run(batch, sampling, terms, len(replies), len(requests))
+                    del waiting[:size]
+                except torch.OutOfMemoryError:
+                    if size == 1:
+                        raise CapacityError(
+                            "The GPU has no room for one reply. Use shorter prompts or replies."
+                        ) from None
+                    largest = size // 2
+                    self._say_once(f"Generation ran out of GPU memory, and goes on in batches of {largest}.")
+        return [replies[index] for index in range(len(requests))]
+
+    def terms_for(self, requests: Sequence[Request]) -> Terms:
+        least = max(self._bytes([request]) for request in requests)
+        wanted = self._bytes(requests)
+        return choose_terms(self.model, self._device, least=least, wanted=wanted, budget=self._budget)
+
+    def _run(
+        self, batch: dict[int, Request], sampling: Sampling, terms: Terms, done: int, total: int
+    ) -> dict[int, Reply]:
+        requests = list(batch.values())
+        replies = [Reply() for _ in requests]
+        decoder = Decoder(self.model, self._device)
+        if self._device.type == "cuda" and not terms.streamed_layers and GraphedDecoder.suits(self.model):
+            decoder = GraphedDecoder(self.model, self._device, sum(_longest(requests)))
+        for running in decode(decoder, requests, replies, sampling):
+            self._report(Progress("generating", done + len(requests) - running, total, "replies"))
+        if isinstance(decoder, GraphedDecoder) and decoder.waits_on_host:
+            self._say_once("This model waits on the host while it decodes, so generation uses no CUDA graph.")
+        return dict(zip(batch, replies, strict=True))
+
+    def _fitting(self, requests: Sequence[Request], working_bytes: int) -> int:
+        """How many of the first requests to run together, so that batches come out even."""
+        batches = 1
+        while (size := -(-len(requests) // batches)) > 1 and self._bytes(requests[:size]) > working_bytes:
+            batches += 1
+        return size
+
+    def _bytes(self, requests: Sequence[Request]) -> int:
+        prompt_length, reply_length = _longest(requests)
+        prompts = len({request.prompt for request in requests})
+        return self._footprint.generating(
+            prompts=prompts, prompt_length=prompt_length, replies=len(requests), reply_length=reply_length
+        )
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._report(Message(text))
+
+
+def decode(
+    decoder: Decoder, requests: Sequence[Request], replies: Sequence[Reply], sampling: Sampling
+) -> Iterator[int]:
+    """Fill `replies` a token at a time. After each token, yields how many are still running."""
+    logits = decoder.start([request.prompt for request in requests])
+    _, steps = _longest(requests)
+    # numpy takes no negative seed.
+    streams = (np.random.default_rng([part % 2**64 for part in request.seed]) for request in requests)
+    draws = torch.from_numpy(np.stack([stream.random(steps) for stream in streams])).to(logits.device)
+    rows = list(zip(requests, replies, strict=True))
+    for step in range(steps):
+        tokens, log_probs = sampling.pick(logits, draws[:, step])
+        for (_, reply), token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
+            if not reply.stopped:
+                reply.tokens.append(token)
+                reply.log_probs.append(log_prob)
+                reply.stopped = token in sampling.stop_token_ids
+        at_limit = [request.max_new_tokens == step + 1 for request, _ in rows]
+        running = [row for row, (_, reply) in enumerate(rows) if not (reply.stopped or at_limit[row])]
+        yield len(running)
+        if not running:
+            return
+        # A stopped row may idle in the batch. One at its limit may not: it could outgrow the model's context.
+        if any(at_limit) or len(running) <= decoder.worth_shrinking_at * len(rows):
+            kept = torch.tensor(running, device=tokens.device)
+            decoder.keep(kept)
+            rows, tokens, draws = [rows[row] for row in running], tokens[kept], draws[kept]
+        logits = decoder.advance(tokens)
+
+
+def _longest(requests: Sequence[Request]) -> tuple[int, int]:
+    return max(len(r.prompt) for r in requests), max(r.max_new_tokens for r in requests)

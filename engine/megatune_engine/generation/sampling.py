@@ -1,0 +1,38 @@
+"""From logits to tokens."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    stop_token_ids: tuple[int, ...]
+    temperature: float = 1.0  # 0 takes the likeliest token
+    top_p: float = 1.0
+
+    def pick(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's token, and its log-probability at this temperature before any cut by `top_p`.
+
+        A row's token depends only on its own logits and its draw from [0, 1), never on the rest of the batch.
+        """
+        logits = logits.float()
+        log_probs = ((logits - logits.amax(-1, keepdim=True)) / (self.temperature or 1.0)).log_softmax(-1)
+        if self.temperature == 0:
+            tokens = log_probs.argmax(-1, keepdim=True)
+        elif self.top_p == 1:
+            tokens = _invert(log_probs.exp(), draws)
+        else:
+            probs, order = log_probs.exp().sort(dim=-1, descending=True, stable=True)
+            outside = probs.cumsum(-1)[:, :-1] >= self.top_p
+            probs[:, 1:].masked_fill_(outside, 0)
+            tokens = order.gather(-1, _invert(probs, draws))
+        return tokens[:, 0], log_probs.gather(-1, tokens)[:, 0]
+
+
+def _invert(probs: Tensor, draws: Tensor) -> Tensor:
+    """Where each row's running total first passes its draw."""
+    totals = probs.cumsum(-1, dtype=torch.float64)  # in fp32, a large total would swallow the rare tokens
+    places = torch.searchsorted(totals, draws[:, None] * totals[:, -1:], right=True)
+    return places.clamp_(max=probs.shape[-1] - 1)

@@ -1,0 +1,122 @@
+import pytest
+import torch
+
+from megatune_engine.errors import CapacityError
+from megatune_engine.generation.decoder import Decoder, GraphedDecoder
+from megatune_engine.generation.sampler import Reply, Request, Sampler, decode
+from megatune_engine.generation.sampling import Sampling
+from megatune_engine.reports import Message
+from tests.tiny_models import FAMILIES, tiny_model
+
+CPU = torch.device("cpu")
+SAMPLING = Sampling(stop_token_ids=tuple(range(4, 30)), temperature=0.7)
+PROMPTS = [tuple(range(40, 49)), (90, 91), tuple(range(100, 105))]
+REQUESTS = [Request(prompt, 9 - row, (row, copy)) for row, prompt in enumerate(PROMPTS) for copy in range(3)]
+
+
+def generate(model, requests=REQUESTS, device=CPU, budget=None):
+    reports = []
+    replies = Sampler(model, device, reports.append, budget).generate(requests, SAMPLING)
+    return replies, " ".join(report.text for report in reports if isinstance(report, Message))
+
+
+def tokens_of(replies):
+    return [reply.tokens for reply in replies]
+
+
+def assert_log_probs_are_the_models(model, requests, replies, tolerance=1e-4):
+    for request, reply in zip(requests, replies, strict=True):
+        with torch.no_grad():
+            logits = (
+                model(torch.tensor([[*request.prompt, *reply.tokens]]), use_cache=False).logits[0].float()
+            )
+        log_probs = (logits[len(request.prompt) - 1 : -1] / SAMPLING.temperature).log_softmax(-1)
+        expected = log_probs.gather(-1, torch.tensor(reply.tokens)[:, None])[:, 0]
+        assert reply.log_probs == pytest.approx(expected.tolist(), abs=tolerance)
+
+
+def weight_bytes(module):
+    return sum(parameter.nbytes for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "mamba2", "lfm2", "bloom"])
+def test_batched_log_probs_are_those_of_each_row_alone(family):
+    # Llama 4 counts padding towards an attention temperature that starts to rise at this position.
+    model = tiny_model(family, **({"floor_scale": 8192} if family == "llama4_text" else {}))
+    replies, _ = generate(model)
+    assert_log_probs_are_the_models(model, REQUESTS, replies)
+
+
+def test_replies_end_at_a_stop_token_or_at_their_own_limit():
+    replies, _ = generate(tiny_model())
+    assert {reply.stopped for reply in replies} == {True, False}
+    for request, reply in zip(REQUESTS, replies, strict=True):
+        stops = [token in SAMPLING.stop_token_ids for token in reply.tokens]
+        assert stops == [False] * (len(stops) - 1) + [reply.stopped]
+        assert reply.stopped or len(stops) == request.max_new_tokens
+
+
+def test_a_reply_depends_on_its_seed_and_not_on_its_batch():
+    model = tiny_model()
+    together = tokens_of(generate(model)[0])
+    assert together == [generate(model, [request])[0][0].tokens for request in REQUESTS]
+    assert len(set(map(tuple, together))) == len(REQUESTS)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("share", [0.3, 0.55, 0.8])
+def test_a_model_that_does_not_fit_streams_and_gives_the_same_replies(device, share):
+    model = tiny_model(num_hidden_layers=13, intermediate_size=512)
+    before = dict(model.named_parameters())
+    replies, said = generate(model, device=torch.device(device), budget=int(share * weight_bytes(model)))
+    assert "streams" in said
+    assert all(parameter is before[name] for name, parameter in model.named_parameters())
+    assert_log_probs_are_the_models(model, REQUESTS, replies)
+
+
+def test_a_cache_that_does_not_fit_splits_the_batch(monkeypatch):
+    model, sizes, start = tiny_model(), [], Decoder.start
+    expected = tokens_of(generate(model)[0])
+    monkeypatch.setattr(Decoder, "start", lambda self, rows: sizes.append(len(rows)) or start(self, rows))
+    assert tokens_of(generate(model, budget=weight_bytes(model) + 130_000)[0]) == expected
+    assert 1 < max(sizes) < len(REQUESTS)
+
+
+def test_running_out_of_memory_halves_the_batch_and_says_so(monkeypatch):
+    model, advance = tiny_model(), Decoder.advance
+    expected = tokens_of(generate(model)[0])
+
+    def advance_in_little_memory(self, tokens):
+        if len(tokens) > 4:
+            raise torch.OutOfMemoryError
+        return advance(self, tokens)
+
+    monkeypatch.setattr(Decoder, "advance", advance_in_little_memory)
+    replies, said = generate(model)
+    assert tokens_of(replies) == expected
+    assert "batches of 4" in said
+
+
+def test_no_room_for_one_reply_is_a_capacity_error():
+    with pytest.raises(CapacityError, match="shorter prompts"):
+        generate(tiny_model(), budget=1000)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+def test_the_fixed_size_cache_gives_the_same_log_probs(family):
+    model, replies = tiny_model(family).eval(), [Reply() for _ in REQUESTS]
+    assert GraphedDecoder.suits(model)
+    list(decode(GraphedDecoder(model, CPU, length=18), REQUESTS, replies, SAMPLING))
+    assert_log_probs_are_the_models(model, REQUESTS, replies)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "qwen3_moe", "gemma2", "deepseek_v3"])
+def test_on_the_gpu_log_probs_are_the_models_and_memory_comes_back(family):
+    model, cuda = tiny_model(family), torch.device("cuda")
+    generate(model, device=cuda)
+    allocated = torch.cuda.memory_allocated()
+    replies, said = generate(model, device=cuda)
+    assert_log_probs_are_the_models(model, REQUESTS, replies, tolerance=1e-3)
+    assert torch.cuda.memory_allocated() == allocated
+    assert family != "llama" or said == ""
