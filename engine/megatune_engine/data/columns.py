@@ -1,0 +1,78 @@
+"""Which field of a row plays which part: as `columns` says, and otherwise by its name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from megatune_engine.data.findings import excerpt
+from megatune_engine.data.names import PART_OF, PARTS, plain_name
+from megatune_engine.errors import ConfigError, DataError
+
+_FIELDS_SHOWN = 12
+
+
+class Columns:
+    def __init__(self, columns: Mapping[str, str]) -> None:
+        self.chosen: dict[str, str] = {}  # part: the field that the user gave it
+        for key, field in columns.items():
+            part = PART_OF.get(plain_name(key), plain_name(key))
+            if part not in PARTS:
+                raise ConfigError(
+                    f"columns has the unknown key {excerpt(key)}. Each key is one of {', '.join(PARTS)}, and "
+                    "its value is the name of a field in the file.",
+                    param="columns",
+                )
+            if self.chosen.setdefault(part, field) != field:
+                raise ConfigError(f"columns names two fields for {part}.", param="columns")
+        self._taken = {plain_name(field) for field in self.chosen.values()}
+
+    def parts(self, fields: dict[str, Any]) -> "Parts":
+        candidates: dict[str, list[str]] = {}
+        for name, value in fields.items():
+            part = PART_OF.get(plain := plain_name(name))
+            if part and value is not None and part not in self.chosen and plain not in self._taken:
+                candidates.setdefault(part, []).append(name)
+        for part, field in self.chosen.items():
+            names = [field] if field in fields else [n for n in fields if plain_name(n) == plain_name(field)]
+            if not names and part not in ("system", "history", "input", "reasoning", "tools"):
+                raise DataError(
+                    f"columns takes {part} from {excerpt(field)}, but the row has {listing(fields)}"
+                )
+            candidates[part] = [name for name in names if fields[name] is not None]
+        return Parts(fields, candidates)
+
+
+class Parts:
+    """One row by its parts. It remembers which fields were used, so that the rest can be reported."""
+
+    def __init__(self, fields: dict[str, Any], candidates: dict[str, list[str]]) -> None:
+        self.fields = fields
+        self._candidates = candidates
+        self._used: set[str] = set()
+
+    def __contains__(self, part: str) -> bool:
+        return bool(self._candidates.get(part))
+
+    def take(self, part: str) -> Any:
+        """The value, or None. Several fields may claim a part only if they do not disagree."""
+        names = self._candidates.get(part)
+        if not names:
+            return None
+        self._used.update(names)
+        first, *others = [name for name in names if self.fields[name] != ""] or names
+        for other in others:
+            if self.fields[other] != self.fields[first]:
+                raise DataError(
+                    f"both {excerpt(first)} and {excerpt(other)} could be the {part}. Choose with columns, as "
+                    f'in {{"{part}": "{first}"}}'
+                )
+        return self.fields[first]
+
+    def unused(self) -> list[str]:
+        return [name for name, value in self.fields.items() if name not in self._used and value is not None]
+
+
+def listing(fields: Mapping[str, Any] | list[str]) -> str:
+    names = [excerpt(name) for name in fields]
+    more = ", ..." if len(names) > _FIELDS_SHOWN else ""
+    label = "the field" if len(names) == 1 else "the fields"
+    return f"{label} {', '.join(names[:_FIELDS_SHOWN])}{more}" if names else "no fields"

@@ -1,0 +1,36 @@
+"""What a row means, whatever its layout, before any model is involved."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megatune_engine.data.messages import Message, Tool
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Tool] | None = None
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+    ends: bool = True  # false for a passage that stops in mid-text
+
+
+@dataclass(frozen=True)
+class Preference:
+    prompt: Conversation
+    chosen: list[Message]
+    rejected: list[Message]
+
+
+@dataclass(frozen=True)
+class Task:
+    """A prompt to sample replies for, and the source row, for the grader."""
+
+    prompt: Conversation
+    item: dict[str, Any]
+
+
+Entry = Conversation | Document | Preference | Task

@@ -1,0 +1,65 @@
+"""Which format a file is in. Its content decides; its extension only settles what content leaves open."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from megatune_engine.data.formats.json_rows import PADDING, read_json_document, read_json_lines
+from megatune_engine.data.formats.parquet import read_parquet
+from megatune_engine.data.formats.plain_text import read_plain_text
+from megatune_engine.data.formats.record import Record
+from megatune_engine.data.formats.source import Source
+from megatune_engine.data.formats.tables import find_table, read_table
+
+_HEAD_CHARS = 2**18
+_JSON_EXTENSIONS = {"json", "jsonl", "ndjson"}
+_TABLE_EXTENSIONS = {"csv", "tsv", "tab"}
+_TEXT_EXTENSIONS = {"txt", "text", "md"}
+_OPENS_AS_JSON = re.compile(r'(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
+_FORMATS = "JSONL, a JSON array, CSV, TSV, Parquet or plain text named .txt"
+_FOREIGN = {
+    b"PK\x03\x04": "a ZIP archive or an Excel or Word file",
+    b"\xd0\xcf\x11\xe0": "an Excel or Word file",
+    b"%PDF-": "a PDF",
+    b"\x1f\x8b": "packed with gzip twice",
+    b"BZh9": "packed with bzip2",
+    b"\xfd7zXZ": "packed with xz",
+    b"\x28\xb5\x2f\xfd": "packed with zstd",
+    b"ARROW1": "an Arrow file",
+}
+
+
+def read_records(source: Source, names: Collection[str]) -> Iterator[Record]:
+    """Faults go to `source.findings`. `names` are the plain field names that mark a table's header."""
+    magic = next(source.chunks(), b"")
+    if magic.startswith(b"PAR1"):
+        return read_parquet(source)
+    for signature, kind in _FOREIGN.items():
+        if magic.startswith(signature):
+            source.findings.fail(None, f"the file is {kind}. Save it as {_FORMATS}, with or without gzip")
+    head = source.head(_HEAD_CHARS)
+    content = head.lstrip(PADDING)
+    if source.extension in _JSON_EXTENSIONS or _OPENS_AS_JSON.match(content):
+        return read_json_lines(source) if _is_json_lines(content) else read_json_document(source)
+    table = find_table(head, names)
+    if table and source.extension in _TABLE_EXTENSIONS:
+        return read_table(source, table)
+    if table and table.known_names > 1 and table.regularity > 0.9:  # Excel names its TSV files .txt
+        return read_table(source, table)
+    if not content or source.extension in _TEXT_EXTENSIONS:
+        return read_plain_text(source)
+    source.findings.fail(None, f"its format cannot be told from its name or content. Use {_FORMATS}")
+
+
+def _is_json_lines(content: str) -> bool:
+    """A damaged first row must not make it a document, whose reading stops at the first error."""
+    first, _, rest = content.partition("\n")
+    if first.startswith("["):
+        return rest.lstrip().startswith("[")
+    if not first.startswith("{") or rest.startswith("{"):
+        return True
+    with suppress(ValueError, RecursionError):
+        _, end = json.JSONDecoder().raw_decode(content)
+        return end <= len(first)
+    return first.strip() != "{"

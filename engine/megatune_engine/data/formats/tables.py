@@ -1,0 +1,162 @@
+"""CSV and TSV. Every cell stays text, exactly as written."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from megatune_engine.data.findings import excerpt
+from megatune_engine.data.formats.record import Record
+from megatune_engine.data.formats.source import Source
+from megatune_engine.data.limits import MAX_ROW_CHARS, ROW_TOO_LONG
+from megatune_engine.data.names import plain_name
+
+_DELIMITERS = ",\t;|"
+_SAMPLE_ROWS = 200
+_MAX_TITLE_ROWS = 20
+_BLANK = " \t\n\xa0\ufeff\x1a"
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+
+
+@dataclass(frozen=True)
+class Table:
+    delimiter: str
+    header_line: int
+    known_names: int  # in the header
+    regularity: float  # the share of rows as wide as the header
+    padded: bool  # spaces follow each delimiter
+    quoted: bool = True
+
+
+def find_table(head: str, names: Collection[str]) -> Table | None:
+    """The delimiter and header row that make most sense of a file's head. `names` mark a header."""
+    tables = [table for delimiter in _DELIMITERS if (table := _table_with(delimiter, head, names))]
+    return max(tables, key=lambda table: (table.known_names, table.regularity), default=None)
+
+
+def read_table(source: Source, table: Table) -> Iterator[Record]:
+    if table.delimiter == "\t" and _quotes_are_text(source, table):
+        table = replace(table, quoted=False)
+    rows = _Rows(source.lines(), table)
+    try:
+        header = next(rows, [])
+        names = _column_names(header, source, rows.place)
+        for cells in rows:
+            if sum(map(len, cells)) > MAX_ROW_CHARS:
+                source.findings.fail(rows.place, ROW_TOO_LONG)
+            if _width(cells) > len(names):
+                source.findings.error(
+                    rows.place,
+                    f"{_width(cells)} cells under a header of {len(names)}. Put quotes around a cell that "
+                    f"holds {table.delimiter!r}",
+                )
+            elif not _repeats(header, cells):
+                yield Record(
+                    rows.place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+                )
+    except csv.Error as error:
+        cause = f'a quote is never closed, or one inside a quoted cell is not doubled as "" ({error})'
+        source.findings.fail(rows.place, f"{ROW_TOO_LONG}, or {cause}" if "limit" in str(error) else cause)
+
+
+class _Rows:
+    """The rows that are not blank, from the header on."""
+
+    def __init__(self, lines: Iterable[str], table: Table) -> None:
+        self.line = table.header_line
+        self._first_line = table.header_line
+        self._reader = csv.reader(
+            islice(lines, table.header_line - 1, None),
+            delimiter=table.delimiter,
+            quoting=csv.QUOTE_MINIMAL if table.quoted else csv.QUOTE_NONE,
+            skipinitialspace=table.padded,
+            strict=True,
+        )
+
+    @property
+    def place(self) -> str:
+        """Where the latest row starts."""
+        return f"line {self.line}"
+
+    def __iter__(self) -> "_Rows":
+        return self
+
+    def __next__(self) -> list[str]:
+        while True:
+            self.line = self._first_line + self._reader.line_num
+            if _width(cells := next(self._reader)):
+                return cells
+
+
+def _table_with(delimiter: str, head: str, names: Collection[str]) -> Table | None:
+    reader = csv.reader(io.StringIO(head), delimiter=delimiter)
+    rows: dict[int, list[str]] = {}
+    line = 1
+    for cells in islice(reader, _SAMPLE_ROWS):
+        if _width(cells):
+            rows[line] = cells
+        line = reader.line_num + 1
+    if not rows:
+        return None
+    usual_width = Counter(map(len, rows.values())).most_common(1)[0][0]
+
+    def known(line: int) -> int:
+        return len({plain_name(cell.strip(_BLANK + '"')) for cell in rows[line]}.intersection(names))
+
+    def filled(line: int) -> int:
+        return sum(bool(cell.strip(_BLANK)) for cell in rows[line])
+
+    # A title above the header names no known field, and leaves cells empty.
+    top = list(rows)[:_MAX_TITLE_ROWS]
+    named = [line for line in top if known(line) and (filled(line) > 1 or max(map(filled, top)) == 1)]
+    full = [
+        line for line in top if len(rows[line]) == usual_width and filled(line) >= max(2, usual_width - 1)
+    ]
+    header_line = max(named, key=known) if named else full[0] if full else top[0]
+    header = rows[header_line]
+    body = [cells for line, cells in rows.items() if line >= header_line]
+    regularity = sum(len(cells) == len(header) for cells in body) / len(body)
+    return Table(
+        delimiter,
+        header_line,
+        known_names=known(header_line),
+        regularity=regularity if len(header) > 1 else regularity / 2,
+        padded=len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]),
+    )
+
+
+def _quotes_are_text(source: Source, table: Table) -> bool:
+    """Spreadsheets quote the cells of a TSV file and most programs do not. Only one reading tends to fit."""
+
+    def fits(reading: Table) -> bool:
+        with suppress(csv.Error):
+            return len({len(cells) for cells in _Rows(source.lines(), reading)}) == 1
+        return False
+
+    return not fits(table) and fits(replace(table, quoted=False))
+
+
+def _column_names(header: list[str], source: Source, place: str) -> list[str]:
+    """A column with no name, such as pandas' index, is left out of the records."""
+    names = [cell.strip(_BLANK) for cell in header[: _width(header)]]
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            source.findings.fail(place, f"the header names {excerpt(name)} twice")
+    return names
+
+
+def _repeats(header: list[str], cells: list[str]) -> bool:
+    """Joining two exports repeats the header, perhaps after a byte-order mark."""
+    return cells[1:] == header[1:] and cells[0].strip(_BLANK + '"') == header[0].strip(_BLANK)
+
+
+def _width(cells: list[str]) -> int:
+    """Not counting the empty cells at the end."""
+    width = len(cells)
+    while width and not cells[width - 1].strip(_BLANK):
+        width -= 1
+    return width

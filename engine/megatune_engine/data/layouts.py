@@ -1,0 +1,227 @@
+"""From a record in any layout to what its method trains on.
+
+A layout is a way to give the prompt, joined to a way to give the reply. Each row is read by itself, so a
+file may mix layouts. Nothing here imports torch or transformers.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from megatune_engine.data.columns import Columns, Parts, listing
+from megatune_engine.data.entries import Conversation, Document, Entry, Preference, Task
+from megatune_engine.data.findings import Note
+from megatune_engine.data.formats import Record, Source, open_source, records
+from megatune_engine.data.json_values import as_text, decode_embedded
+from megatune_engine.data.messages import Message, link_tool_results, read_messages, read_tools
+from megatune_engine.data.names import PART_OF, plain_name
+from megatune_engine.errors import DataError
+from megatune_engine.spec import DataFile, Method
+
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
+# Beside `text`, these make a labelled data set, of which raw text training would learn the wrong half.
+_LABELS = {"label", "labels", "label_text", "category", "class", "intent", "sentiment", "summary", "target"}
+_SETTINGS = {"parallel_tool_calls", "tool_choice"}  # of OpenAI's rows; they change no text
+
+
+def check_layout(file: DataFile, method: Method, columns: Mapping[str, str]) -> set[str]:
+    """The fields that every row has, or a DataError that lists the rows that `method` cannot use."""
+    common: set[str] | None = None
+    with open_source(file) as source:
+        for record, entry in entries(source, method, columns):
+            fields = entry.item if isinstance(entry, Task) else record.fields
+            common = set(fields) if common is None else common.intersection(fields)
+    return common or set()
+
+
+def entries(source: Source, method: Method, columns: Mapping[str, str]) -> Iterator[tuple[Record, Entry]]:
+    """The rows that make sense. The others go to `source.findings`."""
+    mapping = Columns(columns)
+    for record in records(source, mapping.chosen.values()):
+        try:
+            entry = _entry(record, method, mapping, partial(source.findings.note, record.place))
+        except DataError as error:
+            source.findings.error(record.place, str(error))
+        else:
+            yield record, entry
+
+
+def _entry(record: Record, method: Method, columns: Columns, note: Note) -> Entry:
+    parts = columns.parts(_unwrapped(record.fields))
+    if method == "reinforcement":
+        return _task(parts, record.fields, note)
+    entry: Entry
+    if method != "supervised":
+        entry = _preference(parts, note)
+    elif "text" in columns.chosen or _is_raw_text(parts):
+        entry = Document(_text(parts.take("text"), "text", note), ends=not record.continues)
+    else:
+        entry = _conversation(parts, note)
+    if unused := [name for name in parts.unused() if name not in _SETTINGS]:
+        note(f"training does not use {listing(unused)}")
+    return entry
+
+
+def _unwrapped(fields: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's preference rows keep their messages and tools inside `input`."""
+    for name, value in fields.items():
+        if isinstance(value, dict) and plain_name(name) == "input" and "messages" in map(plain_name, value):
+            return {**{key: item for key, item in fields.items() if key != name}, **value}
+    return fields
+
+
+def _is_raw_text(parts: Parts) -> bool:
+    if "text" not in parts:
+        return False
+    others = {plain_name(name) for name in parts.unused()} - {"text"}
+    return not any(name in _LABELS or name in PART_OF for name in others)
+
+
+def _conversation(parts: Parts, note: Note) -> Conversation:
+    messages = _prompt(parts, note)
+    if messages and "completion" in parts and ("messages" not in parts or not _is_reply(messages[-1])):
+        messages += _turns(parts.take("completion"), "assistant", "completion", note)
+        if reasoning := parts.take("reasoning"):
+            messages[-1]["reasoning_content"] = as_text(reasoning)
+    elif "chosen" in parts and not any(map(_is_reply, messages[-1:])):
+        raise DataError(
+            "the row is a preference pair. Use the method dpo or reward_model, or train on the better reply "
+            'with columns {"completion": "chosen"}'
+        )
+    elif "messages" not in parts:
+        raise _unknown_layout(parts, "messages, or a prompt and a completion, or text alone", "completion")
+    if not any(map(_is_reply, messages)):
+        raise DataError("the conversation has no assistant message, so there is nothing to learn")
+    return Conversation(link_tool_results(messages), read_tools(parts.take("tools")))
+
+
+def _preference(parts: Parts, note: Note) -> Preference:
+    if "chosen" not in parts or "rejected" not in parts:
+        raise _unknown_layout(parts, "a prompt with a chosen and a rejected reply", "chosen", "rejected")
+    sides = parts.take("chosen"), parts.take("rejected")
+    chosen, rejected = (
+        _turns(side, "assistant", name, note)
+        for side, name in zip(sides, ("chosen", "rejected"), strict=True)
+    )
+    if not chosen or not rejected:
+        raise DataError("chosen and rejected must each hold a message")
+    if not _is_reply(chosen[0]):  # each side repeats the prompt
+        prompt, chosen, rejected = _split_shared(chosen, rejected)
+        prompt = _with_system(parts, prompt, note)
+    elif not (prompt := _prompt(parts, note)):
+        prompt, chosen, rejected = _split_shared_text(chosen[0]["content"], rejected[0]["content"])
+    if not prompt or not all(_is_reply(side[0]) and _is_reply(side[-1]) for side in (chosen, rejected)):
+        raise DataError("chosen and rejected must be assistant replies to one and the same prompt")
+    return Preference(
+        Conversation(link_tool_results(prompt), read_tools(parts.take("tools"))),
+        link_tool_results(prompt + chosen)[len(prompt) :],
+        link_tool_results(prompt + rejected)[len(prompt) :],
+    )
+
+
+def _task(parts: Parts, fields: dict[str, Any], note: Note) -> Task:
+    messages = _prompt(parts, note)
+    while messages and _is_reply(messages[-1]):
+        note("the final assistant message is left out of the prompt, since the model writes its own")
+        messages.pop()
+    if not messages:
+        raise _unknown_layout(parts, "messages or a prompt")
+    prompt = Conversation(link_tool_results(messages), read_tools(parts.take("tools")))
+    item = {**{plain_name(name): value for name, value in fields.items()}, **fields}
+    item["messages"] = prompt.messages  # in every layout, for a reward model to render in its own way
+    return Task(prompt, {**item, "tools": prompt.tools} if prompt.tools else item)
+
+
+def _prompt(parts: Parts, note: Note) -> list[Message]:
+    """All that comes before the reply; for a chat layout, the whole conversation."""
+    if "messages" in parts:
+        return _with_system(parts, read_messages(parts.take("messages")), note)
+    if "prompt" not in parts and "input" not in parts:
+        return []
+    first, *more = [part for part in ("prompt", "input") if part in parts]
+    turns = _turns(parts.take(first), "user", first, note)
+    if turns and more and (addition := _text(parts.take("input"), "input", note)).strip():
+        turns[-1]["content"] = "\n\n".join(filter(None, [turns[-1]["content"], addition]))
+    if turns and not any(turn["content"].strip() for turn in turns):
+        note("the prompt is empty")
+    return _with_system(parts, _history(parts.take("history")) + turns, note)
+
+
+def _with_system(parts: Parts, messages: list[Message], note: Note) -> list[Message]:
+    if "system" not in parts or not messages or messages[0]["role"] == "system":
+        return messages
+    system = _text(parts.take("system"), "system", note)
+    return [{"role": "system", "content": system}, *messages] if system.strip() else messages
+
+
+def _history(value: Any) -> list[Message]:
+    """Alpaca's earlier turns, as [prompt, reply] pairs."""
+    if isinstance(value, str) and value.strip():
+        value = decode_embedded(value, "history")
+    if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        roles = ("user", "assistant")
+        value = [{"role": r, "content": text} for pair in value for r, text in zip(roles, pair, strict=True)]
+    return read_messages(value, "history")
+
+
+def _turns(value: Any, role: str, what: str, note: Note) -> list[Message]:
+    """A field that holds either messages, or the text of one message in `role`."""
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, dict):
+        keys = set(map(plain_name, first))
+        is_message = {"from", "value"} <= keys or ("role" in keys and keys & {"content", "tool_calls"})
+        if is_message:
+            return read_messages(value, what)
+    elif isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
+        return read_messages(value, what)
+    return [{"role": role, "content": _text(value, what, note)}]
+
+
+def _text(value: Any, what: str, note: Note) -> str:
+    if value is None:
+        raise DataError(f"{what} is null")
+    if isinstance(value, dict | list):
+        note(f"{what} is a list or an object, and is trained as its JSON text")
+    return as_text(value)
+
+
+def _split_shared(chosen: list[Message], rejected: list[Message]) -> tuple[list[Message], ...]:
+    """The messages that both sides open with, and what is left of each."""
+    shared = 0
+    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+        shared += 1
+    return chosen[:shared], chosen[shared:], rejected[shared:]
+
+
+def _split_shared_text(chosen: str, rejected: str) -> tuple[list[Message], ...]:
+    """Two texts with no prompt field: Human and Assistant transcripts, or two endings of the same words."""
+    if _TRANSCRIPT_TURN.match(chosen) and _TRANSCRIPT_TURN.match(rejected):
+        return _split_shared(_transcript(chosen), _transcript(rejected))
+    shared = os.path.commonprefix([chosen, rejected])
+    end = max(shared.rfind(" "), shared.rfind("\n"))
+    if end <= 0:
+        raise DataError("the row has no prompt, and chosen and rejected do not open with the same words")
+    replies = ([{"role": "assistant", "content": text[end:]}] for text in (chosen, rejected))
+    return [{"role": "user", "content": chosen[:end]}], *replies
+
+
+def _transcript(text: str) -> list[Message]:
+    _, *pieces = _TRANSCRIPT_TURN.split(text)
+    turns = zip(pieces[::2], pieces[1::2], strict=True)
+    return read_messages([{"role": role, "content": content} for role, content in turns])
+
+
+def _is_reply(message: Message) -> bool:
+    return bool(message["role"] == "assistant")
+
+
+def _unknown_layout(parts: Parts, wanted: str, *reply_parts: str) -> DataError:
+    present = [name for name, value in parts.fields.items() if value is not None]
+    example = ", ".join(f'"{part}": "FIELD"' for part in ("prompt", *reply_parts))
+    return DataError(
+        f"the row has {listing(present)}, but this method needs {wanted}. If those have other names, map "
+        f"them with columns, as in {{{example}}}"
+    )

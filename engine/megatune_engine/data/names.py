@@ -1,0 +1,28 @@
+"""The parts of a training row, and the field names under which they are found."""
+
+import re
+from functools import lru_cache
+
+PARTS: dict[str, tuple[str, ...]] = {
+    "messages": ("messages", "conversations", "conversation"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "prompt": ("prompt", "question", "instruction", "query", "problem"),
+    "input": ("input", "context"),
+    "completion": ("completion", "answer", "output", "response", "solution"),
+    "reasoning": ("reasoning_content",),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
+    "tools": ("tools", "functions"),
+    "text": ("text",),
+}
+PART_OF = {name: part for part, names in PARTS.items() for name in names}
+
+_SEPARATORS = re.compile(r"[\s_\-\u200b\ufeff]+")
+_CAMEL_HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
+
+
+@lru_cache(maxsize=4096)
+def plain_name(name: str) -> str:
+    """A field or role name without the differences that people do not mean: " System Prompt" is system_prompt."""
+    return _SEPARATORS.sub("_", _CAMEL_HUMP.sub("_", name)).strip("_").casefold()

@@ -1,0 +1,111 @@
+"""Tokenizes a row piece by piece, so that no token straddles the border between a prompt and its reply."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megatune_engine.data.examples import Row
+
+_NEVER_MERGES = "\ue000"  # a private-use character, which no vocabulary joins to its neighbour
+_SLICE_CHARS = 2**16  # a tokenizer needs over 100 bytes of memory for each character that it holds
+_WORD_GAP = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
+_LONGEST_MARKER = 128
+
+
+class Piece(NamedTuple):
+    """`anchor` is tokenized ahead of `text` and then discarded; `end` is a token that follows it."""
+
+    text: str
+    trained: bool
+    anchor: str = ""
+    end: int | None = None
+
+
+Draft = list[Piece]
+"""A row before it is tokenized."""
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder
+        self.markers: dict[str, int] = {t.content: i for i, t in added.items() if t.content.strip()}
+        self.marker_pattern = _any_of(list(self.markers))
+        self.control_pattern = _any_of([token.content for token in added.values() if token.special])
+        self._anchor_lengths = {"": 0}
+        # SentencePiece puts a space before the first word. In mid-text, an anchor takes it instead.
+        adds_space = tokenizer.convert_ids_to_tokens(self.encode("a")) != ["a"]
+        self.mid_text = _NEVER_MERGES if adds_space else ""
+
+    def encode(self, text: str) -> list[int]:
+        return self._encode_all([text])[0]
+
+    def anchor_for(self, prompt: str, reply: str) -> str:
+        """Some tokenizers begin afresh after a marker, so a reply that follows one is tokenized behind it."""
+        if self.mid_text and not reply[:1].isspace():
+            tail = prompt[-_LONGEST_MARKER:]
+            for marker in self.marker_pattern.finditer(tail):
+                anchor = tail[marker.start() :]
+                if not tail[marker.end() :].strip() and self._anchor_length(anchor) == 1:
+                    return anchor
+        return self.mid_text
+
+    def rows(self, drafts: list[Draft]) -> list[Row]:
+        """Many at once, since the tokenizer spreads a batch over the cores."""
+        sliced = [[part for piece in draft for part in self._slices(piece)] for draft in drafts]
+        texts = list(dict.fromkeys(piece.anchor + piece.text for draft in sliced for piece in draft))
+        encoded = {}
+        for batch in _batches(texts):
+            encoded.update(zip(batch, self._encode_all(batch), strict=True))
+        return [self._row(draft, encoded) for draft in sliced]
+
+    def _row(self, draft: Draft, encoded: dict[str, list[int]]) -> Row:
+        tokens: list[int] = []
+        trained = bytearray()
+        for piece in draft:
+            tokens += encoded[piece.anchor + piece.text][self._anchor_length(piece.anchor) :]
+            if piece.end is not None:
+                tokens.append(piece.end)
+            trained += bytes([piece.trained]) * (len(tokens) - len(trained))
+        if trained:
+            trained[0] = False  # nothing predicts the first token
+        return Row(np.array(tokens, dtype=np.int32), np.array(trained, dtype=np.bool_))
+
+    def _slices(self, piece: Piece) -> Iterator[Piece]:
+        """A long text is cut between two words, where tokenizers cut anyway."""
+        start, anchor = 0, piece.anchor
+        while len(piece.text) - start > 4 * _SLICE_CHARS:
+            gap = _WORD_GAP.search(piece.text, start + _SLICE_CHARS, start + 4 * _SLICE_CHARS)
+            stop = gap.start() if gap else start + 4 * _SLICE_CHARS
+            yield Piece(piece.text[start:stop], piece.trained, anchor)
+            start, anchor = stop, self.mid_text
+        yield Piece(piece.text[start:], piece.trained, anchor, piece.end) if start else piece
+
+    def _anchor_length(self, anchor: str) -> int:
+        if anchor not in self._anchor_lengths:
+            self._anchor_lengths[anchor] = len(self.encode(anchor))
+        return self._anchor_lengths[anchor]
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        # The template writes any start token itself, and a second one would be a mistake.
+        encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return list(encoded["input_ids"])
+
+
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        batch.append(text)
+        size += len(text)
+        if size >= 16 * _SLICE_CHARS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

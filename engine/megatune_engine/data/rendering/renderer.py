@@ -1,0 +1,145 @@
+"""From conversations and documents to rows, with loss on the replies and their end tokens alone."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from megatune_engine.data.entries import Conversation, Document, Preference
+from megatune_engine.data.findings import Note
+from megatune_engine.data.messages import Message, Tool, link_tool_results, read_messages, read_tools
+from megatune_engine.data.rendering.encoder import Draft, Encoder, Piece
+from megatune_engine.data.rendering.template import ChatTemplate, default_template
+from megatune_engine.data.rendering.turns import Turn, Turns
+from megatune_engine.errors import DataError, ModelError
+
+
+class Renderer:
+    """A tokenizer without a chat template is given the default one, and is then the one to export."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.encoder = Encoder(tokenizer)
+        self._adds_bos = (
+            tokenizer.bos_token is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        )
+        self.uses_default_template = not tokenizer.chat_template
+        if self.uses_default_template:
+            if tokenizer.eos_token is None:
+                raise ModelError("The tokenizer has neither a chat template nor an end token.", param="model")
+            tokenizer.chat_template = default_template(with_bos=self._adds_bos)
+        self._template = ChatTemplate(tokenizer)
+        self._turns = Turns(self._template, self.encoder, tokenizer.eos_token)
+        stops = [self._turns.reply_ending.token, self._turns.call_ending.token, tokenizer.eos_token]
+        self._stop_ids: dict[str, int] = {s: tokenizer.convert_tokens_to_ids(s) for s in stops if s}
+        self._inside_stop = re.compile(
+            "|".join(f"(?<={re.escape(stop[0])})(?={re.escape(stop[1:])})" for stop in self._stop_ids)
+        )
+
+    @property
+    def stop_token_ids(self) -> tuple[int, ...]:
+        """Every token that training puts at an end. The first one ends an ordinary reply."""
+        return tuple(self._stop_ids.values())
+
+    def prompt(self, messages: list[Message], tools: list[Tool] | None = None) -> list[int]:
+        """The tokens to generate a reply from. Takes messages and tools in OpenAI's form."""
+        return self.encoder.encode(self._text(_read(messages, tools), prompting=True))
+
+    def conversation(self, messages: list[Message], tools: list[Tool] | None = None) -> list[int]:
+        """The tokens that a reward model scores: exactly those of `apply_chat_template`."""
+        return self.encoder.encode(self._text(_read(messages, tools), prompting=False))
+
+    def draft_prompt(self, prompt: Conversation) -> Draft:
+        return [Piece(self._text(prompt, prompting=True), trained=False)]
+
+    def draft_whole(self, conversation: Conversation) -> Draft:
+        return [Piece(self._text(conversation, prompting=False), trained=False)]
+
+    def draft_document(self, document: Document) -> Draft:
+        """One start token if the model uses one, and one end token, whether or not the text has them."""
+        text, bos, eos = document.text, self.tokenizer.bos_token, self.tokenizer.eos_token
+        start = Piece("", trained=False, end=self.tokenizer.bos_token_id if self._adds_bos else None)
+        end = self._stop_ids.get(eos, self.stop_token_ids[0]) if document.ends else None
+        text = text.removeprefix(bos) if self._adds_bos else text
+        if eos and document.ends and text.rstrip().endswith(eos):
+            text = text.rstrip().removesuffix(eos)
+        return [start, Piece(text, trained=True, end=end)]
+
+    def draft_conversation(self, conversation: Conversation, note: Note) -> list[Draft]:
+        """One draft, or more where the template rewrites history, so that each reply has its true prompt."""
+        return self._drafts(conversation, note, start=0, thinking=False)
+
+    def draft_preference(self, preference: Preference, note: Note) -> list[Draft]:
+        """The chosen draft and the rejected one, which open with the same piece; none if a reply is empty."""
+        prompt, sides = preference.prompt, (preference.chosen, preference.rejected)
+        thinking = any(self._turns.has_reasoning(message) for side in sides for message in side)
+        pair = []
+        for side in sides:
+            conversation = Conversation(prompt.messages + side, prompt.tools)
+            drafts = self._drafts(conversation, note, start=len(prompt.messages), thinking=thinking)
+            if len(drafts) > 1:
+                raise DataError(
+                    "a reply of several turns cannot be one row, as this template rewrites history"
+                )
+            pair += drafts
+        return pair if len(pair) == len(sides) else []
+
+    def _text(self, conversation: Conversation, *, prompting: bool) -> str:
+        text = self._template.render(conversation.messages, conversation.tools, prompting=prompting)
+        self._template.check_nothing_dropped(text, conversation.messages, conversation.tools)
+        return text
+
+    def _drafts(self, conversation: Conversation, note: Note, *, start: int, thinking: bool) -> list[Draft]:
+        messages, tools = conversation.messages, conversation.tools
+        if any(self.encoder.control_pattern.search(message["content"]) for message in messages):
+            note("a message holds the text of one of the model's special tokens")
+        drafts: list[Draft] = []
+        last: Turn | None = None
+        for index in _trained_replies(messages, start, note):
+            thinks = thinking or self._turns.has_reasoning(messages[index])
+            if thinks and self._template.thinking_switches:
+                switches = " and ".join(f"{name}=True" for name in self._template.thinking_switches)
+                note(f"reasoning is trained with the template's {switches}, so use that at inference too")
+            turn = self._turns.turn(messages[:index], messages[index], tools, thinks)
+            if last and turn.prompt.startswith(seen := last.prompt + last.reply + last.ending.token):
+                drafts[-1][-1] = Piece(turn.prompt[len(seen) :], trained=False, anchor=last.ending.token)
+            else:
+                drafts.append([Piece(turn.prompt, trained=False)])
+            drafts[-1] += self._reply_pieces(turn, messages[index])
+            drafts[-1].append(Piece(turn.ending.trailer, trained=False, anchor=turn.ending.token))
+            last, history = turn, messages[:index]
+        if last:
+            self._template.check_nothing_dropped(last.prompt, history, tools)
+        return drafts
+
+    def _reply_pieces(self, turn: Turn, message: Message) -> Draft:
+        """A stop token's text inside a reply is spelled out, or the model would learn to stop there."""
+        texts = [turn.reply]
+        if any(stop in message["content"] for stop in self._stop_ids):
+            reply = turn.reply
+            for stop in self._stop_ids:  # one at the very end is the end token, given twice
+                reply = reply.removesuffix(stop)
+            texts = self._inside_stop.split(reply)
+        pieces = [Piece(text, trained=True, anchor=self.encoder.mid_text) for text in texts]
+        pieces[0] = pieces[0]._replace(anchor=self.encoder.anchor_for(turn.prompt, turn.reply))
+        pieces[-1] = pieces[-1]._replace(end=self._stop_ids[turn.ending.token])
+        return pieces
+
+
+def is_empty(message: Message) -> bool:
+    return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
+
+
+def _trained_replies(messages: list[Message], start: int, note: Note) -> Iterator[int]:
+    for index, message in enumerate(messages[start:], start):
+        if message["role"] != "assistant" or "weight" in message:
+            continue
+        if index == 0:
+            note("an assistant message that opens the conversation has no prompt, and carries no loss")
+        elif is_empty(message):
+            note("an empty reply carries no loss")
+        else:
+            yield index
+
+
+def _read(messages: list[Message], tools: list[Tool] | None) -> Conversation:
+    return Conversation(link_tool_results(read_messages(messages)), read_tools(tools))

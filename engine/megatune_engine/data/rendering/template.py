@@ -1,0 +1,117 @@
+"""A model's chat template, fed in the form that it understands. It runs in transformers' sandbox."""
+
+import json
+from importlib import resources
+from typing import Any
+
+from megatune_engine.data.findings import excerpt
+from megatune_engine.data.messages import Message, Tool
+from megatune_engine.data.rendering import probes
+from megatune_engine.errors import DataError, ModelError
+
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_OTHER_MODEL = "Use a model whose template supports them"
+
+
+def default_template(*, with_bos: bool) -> str:
+    source = resources.files(__package__).joinpath("default_template.jinja").read_text(encoding="utf-8")
+    return "{{- bos_token -}}\n" + source if with_bos else source
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._content_as_parts = False
+        self._arguments_as_text = False
+        self.thinking_switches: dict[str, bool] = {}
+        self._choose_content_form()
+        self._choose_argument_form()
+        prompt = self.render([probes.USER], prompting=True)
+        self.thinking_switches = {
+            name: True
+            for name in _THINKING_SWITCHES
+            if self._apply([probes.USER], add_generation_prompt=True, **{name: True}) != prompt
+        }
+        self.source: str = tokenizer.get_chat_template()
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Tool] | None = None,
+        *,
+        prompting: bool = False,
+        thinking: bool = False,
+    ) -> str:
+        """`prompting` opens a reply. `thinking` turns on the reasoning of a model that has it off by default."""
+        switches = self.thinking_switches if thinking else {}
+        return self._apply(messages, tools=tools, add_generation_prompt=prompting, **switches)
+
+    def probe(
+        self, messages: list[Message], tools: list[Tool] | None = None, *, thinking: bool = False
+    ) -> str:
+        """As `render`, but empty where the template refuses."""
+        try:
+            return self.render(messages, tools, thinking=thinking)
+        except DataError:
+            return ""
+
+    def check_nothing_dropped(self, text: str, messages: list[Message], tools: list[Tool] | None) -> None:
+        """Refuse a rendering that lacks a message, a tool call or a tool."""
+        for message in messages:
+            check_calls_shown(text, message)
+        for tool in tools or ():
+            if tool["function"]["name"] not in text:
+                raise DataError(f"this model's chat template drops tool definitions. {_OTHER_MODEL}")
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" and message["content"].strip() not in text:
+                # The template may only have quoted or tidied it.
+                marked = [*messages[:index], {**message, "content": probes.RESULT}, *messages[index + 1 :]]
+                if probes.RESULT not in self.probe(marked, tools):
+                    raise DataError(
+                        f"this model's chat template drops message {index + 1}, whose role is {message['role']}"
+                    )
+
+    def _apply(self, messages: list[Message], **options: Any) -> str:
+        if self._content_as_parts or self._arguments_as_text:
+            messages = [self._adapted(message) for message in messages]
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except Exception as error:  # a template is a program, and may raise anything
+            raise DataError(f"this model's chat template refuses it: {excerpt(str(error), 300)}") from error
+
+    def _adapted(self, message: Message) -> Message:
+        message = dict(message)
+        if self._content_as_parts:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        if self._arguments_as_text and "tool_calls" in message:
+            message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
+        return message
+
+    def _choose_content_form(self) -> None:
+        exchange = [probes.USER, probes.REPLY]
+        self._content_as_parts = probes.ANSWER not in self.probe(exchange)
+        if probes.ANSWER not in self.probe(exchange):
+            self._content_as_parts = False
+            try:
+                cause = f"it gives {excerpt(self.render(exchange))}"
+            except DataError as error:
+                cause = str(error.__cause__)
+            raise ModelError(
+                f"The chat template cannot render a question and its answer: {cause}", param="model"
+            )
+
+    def _choose_argument_form(self) -> None:
+        """Most templates encode an object themselves. The rest paste a string, and would print Python."""
+        text = self.probe([probes.USER, probes.CALL], probes.TOOLS)
+        self._arguments_as_text = probes.ARGUMENT not in text or f"{{'key': '{probes.ARGUMENT}'}}" in text
+
+
+def check_calls_shown(text: str, message: Message) -> None:
+    for call in message.get("tool_calls", ()):
+        if call["function"]["name"] not in text:
+            raise DataError(f"this model's chat template drops tool calls. {_OTHER_MODEL}")
+
+
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -1,0 +1,108 @@
+"""One assistant turn as the model meets it at inference: the prompt that it is given, and what it must write.
+
+The reply is what the template adds to the prompt. Nothing is found by searching for markers, which a message
+may itself contain.
+"""
+
+import re
+from typing import NamedTuple
+
+from megatune_engine.data.messages import Message, Tool
+from megatune_engine.data.rendering import probes
+from megatune_engine.data.rendering.encoder import Encoder
+from megatune_engine.data.rendering.endings import Ending, call_ending, reply_ending
+from megatune_engine.data.rendering.template import ChatTemplate, check_calls_shown
+from megatune_engine.errors import DataError
+
+_THINK = "<think>"
+_END_THINK = "\n</think>\n\n"
+_INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
+
+
+class Turn(NamedTuple):
+    prompt: str
+    reply: str  # without its end token
+    ending: Ending
+
+
+class Turns:
+    def __init__(self, template: ChatTemplate, encoder: Encoder, eos_token: str | None) -> None:
+        self._template = template
+        self.reply_ending = reply_ending(template, encoder, eos_token)
+        self.call_ending = call_ending(template, encoder, self.reply_ending)
+        self._uses_think_tags = "think>" in template.source
+        reasoned = template.probe([probes.USER, probes.REASONED_REPLY], thinking=True)
+        self._writes_reasoning = probes.REASONING in reasoned
+        self._end_think = _END_THINK
+        if self._writes_reasoning:
+            self._end_think = probes.between(reasoned, probes.REASONING, probes.ANSWER)
+
+    def has_reasoning(self, message: Message) -> bool:
+        return "reasoning_content" in self._with_reasoning_apart(message)
+
+    def turn(
+        self, history: list[Message], message: Message, tools: list[Tool] | None, thinking: bool
+    ) -> Turn:
+        message = self._with_reasoning_apart(message)
+        reasoning = message.get("reasoning_content", "")
+        prompt = self._template.render(history, tools, prompting=True, thinking=thinking)
+        whole = self._template.render([*history, message], tools, thinking=thinking)
+        if whole.startswith(prompt) and (self._writes_reasoning or not reasoning):
+            reply = whole[len(prompt) :]
+        else:
+            prompt, reply = self._rejoined(history, message, tools, thinking)
+        _check_whole(reply, message)
+        endings = (self.call_ending, self.reply_ending) if "tool_calls" in message else (self.reply_ending,)
+        for ending in endings:
+            if reply.endswith(ending.suffix):
+                return Turn(prompt, reply.removesuffix(ending.suffix), ending)
+        return Turn(prompt, reply, Ending(endings[0].token, written=False))
+
+    def _with_reasoning_apart(self, message: Message) -> Message:
+        """Templates that know think tags cut them out of the content, each in its own way."""
+        inline = self._uses_think_tags and _INLINE_REASONING.match(message["content"])
+        if not inline or "reasoning_content" in message:
+            return message
+        reasoning = inline[1].strip()
+        return {**message, "content": inline[2], **({"reasoning_content": reasoning} if reasoning else {})}
+
+    def _rejoined(
+        self, history: list[Message], message: Message, tools: list[Tool] | None, thinking: bool
+    ) -> tuple[str, str]:
+        """For templates that open a new reply otherwise than an old one, as by starting its thought for it."""
+        prompt = self._template.render(history, tools, prompting=True, thinking=thinking)
+        marked = self._template.render([*history, probes.REPLY], tools, thinking=thinking)
+        opening = marked.rpartition(probes.ANSWER)[0]
+        answer = {key: value for key, value in message.items() if key != "reasoning_content"}
+        whole = self._template.render([*history, answer], tools, thinking=thinking)
+        reasoning = message.get("reasoning_content", "")
+        if whole.startswith(opening):
+            reply = whole[len(opening) :]
+            if prompt.rstrip().endswith(_THINK):
+                return prompt, reasoning + self._end_think + reply
+            if reasoning and self._uses_think_tags and prompt == opening:
+                return prompt, f"{_THINK}\n{reasoning}{_END_THINK}{reply}"
+            if not reasoning:
+                return prompt, reply
+        if reasoning:
+            raise _dropped("reasoning")
+        check_calls_shown(whole[len(opening) :], message)
+        raise DataError(
+            "this model's chat template renders the reply so that it cannot be told from its prompt"
+        )
+
+
+def _check_whole(reply: str, message: Message) -> None:
+    check_calls_shown(reply, message)
+    if message.get("reasoning_content", "").strip() not in reply:
+        raise _dropped("reasoning")
+    if message["content"].strip() not in reply:
+        beside_call = "tool_calls" in message
+        raise _dropped("text beside a tool call" if beside_call else "text, or part of it")
+
+
+def _dropped(what: str) -> DataError:
+    return DataError(
+        f"this model's chat template drops an assistant message's {what}. Change the message, or use a model "
+        "whose template keeps it"
+    )

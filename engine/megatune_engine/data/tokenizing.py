@@ -1,0 +1,106 @@
+"""Takes a file's entries through rendering, tokenizing and fitting, a batch at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from megatune_engine.data import fitting
+from megatune_engine.data.entries import Conversation, Document, Entry, Preference, Task
+from megatune_engine.data.examples import Row
+from megatune_engine.data.findings import Findings, Note
+from megatune_engine.data.fitting import Dropped, Kept
+from megatune_engine.data.formats import Record
+from megatune_engine.data.rendering.encoder import Draft
+from megatune_engine.data.rendering.renderer import Renderer, is_empty
+from megatune_engine.errors import DataError
+from megatune_engine.spec import Method
+
+_BATCH_CHARS = 2**19
+_BATCH_ENTRIES = 1024
+
+
+class _Drafted(NamedTuple):
+    drafts: list[Draft]
+    fit: Callable[[list[Row], int], Kept | Dropped]  # takes the drafts' rows and max_seq_len
+
+
+def tokenize(
+    entries: Iterable[tuple[Record, Entry]],
+    *,
+    method: Method,
+    renderer: Renderer,
+    max_seq_len: int,
+    findings: Findings,
+) -> Iterator[tuple[str, Kept | Dropped]]:
+    """Each entry's place in the file, and what became of it."""
+    for batch in _batches(_drafted(entries, method, renderer, findings)):
+        rows = iter(renderer.encoder.rows([draft for _, drafted in batch for draft in drafted.drafts]))
+        for place, (drafts, fit) in batch:
+            yield place, fit(list(islice(rows, len(drafts))), max_seq_len)
+
+
+def _drafted(
+    entries: Iterable[tuple[Record, Entry]], method: Method, renderer: Renderer, findings: Findings
+) -> Iterator[tuple[str, _Drafted]]:
+    for record, entry in entries:
+        try:
+            yield record.place, _draft(entry, method, renderer, partial(findings.note, record.place))
+        except DataError as error:
+            findings.error(record.place, str(error))
+
+
+def _draft(entry: Entry, method: Method, renderer: Renderer, note: Note) -> _Drafted:
+    match entry:
+        case Conversation():
+            return _Drafted(renderer.draft_conversation(entry, note), fitting.fit_conversation)
+        case Document():
+            return _Drafted([renderer.draft_document(entry) if entry.text.strip() else []], _fit_document)
+        case Task():
+            return _Drafted([renderer.draft_prompt(entry.prompt)], partial(_fit_task, entry))
+        case Preference() if method == "dpo":
+            return _Drafted(renderer.draft_preference(entry, note), fitting.fit_pair)
+        case Preference():
+            return _draft_for_scoring(entry, renderer)
+
+
+def _draft_for_scoring(preference: Preference, renderer: Renderer) -> _Drafted:
+    """A reward model reads whole conversations, tokenized in one piece as its users will tokenize them."""
+    prompt, sides = preference.prompt, (preference.chosen, preference.rejected)
+    if any(all(map(is_empty, side)) for side in sides):
+        return _Drafted([], fitting.fit_pair)
+    wholes = [renderer.draft_whole(Conversation(prompt.messages + side, prompt.tools)) for side in sides]
+    return _Drafted([renderer.draft_prompt(prompt), *wholes], _fit_scored_pair)
+
+
+def _fit_scored_pair(rows: list[Row], max_seq_len: int) -> Kept | Dropped:
+    """`trained` marks all that follows the prompt, up to the last token, where the score is read."""
+    prompt, *wholes = rows
+    marked = []
+    for whole in wholes:
+        length = min(len(prompt), len(whole) - 1)
+        differs = np.flatnonzero(prompt.tokens[:length] != whole.tokens[:length])
+        marked.append(Row(whole.tokens, np.arange(len(whole)) >= max(1, differs.min(initial=length))))
+    return fitting.fit_pair(marked, max_seq_len)
+
+
+def _fit_document(rows: list[Row], max_seq_len: int) -> Kept | Dropped:
+    return fitting.fit_document(rows[0], max_seq_len)
+
+
+def _fit_task(task: Task, rows: list[Row], max_seq_len: int) -> Kept | Dropped:
+    return fitting.fit_prompt(rows[0], task.item, max_seq_len)
+
+
+def _batches(drafted: Iterator[tuple[str, _Drafted]]) -> Iterator[list[tuple[str, _Drafted]]]:
+    batch = []
+    size = 0
+    for place, entry in drafted:
+        batch.append((place, entry))
+        size += sum(len(piece.text) for draft in entry.drafts for piece in draft)
+        if size >= _BATCH_CHARS or len(batch) >= _BATCH_ENTRIES:
+            yield batch
+            batch, size = [], 0
+    yield batch
