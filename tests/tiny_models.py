@@ -98,7 +98,12 @@ _TRAITS = {
         "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0],
         "final_logit_softcapping": 2.0,
     },
-    "gemma4_text": {"layer_types": _ALTERNATING, "num_kv_shared_layers": 2, "final_logit_softcapping": 2.0},
+    "gemma4_text": {
+        "layer_types": _ALTERNATING,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+        "final_logit_softcapping": 2.0,
+    },
     "gpt_oss": {"rope_parameters": _YARN},
     "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},

@@ -1,14 +1,17 @@
 """A model without its weights: transformers' own modules, with every parameter on the meta device."""
 
-import copy
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
-from accelerate import init_empty_weights
-from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from megatune_engine.errors import ModelError
+from megatune_engine.models import architecture
+from megatune_engine.models.adapter import Adapter
+from megatune_engine.models.architecture import is_within
+from megatune_engine.models.lora import inject_lora
+from megatune_engine.spec import Lora
 
 
 @dataclass(frozen=True)
@@ -25,34 +28,52 @@ class Skeleton:
     head_path: str  # of the module that turns the last hidden state into logits or a score
     tensors: dict[str, TensorSpec]  # every parameter and persistent buffer that text goes through, once
     aliases: dict[str, str]  # the other names of tied tensors, each to its name in `tensors`
+    stored_bytes: int  # of the whole model in the dtype that its config states, which an export keeps
+    scalar_head: bool
+    lora: Lora | None  # what was injected, with nothing left to a default
+    adapter: Adapter | None  # goes on training as `lora`; without that, is merged as weights load
 
 
-def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> Skeleton:
+def build_skeleton(
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    *,
+    lora: Lora | None = None,
+    adapter: Path | None = None,
+    scalar_head: bool = False,
+    frozen: bool = False,
+    trust_remote_code: bool = False,
+) -> Skeleton:
     """Buffers that checkpoints do not hold, such as rotary frequencies, are real and on the CPU."""
-    with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
-    model.tie_weights()
+    earlier = Adapter.open(adapter) if adapter else None
+    if not scalar_head and (architecture.is_reward_model(config) or (earlier and earlier.has_scalar_head)):
+        raise ModelError("This is a reward model: it scores text and cannot write any.", param="model")
+    model = architecture.empty_model(
+        config, dtype, scalar_head=scalar_head, trust_remote_code=trust_remote_code
+    )
+    layers_path = architecture.find_layers(model)
+    head_path = architecture.find_head(model, scalar_head=scalar_head)
+    other_modalities = architecture.find_other_modalities(model, layers_path, head_path)
+    unused = [path for path in other_modalities if not architecture.reads_tokens(model, path)]
+    stored_dtype = config.dtype or config.get_text_config().dtype or torch.float32
+    stored_bytes = stored_dtype.itemsize * sum(parameter.numel() for parameter in model.parameters())
+
+    if lora:
+        lora = inject_lora(model, layers_path, earlier.continued_as(lora) if earlier else lora, dtype)
+    if scalar_head:
+        model.get_submodule(head_path).requires_grad_(True)
+    for name, parameter in model.named_parameters():
+        if frozen or is_within(name, *other_modalities):
+            parameter.requires_grad_(False)
 
     tensors: dict[str, TensorSpec] = {}
     aliases: dict[str, str] = {}
     first_names: dict[int, str] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
+        if is_within(name, *unused):
+            continue
         if (first := first_names.setdefault(id(tensor), name)) == name:
             tensors[name] = TensorSpec(tensor.shape, tensor.dtype, tensor.requires_grad)
         else:
             aliases[name] = first
-    head = model.get_output_embeddings()
-    head_path = next(path for path, module in model.named_modules() if module is head)
-    return Skeleton(model, _find_layers(model), head_path, tensors, aliases)
-
-
-def _find_layers(model: PreTrainedModel) -> str:
-    depth = model.config.get_text_config().num_hidden_layers
-    sizes = {
-        path: sum(parameter.numel() for parameter in module.parameters())
-        for path, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) == depth
-    }
-    if not sizes:
-        raise ModelError(f"{type(model).__name__} has no list of {depth} layers to stream.", param="model")
-    return max(sizes, key=sizes.__getitem__)
+    return Skeleton(model, layers_path, head_path, tensors, aliases, stored_bytes, scalar_head, lora, earlier)

@@ -1,0 +1,54 @@
+"""A LoRA adapter in peft's format."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from megatune_engine.checkpoints.shards import Group, Shard
+from megatune_engine.models.adapter import CONFIG_NAME, WEIGHTS_NAME, adapter_key
+from megatune_engine.models.json_files import write_json
+from megatune_engine.models.lora import is_transposed
+from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.models.tensor_files import TensorHeader
+from megatune_engine.streaming.host_store import HostStore
+
+
+def adapter_shard(skeleton: Skeleton, store: HostStore) -> Shard:
+    """peft reads one file, and keeps adapters in fp32."""
+    groups = [
+        Group.of_one(adapter_key(name), TensorHeader(spec.shape, torch.float32), partial(store.read, name))
+        for name, spec in skeleton.tensors.items()
+        if spec.trainable
+    ]
+    return Shard(WEIGHTS_NAME, groups)
+
+
+def write_adapter_config(folder: Path, skeleton: Skeleton, base_name: str, revision: str | None) -> None:
+    """Holds only what differs from peft's defaults, so that older releases and other readers take it."""
+    lora = skeleton.lora
+    assert lora
+    assert lora.target_modules
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if skeleton.scalar_head else "CAUSAL_LM",
+        "base_model_name_or_path": base_name,
+        "revision": revision,
+        "inference_mode": True,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "bias": "none",
+        "target_modules": _shortest_targets(skeleton, lora.target_modules),
+        "fan_in_fan_out": is_transposed(skeleton.model.get_submodule(lora.target_modules[0])),
+        "modules_to_save": [skeleton.head_path] if skeleton.scalar_head else None,
+    }
+    write_json(folder / CONFIG_NAME, config)
+
+
+def _shortest_targets(skeleton: Skeleton, paths: tuple[str, ...]) -> list[str]:
+    """Bare names, unless peft would also find them in a vision tower, or take them to mean fused experts."""
+    names = {path.rpartition(".")[2] for path in paths}
+    named = {path for path, _ in skeleton.model.named_modules() if path.rpartition(".")[2] in names}
+    has_experts = any(len(spec.shape) > 2 for spec in skeleton.tensors.values())
+    return sorted(names) if named == set(paths) and not has_experts else list(paths)

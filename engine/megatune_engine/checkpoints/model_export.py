@@ -1,0 +1,111 @@
+"""A whole model in the hub's layout, with the keys and dtypes of the files that it was loaded from."""
+
+import shutil
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatune_engine.checkpoints.shards import Group, Shard, deal
+from megatune_engine.models.hub import COMPANIONS, INDEX_NAME, ModelFiles
+from megatune_engine.models.inventory import Item, take_inventory
+from megatune_engine.models.json_files import read_json, write_json
+from megatune_engine.models.lora import factor_names, fold, is_transposed
+from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.models.tensor_files import TensorHeader
+from megatune_engine.reports import Reporter
+from megatune_engine.streaming.host_store import HostStore
+
+
+def model_shards(files: ModelFiles, skeleton: Skeleton, store: HostStore, report: Reporter) -> list[Shard]:
+    """LoRA, if there is any, is merged."""
+    inventory = take_inventory(files, skeleton, report)
+    groups = [
+        Group(item.recipe.sources, partial(_revert, item, skeleton, store))
+        for item in inventory.items + inventory.twins
+    ]
+    groups += [Group.of_one(key, source, source.read) for key, source in inventory.carried.items()]
+    dtype = next(iter(max(groups, key=lambda group: group.bytes).headers.values())).dtype
+    for name in inventory.new_head:
+        header = TensorHeader(skeleton.tensors[name].shape, dtype)
+        groups.append(Group.of_one(name, header, partial(store.read, name)))
+    return deal("model", groups)
+
+
+def write_model_settings(
+    folder: Path,
+    files: ModelFiles,
+    skeleton: Skeleton,
+    shards: Sequence[Shard],
+    *,
+    stop_token_ids: Sequence[int],
+    pad_token_id: int | None,
+) -> None:
+    """The config is the source's own JSON, edited: whatever could read the source can read the export."""
+    config = _without(read_json(files.folder / "config.json"), "_name_or_path", "quantization_config")
+    if skeleton.scalar_head:
+        config |= {"architectures": [type(skeleton.model).__name__], "id2label": {"0": "reward"}}
+        config["label2id"] = {"reward": 0}
+        edits: dict[str, Any] = {"pad_token_id": pad_token_id}
+    else:
+        edits = {"eos_token_id": write_generation_config(folder, files, stop_token_ids)}
+    for part in filter(None, (config, config.get("text_config"))):
+        part.update(edits)
+    write_json(folder / "config.json", config)
+
+    if len(shards) > 1:
+        places = {key: shard.name for shard in shards for key in shard.headers}
+        sizes = {"total_size": sum(shard.bytes for shard in shards)}
+        write_json(folder / INDEX_NAME, {"metadata": sizes, "weight_map": places})
+    code = ["*.py"] if files.source.trust_remote_code and "auto_map" in config else []
+    for pattern in (*COMPANIONS, *code):
+        for path in filter(Path.is_file, files.folder.glob(pattern)):
+            shutil.copyfile(path, folder / path.name)
+
+
+def write_generation_config(
+    folder: Path, files: ModelFiles, stop_token_ids: Sequence[int]
+) -> int | list[int]:
+    """Adds `stop_token_ids` to those that the source stops on, and returns them all as a config has them."""
+    name = "generation_config.json"
+    if (files.folder / name).is_file():
+        settings = read_json(files.folder / name)
+    else:
+        text_config = files.config.get_text_config()
+        settings = {key: getattr(text_config, key, None) for key in ("bos_token_id", "eos_token_id")}
+    settings.pop("_from_model_config", None)  # which would let the model's config overrule this one
+    earlier = settings.get("eos_token_id")
+    stops = list(
+        dict.fromkeys([*stop_token_ids, *([earlier] if isinstance(earlier, int) else earlier or ())])
+    )
+    settings["eos_token_id"] = stops[0] if len(stops) == 1 else stops
+    write_json(folder / name, settings)
+    return settings["eos_token_id"]
+
+
+def _revert(item: Item, skeleton: Skeleton, store: HostStore) -> Iterable[Tensor]:
+    if _was_rounded_untrained(item, skeleton):
+        weights = item.recipe.read()
+    else:
+        weights = {made: store.read(name) for made, name in item.names.items()}
+    for made, name in item.names.items():
+        if skeleton.lora and (path := name.removesuffix(".base_layer.weight")) != name:
+            a, b = map(store.read, factor_names(path))
+            transposed = is_transposed(skeleton.model.get_submodule(path))
+            weights[made] = fold(weights[made], a, b, skeleton.lora, transposed=transposed)
+    return item.recipe.revert(weights).values()
+
+
+def _was_rounded_untrained(item: Item, skeleton: Skeleton) -> bool:
+    """A frozen tensor is held in the dtype that it computes in, so its file may know it better."""
+    dtypes = {source.dtype for source in item.recipe.sources.values()}
+    specs = [skeleton.tensors[name] for name in item.names.values()]
+    return all(not spec.trainable and spec.dtype not in {*dtypes, torch.float32} for spec in specs)
+
+
+def _without(config: dict[str, Any], *keys: str) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in keys}
+    return {key: _without(value, *keys) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -1,0 +1,74 @@
+"""Deals tensors into files that several threads can write at once."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from megatune_engine.models.parallel import Meter, Task
+from megatune_engine.models.tensor_files import TensorHeader, write_tensors
+from megatune_engine.reports import SavedFile
+
+SHARD_BYTES = 2**30  # small enough that even a small model keeps several threads busy
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tensors that come into being together. `make` gives them in the order of `headers`."""
+
+    headers: Mapping[str, TensorHeader]
+    make: Callable[[], Iterable[Tensor]]
+
+    @classmethod
+    def of_one(cls, key: str, header: TensorHeader, make: Callable[[], Tensor]) -> "Group":
+        return cls({key: header}, lambda: [make()])
+
+    @property
+    def bytes(self) -> int:
+        return sum(header.bytes for header in self.headers.values())
+
+    @property
+    def fp32_bytes(self) -> int:
+        return 4 * sum(header.shape.numel() for header in self.headers.values())
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    groups: Sequence[Group]
+
+    @property
+    def bytes(self) -> int:
+        return sum(group.bytes for group in self.groups)
+
+    @property
+    def headers(self) -> dict[str, TensorHeader]:
+        return {key: header for group in self.groups for key, header in group.headers.items()}
+
+    def writing(self, folder: Path, meter: Meter) -> Task[SavedFile]:
+        write = partial(write_tensors, folder / self.name, self.headers, self._tensors(meter))
+        return Task(write, peak_bytes=max(group.fp32_bytes for group in self.groups))
+
+    def _tensors(self, meter: Meter) -> Iterator[Tensor]:
+        for group in self.groups:
+            yield from group.make()
+            meter.advance(group.bytes)
+
+
+def deal(stem: str, groups: Iterable[Group]) -> list[Shard]:
+    """Names the files as the hub does. Wide dtypes go first, which keeps every tensor aligned."""
+    piles: list[list[Group]] = []
+    size = 0
+    for group in sorted(
+        groups, key=lambda group: -min(each.dtype.itemsize for each in group.headers.values())
+    ):
+        size += group.bytes
+        if not piles or size > SHARD_BYTES:
+            piles.append([])
+            size = group.bytes
+        piles[-1].append(group)
+    if len(piles) == 1:
+        return [Shard(f"{stem}.safetensors", piles[0])]
+    return [Shard(f"{stem}-{n:05}-of-{len(piles):05}.safetensors", pile) for n, pile in enumerate(piles, 1)]

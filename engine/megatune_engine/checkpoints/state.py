@@ -1,0 +1,156 @@
+"""The state from which a job resumes exactly.
+
+state/manifest.json           the format's version, and the size and SHA-256 of every other file
+state/progress.json           the training loop's own record
+state/tensors*.safetensors    "weight/NAME", "mean/NAME" and "variance/NAME" of every trainable tensor
+state/attachments/NAME        files that a method wants back
+"""
+
+import json
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatune_engine.checkpoints.shards import SHARD_BYTES, Group, Shard, deal
+from megatune_engine.errors import CheckpointError
+from megatune_engine.models.checksums import file_sum
+from megatune_engine.models.json_files import write_json
+from megatune_engine.models.parallel import Meter, Task, run_tasks
+from megatune_engine.models.tensor_files import StoredTensor, TensorHeader, list_tensors
+from megatune_engine.reports import Reporter, SavedFile
+from megatune_engine.spec import StateLayout
+from megatune_engine.streaming.host_store import HostStore, array_dtypes
+from megatune_engine.streaming.units import Block
+
+FORMAT_VERSION = 1
+
+_MANIFEST = "manifest.json"
+_PROGRESS = "progress.json"
+_ATTACHMENTS = "attachments"
+_TENSORS = "tensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path  # of the state
+    progress: dict[str, Any]
+    attachments: dict[str, Path]
+    shards: list[SavedFile]
+
+    def restore(self, store: HostStore, report: Reporter) -> None:
+        """Fills in every trainable tensor. No byte of a file reaches `store` before its sum has been checked."""
+        wanted = state_headers(store.layouts)
+        meter = Meter(report, "loading", 2 * sum(shard.bytes for shard in self.shards))
+
+        def load(shard: SavedFile) -> list[str]:
+            _verify_sum(self.folder, shard, meter)
+            tensors = list_tensors(self.folder / shard.name)  # these now come from the page cache
+            for key, stored in tensors.items():
+                _check_fit(key, stored, wanted.get(key))
+                part, _, name = key.partition("/")
+                store.write(name, stored.read(), part)
+                meter.advance(stored.bytes)
+            return list(tensors)
+
+        def peak_bytes(shard: SavedFile) -> int:
+            """Only a shard of one tensor is ever large. The others are taken to hold several."""
+            return shard.bytes if shard.bytes > SHARD_BYTES else shard.bytes // 4
+
+        loaded = run_tasks([Task(partial(load, shard), peak_bytes(shard)) for shard in self.shards])
+        if missing := set(wanted).difference(*loaded):
+            raise CheckpointError(f"The checkpoint belongs to another model: it has no {min(missing)}.")
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Checks all but the tensors' sums, which `restore` checks as it reads them."""
+    state = folder / "state"
+    if not state.is_dir():
+        raise CheckpointError(f"Checkpoint {folder.name} holds no optimizer state, so it cannot be resumed.")
+    listed = _read_manifest(state)
+    shards = [file for file in listed if file.name.startswith(_TENSORS)]
+    for file in listed:
+        path = state / file.name
+        if not path.is_file():
+            raise _damaged(state, f"{file.name} is missing")
+        if (size := path.stat().st_size) != file.bytes:
+            raise _damaged(state, f"{file.name} has {size} bytes, not {file.bytes}")
+        if file not in shards:
+            _verify_sum(state, file)
+    paths = [state / file.name for file in listed]
+    attachments = {path.name: path for path in paths if path.parent.name == _ATTACHMENTS}
+    return Checkpoint(state, json.loads((state / _PROGRESS).read_bytes()), attachments, shards)
+
+
+def state_headers(layouts: Mapping[Block, StateLayout]) -> dict[str, TensorHeader]:
+    """Each part takes no more room on disk than it does in the store."""
+    headers = {}
+    for block, layout in layouts.items():
+        dtypes = array_dtypes(block, layout)
+        if "residual" in dtypes:
+            dtypes["weight"] = torch.float32
+        for name, (_, shape) in block.places.items() if block.trainable else ():
+            headers |= {f"{part}/{name}": TensorHeader(shape, dtypes[part]) for part in HostStore.state_parts}
+    return headers
+
+
+def state_shards(store: HostStore) -> list[Shard]:
+    groups = []
+    for key, header in state_headers(store.layouts).items():
+        part, _, name = key.partition("/")
+        groups.append(Group.of_one(key, header, partial(store.read, name, part)))
+    return deal(_TENSORS, groups)
+
+
+def write_records(state: Path, progress: dict[str, Any], attachments: Mapping[str, Path]) -> None:
+    write_json(state / _PROGRESS, progress)
+    for name, path in attachments.items():
+        (state / _ATTACHMENTS).mkdir(exist_ok=True)
+        shutil.copyfile(path, state / _ATTACHMENTS / name)
+
+
+def write_manifest(state: Path, files: Iterable[SavedFile]) -> None:
+    write_json(state / _MANIFEST, {"version": FORMAT_VERSION, "files": [asdict(file) for file in files]})
+
+
+def _read_manifest(state: Path) -> list[SavedFile]:
+    try:
+        manifest = json.loads((state / _MANIFEST).read_bytes())
+        if manifest["version"] > FORMAT_VERSION:
+            raise CheckpointError(
+                f"Checkpoint {state.parent.name} has format version {manifest['version']}, and this release "
+                f"reads up to {FORMAT_VERSION}. Upgrade MegaTune to resume it."
+            )
+        files = [SavedFile(**entry) for entry in manifest["files"]]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _damaged(state, f"{_MANIFEST} cannot be read") from error
+    if not any(file.name == _PROGRESS for file in files):
+        raise _damaged(state, f"{_MANIFEST} does not list {_PROGRESS}")
+    return files
+
+
+def _verify_sum(state: Path, file: SavedFile, meter: Meter | None = None) -> None:
+    try:
+        found = file_sum(state / file.name, meter)
+    except OSError as error:
+        raise _damaged(state, f"{file.name} cannot be read ({error.strerror})") from error
+    if found != file.sha256:
+        raise _damaged(state, f"{file.name} does not match its SHA-256 sum")
+
+
+def _check_fit(key: str, stored: StoredTensor, wanted: TensorHeader | None) -> None:
+    if wanted is None or stored.shape != wanted.shape:
+        raise CheckpointError(f"The checkpoint belongs to another model: its {key} has no place in this one.")
+    if stored.dtype.itemsize > wanted.dtype.itemsize:
+        raise CheckpointError(
+            f"The checkpoint holds {key} more exactly than this job's optimizer_state can.",
+            param="optimizer_state",
+        )
+
+
+def _damaged(state: Path, cause: str) -> CheckpointError:
+    return CheckpointError(f"Checkpoint {state.parent.name} is damaged: {cause}.")

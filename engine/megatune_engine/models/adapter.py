@@ -1,0 +1,91 @@
+"""A saved LoRA adapter, in peft's format."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from torch import Tensor
+
+from megatune_engine.errors import ConfigError, ModelError
+from megatune_engine.models.checksums import verify_weights
+from megatune_engine.models.json_files import read_json
+from megatune_engine.models.lora import is_factor, matches
+from megatune_engine.models.tensor_files import StoredTensor, list_tensors
+from megatune_engine.spec import Lora
+
+CONFIG_NAME = "adapter_config.json"
+WEIGHTS_NAME = "adapter_model.safetensors"
+_KEY_PREFIX = "base_model.model."
+# Each of these changes what the factors mean.
+_VARIANTS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters", "lora_bias")
+
+
+def adapter_key(name: str) -> str:
+    """What peft's file calls a skeleton's tensor."""
+    return _KEY_PREFIX + (name.replace(".default.weight", ".weight") if is_factor(name) else name)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    lora: Lora  # its targets are full paths
+    base_name: str | None
+    has_scalar_head: bool
+    tensors: dict[str, StoredTensor]  # by `adapter_key`
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        config = read_json(folder / CONFIG_NAME)
+        unusual = [variant for variant in _VARIANTS if config.get(variant)]
+        if config.get("peft_type") != "LORA" or unusual:
+            kind = ", ".join(unusual) or config.get("peft_type")
+            raise ModelError(f"The adapter uses {kind}, and only plain LoRA can be loaded.", param="model")
+        tensors = list_tensors(folder / WEIGHTS_NAME)
+        suffix = ".lora_A.weight"
+        paths = [
+            key.removeprefix(_KEY_PREFIX).removesuffix(suffix) for key in tensors if key.endswith(suffix)
+        ]
+        lora = Lora(rank=config["r"], alpha=config["lora_alpha"], target_modules=tuple(paths))
+        base_name = config.get("base_model_name_or_path")
+        return cls(folder, lora, base_name, config.get("task_type") == "SEQ_CLS", tensors)
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return self.lora.target_modules or ()
+
+    def continued_as(self, lora: Lora) -> Lora:
+        """`lora` with this adapter's values where it has none. Only the dropout may differ."""
+        for name in ("rank", "alpha"):
+            if getattr(lora, name) not in (None, had := getattr(self.lora, name)):
+                raise _contradiction(name, f"{had:g}")
+        if lora.target_modules is not None:
+            hits = [[matches(path, target) for target in lora.target_modules] for path in self.paths]
+            if not (all(map(any, hits)) and all(map(any, zip(*hits, strict=True)))):
+                names = sorted({path.rpartition(".")[2] for path in self.paths})
+                raise _contradiction("target_modules", ", ".join(names))
+        return replace(self.lora, dropout=lora.dropout)
+
+    def check(self, known_names: set[str]) -> None:
+        """Refuses an adapter that is damaged, or holds anything but `known_names`, which would be lost."""
+        verify_weights(self.folder)
+        if strange := self.tensors.keys() - set(map(adapter_key, known_names)):
+            raise ModelError(
+                f"The adapter holds {min(strange)}, which this model has no place for.", param="model"
+            )
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        stored = self.tensors.get(adapter_key(name))
+        if stored is None or stored.shape != shape:
+            raise ModelError(
+                f"The adapter was not made for this model: it has no {adapter_key(name)} of {list(shape)}.",
+                param="model",
+            )
+        return stored.read()
+
+
+def _contradiction(name: str, had: str) -> ConfigError:
+    return ConfigError(
+        f"This job goes on training an adapter whose {name} is {had}. Give the same lora.{name}, or leave "
+        "out lora to merge the adapter and train every weight.",
+        param=f"lora.{name}",
+    )

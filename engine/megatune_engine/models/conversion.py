@@ -1,0 +1,110 @@
+"""Converts between the tensors of a checkpoint's files and those of a model, in both directions.
+
+The two differ in names, and in shape where a model fuses its experts. transformers holds the rules but has no
+public way to apply them a tensor at a time, so this module uses its internals, and the version is pinned.
+"""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from megatune_engine.errors import ModelError
+from megatune_engine.models.quantization import SourceTensor
+
+
+@dataclass
+class Recipe:
+    """How a few of the files' tensors become a few of the model's. Most are one tensor under a new name."""
+
+    model: PreTrainedModel
+    first_name: str
+    converter: WeightConverter | None
+    sources: dict[str, SourceTensor] = field(default_factory=dict)  # by key
+    patterns: dict[str, str] = field(default_factory=dict)  # the converter's pattern that each key matches
+    renamed: dict[str, str] = field(default_factory=dict)  # each key, as the converter would write it
+
+    @property
+    def bytes(self) -> int:
+        return sum(source.bytes for source in self.sources.values())
+
+    def read(self) -> dict[str, Tensor]:
+        """The model's tensors, by name."""
+        return self._convert({key: source.read() for key, source in self.sources.items()})
+
+    def revert(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The files' tensors, by key in the order of `sources`, from the model's."""
+        if self.converter is None:
+            return dict.fromkeys(self.sources, tensors[self.first_name])
+        inverse = self.converter.reverse_transform()
+        matches = {name: inverse.rename_source_key(name) for name in sorted(tensors, key=dot_natural_key)}
+        for name, (key, pattern) in matches.items():
+            inverse.add_tensor(key, name, pattern, tensors[name])
+        reverted = self._run(inverse, matches[self.first_name][0])
+        # Those keys may differ from the renamed ones by the base model's prefix, which keeps their order.
+        keys = sorted(self.sources, key=lambda key: dot_natural_key(self.renamed[key]))
+        values = (reverted[key] for key in sorted(reverted, key=dot_natural_key))
+        by_key = dict(zip(keys, values, strict=True))
+        return {key: by_key[key] for key in self.sources}
+
+    def rehearse(self) -> dict[str, torch.Size]:
+        """The shapes that `read` gives. Goes there and back with no data, so that no export fails later."""
+        shapes = {key: source.shape for key, source in self.sources.items()}
+        try:
+            converted = self._convert(
+                {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+            )
+            if {key: tensor.shape for key, tensor in self.revert(converted).items()} != shapes:
+                raise ValueError("they could not be saved in the shapes that they came in")
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise ModelError(
+                f"The tensors that make up {self.first_name} cannot be converted: {error}", param="model"
+            ) from error
+        return {name: tensor.shape for name, tensor in converted.items()}
+
+    def _convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.converter is None:
+            return {self.first_name: tensors.popitem()[1]}
+        converter = copy.deepcopy(self.converter)
+        for key, pattern in self.patterns.items():
+            converter.add_tensor(self.first_name, key, pattern, tensors.pop(key))
+        return self._run(converter, self.first_name)
+
+    def _run(self, converter: WeightConverter, first_name: str) -> dict[str, Tensor]:
+        results = converter.convert(first_name, model=self.model, config=self.model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+def find_recipes(
+    model: PreTrainedModel, sources: Mapping[str, SourceTensor]
+) -> tuple[list[Recipe], dict[str, SourceTensor]]:
+    """Matches keys as `from_pretrained` does. Also returns the tensors that `model` has no place for."""
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    places, prefix = model.state_dict(), model.base_model_prefix
+
+    recipes: dict[str, Recipe] = {}
+    placeless: dict[str, SourceTensor] = {}
+    for key in sorted(sources, key=dot_natural_key):
+        renamed, _ = rename_source_key(key, renamings, [])
+        name, pattern = rename_source_key(renamed, [], converters, prefix, places)
+        if name not in places and key in places:
+            name, pattern = key, None
+        if name not in places:
+            placeless[key] = sources[key]
+            continue
+        recipe = recipes.setdefault(name, Recipe(model, name, by_pattern.get(pattern)))
+        recipe.sources[key], recipe.patterns[key], recipe.renamed[key] = sources[key], pattern, renamed
+    return list(recipes.values()), placeless

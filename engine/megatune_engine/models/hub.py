@@ -1,0 +1,140 @@
+"""Finds a model, on the hub or in a folder, and opens its config, tokenizer and weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+
+from megatune_engine.errors import ModelError
+from megatune_engine.models.downloads import Snapshot, take_snapshot
+from megatune_engine.models.json_files import read_json
+from megatune_engine.models.quantization import SourceTensor, dequantized, quantization_of
+from megatune_engine.models.tensor_files import list_tensors
+from megatune_engine.reports import Reporter
+from megatune_engine.spec import ModelSource
+
+WEIGHTS_NAME = "model.safetensors"
+INDEX_NAME = "model.safetensors.index.json"
+COMPANIONS = ("*processor_config.json", "LICENSE*", "NOTICE*")  # go with the weights wherever they go
+
+_TOKENIZER_FILES = ("tokenizer*", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
+_SETTINGS_FILES = ("config.json", "generation_config.json", "*tokens*.json", "chat_template.*", INDEX_NAME)
+_OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """Everything here is read from one revision. Until `fetch_weights`, no weights are downloaded."""
+
+    source: ModelSource
+    config: PreTrainedConfig
+    folder: Path
+    snapshot: Snapshot | None  # a folder of the user's has none
+
+    @property
+    def revision(self) -> str | None:
+        return self.snapshot.revision if self.snapshot else self.source.revision
+
+    @property
+    def name(self) -> str:
+        """What an export may call this model: never a path."""
+        return _public_name(self.source)
+
+    def load_tokenizer(self) -> PreTrainedTokenizerBase:
+        """An adapter's own tokenizer comes first, as it holds the template that it was trained with."""
+        adapter = self.source.adapter
+        folder = adapter if adapter and (adapter / "tokenizer_config.json").is_file() else self.folder
+        # With no files to read, transformers makes up a tokenizer that knows only special tokens.
+        if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+            raise ModelError(f"{self.name} has no tokenizer files.", param="model")
+        try:
+            return AutoTokenizer.from_pretrained(
+                folder, config=self.config, trust_remote_code=self.source.trust_remote_code
+            )
+        except Exception as error:  # the Rust tokenizer raises nothing narrower
+            raise _unreadable("tokenizer", self.source, folder, error) from error
+
+    def fetch_weights(self, report: Reporter) -> Path:
+        names = self._shard_names()
+        if self.snapshot:
+            self.snapshot.fetch(names, report)
+        return self.folder
+
+    def open_weights(self, report: Reporter) -> dict[str, SourceTensor]:
+        """Every tensor by its key in the files, none of them read yet."""
+        folder = self.fetch_weights(report)
+        shards = [list_tensors(folder / name) for name in self._shard_names()]
+        return dequantized({key: tensor for shard in shards for key, tensor in shard.items()}, self.config)
+
+    def _shard_names(self) -> list[str]:
+        present = _file_names(self.folder, self.snapshot)
+        if WEIGHTS_NAME in present:
+            return [WEIGHTS_NAME]
+        if INDEX_NAME not in present:
+            raise ModelError(f"{self.name} has no weights: {WEIGHTS_NAME} is missing.", param="model")
+        names = set(read_json(self.folder / INDEX_NAME).get("weight_map", {}).values())
+        if missing := names - present:
+            raise ModelError(f"{self.name} lacks {min(missing)}, which its index lists.", param="model")
+        return sorted(names)
+
+
+def locate(source: ModelSource) -> ModelFiles:
+    """Only an absolute path is a folder, so that no model id can reach into the working directory."""
+    snapshot = None
+    if not (folder := Path(source.location)).is_absolute():
+        code = ["*.py"] if source.trust_remote_code else []
+        snapshot = take_snapshot(source, [*_SETTINGS_FILES, *_TOKENIZER_FILES, *COMPANIONS, *code])
+        folder = snapshot.folder
+    elif not folder.is_dir():
+        raise ModelError(f"The folder of {_public_name(source)} does not exist.", param="model")
+    _check_format(_public_name(source), _file_names(folder, snapshot))
+    config = _load_config(source, folder)
+    quantization_of(config)
+    return ModelFiles(source, config, folder, snapshot)
+
+
+def _check_format(name: str, present: set[str]) -> None:
+    if "adapter_config.json" in present and "config.json" not in present:
+        raise ModelError(f"{name} is an adapter, not a model. Merge it into its base first.", param="model")
+    others = sorted(file for file in present if file.endswith(_OTHER_FORMATS))
+    if others and not present & {WEIGHTS_NAME, INDEX_NAME}:
+        raise ModelError(
+            f"{name} keeps its weights in {others[0]}. Only safetensors are read: convert it, or choose a "
+            "copy that has them.",
+            param="model",
+        )
+    if "config.json" not in present:
+        raise ModelError(f"{name} has no config.json, so it is not a transformers model.", param="model")
+
+
+def _load_config(source: ModelSource, folder: Path) -> PreTrainedConfig:
+    stated = read_json(folder / "config.json")
+    model_type = str(stated.get("model_type"))
+    if model_type not in CONFIG_MAPPING and not ("auto_map" in stated and source.trust_remote_code):
+        remedy = "It brings its own code, which runs only with MEGATUNE_TRUST_REMOTE_CODE set."
+        raise ModelError(
+            f"{_public_name(source)} is of type {model_type}, which transformers does not have. "
+            + (remedy if "auto_map" in stated else "Choose another model."),
+            param="model",
+        )
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+    except Exception as error:  # each family validates its config with errors of its own
+        raise _unreadable("config", source, folder, error) from error
+    config._attn_implementation = None  # the engine's to choose, whatever the file asks for
+    return config
+
+
+def _file_names(folder: Path, snapshot: Snapshot | None) -> set[str]:
+    return set(snapshot.sizes) if snapshot else {path.name for path in folder.iterdir()}
+
+
+def _public_name(source: ModelSource) -> str:
+    location = Path(source.location)
+    return location.name if location.is_absolute() and not source.name else str(source)
+
+
+def _unreadable(part: str, source: ModelSource, folder: Path, error: Exception) -> ModelError:
+    name = _public_name(source)
+    cause = " ".join(str(error).replace(str(folder), name).split())
+    return ModelError(f"The {part} of {name} cannot be loaded: {cause}", param="model")

@@ -1,0 +1,80 @@
+"""Says where each of a skeleton's tensors lies in a model's files. Loading and exporting both follow it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from megatune_engine.errors import ModelError
+from megatune_engine.models.architecture import empty_model, is_within
+from megatune_engine.models.conversion import Recipe, find_recipes
+from megatune_engine.models.hub import ModelFiles
+from megatune_engine.models.lora import is_factor, plain_name
+from megatune_engine.models.quantization import SourceTensor
+from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.reports import Reporter
+
+
+@dataclass(frozen=True)
+class Item:
+    recipe: Recipe
+    names: dict[str, str]  # the skeleton's name for each tensor that the recipe makes
+
+
+@dataclass(frozen=True)
+class Inventory:
+    items: list[Item]
+    twins: list[Item]  # tied tensors that the files hold a second time
+    carried: dict[str, SourceTensor]  # by key: of no use to text, and exported as they came
+    new_head: list[str]  # the tensors of a scalar head that the files lack
+
+
+def take_inventory(files: ModelFiles, skeleton: Skeleton, report: Reporter) -> Inventory:
+    """Reads no tensor, yet refuses files in which one is missing or has the wrong shape."""
+    # The rules know nothing of LoRA's modules, nor of whatever else has been done to the skeleton's model.
+    model = empty_model(
+        files.config,
+        torch.float32,
+        scalar_head=skeleton.scalar_head,
+        trust_remote_code=files.source.trust_remote_code,
+    )
+    recipes, placeless = find_recipes(model, files.open_weights(report))
+    names = {plain_name(name): name for name in skeleton.tensors if not is_factor(name)}
+    names |= {plain_name(alias): name for alias, name in skeleton.aliases.items()}
+
+    items: list[Item] = []
+    twins: list[Item] = []
+    found: set[str] = set()
+    # A reward model leaves behind what it has no place for, the language head above all.
+    carried = {} if skeleton.scalar_head else dict(placeless)
+    for recipe in recipes:
+        if recipe.first_name not in names:
+            carried |= recipe.sources
+            continue
+        shapes = recipe.rehearse()
+        item = Item(recipe, {made: names[made] for made in shapes})
+        for made, name in item.names.items():
+            _check_fit(files, skeleton, recipe, name, shapes[made])
+        (twins if found.issuperset(item.names.values()) else items).append(item)
+        found.update(item.names.values())
+
+    missing = [name for name in dict.fromkeys(names.values()) if name not in found]
+    new_head = [name for name in missing if skeleton.scalar_head and is_within(name, skeleton.head_path)]
+    if lacking := [plain_name(name) for name in missing if name not in new_head]:
+        more = f" and {len(lacking) - 3} more" if len(lacking) > 3 else ""
+        raise ModelError(
+            f"The weights of {files.name} lack {', '.join(lacking[:3])}{more}, which its config calls for.",
+            param="model",
+        )
+    return Inventory(items, twins, carried, new_head)
+
+
+def _check_fit(files: ModelFiles, skeleton: Skeleton, recipe: Recipe, name: str, shape: torch.Size) -> None:
+    spec = skeleton.tensors[name]
+    if shape != spec.shape:
+        raise ModelError(
+            f"In {files.name}, {plain_name(name)} is {list(shape)}, but its config calls for {list(spec.shape)}.",
+            param="model",
+        )
+    for key, source in recipe.sources.items():
+        if spec.dtype.is_floating_point and not source.dtype.is_floating_point:
+            raise ModelError(f"In {files.name}, {key} is quantized to {source.dtype}.", param="model")

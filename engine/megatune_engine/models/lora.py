@@ -1,0 +1,102 @@
+"""LoRA: which modules get it, what its tensors are called, and how it folds into a weight."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import functional_call
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from megatune_engine.errors import ConfigError
+from megatune_engine.spec import Lora
+
+_TARGETS = "lora.target_modules"
+
+
+def inject_lora(model: PreTrainedModel, layers_path: str, lora: Lora, dtype: torch.dtype) -> Lora:
+    """Freezes `model` and adds peft's modules. Returns `lora` with its alpha and its targets' full paths."""
+    import peft  # takes seconds, which a full fine-tune need not spend
+
+    paths = _select_targets(model, layers_path, lora.target_modules)
+    lora = replace(lora, alpha=lora.alpha or 2 * lora.rank, target_modules=paths)
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=list(paths),
+        fan_in_fan_out=is_transposed(model.get_submodule(paths[0])),
+        init_lora_weights=False,
+    )
+    try:
+        peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+    except ValueError as error:
+        raise ConfigError(f"peft cannot adapt these modules: {error}", param=_TARGETS) from error
+    for path in paths:
+        for name in factor_names(path):
+            factor = model.get_parameter(name)
+            factor.data = factor.data.to(dtype)
+    return lora
+
+
+def factor_names(path: str) -> tuple[str, str]:
+    """What a skeleton calls A and B of the module at `path`."""
+    return f"{path}.lora_A.default.weight", f"{path}.lora_B.default.weight"
+
+
+def is_factor(name: str) -> bool:
+    return name.endswith(factor_names(""))
+
+
+def plain_name(name: str) -> str:
+    """What a skeleton's tensor is called in the same model without LoRA."""
+    return name.replace(".base_layer.", ".")
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether the module keeps its weight as (inputs, outputs)."""
+    return isinstance(getattr(module, "base_layer", module), Conv1D)
+
+
+def fold(weight: Tensor, a: Tensor, b: Tensor, lora: Lora, *, transposed: bool) -> Tensor:
+    """The fp32 weight that does alone what `weight` does with the factors `a` and `b`."""
+    assert lora.alpha is not None
+    left, right = (a.T, b.T) if transposed else (b, a)
+    return torch.addmm(weight.float(), left.float(), right.float(), alpha=lora.alpha / lora.rank)
+
+
+def matches(path: str, target: str) -> bool:
+    return f".{path}".endswith(f".{target}")
+
+
+def _select_targets(model: nn.Module, layers_path: str, targets: tuple[str, ...] | None) -> tuple[str, ...]:
+    modules = model.get_submodule(layers_path).named_modules(prefix=layers_path)
+    linear = [path for path, module in modules if _is_plain_linear(module)]
+    if not linear:
+        raise ConfigError("This model's layers have no linear module for LoRA to adapt.", param="lora")
+    if targets is None:
+        return tuple(linear)
+    if unknown := [target for target in targets if not any(matches(path, target) for path in linear)]:
+        choices = sorted({path.rpartition(".")[2] for path in linear})
+        raise ConfigError(
+            f"{_TARGETS} names {', '.join(unknown)}, but the linear modules of this model's layers are "
+            f"{', '.join(choices)}.",
+            param=_TARGETS,
+        )
+    return tuple(path for path in linear if any(matches(path, target) for target in targets))
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    if type(module) in (nn.Linear, Conv1D):
+        return True
+    if not isinstance(module, nn.Linear):
+        return False
+    # A subclass may route, scale or group its product, and then no adapter on it could be merged.
+    weight, inputs = torch.arange(6.0).view(2, 3), torch.ones(1, 3)
+    bias = None if module.bias is None else torch.ones(2)
+    try:
+        outputs = functional_call(module, {"weight": weight, "bias": bias}, inputs)  # type: ignore[dict-item]
+        return torch.equal(outputs, F.linear(inputs, weight, bias))
+    except (RuntimeError, TypeError, ValueError):
+        return False

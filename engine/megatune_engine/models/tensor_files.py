@@ -1,0 +1,127 @@
+"""Reads and writes safetensors files a tensor at a time.
+
+The library holds the GIL while it reads, and writes only whole files from memory. Here threads overlap their
+I/O, and a file is hashed as it is written.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megatune_engine.errors import ModelError
+from megatune_engine.reports import SavedFile
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_LENGTH_BYTES = 8  # of the number that opens a file and gives its header's length
+_SYNC_BYTES = 128 * 2**20  # keeps the disk busy from the start, and unwritten pages few
+
+
+@dataclass(frozen=True)
+class TensorHeader:
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class StoredTensor(TensorHeader):
+    path: Path
+    offset: int
+
+    def read(self) -> Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(_raw(tensor)) != self.bytes:
+                raise ModelError(f"{self.path.name} was cut short while it was being read.", param="model")
+        return tensor
+
+
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with safe_open(path, "pt", backend="pread"), path.open("rb") as file:  # the library checks the header
+            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            entries = json.loads(file.read(length))
+    except FileNotFoundError as error:
+        raise ModelError(f"{path.name} is missing.", param="model") from error
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"{path.name} is damaged: {error}.", param="model") from error
+    entries.pop("__metadata__", None)
+    tensors = {}
+    for key, entry in entries.items():
+        if (dtype := _DTYPES.get(entry["dtype"])) is None:
+            raise ModelError(f"{key} is stored as {entry['dtype']}, which cannot be read.", param="model")
+        offset = _LENGTH_BYTES + length + entry["data_offsets"][0]
+        tensors[key] = StoredTensor(torch.Size(entry["shape"]), dtype, path, offset)
+    return tensors
+
+
+def write_tensors(path: Path, headers: Mapping[str, TensorHeader], tensors: Iterable[Tensor]) -> SavedFile:
+    """Writes and syncs `tensors`, which come in the order of `headers` and are cast to their dtypes."""
+    digest = hashlib.sha256()
+    synced = 0
+    with path.open("wb") as file, ThreadPoolExecutor(1) as hasher:
+        for piece in _pieces(headers, tensors):
+            hashed = hasher.submit(digest.update, piece)
+            file.write(piece)
+            if file.tell() - synced >= _SYNC_BYTES:
+                os.fsync(file.fileno())
+                synced = file.tell()
+            hashed.result()
+        file.flush()
+        os.fsync(file.fileno())
+        return SavedFile(path.name, file.tell(), digest.hexdigest())
+
+
+def _pieces(headers: Mapping[str, TensorHeader], tensors: Iterable[Tensor]) -> Iterator[memoryview]:
+    yield memoryview(_encode(headers))
+    for (key, header), tensor in zip(headers.items(), tensors, strict=True):
+        if tensor.shape != header.shape:
+            raise ValueError(f"{key} was announced as {list(header.shape)}, and is {list(tensor.shape)}.")
+        for part in tensor.detach().reshape(-1).split(_SYNC_BYTES // tensor.element_size()):
+            yield _raw(part.to(header.dtype))
+
+
+def _encode(headers: Mapping[str, TensorHeader]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key, header in headers.items():
+        start, end = end, end + header.bytes
+        entries[key] = {
+            "dtype": _DTYPE_NAMES[header.dtype],
+            "shape": header.shape,
+            "data_offsets": (start, end),
+        }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # aligns the first tensor
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+def _raw(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(bytearray())
