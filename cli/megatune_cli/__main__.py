@@ -1,0 +1,3 @@
+from megatune_cli.main import main
+
+main()

@@ -1,0 +1,92 @@
+"""The HTTP API, with its failures turned into the command line's own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from megatune_cli.errors import CommandError, ConnectionLostError, InputError, UnavailableError
+
+Json = dict[str, Any]
+
+JOBS = "/fine_tuning/jobs"
+_PAGE_SIZE = 100
+# Previews and chat replies wait for a model, so only connecting has a short deadline.
+_TIMEOUT = httpx.Timeout(900, connect=10)
+
+
+def job_path(job_id: str, *rest: str) -> str:
+    return "/".join([JOBS, quote(job_id, safe=""), *rest])
+
+
+def checkpoint_path(checkpoint_id: str, *rest: str) -> str:
+    return "/".join(["/fine_tuning/checkpoints", quote(checkpoint_id, safe=""), *map(quote, rest)])
+
+
+class Client:
+    """Paths are relative to `/v1`. An `embedded` service was started for this command, and ends with it."""
+
+    def __init__(self, url: str, api_key: str, *, embedded: bool = False) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.embedded = embedded
+        self._http = httpx.Client(
+            base_url=f"{self.url}/v1", headers={"Authorization": f"Bearer {api_key}"}, timeout=_TIMEOUT
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def get(self, path: str, **params: Any) -> Json:
+        return self._call("GET", path, params={k: v for k, v in params.items() if v is not None})
+
+    def post(self, path: str, body: Json | None = None, **options: Any) -> Json:
+        return self._call("POST", path, json=body, **options)
+
+    def delete(self, path: str) -> Json:
+        return self._call("DELETE", path)
+
+    def items(self, path: str, **params: Any) -> Iterator[Json]:
+        """Every item of a list, newest first, fetching each page only when it is reached."""
+        after = None
+        while True:
+            page = self.get(path, limit=_PAGE_SIZE, after=after, **params)
+            yield from page["data"]
+            if not page.get("has_more"):
+                return
+            after = page["data"][-1]["id"]
+
+    @contextmanager
+    def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, **options) as response:
+                if not response.is_success:
+                    response.read()
+                    raise self._refusal(response)
+                yield response
+        except httpx.TransportError as error:
+            cause = str(error) or type(error).__name__
+            raise ConnectionLostError(f"No answer from {self.url}: {cause}") from error
+
+    def _call(self, method: str, path: str, **options: Any) -> Json:
+        with self.stream(method, path, **options) as response:
+            response.read()
+            try:
+                return response.json()
+            except ValueError:
+                raise UnavailableError(f"{self.url} does not answer as MegaTune does.") from None
+
+    def _refusal(self, response: httpx.Response) -> CommandError:
+        status = response.status_code
+        try:
+            message = response.json()["error"]["message"]
+        except (ValueError, KeyError, TypeError):
+            # Not one of ours: a proxy whose service is away, or another program on that port.
+            kind = ConnectionLostError if response.is_server_error else UnavailableError
+            return kind(f"{self.url} answered {status} {response.reason_phrase}. Is MegaTune there?")
+        if status == httpx.codes.UNAUTHORIZED:
+            return UnavailableError(f"{self.url} refused the API key. Check MEGATUNE_API_KEY.")
+        if status in (httpx.codes.TOO_MANY_REQUESTS, httpx.codes.SERVICE_UNAVAILABLE):
+            return UnavailableError(message)
+        return InputError(message) if response.is_client_error else CommandError(message)

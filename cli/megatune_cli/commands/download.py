@@ -1,0 +1,37 @@
+"""`megatune download`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from megatune_cli import names
+from megatune_cli.connection import connect
+from megatune_cli.display import units
+from megatune_cli.display.console import literal, out, print_json
+from megatune_cli.downloads import download_checkpoint
+from megatune_cli.options import AsJson
+
+
+def download(
+    name: Annotated[str, Argument(metavar="NAME", help="A job's id, a checkpoint's id or an ft: name.")],
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output", "-o", metavar="DIR", help="Where the files go.", show_default="the checkpoint's id"
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Download a model. Run it again to resume; every file's SHA-256 is checked."""
+    with connect() as client:
+        checkpoint_id = names.checkpoint_id(client, name)
+        folder = output or Path(checkpoint_id)
+        files = download_checkpoint(client, checkpoint_id, folder)
+    if as_json:
+        print_json({"checkpoint_id": checkpoint_id, "folder": str(folder), "files": files})
+    else:
+        size = units.size(sum(file["bytes"] for file in files))
+        out.print(
+            literal(f"{folder} holds the model: {len(files)} files, {size}, all checked."), soft_wrap=True
+        )

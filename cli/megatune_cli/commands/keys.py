@@ -1,0 +1,63 @@
+"""`megatune keys ...`. These work on the database itself, so that no key can make another."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from megatune_cli.display import units
+from megatune_cli.display.console import listing, note, out, print_json
+from megatune_cli.options import AsJson
+
+app = typer.Typer(help="Make and revoke API keys, on the service's own machine.", no_args_is_help=True)
+
+Name = Annotated[str, Argument(metavar="NAME", help="Who or what the key is for.")]
+
+
+@app.command()
+def create(
+    name: Name,
+    project: Annotated[str, Option(help="The key sees only this project's files and jobs.")] = "default",
+    as_json: AsJson = False,
+) -> None:
+    """Make a key and print it, this once."""
+    from megatune_cli.embedded import migrate
+    from megatune_core import keys
+
+    secret = keys.create_key(migrate(), name, project)
+    if as_json:
+        print_json({"name": name, "project": project, "key": secret})
+    else:
+        print(secret)
+        note("Keep it now: only its hash is stored.", "dim")
+
+
+@app.command("list")
+def list_keys(as_json: AsJson = False) -> None:
+    """List keys, revoked ones too."""
+    from megatune_cli.embedded import migrate
+    from megatune_core import keys
+
+    found = keys.list_keys(migrate())
+    if as_json:
+        print_json([asdict(key) for key in found])
+        return
+    table = listing("NAME", "PROJECT", "KEY", "CREATED", "REVOKED")
+    for key in found:
+        revoked = units.moment(key.revoked_at) if key.revoked_at else ""
+        table.add_row(key.name, key.project, key.hint, units.moment(key.created_at), revoked)
+    out.print(table)
+
+
+@app.command()
+def revoke(name: Name, as_json: AsJson = False) -> None:
+    """Stop a key from working, at once."""
+    from megatune_cli.embedded import migrate
+    from megatune_core import keys
+
+    keys.revoke_key(migrate(), name)
+    if as_json:
+        print_json({"name": name, "revoked": True})
+    else:
+        print(f"{name} is revoked.")

@@ -1,0 +1,56 @@
+"""`megatune preview`: what a job would learn, before any GPU time is spent."""
+
+from rich.rule import Rule
+from rich.text import Text
+
+from megatune_cli.client import JOBS, Json
+from megatune_cli.connection import connect
+from megatune_cli.display.console import err, facts, literal, out, print_json
+from megatune_cli.display.memory import memory_plan
+from megatune_cli.options import AsJson, JobFlags, with_flags
+from megatune_cli.uploads import uploaded
+
+_TRAINED_STYLE = "black on green"
+
+
+@with_flags
+def preview(flags: JobFlags, as_json: AsJson = False) -> None:
+    """Show the text that would carry loss, the token counts and the memory plan. Trains nothing."""
+    described = flags.job()
+    with (
+        connect() as client,
+        uploaded(client, described, keep=False) as request,
+        err.status("Tokenizing and planning"),
+    ):
+        result = client.post(f"{JOBS}/preview", request)
+    if as_json:
+        print_json(result)
+        return
+
+    out.print(Text.assemble("Text that carries loss looks ", _marked("like this"), "."))
+    for number, sample in enumerate(result["samples"], start=1):
+        out.print(Rule(f"Example {number}", align="left", style="dim"))
+        out.print(Text().join(map(_segment, sample["segments"])), soft_wrap=True)
+    out.print(Rule("Data", align="left", style="dim"), facts(_counts(result)))
+    if result["memory"]:
+        out.print(Rule("Memory", align="left", style="dim"), memory_plan(result["memory"]))
+    for warning in result["warnings"]:
+        out.print(literal(f"Warning: {warning}", "yellow"), soft_wrap=True)
+
+
+def _segment(segment: Json) -> Text:
+    return _marked(segment["text"]) if segment["trained"] else literal(segment["text"], "dim")
+
+
+def _marked(text: str) -> Text:
+    """Where there is no colour, as in a pipe, brackets do its work."""
+    coloured = out.color_system is not None and not out.no_color
+    return literal(text.replace("\n", "↵\n"), _TRAINED_STYLE) if coloured else literal(f"[[{text}]]")
+
+
+def _counts(result: Json) -> dict[str, str | Text | None]:
+    return {
+        "Examples": "{examples:,} ({truncated:,} truncated, {dropped:,} dropped)".format_map(result),
+        "Tokens": "{tokens:,} an epoch, of which {trained_tokens:,} carry loss".format_map(result),
+        "Steps": f"{result['steps']:,}",
+    }

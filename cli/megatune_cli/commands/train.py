@@ -1,0 +1,62 @@
+"""`megatune train`: from a data file to a model's folder."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from megatune_cli.client import JOBS, Client, Json
+from megatune_cli.connection import connect
+from megatune_cli.display.console import facts, note, out, print_json
+from megatune_cli.downloads import download_checkpoint
+from megatune_cli.errors import InputError
+from megatune_cli.names import newest_checkpoint
+from megatune_cli.options import AsJson, JobFlags, with_flags
+from megatune_cli.uploads import uploaded
+from megatune_cli.watching import require_success, watch
+
+
+@with_flags
+def train(
+    flags: JobFlags,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="DIR", help="Download the model's files into DIR.")
+    ] = None,
+    detach: Annotated[bool, Option("--detach", help="Submit the job, print its id and leave.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Upload data, fine-tune a model on it, and download the result."""
+    described = flags.job()
+    if output and detach:
+        raise InputError("--output waits for the model, so it cannot go with --detach.")
+    if output:
+        output.mkdir(parents=True, exist_ok=True)  # better to fail here than after training
+
+    with connect(worker=not detach) as client:
+        if detach and client.embedded:
+            raise InputError("--detach needs a running service. Start `megatune serve`, or set MEGATUNE_URL.")
+        with uploaded(client, described, keep=True) as request:
+            job = client.post(JOBS, request)
+        if not detach:
+            note(f"Training {job['model']} as {job['id']}", "bold")
+            job = watch(client, job["id"])
+        if as_json:
+            print_json(job)
+        elif detach:
+            print(job["id"])
+        if not detach:
+            _deliver(client, job, output, quietly=as_json)
+
+
+def _deliver(client: Client, job: Json, output: Path | None, *, quietly: bool) -> None:
+    require_success(job)
+    if output:
+        download_checkpoint(client, newest_checkpoint(client, job["id"])["id"], output)
+    if not quietly:
+        can_chat = job["method"]["type"] != "reward_model"
+        rows = {
+            "Model": job["fine_tuned_model"],
+            "Files": str(output) if output else f"megatune download {job['id']} --output DIR",
+            "Try it": f"megatune chat {job['id']}" if can_chat else None,
+        }
+        out.print("", facts(rows))

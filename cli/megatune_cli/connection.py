@@ -1,0 +1,47 @@
+"""Choosing the service that a command talks to."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+import httpx
+
+from megatune_cli.client import Client
+from megatune_cli.display.console import err
+from megatune_cli.errors import InputError, UnavailableError
+
+
+@contextmanager
+def connect(*, worker: bool = False) -> Iterator[Client]:
+    """MEGATUNE_URL; else the `megatune serve` on this data folder; else a service for this command alone.
+
+    `worker` says whether that last one has any work to do.
+    """
+    from megatune_core.settings import load_settings  # pydantic is slow to import, and --help needs none
+
+    settings = load_settings()
+    with ExitStack() as stack:
+        if url := settings.url or settings.local_url():
+            client = Client(_checked_url(url), _checked_key(url, settings.client_key()))
+        else:
+            with err.status("Starting the service"):
+                from megatune_cli.embedded import running_service
+
+                client = Client(*stack.enter_context(running_service(worker=worker)), embedded=True)
+        yield stack.enter_context(closing(client))
+
+
+def _checked_url(url: str) -> str:
+    try:
+        if httpx.URL(url).scheme in ("http", "https") and httpx.URL(url).host:
+            return url
+    except httpx.InvalidURL:
+        pass
+    raise InputError(f"MEGATUNE_URL must look like http://host:8000, not {url!r}.")
+
+
+def _checked_key(url: str, key: str | None) -> str:
+    if not key:
+        raise UnavailableError(f"{url} needs an API key. Put it in MEGATUNE_API_KEY.")
+    if not (key.isascii() and key.strip().isprintable()):
+        raise InputError("MEGATUNE_API_KEY holds a character that no key has. Copy it again.")
+    return key.strip()

@@ -1,0 +1,46 @@
+"""Results go to standard output; progress and errors go to standard error."""
+
+import json
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# Markup is off, so that brackets and colons in a user's text stay what they are.
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+_CONTROLS = {*range(0x20), *range(0x7F, 0xA0), *range(0xD800, 0xE000)} - {ord("\t"), ord("\n")}
+_SHOWN_CONTROLS = {code: ascii(chr(code)).strip("'") for code in _CONTROLS}
+
+
+def literal(text: str, style: str = "") -> Text:
+    """Text from a file or a model, with the characters that would steer the terminal spelled out."""
+    return Text(text.translate(_SHOWN_CONTROLS), style)
+
+
+def note(text: str, style: str = "") -> None:
+    err.print(literal(text, style), soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def facts(rows: dict[str, str | Text | None]) -> Table:
+    """Names beside their values. A row with no value is left out."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, value in rows.items():
+        if value:
+            table.add_row(name, literal(value) if isinstance(value, str) else value)
+    return table
+
+
+def listing(*headers: str) -> Table:
+    """A table whose first column, an id, is never cut, so that it can be copied."""
+    table = Table(*headers, box=None, header_style="dim", pad_edge=False)
+    table.columns[0].no_wrap = True
+    return table

@@ -1,0 +1,128 @@
+"""Jobs, their progress and their curves."""
+
+import json
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from megatune_cli.display import units
+from megatune_cli.display.console import facts, listing, literal
+from megatune_cli.display.curve import Curve, Line
+
+Json = dict[str, Any]
+
+_STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "paused": "yellow"}
+_LEVEL_STYLES = {"warn": "yellow", "error": "red"}
+_LOSS = {"train_loss": "training loss", "valid_loss": "validation loss"}
+_REWARD = {"train_reward_mean": "training reward", "valid_reward_mean": "validation reward"}
+
+
+def status(job: Json) -> Text:
+    return Text(job["status"], _STATUS_STYLES.get(job["status"], "dim"))
+
+
+def activity(job: Json) -> str:
+    """Where the job has got to, in a few words."""
+    if job["queue_position"]:
+        return f"number {job['queue_position']} in the queue"
+    words = [f"step {job['step']:,}/{job['total_steps']:,}"] if job["total_steps"] else []
+    if job["status"] == "running":
+        if (work := job["progress"]) and work["phase"] != "training":
+            words = [_phase(work)]
+        if job["estimated_finish"]:
+            words.append(f"{units.duration(job['estimated_finish'] - time.time())} left")
+    return ", ".join(words)
+
+
+def _phase(work: Json) -> str:
+    if not (work["done"] or work["total"]):
+        return work["phase"]
+    amounts = [amount for amount in (work["done"], work["total"]) if amount is not None]
+    if work["unit"] == "bytes":
+        return f"{work['phase']} {' of '.join(map(units.size, amounts))}"
+    return f"{work['phase']} {' of '.join(map(units.count, amounts))} {work['unit']}"
+
+
+def job_table(jobs: Iterable[Json]) -> Table:
+    table = listing("ID", "STATUS", "MODEL", "METHOD", "PROGRESS", "CREATED")
+    for job in jobs:
+        model, created = literal(job["model"]), units.moment(job["created_at"])
+        table.add_row(job["id"], status(job), model, job["method"]["type"], activity(job), created)
+    return table
+
+
+def job_facts(job: Json) -> Table:
+    method = job["method"]["type"]
+    settings = job["method"][method]["hyperparameters"].items()
+    return facts(
+        {
+            "Job": job["id"],
+            "Status": status(job),
+            "Error": job["error"] and literal(job["error"]["message"], "red"),
+            "Progress": activity(job),
+            "Base model": job["model"],
+            "Result": job["fine_tuned_model"],
+            "Method": method,
+            "Settings": " ".join(f"{key}={_setting(value)}" for key, value in settings if value is not None),
+            "Trained tokens": job["trained_tokens"] and f"{job['trained_tokens']:,}",
+            "Created": units.moment(job["created_at"]),
+            "Finished": job["finished_at"] and units.moment(job["finished_at"]),
+        }
+    )
+
+
+def _setting(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def checkpoint_table(checkpoints: Iterable[Json]) -> Table:
+    table = listing("CHECKPOINT", "STEP", "SIZE", "NAME")
+    table.columns[-1].overflow = "fold"
+    for checkpoint in checkpoints:
+        step, name = f"{checkpoint['step_number']:,}", literal(checkpoint["fine_tuned_model_checkpoint"])
+        table.add_row(checkpoint["id"], step, units.size(checkpoint["bytes"]), name)
+    return table
+
+
+def event_line(event: Json) -> Text:
+    return literal(event["message"], _LEVEL_STYLES.get(event["level"], "dim"))
+
+
+def metrics_line(job: Json, row: Json) -> str:
+    values = [f"{name} {row[key]:.4f}" for key, name in _headline(job).items() if row.get(key) is not None]
+    if row.get("tokens_per_second"):
+        values.append(f"{row['tokens_per_second']:,.0f} tokens/s")
+    return ", ".join([f"step {row['step']}/{job['total_steps']}", *values])
+
+
+def job_curve(job: Json, rows: Sequence[Json]) -> Curve | None:
+    lines = [
+        Line(name, style, points)
+        for (key, name), style in zip(_headline(job).items(), ("cyan", "magenta"), strict=True)
+        if (points := [(row["step"], row[key]) for row in rows if row.get(key) is not None])
+    ]
+    return Curve(lines) if lines else None
+
+
+def live_view(job: Json, rows: Sequence[Json]) -> RenderableType:
+    """The curve, over a bar for whatever the job is doing now. A bar with no total pulses."""
+    work = job["progress"] if job["status"] == "running" else None
+    if work and work["phase"] != "training":
+        bar = ProgressBar(work["total"], work["done"], width=30)
+    else:
+        bar = ProgressBar(job["total_steps"], job["step"], width=30)
+    speed = next((row["tokens_per_second"] for row in reversed(rows) if row.get("tokens_per_second")), None)
+    line = Table.grid(padding=(0, 1))
+    line.add_row(status(job), bar, activity(job), Text(f"{speed:,.0f} tokens/s" if speed else "", "dim"))
+    curve = job_curve(job, rows)
+    return Group("", curve, "", line) if curve else line
+
+
+def _headline(job: Json) -> dict[str, str]:
+    """Reinforcement's loss hovers around zero and says little: its reward is the thing to watch."""
+    return _REWARD if job["method"]["type"] == "reinforcement" else _LOSS

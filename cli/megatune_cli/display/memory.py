@@ -1,0 +1,44 @@
+"""A memory plan: what the planner chose, and what lives where."""
+
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from megatune_cli.display import units
+from megatune_cli.display.console import facts
+
+_TIERS = {"gpu": "GPU", "host": "Host memory", "disk": "Disk"}
+_ACTIVATIONS = {"gpu": "on the GPU", "host": "in host memory", "both": "on the GPU and in host memory"}
+
+
+def memory_plan(plan: dict[str, Any], capacity: dict[str, int] | None = None) -> RenderableType:
+    """`capacity` gives each tier's bytes, where they are known."""
+    trained = plan["trainable_parameters"]
+    share = "all" if trained == plan["parameters"] else units.count(trained)
+    choices = facts(
+        {
+            "Parameters": f"{units.count(plan['parameters'])}, {share} trained",
+            "Device": plan["device"],
+            "Optimizer state": plan["optimizer_state"] + (", on disk" if plan["state_on_disk"] else ""),
+            "Micro-batch": f"{plan['micro_batch_tokens']:,} tokens",
+            "Activations": _ACTIVATIONS[plan["activations"]],
+            "Cached on the GPU": f"{plan['cached_units']} units" if plan["cached_units"] else None,
+        }
+    )
+    table = Table.grid(padding=(0, 2))
+    for justify in ("left", "right", "left", "left"):
+        table.add_column(justify=justify)  # type: ignore[arg-type]
+    for tier, title in _TIERS.items():
+        if not (used := plan[f"{tier}_bytes"]):
+            continue
+        room = (capacity or {}).get(tier)
+        gauge = [ProgressBar(room, used, width=24), Text(f"of {units.size(room)}", "dim")] if room else []
+        table.add_row()
+        table.add_row(Text(title, "bold"), Text(units.size(used), "bold"), *gauge)
+        for part, size in plan[tier].items():
+            if size:
+                table.add_row(f"  {part.replace('_', ' ')}", units.size(size))
+    return Group(choices, table)

@@ -1,0 +1,131 @@
+"""Fetching a checkpoint's files: resumed where they broke off, and checked against their SHA-256 sums."""
+
+import hashlib
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from megatune_cli.client import Client, Json, checkpoint_path
+from megatune_cli.display import units
+from megatune_cli.display.console import note
+from megatune_cli.display.progress import transfer_bar
+from megatune_cli.errors import CommandError, ConnectionLostError, InputError
+
+_ATTEMPTS = 6  # in a row with no new bytes
+_FIRST_PAUSE_SECONDS = 0.5
+_MODEL_MARKERS = ("config.json", "adapter_config.json")
+_LOADED_IF_PRESENT = ("*.safetensors", "*.safetensors.index.json", "adapter_config.json")
+
+
+def download_checkpoint(client: Client, checkpoint_id: str, folder: Path) -> list[Json]:
+    """Put the checkpoint's files in `folder` itself, and return their names, sizes and sums."""
+    listed = client.get(checkpoint_path(checkpoint_id, "files"))["data"]
+    files = [_File.from_listing(checkpoint_id, entry, folder) for entry in listed]
+    missing = [file for file in files if not file.matches(file.path)]
+    folder.mkdir(parents=True, exist_ok=True)
+    _refuse_to_overwrite_other_work(folder, missing)
+    _require_space(folder, sum(file.size - file.held for file in missing))
+
+    if missing:
+        with transfer_bar(f"Downloading to {folder}", sum(file.size for file in missing)) as show:
+            finished = 0
+            for file in missing:
+                _fetch(client, file, lambda held, before=finished: show(before + held))  # type: ignore[misc]
+                finished += file.size
+    _warn_of_leftovers(folder, files)
+    return listed
+
+
+@dataclass(frozen=True)
+class _File:
+    url: str
+    path: Path
+    size: int
+    sha256: str
+
+    @classmethod
+    def from_listing(cls, checkpoint_id: str, entry: Json, folder: Path) -> "_File":
+        name = Path(entry["name"])
+        if name.is_absolute() or ".." in name.parts:
+            raise CommandError(f"The service lists a file outside the model's folder: {name}.")
+        url = checkpoint_path(checkpoint_id, "files", entry["name"])
+        return cls(url, folder / name, entry["bytes"], entry["sha256"])
+
+    @property
+    def partial(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.partial")
+
+    @property
+    def held(self) -> int:
+        return self.partial.stat().st_size if self.partial.exists() else 0
+
+    def matches(self, path: Path) -> bool:
+        if not path.is_file() or path.stat().st_size != self.size:
+            return False
+        with path.open("rb") as source:
+            return hashlib.file_digest(source, "sha256").hexdigest() == self.sha256
+
+
+def _fetch(client: Client, file: _File, show: Callable[[int], None]) -> None:
+    """A file takes its real name only once its sum is right."""
+    file.path.parent.mkdir(parents=True, exist_ok=True)
+    for _ in range(2):  # bytes from an earlier run may be damaged or another model's: then start afresh
+        _complete(client, file, show)
+        if file.matches(file.partial):
+            file.partial.replace(file.path)
+            return
+        file.partial.unlink()
+    raise CommandError(f"{file.path.name} twice failed its SHA-256 check. The service's copy may be damaged.")
+
+
+def _complete(client: Client, file: _File, show: Callable[[int], None]) -> None:
+    file.partial.touch()
+    failures = 0
+    while (before := file.held) < file.size:
+        try:
+            _append(client, file, show)
+            return
+        except ConnectionLostError as error:
+            failures = 1 if file.held > before else failures + 1
+            if failures == _ATTEMPTS:
+                raise ConnectionLostError(
+                    f"{error}\nDownload again to go on from where it stopped."
+                ) from error
+            time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (failures - 1))
+
+
+def _append(client: Client, file: _File, show: Callable[[int], None]) -> None:
+    headers = {"Range": f"bytes={file.held}-"} if file.held else {}
+    with client.stream("GET", file.url, headers=headers) as response:
+        resumed = response.status_code == httpx.codes.PARTIAL_CONTENT  # a proxy may ignore Range
+        with file.partial.open("ab" if resumed else "wb") as target:
+            for chunk in response.iter_bytes():
+                target.write(chunk)
+                show(target.tell())
+
+
+def _refuse_to_overwrite_other_work(folder: Path, missing: list[_File]) -> None:
+    """An earlier model is replaced, but a project's own README.md, say, is not."""
+    in_the_way = [file.path for file in missing if file.path.exists()]
+    if in_the_way and not any((folder / marker).exists() for marker in _MODEL_MARKERS):
+        raise InputError(f"{in_the_way[0]} would be overwritten. Download to another folder.")
+
+
+def _require_space(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise CommandError(
+            f"The download needs {units.size(needed)}, but {folder} has {units.size(free)} free."
+        )
+
+
+def _warn_of_leftovers(folder: Path, files: list[_File]) -> None:
+    found = {path for pattern in _LOADED_IF_PRESENT for path in folder.glob(pattern)}
+    if leftovers := sorted(path.name for path in found - {file.path for file in files}):
+        note(
+            f"Left in {folder} by another model, and may be loaded instead: {', '.join(leftovers)}", "yellow"
+        )

@@ -1,0 +1,59 @@
+"""The `megatune` command."""
+
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from megatune_cli.commands import chat, download, jobs, keys, plan, preview, service, train
+from megatune_cli.display.console import err, literal
+from megatune_cli.errors import CommandError, ExitCode
+from megatune_core.errors import ServiceError
+from megatune_engine.errors import CapacityError, EngineError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+for command in (train.train, preview.preview, plan.plan, download.download, chat.chat):
+    app.command(rich_help_panel="Fine-tune")(command)
+app.add_typer(jobs.app, name="jobs", rich_help_panel="Fine-tune")
+for command in (service.serve, service.worker, service.migrate):
+    app.command(rich_help_panel="Run the service")(command)
+app.add_typer(keys.app, name="keys", rich_help_panel="Run the service")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"megatune {version('megatune')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Fine-tune models larger than your GPU.
+
+    Commands talk to MEGATUNE_URL with MEGATUNE_API_KEY, or else to the service on this machine.
+    """
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="megatune")
+    except CommandError as error:
+        _fail(str(error), error.exit_code)
+    except EngineError as error:
+        _fail(str(error), ExitCode.FAILED if isinstance(error, CapacityError) else ExitCode.BAD_INPUT)
+    except ServiceError as error:
+        _fail(str(error), ExitCode.BAD_INPUT if error.status < 500 else ExitCode.FAILED)
+    except OSError as error:
+        if error.filename:
+            _fail(f"{error.filename}: {error.strerror}.", ExitCode.BAD_INPUT)
+        _fail(str(error), ExitCode.FAILED)
+
+
+def _fail(message: str, code: ExitCode) -> NoReturn:
+    err.print(literal("Error:", "bold red"), literal(message), soft_wrap=True)
+    sys.exit(code)

@@ -1,0 +1,114 @@
+"""Following a job until it stops."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+
+from rich.live import Live
+
+from megatune_cli.client import Client, Json, job_path
+from megatune_cli.display import jobs as display
+from megatune_cli.display.console import err, note
+from megatune_cli.errors import CommandError, ConnectionLostError, StoppedError
+
+ACTIVE = ("validating_files", "queued", "running")
+CURVE_POINTS = 400
+_POLL_SECONDS = 0.5
+_PATIENCE_SECONDS = 300  # long enough for the service to be restarted or upgraded
+_LOG_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    job: Json
+    rows: list[Json]  # the whole curve, thinned
+    new_events: list[Json]
+
+
+def watch(client: Client, job_id: str) -> Json:
+    """Show the job's events and progress, and return it once it is no longer active."""
+    show = _draw if err.is_interactive else _log
+    try:
+        return show(_snapshots(client, job_id))
+    except KeyboardInterrupt:
+        _leave(client, job_id)
+        raise
+
+
+def require_success(job: Json) -> None:
+    if job["status"] == "failed":
+        raise CommandError(f"{job['id']} failed: {job['error']['message']}")
+    if job["status"] == "paused":
+        raise StoppedError(f"{job['id']} is paused. To go on: megatune jobs resume {job['id']}")
+    if job["status"] == "cancelled":
+        raise StoppedError(f"{job['id']} was cancelled.")
+
+
+def _leave(client: Client, job_id: str) -> None:
+    if not client.embedded:
+        note(f"\nThe job goes on. To follow it again: megatune jobs watch {job_id}")
+    elif client.get(job_path(job_id))["status"] in ACTIVE:
+        # Left in the queue, it would run ahead of the next command's job.
+        client.post(job_path(job_id, "pause"))
+        note(f"\nPausing, as the service ends with this command. To go on: megatune jobs resume {job_id}")
+
+
+def _snapshots(client: Client, job_id: str) -> Iterator[_Snapshot]:
+    job = client.get(job_path(job_id))
+    newest_event = None
+    while True:
+        try:
+            # The job is read first, so the snapshot that shows it finished also holds its last words.
+            job = client.get(job_path(job_id))
+            rows = client.get(job_path(job_id, "metrics"), max_points=CURVE_POINTS)["data"]
+            events = _events_since(client, job_id, newest_event)
+        except ConnectionLostError as error:
+            note(f"{error}\nTrying again.", "yellow")
+            _wait_for_service(client, job_id)
+            continue
+        newest_event = events[-1]["id"] if events else newest_event
+        yield _Snapshot(job, rows, events)
+        if job["status"] not in ACTIVE:
+            return
+        time.sleep(_POLL_SECONDS)
+
+
+def _events_since(client: Client, job_id: str, event_id: str | None) -> list[Json]:
+    newest_first = client.items(job_path(job_id, "events"), type="message")
+    return list(takewhile(lambda event: event["id"] != event_id, newest_first))[::-1]
+
+
+def _wait_for_service(client: Client, job_id: str) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        time.sleep(_POLL_SECONDS)
+        try:
+            client.get(job_path(job_id))
+            return
+        except ConnectionLostError:
+            if time.monotonic() > deadline:
+                raise
+
+
+def _draw(snapshots: Iterator[_Snapshot]) -> Json:
+    with Live(console=err, redirect_stdout=False) as live:
+        for snapshot in snapshots:
+            for event in snapshot.new_events:
+                err.print(display.event_line(event))
+            live.update(display.live_view(snapshot.job, snapshot.rows))
+    return snapshot.job
+
+
+def _log(snapshots: Iterator[_Snapshot]) -> Json:
+    """For a log file: events as they come, and a line of progress every few seconds."""
+    last_line, due = "", 0.0
+    for snapshot in snapshots:
+        job = snapshot.job
+        for event in snapshot.new_events:
+            err.print(display.event_line(event), soft_wrap=True)
+        line = display.metrics_line(job, snapshot.rows[-1]) if snapshot.rows else display.activity(job)
+        if line and line != last_line and (time.monotonic() >= due or job["status"] not in ACTIVE):
+            note(line)
+            last_line, due = line, time.monotonic() + _LOG_SECONDS
+    return job
