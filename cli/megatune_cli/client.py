@@ -13,6 +13,7 @@ Json = dict[str, Any]
 
 JOBS = "/fine_tuning/jobs"
 _PAGE_SIZE = 100
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 # Previews and chat replies wait for a model, so only connecting has a short deadline.
 _TIMEOUT = httpx.Timeout(900, connect=10)
 
@@ -32,7 +33,10 @@ class Client:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.embedded = embedded
         self._http = httpx.Client(
-            base_url=f"{self.url}/v1", headers={"Authorization": f"Bearer {api_key}"}, timeout=_TIMEOUT
+            base_url=f"{self.url}/v1",
+            headers={"Authorization": f"Bearer {api_key}"},
+            timeout=_TIMEOUT,
+            trust_env=httpx.URL(url).host not in _LOOPBACK,  # an HTTP_PROXY could not reach this machine's
         )
 
     def close(self) -> None:

@@ -1,7 +1,9 @@
 """A job as a user writes it down: the API's request, flattened, with paths in place of file ids."""
 
 import difflib
+import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -62,12 +64,26 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 def parse_yaml(text: str | bytes, *, place: str) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        value = _load(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{place}{line}: {error.problem}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{place} is not YAML: {error}") from None
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        raise InputError(
+            f"{place} may hold only what JSON can: text, finite numbers, lists and mappings."
+        ) from None
+    return value
+
+
+def _load(text: str | bytes) -> Any:
+    """YAML is not quite a superset of JSON, whose tabs and surrogate pairs it misreads."""
+    with suppress(ValueError):
+        return json.loads(text)
+    return yaml.load(text, _Loader)
 
 
 def _check_shape(path: Path, key: str, value: Any) -> None:

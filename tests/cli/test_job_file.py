@@ -1,0 +1,110 @@
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megatune_cli.errors import InputError
+from megatune_cli.job_file import JobFile, parse_yaml
+from megatune_cli.options import JobFlags
+
+quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+
+
+@pytest.fixture
+def write(tmp_path):
+    (tmp_path / "data.jsonl").touch()
+
+    def write(text):
+        (tmp_path / "job.yaml").write_text(text)
+        return tmp_path / "job.yaml"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("1e-5", 1e-5), ("2.5E3", 2500.0), ("16", 16), ("007", "007"), ("no", "no"), ("false", False),
+     ("2026-01-01", "2026-01-01"), ("1:30", "1:30"), (".nan", ".nan"), ("", None), ("[q, v]", ["q", "v"])],
+)  # fmt: skip
+def test_scalars_are_read_as_json_reads_them(text, value):
+    parsed = parse_yaml(f"key: {text}", place="job.yaml")["key"]
+    assert (parsed, type(parsed)) == (value, type(value))
+
+
+@quick
+@given(
+    st.recursive(
+        st.none()
+        | st.booleans()
+        | st.integers()
+        | st.floats(allow_nan=False, allow_infinity=False)
+        | st.text(),
+        lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=20), inner),
+        max_leaves=8,
+    )
+)
+def test_json_is_read_unchanged(value):
+    assert parse_yaml(json.dumps(value, indent="\t"), place="grader.json") == value
+
+
+@quick
+@given(st.text("ab1e.-:[]{},&*!?|>'\"#% \n\t\0") | st.binary())
+def test_any_text_is_read_as_plain_data_or_refused_with_a_message(text):
+    with suppress(InputError):
+        json.dumps(parse_yaml(text, place="job.yaml"), allow_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("modle: tiny", "unknown key modle. Did you mean model?"),
+        ("model: a\nseed: 1\nmodel: b", "line 3: model is given twice"),
+        ("model: a\nhyperparameters: [1", "line 2"),
+        ("hyperparameters: 3", "hyperparameters must be a mapping"),
+        ("training_file: [a, b]", "training_file must be text"),
+        ("- a", "must hold `key: value` lines"),
+        ("model: !!binary aGk=", "only what JSON can"),
+        ("metadata: &loop {again: *loop}", "only what JSON can"),
+    ],
+)
+def test_a_bad_job_file_is_refused_with_its_place_and_cause(write, text, message):
+    with pytest.raises(InputError, match="job.yaml") as refusal:
+        JobFile.read(write(text))
+    assert message in str(refusal.value)
+
+
+def test_flags_override_the_file_and_paths_are_relative_to_it(write, tmp_path):
+    path = write(
+        "model: old\ntraining_file: data.jsonl\nmethod: dpo\nseed: 5\ncolumns: {prompt: q}\n"
+        "hyperparameters: {beta: 0.1, n_epochs: 3, lora: {rank: 4, alpha: 8}}"
+    )
+    flags = JobFlags(
+        file=path,
+        model="new",
+        seed=0,
+        epochs=1,
+        lora_rank=2,
+        settings=["lora.dropout=1e-1"],
+        columns=["chosen=a=b"],
+    )
+    job = flags.job()
+
+    assert job.training_file == tmp_path / "data.jsonl"
+    hyperparameters = {"beta": 0.1, "n_epochs": 1, "lora": {"rank": 2, "alpha": 8, "dropout": 0.1}}
+    assert job.request("file-1", None) == {
+        "model": "new",
+        "training_file": "file-1",
+        "method": {"type": "dpo", "dpo": {"hyperparameters": hyperparameters}},
+        "columns": {"prompt": "q", "chosen": "a=b"},
+        "seed": 0,
+    }
+
+
+def test_the_job_file_in_the_manual_is_valid(write):
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    job = JobFile.read(write(manual.split("```yaml")[1].split("```")[0]))
+    assert job.hyperparameters == {"learning_rate": 1e-5, "lora": {"rank": 16}}
+    assert job.grader["input"] == "{{sample.output_text}}"
