@@ -33,6 +33,10 @@ class Skeleton:
     lora: Lora | None  # what was injected, with nothing left to a default
     adapter: Adapter | None  # goes on training as `lora`; without that, is merged as weights load
 
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.shape.numel() for tensor in self.tensors.values())
+
 
 def build_skeleton(
     config: PreTrainedConfig,

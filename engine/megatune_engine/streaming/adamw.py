@@ -1,0 +1,26 @@
+"""One AdamW update, as the constants that the host's kernel and the GPU's share."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+
+# Stochastic rounding takes its noise from a hash of (key, element), so no thread count or tier can change it.
+HASH_MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
+
+
+class Update(NamedTuple):
+    gradient_scale: np.float32  # clipping
+    decay: np.float32  # what is left of a weight
+    step_size: np.float32
+    variance_correction: np.float32
+
+    @classmethod
+    def at(cls, step: int, learning_rate: float, weight_decay: float, gradient_scale: float) -> Self:
+        return cls(
+            np.float32(gradient_scale),
+            np.float32(1 - learning_rate * weight_decay),
+            np.float32(learning_rate / (1 - BETA1**step)),
+            np.float32((1 - BETA2**step) ** -0.5),
+        )

@@ -1,0 +1,86 @@
+"""A step's rows, cut into micro-batches: packed end to end, or padded where a model cannot keep rows apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatune_engine.data.examples import Row
+
+# cuDNN's attention is the fastest, but plans anew for every shape. On a row this long that pays.
+_LONG_ROW = 8192
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Either a rectangle, a row to a line, or one line of packed rows."""
+
+    tokens: Tensor
+    positions: Tensor
+    real: Tensor  # flat: false on padding
+    lengths: tuple[int, ...]  # of its rows, with their padding
+    packed: bool
+    scored: Tensor  # the flat positions that the head is applied to
+    targets: Tensor  # the token that follows each
+    order: Tensor  # where each one's score goes among the step's scores
+
+
+def make_micro_batches(
+    rows: Sequence[Row], *, capacity: int, packing: bool, last_token_only: bool, device: torch.device
+) -> list[MicroBatch]:
+    """`capacity` counts tokens. A longer row is a micro-batch of its own."""
+    scored = [
+        np.array([len(row) - 1]) if last_token_only else np.flatnonzero(row.trained[1:]) for row in rows
+    ]
+    firsts = np.cumsum([0, *map(len, scored)])
+    lengths = [len(row) for row in rows]
+
+    def build(members: list[int]) -> MicroBatch:
+        own = [lengths[member] for member in members]
+        rectangular = len(set(own)) == 1 and (len(own) > 1 or own[0] >= _LONG_ROW)
+        packed = packing and not rectangular
+        spans = own if packed else [max(own)] * len(own)
+        starts = np.cumsum([0, *spans])
+        tokens, real = np.zeros(starts[-1], np.int64), np.zeros(starts[-1], np.bool_)
+        for member, start in zip(members, starts, strict=False):
+            tokens[start : start + lengths[member]] = rows[member].tokens
+            real[start : start + lengths[member]] = True
+        places = np.concatenate(
+            [start + scored[member] for member, start in zip(members, starts, strict=False)]
+        )
+        lines = 1 if packed else len(members)
+        return MicroBatch(
+            tokens=move(tokens.reshape(lines, -1)),
+            positions=move(np.concatenate([np.arange(span) for span in spans]).reshape(lines, -1)),
+            real=move(real),
+            lengths=tuple(spans),
+            packed=packed,
+            scored=move(places),
+            targets=move(np.roll(tokens, -1)[places]),
+            order=move(np.concatenate([np.arange(firsts[member], firsts[member + 1]) for member in members])),
+        )
+
+    def move(array: NDArray) -> Tensor:
+        return torch.from_numpy(array).to(device, non_blocking=True)
+
+    return [build(members) for members in _group(lengths, capacity, packing)]
+
+
+def _group(lengths: list[int], capacity: int, packing: bool) -> list[list[int]]:
+    """First fit, longest first. A padded row costs as much as the first of its group."""
+    groups: list[list[int]] = []
+    room: list[int] = []
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        for index, group in enumerate(groups):
+            cost = lengths[row if packing else group[0]]
+            if cost <= room[index]:
+                group.append(row)
+                room[index] -= cost
+                break
+        else:
+            groups.append([row])
+            room.append(capacity - lengths[row])
+    return groups

@@ -1,0 +1,72 @@
+"""Gradients on their way down: summed in fp32 on the GPU, measured for clipping, then sent home."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatune_engine.streaming.device_cache import DeviceCache
+from megatune_engine.streaming.host_store import HostStore
+from megatune_engine.streaming.streams import Event, Streams
+from megatune_engine.streaming.units import ALIGNMENT, Block, Unit, Units
+
+
+@dataclass
+class _Outbox:
+    memory: Tensor
+    sent: Event = None
+
+
+def outbox_bytes(units: Units) -> int:
+    """A layer's gradients leave in one piece, and a larger unit's in several."""
+    return max([2**20, *(block.bytes for unit in units.layers for block in unit.trained_blocks)])
+
+
+class GradientDrain:
+    def __init__(self, store: HostStore, cache: DeviceCache, streams: Streams) -> None:
+        self._store, self._cache, self._streams = store, cache, streams
+        self._outbox_bytes = size = outbox_bytes(store.units)
+        self._outboxes = itertools.cycle(
+            [_Outbox(torch.empty(size, dtype=torch.uint8, device=streams.device)) for _ in range(2)]
+        )
+        self._sums: dict[Block, Tensor] = {}
+        self._squares: list[Tensor] = []
+
+    def add(self, gradients: Mapping[str, Tensor | None]) -> None:
+        for name, gradient in gradients.items():
+            if gradient is not None:
+                block = self._store.block_of(name)
+                block.view(self._sum(block), name).add_(gradient)
+
+    def send(self, unit: Unit) -> None:
+        """Nothing more will be added to this unit in this step."""
+        for block in unit.trained_blocks:
+            total = self._sum(block)
+            del self._sums[block]
+            # In two stages: one fp32 sum over a billion squares loses digits.
+            rows = torch.linalg.vector_norm(total.view(-1, ALIGNMENT), dim=1)
+            self._squares.append(rows.double().square().sum())
+            if unit in self._cache:
+                self._cache.arrays[block].present["gradient"].copy_(total)
+            else:
+                self._download(total, self._store.arrays[block].present["gradient"])
+
+    def take_norm(self) -> Tensor:
+        """The global norm of all that was sent since it was last taken."""
+        squares, self._squares = self._squares, []
+        return torch.stack(squares).sum().sqrt()
+
+    def _sum(self, block: Block) -> Tensor:
+        if block not in self._sums:
+            self._sums[block] = torch.zeros(block.size, dtype=torch.float32, device=self._streams.device)
+        return self._sums[block]
+
+    def _download(self, total: Tensor, home: Tensor) -> None:
+        length = self._outbox_bytes // home.itemsize
+        for piece, target in zip(total.split(length), home.split(length), strict=True):
+            outbox = next(self._outboxes)
+            self._streams.wait(outbox.sent)
+            staged = outbox.memory[: target.nbytes].view(home.dtype).copy_(piece)
+            outbox.sent = self._streams.download([(target, staged)], self._streams.mark())

@@ -1,0 +1,82 @@
+"""The model's own forward pass, untouched but for weights that arrive as each layer is reached."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatune_engine.data.examples import Row
+from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.streaming.head import HeadKind
+from megatune_engine.streaming.routers import Routing
+from megatune_engine.streaming.shell import call_model, working_copy
+from megatune_engine.streaming.templates import Signature, gather_arguments, outline
+from megatune_engine.streaming.trees import MAPPINGS
+from megatune_engine.streaming.weight_feed import WeightFeed
+
+
+@dataclass(frozen=True)
+class Observed:
+    scores: Tensor  # of every token but the last
+    router_loss: Tensor | None
+    signatures: list[Signature]
+    head: HeadKind
+
+
+@torch.no_grad()
+def observe(skeleton: Skeleton, feed: WeightFeed, row: Row, routing: Routing | None) -> Observed:
+    """Eager attention, because it is each model's definition: fused kernels drop soft caps and sinks."""
+    device, units = feed.streams.device, feed.store.units
+    model = working_copy(skeleton, "eager", device).eval()
+    outer = {
+        name: weight
+        for unit in {units.trunk, units.embedding, units.head}
+        for name, weight in feed.hold(unit).items()
+    }
+    arrivals = feed.stream(units.layers)
+    signatures: list[Signature] = []
+    head_outputs: list[Tensor] = []
+
+    def run_layer(index: int, layer: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+        if index != len(signatures):
+            raise NotImplementedError("it calls a layer twice, or out of order")
+        shared = {
+            name: value
+            for name, value in gather_arguments(args, kwargs).items()
+            if isinstance(value, MAPPINGS)
+        }
+        before = {name: dict(mapping) for name, mapping in shared.items()}
+        prefix, empty = f"{skeleton.layers_path}.{index}.", layer.state_dict()
+        weights = {name.removeprefix(prefix): weight for name, weight in next(arrivals).items()}
+        layer.load_state_dict(weights, strict=False, assign=True)
+        output = forward(*args, **kwargs)
+        layer.load_state_dict(empty, assign=True)
+        writes = {
+            (name, key): outline(value)
+            for name, mapping in shared.items()
+            for key, value in mapping.items()
+            if value is not before[name].get(key)
+        }
+        signatures.append(Signature(outline(output), writes))
+        return output
+
+    for index, layer in enumerate(model.get_submodule(skeleton.layers_path)):
+        layer.forward = functools.partial(run_layer, index, layer, layer.forward)
+    head = model.get_submodule(skeleton.head_path)
+    head.register_forward_hook(lambda _module, _args, output: head_outputs.append(output.clone()))
+
+    tokens = torch.from_numpy(row.tokens).long().to(device)
+    asked = {"output_router_logits": True} if routing else {}
+    output = call_model(model, skeleton, outer, input_ids=tokens[None], **asked)
+    if len(signatures) != len(units.layers) or len(head_outputs) != 1:
+        raise NotImplementedError("it does not call each layer and then its head, once each")
+
+    router_loss = getattr(output, "aux_loss", None) if routing else None
+    if head is not model.get_output_embeddings():
+        return Observed(head_outputs[0][0, :-1, 0], router_loss, signatures, "scalar")
+    scores = output.logits[0, :-1].float().log_softmax(-1).gather(-1, tokens[1:, None])[:, 0]
+    untouched = torch.equal(output.logits.float(), head_outputs[0].float())
+    return Observed(scores, router_loss, signatures, "logits" if untouched else "finished")
