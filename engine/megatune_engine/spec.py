@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 from megatune_engine.errors import ConfigError
 
@@ -19,6 +19,7 @@ class Lora:
     alpha: float | None = None  # twice the rank
     dropout: float = 0.0
     target_modules: tuple[str, ...] | None = None  # every linear module of every layer
+    merge: bool = False  # the final checkpoint is a whole model, not an adapter
 
     def __post_init__(self) -> None:
         _require(self, _between(1, 4096), "rank", prefix="lora.")
@@ -77,6 +78,9 @@ class Hyperparameters:
                 raise ConfigError(f"{name} applies to {' and '.join(methods)}, not to {method}.", param=name)
         if method == "dpo":
             _require(self, _POSITIVE, "beta")
+
+    def only_for(self, method: Method) -> Self:
+        return replace(self, **{name: None for name, methods in _ONLY_FOR.items() if method not in methods})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,79 @@
+"""What the one training loop asks of a method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from megatune_engine.data.examples import Example, Row
+from megatune_engine.hyperparameters import Settled
+from megatune_engine.job import Job
+from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.planning.planner import Workload
+from megatune_engine.reports import Reporter
+from megatune_engine.spec import ModelSource
+from megatune_engine.streaming.engine import Engine
+from megatune_engine.streaming.objectives import Objective
+
+# A forward pass keeps one hidden state for each of its tokens. This many hide the weights' trip many times over.
+_TOKENS_A_PASS = 65_536
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What one step trains on."""
+
+    rows: Sequence[Row]
+    objective: Objective
+    describe: Callable[[Tensor], dict[str, float]] = lambda scores: {}  # the method's own curves
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What is known of a job when it is planned, which `megatune plan` does without any data."""
+
+    skeleton: Skeleton
+    hyperparameters: Settled
+    grader_models: Collection[ModelSource] = ()
+
+
+class Method(ABC):
+    uses_dropout = False
+
+    def __init__(self, job: Job, engine: Engine, report: Reporter, attachments: dict[str, Path]) -> None:
+        """The engine still holds the weights that the job starts from, even if it is being resumed.
+
+        `attachments` are the files that the checkpoint kept. The method may add its own, under `job.scratch`.
+        """
+        self.job, self.engine, self.report, self.attachments = job, engine, report, attachments
+
+    @classmethod
+    def adjust_workload(cls, workload: Workload, needs: Needs) -> Workload:
+        """Tell the planner what this method needs beyond training on the examples' own rows."""
+        return workload
+
+    @abstractmethod
+    def lesson(self, step: int, examples: Sequence[int]) -> Lesson:
+        """`examples` index the training set."""
+
+    @abstractmethod
+    def validate(self, step: int) -> dict[str, float]:
+        """Curves on the validation set, which the job has."""
+
+    def record_samples(self, step: int) -> None:  # noqa: B027
+        """Report a few replies. It is called before the first step and after the last."""
+
+    def score_in_passes(self, examples: Iterable[Example]) -> Iterator[Tensor]:
+        """The scores of any number of examples, in order. No example straddles two passes."""
+        rows: list[Row] = []
+        tokens = 0
+        for example in examples:
+            rows += example.rows
+            tokens += sum(map(len, example.rows))
+            if tokens >= _TOKENS_A_PASS:
+                yield self.engine.score(rows)
+                rows, tokens = [], 0
+        if rows:
+            yield self.engine.score(rows)

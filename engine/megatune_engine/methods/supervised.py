@@ -1,0 +1,32 @@
+"""Supervised fine-tuning: the mean negative log-probability of the trained tokens."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from megatune_engine.data.examples import Row
+from megatune_engine.methods.base import Lesson, Method
+from megatune_engine.streaming.objectives import TokenObjective
+
+
+class CrossEntropy(TokenObjective):
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._trained_tokens = sum(int(row.trained.sum()) for row in rows)
+
+    def token_losses(self, scores: Tensor, index: Tensor) -> Tensor:
+        return -scores / self._trained_tokens
+
+
+class Supervised(Method):
+    uses_dropout = True
+
+    def lesson(self, step: int, examples: Sequence[int]) -> Lesson:
+        rows = [row for index in examples for row in self.job.training[index].rows]
+        return Lesson(rows, CrossEntropy(rows))
+
+    def validate(self, step: int) -> dict[str, float]:
+        assert self.job.validation is not None
+        total, count = 0.0, 0
+        for scores in self.score_in_passes(self.job.validation):
+            total, count = total + scores.double().sum().item(), count + len(scores)
+        return {"valid_loss": -total / count}

@@ -1,0 +1,100 @@
+"""What a step needs of each kind of memory, worked out from the model's shapes."""
+
+from dataclasses import dataclass
+
+import torch
+
+from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.spec import StateLayout
+from megatune_engine.streaming.gradient_drain import outbox_bytes
+from megatune_engine.streaming.host_store import STATE_ARRAYS, array_dtypes, block_layout
+from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.streaming.units import Unit, group_into_units
+
+# Values alive at the peak of a layer's backward pass, for each value that its matrix products touch.
+_LAYER_VALUES = {True: 3.0, False: 4.0}  # compiled, and not
+_LOGIT_BYTES = {True: 4, False: 18}
+# The final norm runs uncompiled, in fp32, forward and backward.
+_HEAD_BYTES_A_CHANNEL = 28
+
+
+@dataclass(frozen=True)
+class LayerSize:
+    parameters: int
+    active_parameters: int  # those that one token meets
+    values: int  # that one token's matrix products read and write, halved
+
+
+class Footprint:
+    def __init__(self, skeleton: Skeleton) -> None:
+        config = skeleton.model.config.get_text_config()
+        self.units = group_into_units(skeleton)
+        self.parameters = skeleton.parameters
+        self.trainable = sum(tensor.shape.numel() for tensor in skeleton.tensors.values() if tensor.trainable)
+        top_k = getattr(config, "num_experts_per_tok", None) or 1
+        self.layer = max((_measure(unit, top_k) for unit in self.units.layers), key=lambda size: size.values)
+        self.logits = 1 if skeleton.scalar_head else config.vocab_size
+        self._width = config.hidden_size
+        self.hidden_bytes = self._width * self.units.dtype.itemsize  # of one token
+
+    def unit_bytes(self, unit: Unit, layout: StateLayout) -> dict[str, int]:
+        sizes = {"weights": 0, "gradients": 0, "optimizer state": 0}
+        for block in unit.blocks:
+            for part, dtype in array_dtypes(block, block_layout(block, layout, self.units.dtype)).items():
+                sizes["optimizer state" if part in STATE_ARRAYS else f"{part}s"] += (
+                    block.size * dtype.itemsize
+                )
+        return sizes
+
+    def store_bytes(self, layout: StateLayout) -> dict[str, int]:
+        units = [self.unit_bytes(unit, layout) for unit in self.units.in_order]
+        return {part: sum(unit[part] for unit in units) for part in units[0]}
+
+    def activation_bytes(self, tokens: int) -> int:
+        """Each layer's input, and the last one's output."""
+        return tokens * self.hidden_bytes * (len(self.units.layers) + 1)
+
+    def transient_bytes(self, plan: StepPlan, longest_row: int) -> dict[str, int]:
+        """What the device needs besides kept activations and cached units."""
+        units, itemsize = self.units, self.units.dtype.itemsize
+        tokens = max(plan.micro_batch_tokens, longest_row)
+        layer_size = max(map(_trained_size, units.layers))
+        tied_size = _trained_size(units.head) if units.head is units.embedding else 0
+        # A unit's fp32 sum, and one micro-batch's gradient on its way into it.
+        in_layer = layer_size * (4 + itemsize) + tied_size * 4 + self._layer_work(plan, tokens)
+        in_head = (
+            max(_trained_size(units.head), _trained_size(units.embedding)) * (4 + itemsize)
+            + min(plan.head_chunk_tokens, tokens) * self.logits * _LOGIT_BYTES[plan.compiled]
+            + tokens * self._width * _HEAD_BYTES_A_CHANNEL
+        )
+        travelling = max((unit.bytes for unit in units.in_order[plan.cached_units :]), default=0)
+        return {
+            "buffers": 2 * travelling + units.trunk.bytes + 2 * outbox_bytes(units),
+            "workspace": max(in_layer, in_head),
+        }
+
+    def self_check_bytes(self) -> int:
+        """It holds the units around the layers, and one layer, in fp32."""
+        units = self.units
+        largest = max(unit.bytes for unit in units.layers)
+        widened = sum(unit.bytes for unit in {units.trunk, units.embedding, units.head}) + largest
+        return widened * torch.float32.itemsize // units.dtype.itemsize + 2 * largest
+
+    def _layer_work(self, plan: StepPlan, tokens: int) -> int:
+        return int(tokens * self.layer.values * _LAYER_VALUES[plan.compiled] * self.units.dtype.itemsize)
+
+
+def _trained_size(unit: Unit) -> int:
+    return sum(block.size for block in unit.trained_blocks)
+
+
+def _measure(layer: Unit, top_k: int) -> LayerSize:
+    parameters = active = values = 0
+    for block in layer.blocks:
+        for name, (_, shape) in block.places.items():
+            parameters += shape.numel()
+            if len(shape) >= 2 and "lora_" not in name:  # what an adapter adds is short-lived
+                uses = top_k if len(shape) == 3 else 1  # a stack of experts
+                active += uses * shape[-2] * shape[-1]
+                values += uses * (shape[-2] + shape[-1]) // 2
+    return LayerSize(parameters, max(1, active), values)

@@ -1,0 +1,219 @@
+"""The planner: the most exact state layout that fits, and then the fastest use of the GPU."""
+
+import dataclasses
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from megatune_engine.checkpoints import checkpoint_bytes
+from megatune_engine.errors import CapacityError
+from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.planning.footprint import Footprint
+from megatune_engine.planning.machine import Machine
+from megatune_engine.spec import StateLayout
+from megatune_engine.streaming.disk_state import STAGING_BYTES
+from megatune_engine.streaming.plan import StepPlan
+
+_GPU_RESERVE = 0.04  # for library workspaces and the allocator's slack
+_SMALLEST_MICRO_BATCH, _LARGEST_MICRO_BATCH = 512, 65_536
+_PROCESS_BYTES = {
+    True: 2 * 2**30,
+    False: 2**28,
+}  # what the process may still grow by: with a GPU, and without
+# Compiling takes half a minute and saves a tenth of each step, so it pays from about five minutes of an H100.
+_WORTH_COMPILING = 1e17
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    tokens_per_step: int
+    longest_row: int
+    steps: int
+    layout: StateLayout | None = None  # None is the planner's choice
+    resumable: bool = True
+    merge: bool = False
+    saves: bool = True
+    # What a method holds besides the model, by name.
+    host_extras: dict[str, int] = field(default_factory=dict)
+    # The least that a method needs of the GPU between steps, which then caches nothing.
+    gpu_between_steps: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: StateLayout
+    state_on_disk: bool
+    step: StepPlan
+    gpu: dict[str, int]
+    host: dict[str, int]
+    disk: dict[str, int]
+
+
+class Planner:
+    def __init__(self, skeleton: Skeleton, workload: Workload, machine: Machine) -> None:
+        self._skeleton, self._workload, self._machine = skeleton, workload, machine
+        self._footprint = Footprint(skeleton)
+        self._on_gpu = machine.gpu_name is not None
+        self._gpu_budget = int(machine.gpu_bytes * (1 - _GPU_RESERVE))
+
+    def plan(self) -> Plan:
+        plans = self._candidates()
+        if fitting := next((plan for plan in plans if not self._shortfalls(plan)), None):
+            return fitting
+        closest = min(plans, key=lambda plan: len(self._shortfalls(plan)))
+        raise CapacityError(f"This job does not fit. {self._explain(closest)} {self._advise(plans)}")
+
+    def shrink(self, plan: Plan) -> Plan:
+        """After the GPU has run out of memory under `plan`, the next that asks for clearly less."""
+        needed = sum(plan.gpu.values())
+        self._gpu_budget = int(min(self._gpu_budget, needed) * 0.8)
+        smaller = self._plan(plan.layout, plan.state_on_disk)
+        if smaller.step == plan.step or sum(smaller.host.values()) > self._machine.host_bytes:
+            raise CapacityError(
+                f"The GPU ran out of memory, and no smaller plan is left: its longest row has "
+                f"{self._workload.longest_row} tokens. Lower max_seq_len or batch_size, or free the GPU of other work."
+            )
+        return smaller
+
+    def describe(self, plan: Plan) -> dict[str, Any]:
+        kept, spilled = plan.gpu.get("activations"), plan.host.get("activations")
+        return {
+            "parameters": self._footprint.parameters,
+            "trainable_parameters": self._footprint.trainable,
+            "device": self._machine.gpu_name or "cpu",
+            "optimizer_state": plan.layout,
+            "state_on_disk": plan.state_on_disk,
+            "micro_batch_tokens": plan.step.micro_batch_tokens,
+            "cached_units": plan.step.cached_units,
+            "compiled": plan.step.compiled,
+            "activations": "both" if kept and spilled else "gpu" if kept else "host",
+            **{place: getattr(plan, place) for place in ("gpu", "host", "disk")},
+            **{f"{place}_bytes": sum(getattr(plan, place).values()) for place in ("gpu", "host", "disk")},
+        }
+
+    def _candidates(self) -> list[Plan]:
+        """State on disk is as exact as in RAM but many times slower, so every layout in RAM comes first."""
+        layouts = [self._workload.layout] if self._workload.layout else get_args(StateLayout)
+        return [self._plan(layout, on_disk) for on_disk in (False, True) for layout in layouts]
+
+    def _plan(self, layout: StateLayout, on_disk: bool) -> Plan:
+        footprint, workload = self._footprint, self._workload
+        activations = footprint.activation_bytes(workload.tokens_per_step)
+        host = (
+            footprint.store_bytes(layout) | workload.host_extras | {"process": _PROCESS_BYTES[self._on_gpu]}
+        )
+        disk = self._checkpoints(layout)
+        if on_disk:
+            disk["optimizer state"], host["optimizer state"] = host["optimizer state"], STAGING_BYTES
+
+        if self._on_gpu:
+            step, gpu = self._fill_gpu(layout, activations)
+            host["activations"] = activations - gpu["activations"]
+        else:
+            # The same on every machine, since a different split would round differently after a resume.
+            step, gpu = StepPlan(), {}
+            host |= footprint.transient_bytes(step, workload.longest_row) | {"activations": activations}
+        return Plan(
+            layout,
+            on_disk,
+            step,
+            *({part: size for part, size in p.items() if size} for p in (gpu, host, disk)),
+        )
+
+    def _fill_gpu(self, layout: StateLayout, activations: int) -> tuple[StepPlan, dict[str, int]]:
+        """Memory goes to the micro-batch, then to activations, and what is left caches units."""
+        footprint, workload = self._footprint, self._workload
+        step = self._largest_micro_batch()
+        spare = max(0, self._gpu_budget - self._transient(step))
+        kept = min(activations, spare)
+        sizes = itertools.accumulate(
+            sum(footprint.unit_bytes(u, layout).values()) for u in footprint.units.in_order
+        )
+        cached = [] if workload.gpu_between_steps else [size for size in sizes if size <= spare - kept]
+        cache = cached[-1] if cached else 0
+        step = dataclasses.replace(step, cached_units=len(cached), activation_bytes=spare - cache)
+        return step, footprint.transient_bytes(step, workload.longest_row) | {
+            "activations": kept,
+            "cache": cache,
+        }
+
+    def _largest_micro_batch(self) -> StepPlan:
+        footprint, workload, layer = self._footprint, self._workload, self._footprint.layer
+        work = (
+            6
+            * layer.active_parameters
+            * len(footprint.units.layers)
+            * workload.tokens_per_step
+            * workload.steps
+        )
+        # Enough tokens that summing gradients costs 2% of a layer, and that its kernels outlast their launch.
+        wanted = max(16_384 * layer.parameters / layer.active_parameters, 1e12 / layer.active_parameters)
+        tokens = 2 ** round(math.log2(min(wanted, _LARGEST_MICRO_BATCH)))
+        while True:
+            step = StepPlan(
+                micro_batch_tokens=min(tokens, max(workload.tokens_per_step, _SMALLEST_MICRO_BATCH)),
+                head_chunk_tokens=min(tokens // 2, 8192),
+                compiled=work >= _WORTH_COMPILING,
+            )
+            if tokens <= _SMALLEST_MICRO_BATCH or self._transient(step) <= 0.6 * self._gpu_budget:
+                return step
+            if tokens <= 4096 and self._transient(step) <= self._gpu_budget:
+                return step
+            tokens //= 2
+
+    def _transient(self, step: StepPlan) -> int:
+        return sum(self._footprint.transient_bytes(step, self._workload.longest_row).values())
+
+    def _checkpoints(self, layout: StateLayout) -> dict[str, int]:
+        if not self._workload.saves:
+            return {}
+        sizes = checkpoint_bytes(self._skeleton, layout, merge=self._workload.merge)
+        return {"model": sizes.model, "resumable state": sizes.state if self._workload.resumable else 0}
+
+    def _shortfalls(self, plan: Plan) -> list[str]:
+        machine = self._machine
+        gpu = max(
+            sum(plan.gpu.values()), self._footprint.self_check_bytes(), self._workload.gpu_between_steps
+        )
+        places = (
+            ("GPU memory", gpu if self._on_gpu else 0, machine.gpu_bytes),
+            ("host memory", sum(plan.host.values()), machine.host_bytes),
+            ("disk", sum(plan.disk.values()), machine.disk_bytes),
+        )
+        return [
+            f"{gigabytes(need)} of {place}, and {gigabytes(free)} is free"
+            for place, need, free in places
+            if need > free
+        ]
+
+    def _explain(self, plan: Plan) -> str:
+        where = " on disk" if plan.state_on_disk else ""
+        return f"With {plan.layout} optimizer state{where} it needs {'; and '.join(self._shortfalls(plan))}."
+
+    def _advise(self, plans: list[Plan]) -> str:
+        """Changes that make it fit, or else the least machine that would do."""
+        workload = self._workload
+        options = ['optimizer_state "auto"'] if self._fits(layout=None) else []
+        if self._fits(resumable=False):
+            options.append("resumable false")
+        for tokens in (2**power for power in range(20, 7, -1) if 2**power < workload.tokens_per_step):
+            if self._fits(tokens_per_step=tokens, longest_row=min(tokens, workload.longest_row)):
+                options.append(f"{tokens} tokens a step (batch_size x max_seq_len)")
+                break
+        frozen = self._footprint.store_bytes("full")["weights"] + _PROCESS_BYTES[self._on_gpu]
+        if not self._skeleton.lora and frozen < self._machine.host_bytes:
+            options.append(f"lora, whose frozen weights take {gigabytes(frozen)} of host memory")
+        if options:
+            return f"Try {', or '.join(options)}."
+        least = plans[-1]
+        sizes = (gigabytes(sum(place.values())) for place in (least.host, least.disk))
+        return "It needs a larger machine: at the least, {} of host memory and {} of disk.".format(*sizes)
+
+    def _fits(self, **changes: Any) -> bool:
+        other = Planner(self._skeleton, dataclasses.replace(self._workload, **changes), self._machine)
+        return any(not other._shortfalls(plan) for plan in other._candidates())
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"
