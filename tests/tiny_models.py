@@ -5,7 +5,13 @@ import dataclasses
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 FAMILIES = (
     "gpt2",
@@ -31,6 +37,8 @@ FAMILIES = (
     "granite",
     "cohere",
 )
+
+MULTIMODAL_FAMILIES = ("gemma3", "gemma4", "llama4", "mistral3", "qwen3_5", "qwen3_vl")
 
 SPECIAL_TOKENS = ("<|pad|>", "<|im_start|>", "<|im_end|>", "<|endoftext|>")
 VOCAB_SIZE = len(SPECIAL_TOKENS) + 256
@@ -81,6 +89,11 @@ _SIZES = {
     # Inputs of each layer's own.
     "hidden_size_per_layer_input": 8,
     "laurel_rank": 4,
+    # Vision towers.
+    "depth": 2,
+    "out_hidden_size vision_output_dim projector_input_dim projector_output_dim": 32,
+    "num_position_embeddings position_embedding_size": 16,
+    "image_size": 32,
 }
 
 _ALTERNATING = ["sliding_attention", "full_attention"] * 2
@@ -106,6 +119,14 @@ _TRAITS = {
     },
     "gpt_oss": {"rope_parameters": _YARN},
     "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5},
+    "gemma4": {
+        "vision_config": {
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "num_hidden_layers": 1,
+            "position_embedding_size": 16,
+        }
+    },
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
 }
@@ -115,7 +136,7 @@ def tiny_config(family="llama", *, dropout=0.0, **overrides):
     """`family` is a `model_type`. `dropout` sets every kind of dropout that it has."""
     config_class = CONFIG_MAPPING[family]
     defaults = {field.name: field.default for field in dataclasses.fields(config_class)}
-    settings = {}
+    settings = _sub_configs(config_class, dropout)
     for names, size in _SIZES.items():
         for name in names.split():
             own_name = name if name in defaults else config_class.attribute_map.get(name)
@@ -132,9 +153,18 @@ def tiny_config(family="llama", *, dropout=0.0, **overrides):
     return config_class(**settings | copy.deepcopy(_TRAITS.get(family, {})) | overrides)
 
 
+def _sub_configs(config_class, dropout):
+    if "text_config" not in config_class.sub_configs:
+        return {}
+    parts = {name: getattr(config_class(), name) for name in config_class.sub_configs}
+    return {name: tiny_config(part.model_type, dropout=dropout) for name, part in parts.items() if part}
+
+
 def tiny_model(family="llama", **overrides):
-    """The same fp32 model every time, in training mode."""
-    return seeded_model(tiny_config(family, **overrides))
+    """The same fp32 model every time, in training mode. A multimodal one has its vision tower."""
+    config = tiny_config(family, **overrides)
+    sees = getattr(config, "vision_config", None) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return seeded_model(config, AutoModelForImageTextToText if sees else AutoModelForCausalLM)
 
 
 def seeded_model(config, auto_class=AutoModelForCausalLM):

@@ -1,5 +1,6 @@
 """A model taken from its folder into a host store, as a job takes it, and saved again."""
 
+import json
 from dataclasses import dataclass
 
 import torch
@@ -81,8 +82,12 @@ class Loaded:
         return folder / "model"
 
 
-def load(folder, dtype=torch.float32, *, layout="full", seed=0, report=ignore, name=None, **options):
-    files = locate(ModelSource(location=str(folder), adapter=options.get("adapter"), name=name))
+def load(folder, dtype=torch.float32, *, name=None, **options):
+    source = ModelSource(location=str(folder), adapter=options.get("adapter"), name=name)
+    return load_files(locate(source), dtype, **options)
+
+
+def load_files(files, dtype=torch.float32, *, layout="full", seed=0, report=ignore, **options):
     skeleton = build_skeleton(files.config, dtype, **options)
     store = HostStore(skeleton, layout)
     load_weights(files, skeleton, store, seed=seed, report=report)
@@ -104,3 +109,7 @@ def store_tensors(folder, tensors):
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)  # keys and dtypes too
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -17,8 +17,15 @@ WEIGHTS_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
 COMPANIONS = ("*processor_config.json", "LICENSE*", "NOTICE*")  # go with the weights wherever they go
 
-_TOKENIZER_FILES = ("tokenizer*", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
-_SETTINGS_FILES = ("config.json", "generation_config.json", "*tokens*.json", "chat_template.*", INDEX_NAME)
+_VOCABULARIES = ("tokenizer.json", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
+_SETTINGS_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "*tokens*.json",
+    "chat_template.*",
+    INDEX_NAME,
+)
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
 
 
@@ -45,7 +52,7 @@ class ModelFiles:
         adapter = self.source.adapter
         folder = adapter if adapter and (adapter / "tokenizer_config.json").is_file() else self.folder
         # With no files to read, transformers makes up a tokenizer that knows only special tokens.
-        if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+        if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
             raise ModelError(f"{self.name} has no tokenizer files.", param="model")
         try:
             return AutoTokenizer.from_pretrained(
@@ -83,7 +90,7 @@ def locate(source: ModelSource) -> ModelFiles:
     snapshot = None
     if not (folder := Path(source.location)).is_absolute():
         code = ["*.py"] if source.trust_remote_code else []
-        snapshot = take_snapshot(source, [*_SETTINGS_FILES, *_TOKENIZER_FILES, *COMPANIONS, *code])
+        snapshot = take_snapshot(source, [*_SETTINGS_FILES, *_VOCABULARIES, *COMPANIONS, *code])
         folder = snapshot.folder
     elif not folder.is_dir():
         raise ModelError(f"The folder of {_public_name(source)} does not exist.", param="model")

@@ -1,0 +1,130 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megatune_engine.checkpoints import open_checkpoint, shards
+from megatune_engine.errors import CheckpointError
+from megatune_engine.models.loading import load_weights
+from megatune_engine.spec import Lora
+from megatune_engine.streaming.host_store import HostStore
+from tests.engine.loaded_models import Loaded, assert_same_bits, ignore, load
+from tests.tiny_models import save_tiny_model
+
+PROGRESS = {"step": 7, "position": [1, 40], "note": "naïve"}
+
+
+@pytest.fixture(scope="module")
+def trained(tiny_model_folder):
+    return load(tiny_model_folder, lora=Lora(rank=1, target_modules=("q_proj",))).disturb()
+
+
+@pytest.fixture(scope="module")
+def intact(tmp_path_factory, trained):
+    folder = tmp_path_factory.mktemp("job")
+    (scores := folder / "scores").write_bytes(b"reference scores")
+    return trained.save(folder / "step", progress=PROGRESS, attachments={"scores.bin": scores}).parent
+
+
+@pytest.fixture
+def folder(tmp_path, intact):
+    return shutil.copytree(intact, tmp_path / "step")
+
+
+@pytest.mark.parametrize("layout", ["full", "lean", "compact"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("lora", [None, Lora(rank=2)], ids=["full", "lora"])
+def test_a_restored_store_is_the_saved_one_bit_for_bit(tmp_path, monkeypatch, layout, dtype, lora):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 200_000)
+    source = save_tiny_model(tmp_path / "source", "deepseek_v3", num_hidden_layers=2)
+    saved = load(source, dtype, layout=layout, lora=lora).disturb()
+    saved.save(tmp_path / "step", progress=PROGRESS)
+
+    store = HostStore(saved.skeleton, layout)
+    load_weights(saved.files, saved.skeleton, store, seed=9, report=ignore, frozen_only=True)
+    open_checkpoint(tmp_path / "step").restore(store, ignore)
+    for restored, original in zip(store.arrays.values(), saved.store.arrays.values(), strict=True):
+        assert_same_bits(restored.present, original.present)
+
+
+def test_progress_and_attachments_come_back_with_the_state_alone(folder):
+    shutil.rmtree(folder / "model")
+    checkpoint = open_checkpoint(folder)
+    assert checkpoint.progress == PROGRESS
+    attached = {name: path.read_bytes() for name, path in checkpoint.attachments.items()}
+    assert attached == {"scores.bin": b"reference scores"}
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(
+    name=st.sampled_from(["manifest.json", "progress.json", "tensors.safetensors", "attachments/scores.bin"]),
+    place=st.floats(0, 1, exclude_max=True),
+    flip=st.sampled_from([1, 2, 4, 8, 16, 32, 64, 128, "cut", "delete"]),
+)
+def test_no_damage_is_ever_loaded(intact, trained, name, place, flip):
+    path = intact / "state" / name
+    original = path.read_bytes()
+    data, index = bytearray(original), int(place * (len(original) - 1))
+    if flip == "cut":
+        del data[index:]
+    elif flip != "delete":
+        data[index] ^= flip
+    path.write_bytes(data)
+    if flip == "delete":
+        path.unlink()
+
+    resumed = Loaded(trained.files, trained.skeleton, HostStore(trained.skeleton))
+    try:
+        checkpoint = open_checkpoint(intact)
+        checkpoint.restore(resumed.store, ignore)
+    except CheckpointError:
+        assert not any(tensor.any() for tensor in resumed.state().values())
+    else:
+        assert json.loads(data) == json.loads(original)  # nothing but the manifest's white space
+        assert name == "manifest.json"
+    finally:
+        path.write_bytes(original)
+
+
+def test_a_newer_format_is_refused_by_name(folder):
+    (folder / "state/manifest.json").write_text('{"version": 2}')
+    with pytest.raises(CheckpointError, match="format version 2, and this release reads up to 1"):
+        open_checkpoint(folder)
+
+
+def test_a_model_without_its_state_cannot_be_resumed(folder):
+    shutil.rmtree(folder / "state")
+    with pytest.raises(CheckpointError, match="holds no optimizer state"):
+        open_checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [Lora(rank=2, target_modules=("q_proj",)), Lora(rank=1, target_modules=("q_proj", "v_proj")), None],
+    ids=["other shapes", "more tensors", "other tensors"],
+)
+def test_another_models_state_is_refused(intact, tiny_model_folder, lora):
+    with pytest.raises(CheckpointError, match="belongs to another model"):
+        open_checkpoint(intact).restore(load(tiny_model_folder, lora=lora).store, ignore)
+
+
+def test_state_is_not_rounded_to_fit_a_smaller_layout(intact, trained):
+    with pytest.raises(CheckpointError, match="more exactly than"):
+        open_checkpoint(intact).restore(HostStore(trained.skeleton, "lean"), ignore)
+
+
+def test_a_checkpoint_of_format_1_still_opens(tiny_model_folder):
+    """The folder was written by the first release. Never write it again: add one for each new format."""
+    resumed = load(tiny_model_folder, lora=Lora(rank=1, target_modules=("0.self_attn.k_proj",)))
+    checkpoint = open_checkpoint(Path(__file__).parent / "format_1")
+    checkpoint.restore(resumed.store, ignore)
+    assert checkpoint.progress == {"step": 7}
+    assert checkpoint.attachments["scores.bin"].read_bytes() == b"reference scores"
+    assert len(resumed.state()) == 6
+    for (_, part), tensor in resumed.state().items():
+        start = {"weight": 1, "mean": 2, "variance": 3}[part]
+        assert torch.equal(tensor.flatten(), start + torch.arange(tensor.numel()) / 64)
