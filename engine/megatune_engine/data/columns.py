@@ -7,6 +7,7 @@ from megatune_engine.data.findings import excerpt
 from megatune_engine.data.names import PART_OF, PARTS, plain_name
 from megatune_engine.errors import ConfigError, DataError
 
+_OPTIONAL = {"system", "history", "input", "reasoning", "tools"}
 _FIELDS_SHOWN = 12
 
 
@@ -24,19 +25,19 @@ class Columns:
             if self.chosen.setdefault(part, field) != field:
                 raise ConfigError(f"columns names two fields for {part}.", param="columns")
         self._taken = {plain_name(field) for field in self.chosen.values()}
+        # A prompt that the user names is the whole prompt: no other field replaces it or adds to it.
+        self._settled = {*self.chosen, *(("messages", "input") if "prompt" in self.chosen else ())}
 
     def parts(self, fields: dict[str, Any]) -> "Parts":
         candidates: dict[str, list[str]] = {}
         for name, value in fields.items():
             part = PART_OF.get(plain := plain_name(name))
-            if part and value is not None and part not in self.chosen and plain not in self._taken:
+            if part and value is not None and part not in self._settled and plain not in self._taken:
                 candidates.setdefault(part, []).append(name)
         for part, field in self.chosen.items():
             names = [field] if field in fields else [n for n in fields if plain_name(n) == plain_name(field)]
-            if not names and part not in ("system", "history", "input", "reasoning", "tools"):
-                raise DataError(
-                    f"columns takes {part} from {excerpt(field)}, but the row has {listing(fields)}"
-                )
+            if not names and part not in _OPTIONAL:
+                raise DataError(f"columns takes {part} from {excerpt(field)}; the row has {listing(fields)}")
             candidates[part] = [name for name in names if fields[name] is not None]
         return Parts(fields, candidates)
 
@@ -53,7 +54,7 @@ class Parts:
         return bool(self._candidates.get(part))
 
     def take(self, part: str) -> Any:
-        """The value, or None. Several fields may claim a part only if they do not disagree."""
+        """The value, or None. Fields that claim the same part must agree."""
         names = self._candidates.get(part)
         if not names:
             return None

@@ -24,6 +24,8 @@ from megatune_engine.errors import CapacityError
 from megatune_engine.reports import Progress, Reporter
 from megatune_engine.spec import DataFile, Method
 
+_HALF_CHARACTER = "\ufffd"
+
 
 @dataclass
 class Summary:
@@ -115,8 +117,8 @@ def prepare(
                     findings.note(
                         place, f"cut at max_seq_len ({max_seq_len:,} tokens), with no end token added"
                     )
-            if (summary.examples + summary.dropped) % 64 == 0 or len(dataset) < 64:
-                reported = max(reported, source.position)
+            if source.position != reported:
+                reported = source.position
                 report(Progress("tokenizing", reported, source.size))
         report(Progress("tokenizing", source.size, source.size))
     if not dataset:
@@ -136,10 +138,12 @@ def segments(example: Example, tokenizer: Any) -> list[dict[str, Any]]:
         start, before = 0, 0
         for trained, run in groupby(row.trained.tolist()):
             end = start + len(list(run))
-            # Decoded behind the run before it, since some tokenizers strip a space from the start.
-            context = _decode(tokenizer, row.tokens[before:start])
+            # Decoded behind the run before it, since some tokenizers strip a space from the start. A
+            # character whose bytes straddle the border goes to the later run.
+            context = _decode(tokenizer, row.tokens[before:start]).rstrip(_HALF_CHARACTER)
+            text = _decode(tokenizer, row.tokens[before:end])[len(context) :]
             runs.append(
-                {"text": _decode(tokenizer, row.tokens[before:end])[len(context) :], "trained": trained}
+                {"text": text.rstrip(_HALF_CHARACTER) if end < len(row) else text, "trained": trained}
             )
             start, before = end, start
     return runs

@@ -51,8 +51,8 @@ class Findings:
         counted = []
         for remark, count in self._remark_counts.items():
             places = ", ".join(self._remark_places[remark][:_PLACES_SHOWN])
-            more = ", ..." if count > _PLACES_SHOWN else ""
-            counted.append(f"{count:,} {'row' if count == 1 else 'rows'} ({places}{more}): {remark}.")
+            more = " and on" if count > _PLACES_SHOWN else ""
+            counted.append(f"{remark}: {count:,} {'row' if count == 1 else 'rows'}, at {places}{more}.")
         return tuple(f"{self._file_name}: {text}" for text in (*self._warnings, *counted))
 
     def _raise(self, *closing: str) -> NoReturn:

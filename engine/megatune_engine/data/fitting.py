@@ -26,7 +26,7 @@ def fit_conversation(rows: list[Row], max_seq_len: int) -> Kept | Dropped:
 
 
 def fit_document(row: Row, max_seq_len: int) -> Kept | Dropped:
-    """Nothing is cut. Each row starts on the last token of the one before, so every token is predicted once."""
+    """Nothing is cut. A row starts on the last token of the one before, so each is predicted once."""
     rows = []
     for start in range(0, len(row) - 1, max_seq_len - 1):
         tokens = row.tokens[start : start + max_seq_len]

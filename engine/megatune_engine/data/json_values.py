@@ -48,7 +48,7 @@ def decode_embedded(text: str, what: str) -> Any:
         if end < len(text):
             raise json.JSONDecodeError("Extra data", text, end)
     except json.JSONDecodeError as error:
-        raise DataError(f"{what} is not valid JSON ({describe(error)}): {excerpt(text)}") from None
+        raise DataError(f"{what} is not valid JSON: {describe(error)}") from None
     return value
 
 
@@ -62,7 +62,9 @@ def as_text(value: Any) -> str:
 
 
 def describe(error: json.JSONDecodeError) -> str:
-    return error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
+    fault = error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
+    near = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    return f"{fault}, at {near!r}" if near else f"{fault}, but the text ends"
 
 
 def kind_of(value: Any) -> str:

@@ -15,15 +15,21 @@ from megatune_engine.data.entries import Conversation, Document, Entry, Preferen
 from megatune_engine.data.findings import Note
 from megatune_engine.data.formats import Record, Source, open_source, records
 from megatune_engine.data.json_values import as_text, decode_embedded
-from megatune_engine.data.messages import Message, link_tool_results, read_messages, read_tools
+from megatune_engine.data.messages import (
+    Message,
+    holds_messages,
+    link_tool_results,
+    read_messages,
+    read_tools,
+)
 from megatune_engine.data.names import PART_OF, plain_name
 from megatune_engine.errors import DataError
 from megatune_engine.spec import DataFile, Method
 
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 # Beside `text`, these make a labelled data set, of which raw text training would learn the wrong half.
 _LABELS = {"label", "labels", "label_text", "category", "class", "intent", "sentiment", "summary", "target"}
+_WRAPPERS = {"data", "rows", "records", "examples", "items", "train"}
 _SETTINGS = {"parallel_tool_calls", "tool_choice"}  # of OpenAI's rows; they change no text
 
 
@@ -83,9 +89,7 @@ def _is_raw_text(parts: Parts) -> bool:
 def _conversation(parts: Parts, note: Note) -> Conversation:
     messages = _prompt(parts, note)
     if messages and "completion" in parts and ("messages" not in parts or not _is_reply(messages[-1])):
-        messages += _turns(parts.take("completion"), "assistant", "completion", note)
-        if reasoning := parts.take("reasoning"):
-            messages[-1]["reasoning_content"] = as_text(reasoning)
+        messages = _completed(messages, parts, note)
     elif "chosen" in parts and not any(map(_is_reply, messages[-1:])):
         raise DataError(
             "the row is a preference pair. Use the method dpo or reward_model, or train on the better reply "
@@ -93,9 +97,23 @@ def _conversation(parts: Parts, note: Note) -> Conversation:
         )
     elif "messages" not in parts:
         raise _unknown_layout(parts, "messages, or a prompt and a completion, or text alone", "completion")
+    if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+        note("a prompt is empty")
     if not any(map(_is_reply, messages)):
         raise DataError("the conversation has no assistant message, so there is nothing to learn")
     return Conversation(link_tool_results(messages), read_tools(parts.take("tools")))
+
+
+def _completed(prompt: list[Message], parts: Parts, note: Note) -> list[Message]:
+    """Replies inside the prompt carry no loss, except in Alpaca's `history`, which is there to be learned."""
+    completion = _turns(parts.take("completion"), "assistant", "completion", note)
+    if reasoning := parts.take("reasoning"):
+        completion[-1]["reasoning_content"] = as_text(reasoning)
+    if not _is_reply(completion[0]) and prompt[-1] in completion:  # it repeats the prompt
+        return _with_system(parts, completion, note)
+    if "history" not in parts:
+        prompt = [{**message, "weight": 0} if _is_reply(message) else message for message in prompt]
+    return prompt + completion
 
 
 def _preference(parts: Parts, note: Note) -> Preference:
@@ -106,13 +124,13 @@ def _preference(parts: Parts, note: Note) -> Preference:
         _turns(side, "assistant", name, note)
         for side, name in zip(sides, ("chosen", "rejected"), strict=True)
     )
-    if not chosen or not rejected:
-        raise DataError("chosen and rejected must each hold a message")
     if not _is_reply(chosen[0]):  # each side repeats the prompt
         prompt, chosen, rejected = _split_shared(chosen, rejected)
         prompt = _with_system(parts, prompt, note)
     elif not (prompt := _prompt(parts, note)):
         prompt, chosen, rejected = _split_shared_text(chosen[0]["content"], rejected[0]["content"])
+    elif _is_reply(prompt[-1]):
+        raise DataError("the prompt of a preference pair must not end with an assistant message")
     if not prompt or not all(_is_reply(side[0]) and _is_reply(side[-1]) for side in (chosen, rejected)):
         raise DataError("chosen and rejected must be assistant replies to one and the same prompt")
     return Preference(
@@ -143,10 +161,8 @@ def _prompt(parts: Parts, note: Note) -> list[Message]:
         return []
     first, *more = [part for part in ("prompt", "input") if part in parts]
     turns = _turns(parts.take(first), "user", first, note)
-    if turns and more and (addition := _text(parts.take("input"), "input", note)).strip():
+    if more and (addition := _text(parts.take("input"), "input", note)).strip():
         turns[-1]["content"] = "\n\n".join(filter(None, [turns[-1]["content"], addition]))
-    if turns and not any(turn["content"].strip() for turn in turns):
-        note("the prompt is empty")
     return _with_system(parts, _history(parts.take("history")) + turns, note)
 
 
@@ -169,13 +185,7 @@ def _history(value: Any) -> list[Message]:
 
 def _turns(value: Any, role: str, what: str, note: Note) -> list[Message]:
     """A field that holds either messages, or the text of one message in `role`."""
-    first = value[0] if isinstance(value, list) and value else value
-    if isinstance(first, dict):
-        keys = set(map(plain_name, first))
-        is_message = {"from", "value"} <= keys or ("role" in keys and keys & {"content", "tool_calls"})
-        if is_message:
-            return read_messages(value, what)
-    elif isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
+    if holds_messages(value):
         return read_messages(value, what)
     return [{"role": role, "content": _text(value, what, note)}]
 
@@ -183,6 +193,8 @@ def _turns(value: Any, role: str, what: str, note: Note) -> list[Message]:
 def _text(value: Any, what: str, note: Note) -> str:
     if value is None:
         raise DataError(f"{what} is null")
+    if value == []:
+        return ""
     if isinstance(value, dict | list):
         note(f"{what} is a list or an object, and is trained as its JSON text")
     return as_text(value)
@@ -200,7 +212,7 @@ def _split_shared_text(chosen: str, rejected: str) -> tuple[list[Message], ...]:
     """Two texts with no prompt field: Human and Assistant transcripts, or two endings of the same words."""
     if _TRANSCRIPT_TURN.match(chosen) and _TRANSCRIPT_TURN.match(rejected):
         return _split_shared(_transcript(chosen), _transcript(rejected))
-    shared = os.path.commonprefix([chosen, rejected])
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
     end = max(shared.rfind(" "), shared.rfind("\n"))
     if end <= 0:
         raise DataError("the row has no prompt, and chosen and rejected do not open with the same words")
@@ -220,6 +232,11 @@ def _is_reply(message: Message) -> bool:
 
 def _unknown_layout(parts: Parts, wanted: str, *reply_parts: str) -> DataError:
     present = [name for name, value in parts.fields.items() if value is not None]
+    for name in present:
+        if plain_name(name) in _WRAPPERS and isinstance(parts.fields[name], list):
+            return DataError(
+                f"the rows seem to be inside the field {name!r}. Save that list as the whole file"
+            )
     example = ", ".join(f'"{part}": "FIELD"' for part in ("prompt", *reply_parts))
     return DataError(
         f"the row has {listing(present)}, but this method needs {wanted}. If those have other names, map "

@@ -3,6 +3,7 @@
 MAX_ROW_CHARS = 16_000_000
 MAX_NESTING = 64
 MAX_MESSAGES = 2_000  # each reply renders its whole history, so a conversation's cost is quadratic
+MAX_RENDERED_CHARS = 4 * MAX_ROW_CHARS  # a template that rewrites history repeats it for each reply
 MAX_BLANK_LINES = 1_000_000  # in a row
 
 ROW_TOO_LONG = f"longer than the limit of {MAX_ROW_CHARS:,} characters a row"

@@ -4,6 +4,7 @@ A message has `role` and `content` (text, perhaps empty). It may have `name`, `r
 `tool_calls` (whose arguments are objects), `tool_call_id`, and `weight`, which is then 0.
 """
 
+import re
 from typing import Any
 
 from megatune_engine.data.findings import excerpt
@@ -22,12 +23,13 @@ _ROLES = {
     **dict.fromkeys(["function_call", "tool_call"], "call"),
     **dict.fromkeys(["tool", "function", "observation", "function_response", "tool_response"], "tool"),
 }
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _TEXT_PARTS = {"text", "input_text", "output_text", "refusal"}
 _REASONING_PARTS = {"thinking", "reasoning"}
 
 
 def read_messages(value: Any, what: str = "messages") -> list[Message]:
-    """Tool results are left unlinked, since they may answer calls in another field: see `link_tool_results`."""
+    """Tool results may answer calls in another field, so `link_tool_results` comes later."""
     entries = _listed(value, what)
     if len(entries) > MAX_MESSAGES:
         raise DataError(f"{what} holds {len(entries):,} messages, and the limit is {MAX_MESSAGES:,}")
@@ -38,6 +40,22 @@ def read_messages(value: Any, what: str = "messages") -> list[Message]:
         except DataError as error:
             raise DataError(f"message {number} of {what}: {error}") from None
     return messages
+
+
+def holds_messages(value: Any) -> bool:
+    """Whether a field that usually holds text has messages instead, sound or not."""
+    if isinstance(value, str):
+        return bool(_MESSAGES_AS_TEXT.match(value))
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, dict):
+        return False
+    fields = _named(first, "a message")
+    role = fields.get("role", fields.get("from"))
+    if isinstance(role, str) and plain_name(role) in _ROLES:
+        return True
+    return (
+        set(fields) in ({"content"}, {"value"}, {"role", "content"}, {"from", "value"}) and value is not first
+    )
 
 
 def link_tool_results(messages: list[Message]) -> list[Message]:

@@ -1,6 +1,7 @@
 """The parts of a training row, and the field names under which they are found."""
 
 import re
+import unicodedata
 from functools import lru_cache
 
 PARTS: dict[str, tuple[str, ...]] = {
@@ -24,5 +25,6 @@ _CAMEL_HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
 
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
-    """A field or role name without the differences that people do not mean: " System Prompt" is system_prompt."""
+    """A field or role name, less the differences that nobody means: " System Prompt" is system_prompt."""
+    name = unicodedata.normalize("NFKC", name)
     return _SEPARATORS.sub("_", _CAMEL_HUMP.sub("_", name)).strip("_").casefold()

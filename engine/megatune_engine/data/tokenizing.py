@@ -63,15 +63,17 @@ def _draft(entry: Entry, method: Method, renderer: Renderer, note: Note) -> _Dra
         case Preference() if method == "dpo":
             return _Drafted(renderer.draft_preference(entry, note), fitting.fit_pair)
         case Preference():
-            return _draft_for_scoring(entry, renderer)
+            return _draft_for_scoring(entry, renderer, note)
 
 
-def _draft_for_scoring(preference: Preference, renderer: Renderer) -> _Drafted:
+def _draft_for_scoring(preference: Preference, renderer: Renderer, note: Note) -> _Drafted:
     """A reward model reads whole conversations, tokenized in one piece as its users will tokenize them."""
     prompt, sides = preference.prompt, (preference.chosen, preference.rejected)
     if any(all(map(is_empty, side)) for side in sides):
         return _Drafted([], fitting.fit_pair)
-    wholes = [renderer.draft_whole(Conversation(prompt.messages + side, prompt.tools)) for side in sides]
+    wholes = [
+        renderer.draft_whole(Conversation(prompt.messages + side, prompt.tools), note) for side in sides
+    ]
     return _Drafted([renderer.draft_prompt(prompt), *wholes], _fit_scored_pair)
 
 

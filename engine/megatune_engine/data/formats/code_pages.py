@@ -10,6 +10,9 @@ _EAST_ASIAN = ["cp932", "gbk", "cp949", "cp950"]
 
 # What other scripts and alphabets turn into when they are read as Western text.
 _NOT_WESTERN = re.compile(r"[À-ÿ]{4}|[^\W\d_][¹³¼¾£¥¯¿][^\W\d_]|[ðþý].*[ðþý]|ø[íáì]|[a-z]ì[a-z]")
+# Turkish differs from Western in only six letters, too few for the statistics.
+_TURKISH = re.compile(r"[a-z]ý[a-zðþ]")
+_NOT_TURKISH = re.compile(r"[áíó]")
 
 
 def guess_code_page(sample: bytes) -> str | None:
@@ -17,5 +20,7 @@ def guess_code_page(sample: bytes) -> str | None:
     western = sample.decode(_WESTERN, errors="replace")
     if "\ufffd" not in western and not _NOT_WESTERN.search(western):
         return _WESTERN
+    if _TURKISH.search(western) and not _NOT_TURKISH.search(western):
+        return "cp1254"
     best = charset_normalizer.from_bytes(sample, cp_isolation=[_WESTERN, *_OTHERS, *_EAST_ASIAN]).best()
     return best.encoding if best else None

@@ -10,7 +10,7 @@ from megatune_engine.data.formats.parquet import read_parquet
 from megatune_engine.data.formats.plain_text import read_plain_text
 from megatune_engine.data.formats.record import Record
 from megatune_engine.data.formats.source import Source
-from megatune_engine.data.formats.tables import find_table, read_table
+from megatune_engine.data.formats.tables import Table, find_table, read_table
 
 _HEAD_CHARS = 2**18
 _JSON_EXTENSIONS = {"json", "jsonl", "ndjson"}
@@ -43,13 +43,17 @@ def read_records(source: Source, names: Collection[str]) -> Iterator[Record]:
     if source.extension in _JSON_EXTENSIONS or _OPENS_AS_JSON.match(content):
         return read_json_lines(source) if _is_json_lines(content) else read_json_document(source)
     table = find_table(head, names)
-    if table and source.extension in _TABLE_EXTENSIONS:
+    if table and _is_table(table, source.extension):
         return read_table(source, table)
-    if table and table.known_names > 1 and table.regularity > 0.9:  # Excel names its TSV files .txt
-        return read_table(source, table)
-    if not content or source.extension in _TEXT_EXTENSIONS:
-        return read_plain_text(source)
-    source.findings.fail(None, f"its format cannot be told from its name or content. Use {_FORMATS}")
+    if content and source.extension not in _TEXT_EXTENSIONS:
+        source.findings.fail(None, f"its format cannot be told from its name or content. Use {_FORMATS}")
+    return read_plain_text(source)
+
+
+def _is_table(table: Table, extension: str) -> bool:
+    if extension in _TEXT_EXTENSIONS:  # Excel names its TSV files .txt
+        return table.known_names > 1 and table.regularity > 0.9
+    return extension in _TABLE_EXTENSIONS or table.regularity > 0.9
 
 
 def _is_json_lines(content: str) -> bool:

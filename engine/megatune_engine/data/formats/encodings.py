@@ -21,7 +21,6 @@ _MARKS = {
 _SAMPLE_BYTES = 2**16
 _HIGH_BYTE = re.compile(rb"[\x80-\xff]")
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]")
-_SAVE_AS_UTF8 = "Save the file as UTF-8"
 
 
 class _Fault(NamedTuple):
@@ -29,23 +28,28 @@ class _Fault(NamedTuple):
     cause: str
     undecodable: bool = True
 
+    @property
+    def report(self) -> tuple[str, str]:
+        return f"line {self.line}", self.cause
+
 
 def detect_encoding(chunks: Chunks, findings: Findings) -> str:
     evident = _evident_encoding(next(chunks(), b""))
     fault = _first_fault(chunks(), evident or "utf-8")
     if fault is None:
         return evident or "utf-8"
-    if evident is None and fault.undecodable:
-        sample = _sample_beyond_ascii(chunks())
-        if not _is_partly_utf8(sample) and (page := guess_code_page(sample)):
-            fault = _first_fault(chunks(), page)
-            if fault is None:
-                findings.warn(
-                    f"not UTF-8, so it was read in the Windows code page {page}, which gives "
-                    f"{_illustration(sample.decode(page, errors='replace'))}. If that is wrong, save it as UTF-8."
-                )
-                return page
-    findings.fail(f"line {fault.line}", fault.cause)
+    if evident or not fault.undecodable:
+        findings.fail(*fault.report)
+    sample = _sample_beyond_ascii(chunks())
+    if _is_partly_utf8(sample) or not (page := guess_code_page(sample)):
+        findings.fail(*fault.report)
+    if fault := _first_fault(chunks(), page):
+        findings.fail(*fault.report)
+    findings.warn(
+        f"not UTF-8, so it was read in the Windows code page {page}, which gives "
+        f"{_illustration(sample.decode(page, errors='replace'))}. If that is wrong, save it as UTF-8."
+    )
+    return page
 
 
 def _evident_encoding(head: bytes) -> str | None:
@@ -76,7 +80,7 @@ def _first_fault(chunks: Iterator[bytes], encoding: str) -> _Fault | None:
         return _Fault(
             line,
             f"byte 0x{error.object[error.start]:02X} is not valid {name}: the file is damaged, mixes "
-            f"encodings, or is in one that cannot be told. {_SAVE_AS_UTF8}",
+            "encodings, or is in one that cannot be told. Save it as UTF-8",
         )
     return None
 

@@ -25,7 +25,7 @@ def read_json_lines(source: Source) -> Iterator[Record]:
         try:
             values = _values_on(line)
         except json.JSONDecodeError as error:
-            source.findings.error(place, f"not valid JSON: {describe(error)} at column {error.pos + 1}")
+            source.findings.error(place, f"not valid JSON at column {error.pos + 1}: {describe(error)}")
         except DataError as error:
             source.findings.error(place, str(error))
         else:

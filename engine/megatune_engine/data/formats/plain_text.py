@@ -28,7 +28,7 @@ def read_plain_text(source: Source) -> Iterator[Record]:
 def _passage_end(text: str) -> int:
     for mark in _BREAKS:
         if (start := text.rfind(mark, _PASSAGE_CHARS // 2, _PASSAGE_CHARS)) >= 0:
-            return start + len(mark)
+            return start if mark == " " else start + len(mark)  # a space belongs to the next word
     return _PASSAGE_CHARS
 
 

@@ -26,6 +26,7 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
 class Table:
     delimiter: str
     header_line: int
+    titled: bool  # there is text above the header
     known_names: int  # in the header
     regularity: float  # the share of rows as wide as the header
     padded: bool  # spaces follow each delimiter
@@ -45,6 +46,10 @@ def read_table(source: Source, table: Table) -> Iterator[Record]:
     try:
         header = next(rows, [])
         names = _column_names(header, source, rows.place)
+        if table.titled:
+            source.findings.warn(
+                f"the header is on line {table.header_line}, and the text above it is skipped."
+            )
         for cells in rows:
             if sum(map(len, cells)) > MAX_ROW_CHARS:
                 source.findings.fail(rows.place, ROW_TOO_LONG)
@@ -102,31 +107,35 @@ def _table_with(delimiter: str, head: str, names: Collection[str]) -> Table | No
         line = reader.line_num + 1
     if not rows:
         return None
-    usual_width = Counter(map(len, rows.values())).most_common(1)[0][0]
-
-    def known(line: int) -> int:
-        return len({plain_name(cell.strip(_BLANK + '"')) for cell in rows[line]}.intersection(names))
-
-    def filled(line: int) -> int:
-        return sum(bool(cell.strip(_BLANK)) for cell in rows[line])
-
-    # A title above the header names no known field, and leaves cells empty.
-    top = list(rows)[:_MAX_TITLE_ROWS]
-    named = [line for line in top if known(line) and (filled(line) > 1 or max(map(filled, top)) == 1)]
-    full = [
-        line for line in top if len(rows[line]) == usual_width and filled(line) >= max(2, usual_width - 1)
-    ]
-    header_line = max(named, key=known) if named else full[0] if full else top[0]
+    header_line = _header_line(rows, names)
     header = rows[header_line]
     body = [cells for line, cells in rows.items() if line >= header_line]
     regularity = sum(len(cells) == len(header) for cells in body) / len(body)
     return Table(
         delimiter,
         header_line,
-        known_names=known(header_line),
+        titled=header_line > min(rows),
+        known_names=_count_known(header, names),
         regularity=regularity if len(header) > 1 else regularity / 2,
         padded=len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]),
     )
+
+
+def _header_line(rows: dict[int, list[str]], names: Collection[str]) -> int:
+    """A title above the header names no field, and leaves cells empty."""
+    width = Counter(map(len, rows.values())).most_common(1)[0][0]
+    known = {line: _count_known(rows[line], names) for line in islice(rows, _MAX_TITLE_ROWS)}
+    if max(known.values()) > 1:
+        return max(known, key=known.__getitem__)
+    for line in known:
+        filled = sum(bool(cell.strip(_BLANK)) for cell in rows[line])
+        if known[line] or (len(rows[line]) == width and filled >= max(2, width - 1)):
+            return line
+    return min(rows)
+
+
+def _count_known(cells: list[str], names: Collection[str]) -> int:
+    return len({plain_name(cell.strip(_BLANK + '"')) for cell in cells}.intersection(names))
 
 
 def _quotes_are_text(source: Source, table: Table) -> bool:

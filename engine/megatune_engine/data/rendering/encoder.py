@@ -1,6 +1,7 @@
 """Tokenizes a row piece by piece, so that no token straddles the border between a prompt and its reply."""
 
 import re
+from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -58,11 +59,12 @@ class Encoder:
         texts = list(dict.fromkeys(piece.anchor + piece.text for draft in sliced for piece in draft))
         encoded = {}
         for batch in _batches(texts):
-            encoded.update(zip(batch, self._encode_all(batch), strict=True))
+            for text, tokens in zip(batch, self._encode_all(batch), strict=True):
+                encoded[text] = array("i", tokens)  # a tenth of a list's memory
         return [self._row(draft, encoded) for draft in sliced]
 
-    def _row(self, draft: Draft, encoded: dict[str, list[int]]) -> Row:
-        tokens: list[int] = []
+    def _row(self, draft: Draft, encoded: dict[str, "array[int]"]) -> Row:
+        tokens = array("i")
         trained = bytearray()
         for piece in draft:
             tokens += encoded[piece.anchor + piece.text][self._anchor_length(piece.anchor) :]

@@ -29,7 +29,7 @@ def reply_ending(template: ChatTemplate, encoder: Encoder, eos_token: str | None
     markers = list(encoder.marker_pattern.finditer(at_end))
     if markers:
         # A marker that follows only the last reply closes the conversation, not the turn.
-        shared = len(os.path.commonprefix([at_end, before_next]))
+        shared = len(os.path.commonprefix([at_end, before_next]))  # noqa: RUF071
         closing = [marker for marker in markers if marker.end() <= shared]
         opens_reply = at_end == between(template.render([probes.USER], prompting=True), probes.QUESTION)
         last = closing[-1] if closing and not opens_reply else markers[0]

@@ -8,7 +8,7 @@ ANSWER = "qz7answer"
 REASONING = "qz7reasoning"
 ARGUMENT = "qz7argument"
 RESULT = "qz7result"
-_FUNCTION = "qz7function"
+FUNCTION = "qz7function"
 _CALL_ID = "qz7callid"
 
 USER: Message = {"role": "user", "content": QUESTION}
@@ -19,15 +19,15 @@ CALL: Message = {
     "role": "assistant",
     "content": "",
     "tool_calls": [
-        {"id": _CALL_ID, "type": "function", "function": {"name": _FUNCTION, "arguments": {"key": ARGUMENT}}}
+        {"id": _CALL_ID, "type": "function", "function": {"name": FUNCTION, "arguments": {"key": ARGUMENT}}}
     ],
 }
-TOOL_RESULT: Message = {"role": "tool", "content": RESULT, "name": _FUNCTION, "tool_call_id": _CALL_ID}
+TOOL_RESULT: Message = {"role": "tool", "content": RESULT, "name": FUNCTION, "tool_call_id": _CALL_ID}
 TOOLS: list[Tool] = [
     {
         "type": "function",
         "function": {
-            "name": _FUNCTION,
+            "name": FUNCTION,
             "description": "A function.",
             "parameters": {
                 "type": "object",

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatune_engine.data.entries import Conversation, Document, Preference
 from megatune_engine.data.findings import Note
+from megatune_engine.data.limits import MAX_RENDERED_CHARS
 from megatune_engine.data.messages import Message, Tool, link_tool_results, read_messages, read_tools
 from megatune_engine.data.rendering.encoder import Draft, Encoder, Piece
 from megatune_engine.data.rendering.template import ChatTemplate, default_template
@@ -51,8 +52,12 @@ class Renderer:
     def draft_prompt(self, prompt: Conversation) -> Draft:
         return [Piece(self._text(prompt, prompting=True), trained=False)]
 
-    def draft_whole(self, conversation: Conversation) -> Draft:
-        return [Piece(self._text(conversation, prompting=False), trained=False)]
+    def draft_whole(self, conversation: Conversation, note: Note) -> Draft:
+        text = self._text(conversation, prompting=False)
+        reply = conversation.messages[-1]
+        if any(reply.get(key, "").strip() not in text for key in ("content", "reasoning_content")):
+            note("the chat template rewrites or drops part of a reply, and the score is of what it leaves")
+        return [Piece(text, trained=False)]
 
     def draft_document(self, document: Document) -> Draft:
         """One start token if the model uses one, and one end token, whether or not the text has them."""
@@ -104,6 +109,11 @@ class Renderer:
                 drafts[-1][-1] = Piece(turn.prompt[len(seen) :], trained=False, anchor=last.ending.token)
             else:
                 drafts.append([Piece(turn.prompt, trained=False)])
+                if sum(len(draft[0].text) for draft in drafts) > MAX_RENDERED_CHARS:
+                    raise DataError(
+                        "this model's chat template repeats the history for each reply, which takes over "
+                        f"the limit of {MAX_RENDERED_CHARS:,} characters here. Split the conversation"
+                    )
             drafts[-1] += self._reply_pieces(turn, messages[index])
             drafts[-1].append(Piece(turn.ending.trailer, trained=False, anchor=turn.ending.token))
             last, history = turn, messages[:index]

@@ -10,7 +10,7 @@ from megatune_engine.data.rendering import probes
 from megatune_engine.errors import DataError, ModelError
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
-_OTHER_MODEL = "Use a model whose template supports them"
+_DROPS_CALLS = "this model's chat template drops tool calls. Use a model whose template supports them"
 
 
 def default_template(*, with_bos: bool) -> str:
@@ -26,6 +26,8 @@ class ChatTemplate:
         self.thinking_switches: dict[str, bool] = {}
         self._choose_content_form()
         self._choose_argument_form()
+        self._shows_calls = probes.ARGUMENT in self.probe([probes.USER, probes.CALL], probes.TOOLS)
+        self._shows_tools = probes.FUNCTION in self.probe([probes.USER], probes.TOOLS)
         prompt = self.render([probes.USER], prompting=True)
         self.thinking_switches = {
             name: True
@@ -42,7 +44,7 @@ class ChatTemplate:
         prompting: bool = False,
         thinking: bool = False,
     ) -> str:
-        """`prompting` opens a reply. `thinking` turns on the reasoning of a model that has it off by default."""
+        """`prompting` opens a reply. `thinking` turns reasoning on, where it is off by default."""
         switches = self.thinking_switches if thinking else {}
         return self._apply(messages, tools=tools, add_generation_prompt=prompting, **switches)
 
@@ -57,18 +59,22 @@ class ChatTemplate:
 
     def check_nothing_dropped(self, text: str, messages: list[Message], tools: list[Tool] | None) -> None:
         """Refuse a rendering that lacks a message, a tool call or a tool."""
-        for message in messages:
-            check_calls_shown(text, message)
-        for tool in tools or ():
-            if tool["function"]["name"] not in text:
-                raise DataError(f"this model's chat template drops tool definitions. {_OTHER_MODEL}")
+        if not self._shows_calls and any("tool_calls" in message for message in messages):
+            raise DataError(_DROPS_CALLS)
+        if tools and not self._shows_tools:
+            described = " ".join(message["content"] for message in messages if message["role"] == "system")
+            if any(tool["function"]["name"] not in described for tool in tools):
+                raise DataError(
+                    "this model's chat template drops tool definitions. Describe the tools in the system "
+                    "message, or use a model whose template supports them"
+                )
         for index, message in enumerate(messages):
             if message["role"] != "assistant" and message["content"].strip() not in text:
                 # The template may only have quoted or tidied it.
                 marked = [*messages[:index], {**message, "content": probes.RESULT}, *messages[index + 1 :]]
                 if probes.RESULT not in self.probe(marked, tools):
                     raise DataError(
-                        f"this model's chat template drops message {index + 1}, whose role is {message['role']}"
+                        f"this model's chat template drops message {index + 1} ({message['role']})"
                     )
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
@@ -106,10 +112,11 @@ class ChatTemplate:
         self._arguments_as_text = probes.ARGUMENT not in text or f"{{'key': '{probes.ARGUMENT}'}}" in text
 
 
-def check_calls_shown(text: str, message: Message) -> None:
-    for call in message.get("tool_calls", ()):
-        if call["function"]["name"] not in text:
-            raise DataError(f"this model's chat template drops tool calls. {_OTHER_MODEL}")
+def check_calls_shown(reply: str, message: Message) -> None:
+    """Each call counts, as some templates write only the first."""
+    names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+    if any(reply.count(name) < names.count(name) for name in names):
+        raise DataError(_DROPS_CALLS)
 
 
 def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:

@@ -69,7 +69,7 @@ class Turns:
     def _rejoined(
         self, history: list[Message], message: Message, tools: list[Tool] | None, thinking: bool
     ) -> tuple[str, str]:
-        """For templates that open a new reply otherwise than an old one, as by starting its thought for it."""
+        """For templates that open a new reply unlike an old one, as by starting its thought for it."""
         prompt = self._template.render(history, tools, prompting=True, thinking=thinking)
         marked = self._template.render([*history, probes.REPLY], tools, thinking=thinking)
         opening = marked.rpartition(probes.ANSWER)[0]
@@ -85,7 +85,7 @@ class Turns:
             if not reasoning:
                 return prompt, reply
         if reasoning:
-            raise _dropped("reasoning")
+            raise _dropped_reasoning()
         check_calls_shown(whole[len(opening) :], message)
         raise DataError(
             "this model's chat template renders the reply so that it cannot be told from its prompt"
@@ -95,14 +95,14 @@ class Turns:
 def _check_whole(reply: str, message: Message) -> None:
     check_calls_shown(reply, message)
     if message.get("reasoning_content", "").strip() not in reply:
-        raise _dropped("reasoning")
+        raise _dropped_reasoning()
     if message["content"].strip() not in reply:
-        beside_call = "tool_calls" in message
-        raise _dropped("text beside a tool call" if beside_call else "text, or part of it")
+        what = "text beside a tool call" if "tool_calls" in message else "some of a reply's text"
+        raise DataError(f"this model's chat template drops {what}. Remove it, or use another model")
 
 
-def _dropped(what: str) -> DataError:
+def _dropped_reasoning() -> DataError:
     return DataError(
-        f"this model's chat template drops an assistant message's {what}. Change the message, or use a model "
-        "whose template keeps it"
+        "this model's chat template drops reasoning. Move it into the reply's content, remove it, or use a "
+        "reasoning model"
     )

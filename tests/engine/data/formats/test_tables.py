@@ -1,0 +1,97 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megatune_engine.data.formats import check_syntax, open_source, records
+from megatune_engine.errors import DataError
+from tests.engine.data.files import read_fields, read_records, write
+
+ROWS = [{"question": "Code, please", "answer": "007"}, {"question": "Namibia?", "answer": "NA"}]
+CELLS = st.text('ab ,;|\t\n"é', min_size=1, max_size=8).map(lambda cell: cell + "x")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'question,answer\n"Code, please",007\nNamibia?,NA\n',
+        "question;answer\nCode, please;007\nNamibia?;NA\n",
+        "sep=;\nquestion;answer\nCode, please;007\nNamibia?;NA\n",
+        "question|answer\nCode, please|007\nNamibia?|NA\n",
+        'Export, March\nQuestion\n\nquestion,answer\n"Code, please",007\nNamibia?,NA\n',
+        "Support log;\n;\nquestion;answer\nCode, please;007\n;\nNamibia?;NA\n",
+        'question, answer\n"Code, please", "007"\nNamibia?, NA\n',
+        ',question,answer,\n0,"Code, please",007,\n1,Namibia?,NA,\n',
+        'question,answer\n"Code, please",007\n\ufeffquestion,answer\nNamibia?,NA\n',
+    ],
+)
+def test_spreadsheet_habits_change_nothing_and_cells_stay_text(tmp_path, text):
+    assert read_fields(write(tmp_path, "a.csv", text)) == ROWS
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(rows=st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4), delimiter=st.sampled_from(",;\t"))
+def test_any_cells_survive(tmp_path_factory, rows, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("left", "right"), *rows])
+    file = write(tmp_path_factory.getbasetemp(), "a.csv", text.getvalue())
+    assert read_fields(file, ["left", "right"]) == [{"left": left, "right": right} for left, right in rows]
+
+
+@pytest.mark.parametrize("title", ["", "Tickets\n", "Tickets;;\n\n"])
+def test_a_header_of_unknown_names_is_found_by_its_shape(tmp_path, title):
+    text = title + "ticket;team;day\nLate, again;post;1\nLost;bank;2\n"
+    assert read_fields(write(tmp_path, "a.csv", text))[0] == {
+        "ticket": "Late, again",
+        "team": "post",
+        "day": "1",
+    }
+
+
+def test_a_row_that_holds_field_names_is_not_taken_for_the_header(tmp_path):
+    text = "word,kind\nquestion,noun\nanswer,verb\n"
+    assert check_syntax(write(tmp_path, "a.csv", text)) == 2
+
+
+def test_a_single_column_needs_no_quotes(tmp_path):
+    assert read_fields(write(tmp_path, "a.csv", "text\nHello, world\n")) == [{"text": "Hello, world"}]
+
+
+def test_a_skipped_title_is_reported(tmp_path):
+    with open_source(write(tmp_path, "a.csv", "Tickets\nquestion,answer\na,b\n")) as source:
+        assert len(list(records(source))) == 1
+    assert "the header is on line 2" in source.findings.warnings()[0]
+
+
+def test_a_line_break_in_a_cell_is_kept_and_counted(tmp_path):
+    records = read_records(write(tmp_path, "a.csv", 'question,answer\r\n"one\r\ntwo",a\r\nthree,b\r\n'))
+    assert [(r.place, r.fields["question"]) for r in records] == [("line 2", "one\ntwo"), ("line 4", "three")]
+
+
+def test_quotes_in_a_tsv_file_are_text_where_they_cannot_be_quoting(tmp_path):
+    file = write(tmp_path, "a.tsv", 'question\tanswer\n"Hi" she said\t"ok\nNext\t5" nail\n')
+    assert read_fields(file) == [
+        {"question": '"Hi" she said', "answer": '"ok'},
+        {"question": "Next", "answer": '5" nail'},
+    ]
+
+
+@pytest.mark.parametrize("name", ["excel.txt", "upload"])
+def test_a_table_is_recognised_under_another_name(tmp_path, name):
+    assert read_fields(write(tmp_path, name, "question\tanswer\nCode, please\t007\nNamibia?\tNA\n")) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("question,answer\nCode, please,007\n", "line 2: 3 cells under a header of 2"),
+        ('question,answer\na,b\n"open,c\nd,e\n', "line 3: a quote is never closed"),
+        ("question,answer,answer\na,b,c\n", "line 1: the header names 'answer' twice"),
+        ("question,answer\n", "has no rows"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_the_cause(tmp_path, text, cause):
+    with pytest.raises(DataError, match=cause):
+        check_syntax(write(tmp_path, "a.csv", text))
