@@ -1,0 +1,28 @@
+"""Keeps the service's secrets out of logs, events and child processes."""
+
+import os
+import re
+
+_SECRET_VARIABLES = (
+    "MEGATUNE_API_KEY",
+    "HF_TOKEN",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "PGPASSWORD",
+)
+_SERVICE_PREFIXES = ("MEGATUNE_", "AWS_", "FSSPEC_", "PG", "POSTGRES_", "REDIS_")
+_SECRET_SHAPES = re.compile(r"\bmt-[0-9a-f]{64}|\bhf_[A-Za-z0-9]{30,}")
+_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s@]+@")
+_SHORTEST_SECRET = 8  # anything shorter would match ordinary words
+
+
+def redact(text: str) -> str:
+    for name in _SECRET_VARIABLES:
+        if len(secret := os.environ.get(name, "")) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return _URL_PASSWORD.sub(r"\1***@", _SECRET_SHAPES.sub("***", text))
+
+
+def environment_for_engine() -> dict[str, str]:
+    """The engine needs `HF_TOKEN`, but nothing that opens the database, the broker or the storage."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(_SERVICE_PREFIXES)}

@@ -1,0 +1,111 @@
+"""Every setting, read from `MEGATUNE_*` variables, and the places that follow from the data folder."""
+
+import fcntl
+import shutil
+from pathlib import Path
+
+from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from megatune_core.errors import ServiceError
+
+_LONGEST_SOCKET_PATH = 100
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="MEGATUNE_", env_ignore_empty=True, frozen=True)
+
+    data_dir: Path = Path("~/.local/share/megatune")
+    database_url: str | None = Field(default=None, repr=False)
+    broker_url: str | None = Field(default=None, repr=False)
+    storage_url: str | None = Field(default=None, repr=False)
+    models_dir: Path | None = None
+    api_key: SecretStr | None = None
+    url: str | None = None
+    lease_seconds: float = Field(default=60, ge=1)
+    stall_seconds: float = Field(default=1800, ge=1)
+    keep_checkpoints: int = Field(default=3, ge=1)
+    max_upload_bytes: int = Field(default=16 * 2**30, ge=1)
+    max_queued_jobs: int = Field(default=1000, ge=1)
+    allow_python_graders: bool = False
+    trust_remote_code: bool = False
+
+    @field_validator("data_dir", "models_dir")
+    @classmethod
+    def _make_absolute(cls, folder: Path | None) -> Path | None:
+        return folder and folder.expanduser().resolve()
+
+    @property
+    def database(self) -> str:
+        return self.database_url or f"sqlite:///{self.data_dir / 'megatune.db'}"
+
+    @property
+    def storage(self) -> str:
+        return self.storage_url or str(self.data_dir / "storage")
+
+    @property
+    def broker(self) -> str:
+        if self.broker_url:
+            return self.broker_url
+        if self.private_redis:
+            return f"redis+socket://{self.redis_socket}"
+        return f"sqla+sqlite:///{self.data_dir / 'broker.db'}"
+
+    @property
+    def private_redis(self) -> str | None:
+        """The program that `megatune serve` starts as the broker, where it can and has to."""
+        if self.broker_url or len(bytes(self.redis_socket)) > _LONGEST_SOCKET_PATH:
+            return None
+        return shutil.which("redis-server") or shutil.which("valkey-server")
+
+    @property
+    def redis_socket(self) -> Path:
+        return self.data_dir / "redis.sock"
+
+    @property
+    def scratch_dir(self) -> Path:
+        return self.data_dir / "scratch"
+
+    @property
+    def key_file(self) -> Path:
+        return self.data_dir / "api_key"
+
+    @property
+    def address_file(self) -> Path:
+        """Holds the URL of the `megatune serve` that has it locked."""
+        return self.data_dir / "address"
+
+    def client_key(self) -> str | None:
+        if self.api_key:
+            return self.api_key.get_secret_value()
+        return self.key_file.read_text().strip() if self.key_file.exists() else None
+
+    def local_url(self) -> str | None:
+        """Where the service that is running on this data folder listens, if there is one."""
+        if not self.address_file.exists():
+            return None
+        with self.address_file.open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return file.read() or None
+        return None
+
+
+def read_settings(data_dir: Path | None = None) -> Settings:
+    try:
+        return Settings(data_dir=data_dir) if data_dir else Settings()
+    except ValidationError as error:
+        problems = (f"MEGATUNE_{str(item['loc'][0]).upper()}: {item['msg']}." for item in error.errors())
+        raise ServiceError(" ".join(problems)) from None
+
+
+def load_settings(data_dir: Path | None = None) -> Settings:
+    """The settings of a server process, whose data folder then exists."""
+    settings = read_settings(data_dir)
+    try:
+        settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        settings.scratch_dir.mkdir(exist_ok=True)
+    except OSError as error:
+        raise ServiceError(f"Cannot use {settings.data_dir} as the data folder: {error.strerror}.") from None
+    return settings
