@@ -1,0 +1,176 @@
+"""One attempt at a job, from its claim to whatever ends it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import replace
+from functools import partial
+
+from sqlalchemy.orm import Session
+
+from megatune_core import checkpoints, children, curves, leases, lifecycle
+from megatune_core.children import ChildDiedError, ChildError, Returned
+from megatune_core.errors import DiskFullError, ServiceError
+from megatune_core.leases import Lease, LeaseLostError
+from megatune_core.recipes import Fetcher, Recipe
+from megatune_core.service import Service
+from megatune_core.tables import Job
+from megatune_engine.errors import CapacityError
+from megatune_engine.reports import Metrics, Progress, Saved
+from megatune_worker import oom
+from megatune_worker.publisher import Publisher
+from megatune_worker.recorder import Recorder
+from megatune_worker.trainer import STOP
+
+log = logging.getLogger(__name__)
+
+Ending = Callable[[Session, Job], None]
+
+_POLL_SECONDS = 0.1
+
+
+class _StoppedError(Exception):
+    """A pause or a shutdown has ended the attempt, and nothing that could be saved was lost."""
+
+
+class Attempt:
+    def __init__(self, service: Service, lease: Lease, stopping: threading.Event) -> None:
+        self._service = service
+        self._lease = lease
+        self._stopping = stopping
+        self._recorder = Recorder(service.db, lease, stopping)
+        self._first_step = 0
+        self._allowed_until = float("inf")
+        self._oom_kills = oom.kills()
+
+    def run(self, trainer: str, device: str, make_room: Callable[[], None]) -> None:
+        with self._service.db.read() as session:
+            job = session.get(Job, self._lease.job_id)
+        if job is None:
+            return
+        over = threading.Event()
+        recording = threading.Thread(target=copy_context().run, args=[self._recorder.keep_writing, over])
+        recording.start()
+        try:
+            with suppress(LeaseLostError):
+                try:
+                    make_room()
+                    self._train(job.project, trainer, device)
+                except LeaseLostError:
+                    raise
+                except Exception as error:
+                    self._recorder.write(self._ending_for(error))
+        finally:
+            over.set()
+            recording.join()
+        checkpoints.tidy(self._service, job.project, job.id)
+
+    def _train(self, project: str, trainer: str, device: str) -> None:
+        recipe, resume_key = self._recorder.write(self._begin)
+        checkpoints.tidy(self._service, project, self._lease.job_id)
+        publisher = Publisher(self._service, self._recorder, project)
+        with self._service.scratch() as folder:
+            fetcher = Fetcher(self._service, folder / "inputs", self._on_fetch)
+            fetcher.folder.mkdir()
+            spec = fetcher.spec(recipe)
+            resume_from = fetcher.stored(resume_key) if resume_key else None
+            arguments = trainer, spec, folder / "job", device, resume_from
+            try:
+                with children.running("megatune_worker.trainer:train", *arguments) as child:
+                    final = self._supervise(child, publisher, recipe.hyperparameters.resumable)
+            finally:
+                publisher.wait()
+            publisher.finish(final, folder)
+
+    def _begin(self, session: Session, job: Job) -> tuple[Recipe, str | None]:
+        checkpoint = checkpoints.resume_point(session, job.id)
+        curves.rewind(session, job, checkpoint.step if checkpoint else None)
+        if checkpoint is None:
+            return Recipe.from_json(job.recipe), None
+        self._first_step = checkpoint.step
+        lifecycle.add_event(session, job, f"Resuming from step {checkpoint.step}.")
+        # Neither `auto` on other hardware nor a new commit on the hub may change a job halfway.
+        recipe = Recipe.from_json(job.recipe | {"hyperparameters": job.resolved_hyperparameters})
+        return replace(recipe, model=replace(recipe.model, revision=job.revision)), checkpoint.key
+
+    def _supervise(self, child: children.Child, publisher: Publisher, resumable: bool) -> Saved:
+        """Relay the trainer's reports until it has finished, waiting for neither database nor storage."""
+        final = None
+        has_trained = has_asked = False
+        heard_at = time.monotonic()
+        self._extend(child)
+        while True:
+            self._recorder.check()
+            if self._recorder.deadline > self._allowed_until + self._lease.seconds / 10:
+                self._extend(child)
+            if self._should_stop() and not has_asked and final is None:
+                if not (has_trained and resumable):
+                    raise _StoppedError
+                child.send(STOP)
+                has_asked = True
+
+            match report := child.receive(_POLL_SECONDS):
+                case None:
+                    self._require_progress_since(heard_at)
+                    continue
+                case Returned(finished):
+                    if finished and final:
+                        return final
+                    raise _StoppedError
+                case Saved(final=True):
+                    final = report
+                case Saved():
+                    publisher.submit(report)
+                case Progress(phase, done, total, unit):
+                    self._recorder.show(phase, done, total, unit)
+                case _:
+                    has_trained |= isinstance(report, Metrics) and report.step > self._first_step
+                    self._recorder.add(report)
+            heard_at = time.monotonic()
+
+    def _extend(self, child: children.Child) -> None:
+        # A later deadline must not hide that the last one has already killed the child.
+        if time.monotonic() < self._allowed_until:
+            self._allowed_until = self._recorder.deadline
+            child.allow_until(self._allowed_until)
+
+    def _should_stop(self) -> bool:
+        return self._recorder.pause_requested or self._stopping.is_set()
+
+    def _on_fetch(self, done: int, total: int) -> None:
+        self._recorder.check()
+        if self._should_stop():
+            raise _StoppedError
+        self._recorder.show("downloading", done, total)
+
+    def _require_progress_since(self, heard_at: float) -> None:
+        limit = self._service.settings.stall_seconds
+        if time.monotonic() - heard_at > limit:
+            raise ChildDiedError(f"made no progress for {limit:g} seconds, and was killed.", "stalled")
+
+    def _ending_for(self, error: Exception) -> Ending:
+        """An error that would only happen again fails the job. A death gets another try."""
+        match error:
+            case _StoppedError():
+                reason = (
+                    "Training has stopped."
+                    if self._recorder.pause_requested
+                    else "The worker is shutting down."
+                )
+                return partial(lifecycle.release, reason=reason)
+            case ChildDiedError(code="killed") if time.monotonic() >= self._allowed_until:
+                return leases.lapse
+            case ChildDiedError(code="killed") if oom.kills() > self._oom_kills:
+                return partial(lifecycle.fail, code="out_of_memory", message=oom.EXPLANATION)
+            case ChildDiedError():
+                return partial(lifecycle.crash, code=error.code, cause=f"The training process {error}")
+            case ChildError(code=CapacityError.code) | DiskFullError():
+                return partial(leases.pass_on, code=error.code, message=str(error), param=error.param)
+            case ChildError() | ServiceError():
+                return partial(lifecycle.fail, code=error.code, message=str(error), param=error.param)
+        log.error("The attempt broke down.", exc_info=error)
+        cause = f"The worker hit {type(error).__name__}: {error}."
+        return partial(lifecycle.crash, code="worker_error", cause=cause)

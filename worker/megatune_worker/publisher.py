@@ -1,0 +1,103 @@
+"""Takes the checkpoints that the trainer has saved into storage, while training goes on."""
+
+import logging
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from pathlib import Path
+
+from sqlalchemy.orm import Session
+
+from megatune_core import checkpoints, curves, lifecycle
+from megatune_core.errors import ServiceError
+from megatune_core.housekeeping import persist
+from megatune_core.leases import LeaseLostError
+from megatune_core.lifecycle import Status
+from megatune_core.service import Service
+from megatune_core.storage import OnProgress
+from megatune_core.tables import File, Job, new_id
+from megatune_engine.reports import Message, Saved
+from megatune_worker.recorder import Recorder
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BEFORE_RETRIES = (1, 5, 30)
+
+
+class Publisher:
+    def __init__(self, service: Service, recorder: Recorder, project: str) -> None:
+        self._service = service
+        self._recorder = recorder
+        self._project = project
+        self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="publisher")
+        self._submitted = 0
+
+    def submit(self, saved: Saved) -> None:
+        self._submitted += 1
+        self._background.submit(copy_context().run, self._publish, saved, self._submitted)
+
+    def wait(self) -> None:
+        self._background.shutdown()
+
+    def finish(self, final: Saved, folder: Path) -> None:
+        """The final model, the results file and the job's success become true in one transaction."""
+        key = checkpoints.key_for(self._recorder.lease, final)
+        shutil.rmtree(final.folder / "state", ignore_errors=True)  # nothing resumes a finished job
+        self._store(final.folder, key, lambda done, total: self._recorder.show("publishing", done, total))
+        self._recorder.write(lambda session, job: None)
+        curves.write_csv(self._service.db, self._recorder.lease.job_id, table := folder / "results.csv")
+        file_id, size = new_id("file-"), table.stat().st_size
+        self._store(table, File.key_of(file_id))
+
+        def succeed(session: Session, job: Job) -> None:
+            checkpoints.publish(session, job, final, key)
+            results = File(
+                id=file_id,
+                project=job.project,
+                filename="step_metrics.csv",
+                purpose="fine-tune-results",
+                bytes=size,
+                status="processed",
+            )
+            session.add(results)
+            job.result_file_id = file_id
+            lifecycle.move(session, job, Status.SUCCEEDED, f"The job has succeeded. Its model is {job.name}.")
+
+        self._recorder.write(succeed)
+
+    def _publish(self, saved: Saved, number: int) -> None:
+        key = checkpoints.key_for(self._recorder.lease, saved)
+        try:
+            # When storage is slower than training, skip what would be deleted on arrival.
+            if self._submitted - number < self._service.settings.keep_checkpoints:
+                with suppress(LeaseLostError):
+                    self._store(saved.folder, key)
+                    self._recorder.write(lambda session, job: checkpoints.publish(session, job, saved, key))
+        except Exception as error:
+            log.exception("Could not publish step %d.", saved.step)
+            self._recorder.add(Message(f"The checkpoint of step {saved.step} is lost. {error}", "warn"))
+        shutil.rmtree(saved.folder, ignore_errors=True)
+        persist("tidy", lambda: checkpoints.tidy(self._service, self._project, self._recorder.lease.job_id))
+
+    def _store(self, source: Path, key: str, show: OnProgress | None = None) -> None:
+        def on_progress(done: int, total: int) -> None:
+            self._recorder.check()
+            if show:
+                show(done, total)
+
+        for delay in (*_SECONDS_BEFORE_RETRIES, None):
+            self._recorder.check()
+            try:
+                self._service.storage.put(source, key, on_progress)
+                return
+            except (LeaseLostError, ServiceError):
+                raise
+            except Exception as error:  # each storage driver has its own
+                if delay is None:
+                    raise ServiceError(
+                        f"The storage would not take {key}: {error}", code="storage_error"
+                    ) from error
+                log.warning("Could not store %s, and will try again: %s", key, error)
+                time.sleep(delay)

@@ -1,0 +1,124 @@
+"""Writes one attempt's reports to the database, under its lease, which each write renews.
+
+Reports wait in memory and go in batches, so a slow or absent database never holds up training.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TypeVar
+
+from sqlalchemy.orm import Session
+
+from megatune_core import curves, leases, lifecycle
+from megatune_core.database import OUTAGES, Database, describe_outage
+from megatune_core.leases import Lease, LeaseLostError
+from megatune_core.tables import Job, Json, SampleSet
+from megatune_engine.reports import Message, Metrics, Planned, Samples
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+Record = Message | Metrics | Planned | Samples
+
+_TICK_SECONDS = 0.3
+_METRIC_EVENTS = 100  # in a whole job, so that they do not bury its warnings
+
+
+class Recorder:
+    def __init__(self, db: Database, lease: Lease, stopping: threading.Event) -> None:
+        self.lease = lease
+        self.deadline = time.monotonic() + lease.seconds  # once written, never later than the database's
+        self.pause_requested = False
+        self._db = db
+        self._stopping = stopping
+        self._pending: deque[Record] = deque()
+        self._progress: Json | None = None
+        self._first_step: tuple[int, float] | None = None
+        self._seconds_a_step: float | None = None
+        self._failure: Exception | None = None
+        self._writing = threading.Lock()
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, Metrics) and record.step > 0:
+            step, began = self._first_step = self._first_step or (record.step, time.monotonic())
+            if record.step > step:
+                self._seconds_a_step = (time.monotonic() - began) / (record.step - step)
+        self._pending.append(record)
+
+    def show(self, phase: str, done: int, total: int | None, unit: str = "bytes") -> None:
+        self._progress = {"phase": phase, "done": done, "total": total, "unit": unit}
+
+    def check(self) -> None:
+        """Raise whatever has stopped the recording: usually `LeaseLostError`."""
+        if self._failure:
+            raise self._failure
+
+    def keep_writing(self, until: threading.Event) -> None:
+        try:
+            while not until.wait(_TICK_SECONDS):
+                self.write(lambda session, job: None)
+        except Exception as error:
+            self._pending.clear()  # one of them may be the cause, and the job's end must still be written
+            self._failure = error
+
+    def write(self, change: Callable[[Session, Job], Result]) -> Result:
+        """One fenced transaction: all reports so far, then `change`. It waits out the database's absence."""
+        with self._writing:
+            while True:
+                try:
+                    return self._write_once(change)
+                except OUTAGES as error:
+                    log.warning("The database is out of reach: %s", describe_outage(error))
+                    if self._stopping.is_set() and time.monotonic() > self.deadline:
+                        raise LeaseLostError from error
+                    time.sleep(_TICK_SECONDS)
+
+    def _write_once(self, change: Callable[[Session, Job], Result]) -> Result:
+        began = time.monotonic()
+        batch = list(self._pending.copy())
+        with self._db.write() as session:
+            job = leases.renew(session, self.lease)
+            self._apply(session, job, batch)
+            result = change(session, job)
+        for _ in batch:
+            self._pending.popleft()
+        self.deadline = began + self.lease.seconds
+        self.pause_requested = job.pause_requested
+        return result
+
+    def _apply(self, session: Session, job: Job, batch: list[Record]) -> None:
+        for record in batch:
+            match record:
+                case Message(text, level, data):
+                    lifecycle.add_event(session, job, text, level, data)
+                case Planned(hyperparameters, steps, revision, memory):
+                    job.resolved_hyperparameters = asdict(hyperparameters)
+                    job.total_steps, job.revision, job.memory = steps, revision, memory
+                case Samples(step, samples):
+                    session.merge(SampleSet(job_id=job.id, step=step, samples=[asdict(s) for s in samples]))
+                case Metrics():
+                    _quote(session, job, record)
+        if metrics := [record for record in batch if isinstance(record, Metrics)]:
+            curves.record(session, job, metrics)
+            if self._seconds_a_step and job.total_steps:
+                job.estimated_finish = time.time() + (job.total_steps - job.step) * self._seconds_a_step
+        job.progress = self._progress or job.progress
+
+
+def _quote(session: Session, job: Job, metrics: Metrics) -> None:
+    """OpenAI's clients follow a job by its events, so some steps become one."""
+    total = job.total_steps or metrics.step
+    if metrics.step % max(1, math.ceil(total / _METRIC_EVENTS)) and metrics.step != total:
+        return
+    names = {"train_loss": "training loss", "valid_loss": "validation loss", "train_reward_mean": "reward"}
+    figures = [
+        f"{names[name]}={value:.4f}" for name in names if (value := metrics.values.get(name)) is not None
+    ]
+    message = ": ".join(filter(None, [f"Step {metrics.step}/{total}", ", ".join(figures)]))
+    data = {"step": metrics.step, "total_steps": total, **metrics.values}
+    lifecycle.add_event(session, job, message, data=data, step=metrics.step)

@@ -1,0 +1,36 @@
+"""What runs inside the process that answers short requests: pieces of text, then a result or an error."""
+
+from dataclasses import asdict
+from functools import cache
+from multiprocessing.connection import Connection
+from typing import Any
+
+from megatune_engine.errors import EngineError
+from megatune_engine.generation.chat import ChatModel
+from megatune_engine.graders import parse_grader, run_grader
+from megatune_engine.spec import ModelSource
+
+
+def serve(worker: Connection, sources: dict[str, ModelSource], device: str) -> None:
+    @cache
+    def chat_model() -> ChatModel:
+        (source,) = sources.values()
+        return ChatModel(source, device)
+
+    def chat(**request: Any) -> dict[str, Any]:
+        for delta in chat_model().reply(**request):
+            worker.send(delta.text)
+        return asdict(delta)
+
+    def grade(grader: dict[str, Any], item: dict[str, Any], output_text: str) -> dict[str, Any]:
+        parsed = parse_grader(grader, allow_python=True)  # the API has applied the operator's rule
+        return asdict(run_grader(parsed, item, output_text, models=sources, device=device))
+
+    while True:
+        kind, arguments = worker.recv()
+        try:
+            worker.send({"result": chat(**arguments) if kind == "chat" else grade(**arguments)})
+        except EngineError as error:
+            worker.send(
+                {"error": {"status": 400, "message": str(error), "code": error.code, "param": error.param}}
+            )

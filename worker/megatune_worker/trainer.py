@@ -1,0 +1,55 @@
+"""What runs inside the training process: the engine, with its reports sent to the worker."""
+
+import pkgutil
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+
+from megatune_engine.reports import Progress, Report
+from megatune_engine.spec import JobSpec
+
+STOP = "stop"
+
+_SEND_SECONDS = 0.1
+
+
+def train(
+    worker: Connection, function: str, spec: JobSpec, folder: Path, device: str, resume_from: Path | None
+) -> bool:
+    """Reporting costs the engine one append to a queue; another thread does the pickling and the waiting."""
+    folder.mkdir()
+    outbox: SimpleQueue[Report] = SimpleQueue()
+    over = threading.Event()
+    sender = threading.Thread(target=_send, args=(outbox, worker, over), name="reports")
+    sender.start()
+    try:
+        engine = pkgutil.resolve_name(function)
+        return bool(
+            engine(
+                spec,
+                folder=folder,
+                report=outbox.put,
+                device=device,
+                resume_from=resume_from,
+                should_stop=worker.poll,
+            )
+        )
+    finally:
+        over.set()
+        sender.join()
+
+
+def _send(outbox: SimpleQueue[Report], worker: Connection, over: threading.Event) -> None:
+    """Of each batch's progress reports, only the newest is worth sending."""
+    is_last = False
+    while not is_last:
+        is_last = over.wait(_SEND_SECONDS)
+        progress = None
+        for _ in range(outbox.qsize()):
+            if isinstance(report := outbox.get(), Progress):
+                progress = report
+            else:
+                worker.send(report)
+        if progress:
+            worker.send(progress)
