@@ -1,0 +1,80 @@
+"""Puts the API together."""
+
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from anyio import CapacityLimiter
+from fastapi import APIRouter, Depends, FastAPI
+from fastapi.responses import FileResponse
+from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
+
+from megatune_api import errors
+from megatune_api.gate import Gate
+from megatune_api.monitoring import Monitor, Observer
+from megatune_api.routes import (
+    chat,
+    checkpoints,
+    files,
+    graders,
+    jobs,
+    links,
+    models,
+    progress,
+    system,
+    uploads,
+)
+from megatune_api.schemas.common import ErrorReply
+from megatune_core import housekeeping
+from megatune_core.service import Service
+
+_DASHBOARD = Path(__file__).with_name("dashboard")
+_PREVIEWS_AT_ONCE = 2  # each is a process that imports torch
+_GRADERS_AT_ONCE = 4
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(
+        title="MegaTune",
+        summary="Self-hosted fine-tuning, compatible with OpenAI's fine-tuning API.",
+        version="1",
+        docs_url=None,  # these pages load their scripts from other sites
+        redoc_url=None,
+        lifespan=_keeping_house,
+        generate_unique_id_function=lambda route: route.name,
+        responses={"default": {"model": ErrorReply, "description": "An error"}},
+    )
+    app.state.service = service
+    app.state.monitor = Monitor(service.db)
+    app.state.preview_slots = CapacityLimiter(_PREVIEWS_AT_ONCE)
+    app.state.grader_slots = CapacityLimiter(_GRADERS_AT_ONCE)
+
+    # The gate checks the key. This dependency only tells OpenAPI that one is needed.
+    locked = APIRouter(dependencies=[Depends(HTTPBearer(auto_error=False))])
+    for module in (jobs, progress, checkpoints, files, uploads, links, graders, models, chat, system):
+        locked.include_router(module.router)
+    app.include_router(locked)
+    app.include_router(system.open_router)
+    app.add_api_route("/", _dashboard_page, include_in_schema=False)
+    app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
+
+    errors.install(app)
+    app.add_middleware(Gate, service=service)
+    app.add_middleware(Observer, monitor=app.state.monitor)
+    return app
+
+
+def _dashboard_page() -> FileResponse:
+    return FileResponse(_DASHBOARD / "index.html")
+
+
+@asynccontextmanager
+async def _keeping_house(app: FastAPI) -> AsyncIterator[None]:
+    stop = threading.Event()
+    housekeeping.start(app.state.service, stop)
+    try:
+        yield
+    finally:
+        stop.set()

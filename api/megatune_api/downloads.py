@@ -1,0 +1,100 @@
+"""Sends stored files, alone or as a tar, in constant memory and with Range.
+
+A download is pieces of known size, so even a tar that exists nowhere has a length and can be resumed.
+"""
+
+import re
+import tarfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from fastapi import HTTPException, Request, Response
+from fastapi.responses import StreamingResponse
+
+from megatune_core.errors import ServiceError
+from megatune_core.storage import Storage
+
+BINARY: dict[int | str, dict] = {
+    status: {"description": text, "content": {"application/octet-stream": {}}}
+    for status, text in {200: "All the bytes", 206: "The range that was asked for"}.items()
+}
+
+_RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Stored:
+    key: str
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+
+Piece = Stored | bytes
+
+
+def tar_of(files: Mapping[str, Stored], modified_at: float) -> list[Piece]:
+    pieces: list[Piece] = []
+    for name, file in files.items():
+        entry = tarfile.TarInfo(name)
+        entry.size, entry.mtime = file.size, int(modified_at)
+        pieces += [entry.tobuf(tarfile.PAX_FORMAT), file, bytes(-file.size % tarfile.BLOCKSIZE)]
+    return [*pieces, bytes(2 * tarfile.BLOCKSIZE)]
+
+
+def download(
+    request: Request, storage: Storage, pieces: Sequence[Piece], filename: str, version: str
+) -> Response:
+    for piece in pieces:  # once the headers are sent, there is no way to say so
+        if isinstance(piece, Stored) and storage.size(piece.key) != piece.size:
+            raise ServiceError(f"{piece.key} is missing from the storage, or damaged.", code="storage_error")
+    size = sum(map(len, pieces))
+    headers = {
+        "accept-ranges": "bytes",
+        "etag": f'"{version}"',
+        "content-disposition": _disposition(filename),
+    }
+    is_unchanged = request.headers.get("if-range", headers["etag"]) == headers["etag"]
+    part = _requested_range(request.headers.get("range", ""), size) if is_unchanged else None
+    start, stop = part or (0, size)
+    headers["content-length"] = str(stop - start)
+    if part:
+        headers["content-range"] = f"bytes {start}-{stop - 1}/{size}"
+    body = _read(storage, pieces, start, stop) if request.method == "GET" else iter(())
+    return StreamingResponse(body, 206 if part else 200, headers, "application/octet-stream")
+
+
+def _requested_range(header: str, size: int) -> tuple[int, int] | None:
+    """Anything but one well-formed range gets the whole, as HTTP allows."""
+    match = _RANGE.fullmatch(header)
+    if not match or not any(match.groups()):
+        return None
+    first, last = match.groups()
+    if first:
+        start, stop = int(first), min(int(last) + 1, size) if last else size
+    else:
+        start, stop = max(0, size - int(last)), size
+    if start >= stop:
+        raise HTTPException(
+            416, f"The range is outside the {size} bytes", {"content-range": f"bytes */{size}"}
+        )
+    return start, stop
+
+
+def _read(storage: Storage, pieces: Sequence[Piece], start: int, stop: int) -> Iterator[bytes]:
+    for piece in pieces:
+        first, last = max(start, 0), min(stop, len(piece))
+        if first < last:
+            yield from (
+                storage.read(piece.key, first, last) if isinstance(piece, Stored) else [piece[first:last]]
+            )
+        start, stop = start - len(piece), stop - len(piece)
+
+
+def _disposition(filename: str) -> str:
+    """A user chose the name: it must not end the header, or reach out of the folder that it is saved in."""
+    name = re.sub(r"[\\/\x00-\x1f]", "_", filename)
+    plain = re.sub(r"[^A-Za-z0-9._-]", "_", name)
+    return f"attachment; filename=\"{plain}\"; filename*=UTF-8''{quote(name, safe='')}"

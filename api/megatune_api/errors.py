@@ -1,0 +1,84 @@
+"""Every failure becomes OpenAI's error object here."""
+
+import errno
+import logging
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from megatune_core.children import ChildError
+from megatune_core.columns import storable
+from megatune_core.database import OUTAGES, describe_outage
+from megatune_core.errors import DiskFullError, InvalidRequestError, ServiceError, UnavailableError
+from megatune_core.redaction import redact
+from megatune_core.tables import Json
+from megatune_engine.errors import EngineError
+
+log = logging.getLogger(__name__)
+
+_WORTH_RETRYING = (500, 503)
+
+
+def install(app: FastAPI) -> None:
+    """FastAPI answers these two itself. Everything else rises to the `Observer`, which calls `reply_to`."""
+
+    async def handle(request: Request, error: Exception) -> JSONResponse:
+        return reply_to(error)
+
+    app.add_exception_handler(HTTPException, handle)
+    app.add_exception_handler(RequestValidationError, handle)
+
+
+def reply_to(error: Exception) -> JSONResponse:
+    refusal = as_refusal(error)
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    if refusal.status == 401:
+        headers["www-authenticate"] = "Bearer"
+    if refusal.status not in _WORTH_RETRYING:
+        headers["x-should-retry"] = "false"  # the SDK would repeat a 409, a 429 or a 507
+    return JSONResponse(body_of(refusal), refusal.status, headers)
+
+
+def body_of(refusal: ServiceError) -> Json:
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kind = kinds.get(refusal.status, "server_error" if refusal.status >= 500 else "invalid_request_error")
+    fields = {"message": redact(str(refusal)), "type": kind, "param": refusal.param, "code": refusal.code}
+    return {"error": storable(fields)}
+
+
+def as_refusal(error: BaseException) -> ServiceError:
+    match error:
+        case ServiceError():
+            return error
+        case EngineError() | ChildError(by_input=True):
+            return InvalidRequestError(str(error), param=error.param, code=error.code)
+        case ChildError():
+            return ServiceError(str(error), code=error.code)
+        case RequestValidationError():
+            return _first_problem(error)
+        case HTTPException(__cause__=ServiceError() | OSError() as cause):  # raised while the body was read
+            return as_refusal(cause)
+        case HTTPException():
+            code = "not_found" if error.status_code == 404 else "invalid_request"
+            return ServiceError(f"{error.detail.rstrip('.')}.", code=code, status=error.status_code)
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return DiskFullError("The server's disk is full. Delete old jobs or files, then try again.")
+    if isinstance(error, OUTAGES):
+        log.warning("The database is out of reach: %s", describe_outage(error))
+        return UnavailableError("The database is out of reach. Try again shortly.")
+    log.error("The request broke down.", exc_info=error)
+    return ServiceError(
+        f"The server hit {type(error).__name__}. Its log has the details, under this request's id."
+    )
+
+
+def _first_problem(error: RequestValidationError) -> ServiceError:
+    """The input is left out: it may be huge, secret, or a NaN that JSON cannot carry."""
+    problem = error.errors()[0]
+    param = ".".join(str(part) for part in problem["loc"][1:]) or None
+    subject = param or "The body"
+    wordings = {"missing": f"{subject} is required.", "extra_forbidden": f"{subject} is not a known field."}
+    cause = problem["msg"].removeprefix("Value error, ")
+    return InvalidRequestError(wordings.get(problem["type"], f"{subject}: {cause}."), param=param)

@@ -1,0 +1,103 @@
+"""Request ids, the access log and Prometheus metrics."""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+from sqlalchemy import func, select
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from megatune_api import errors
+from megatune_core import workers
+from megatune_core.database import Database
+from megatune_core.lifecycle import Status
+from megatune_core.logs import log_context
+from megatune_core.tables import Job
+
+log = logging.getLogger(__name__)
+
+_HEADERS = {"x-content-type-options": "nosniff", "x-frame-options": "DENY", "cache-control": "no-cache"}
+
+
+class Monitor(Collector):
+    """Jobs and workers are counted in the database, so every API process gives the same figures."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        self.request_seconds = Histogram(
+            "megatune_http_request_seconds", "Time to answer", ["route", "status"], registry=self.registry
+        )
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        with self._db.read() as session:
+            counts = dict(session.execute(select(Job.status, func.count()).group_by(Job.status)).all())
+            states = [state for _, state, _ in workers.register(session)]
+            oldest = session.scalar(select(func.min(Job.created_at)).filter_by(status=Status.QUEUED))
+            running = session.scalars(select(Job.latest_metrics).filter_by(status=Status.RUNNING)).all()
+        yield _by_status("megatune_jobs", "Jobs", {status: counts.get(status, 0) for status in Status})
+        yield _by_status(
+            "megatune_workers", "Workers", {state: states.count(state) for state in workers.STATES}
+        )
+        age = time.time() - oldest if oldest else 0
+        yield GaugeMetricFamily("megatune_oldest_queued_job_seconds", "Age of the oldest queued job", age)
+        speed = sum(metrics.get("tokens_per_second") or 0 for metrics in running)
+        yield GaugeMetricFamily("megatune_tokens_per_second", "Speed of all running jobs together", speed)
+
+
+class Observer:
+    """The outermost layer: it names each request, answers whatever it raises, and records how it went."""
+
+    def __init__(self, app: ASGIApp, monitor: Monitor) -> None:
+        self._app = app
+        self._monitor = monitor
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request_id, began, status = f"req_{secrets.token_hex(12)}", time.perf_counter(), 0
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                MutableHeaders(scope=message).update({**_HEADERS, "x-request-id": request_id})
+            await send(message)
+
+        with log_context(request_id=request_id):
+            try:
+                await self._app(scope, receive, send_and_note)
+            except ClientDisconnect:
+                pass
+            except Exception as error:
+                if status:
+                    raise  # too late for a status: a cut connection is the only honest signal left
+                await errors.reply_to(error)(scope, receive, send_and_note)
+            finally:
+                self._record(scope, status, time.perf_counter() - began)
+        return None
+
+    def _record(self, scope: Scope, status: int, seconds: float) -> None:
+        route = getattr(scope.get("route"), "name", None) or "none"
+        self._monitor.request_seconds.labels(route, status).observe(seconds)
+        is_routine = scope["method"] in ("GET", "HEAD") and status < 400
+        fields = {"status": status, "seconds": round(seconds, 4)}
+        if job_id := scope.get("path_params", {}).get("job_id"):
+            fields["job_id"] = job_id
+        level = logging.DEBUG if is_routine else logging.INFO
+        log.log(level, "%s %r", scope["method"], scope["path"], extra={"fields": fields})
+
+
+def _by_status(name: str, description: str, counts: dict[str, int]) -> GaugeMetricFamily:
+    gauge = GaugeMetricFamily(name, description, labels=["status"])
+    for status, count in counts.items():
+        gauge.add_metric([status], count)
+    return gauge

@@ -1,0 +1,51 @@
+"""Waits for a worker's reply to a short request."""
+
+import time
+from collections.abc import AsyncIterator
+
+import anyio
+from fastapi import Request
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+
+from megatune_core import inferences
+from megatune_core.errors import ServiceError
+from megatune_core.models import ModelRef
+from megatune_core.service import Service
+from megatune_core.tables import Inference, Json
+
+_POLL_SECONDS = 0.05
+
+
+async def follow(
+    request: Request, kind: str, models: dict[str, ModelRef], arguments: Json
+) -> AsyncIterator[Inference]:
+    """The reply each time that it grows; the last has a `result`."""
+    service: Service = request.app.state.service
+    project = request.state.caller.project
+    inference_id = await run_in_threadpool(inferences.ask, service, project, kind, models, arguments)
+    wanted_at, length = time.monotonic(), 0
+    try:
+        while not await request.is_disconnected():
+            reply = await run_in_threadpool(inferences.look, service.db, inference_id)
+            if reply.error:
+                raise ServiceError(**reply.error)
+            if reply.result or len(reply.text) > length:
+                yield reply
+                length = len(reply.text)
+            if reply.result:
+                return
+            if time.monotonic() - wanted_at > inferences.WANTED_SECONDS / 3:
+                await run_in_threadpool(inferences.keep_wanting, service.db, inference_id)
+                wanted_at = time.monotonic()
+            await anyio.sleep(_POLL_SECONDS)
+        raise ClientDisconnect
+    finally:
+        with anyio.CancelScope(shield=True):
+            await run_in_threadpool(inferences.forget, service.db, inference_id)
+
+
+async def whole(replies: AsyncIterator[Inference]) -> Inference:
+    async for reply in replies:
+        last = reply
+    return last

@@ -1,0 +1,94 @@
+"""`/v1/chat/completions`"""
+
+import json
+from collections.abc import AsyncIterator
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
+from fastapi.sse import format_sse_event
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+
+from megatune_api import errors, replies
+from megatune_api.dependencies import Project, ServiceDep
+from megatune_api.planning import find_model
+from megatune_api.schemas.chat import ChatCompletion, ChatMessage, ChatRequest, Choice, Usage
+from megatune_core.errors import InvalidRequestError
+from megatune_core.tables import Inference, Json
+from megatune_engine.generation.parsing import parse_tool_calls
+
+router = APIRouter(tags=["Models"])
+
+
+@router.post(
+    "/v1/chat/completions",
+    response_model=ChatCompletion,
+    responses={200: {"content": {"text/event-stream": {}}}},
+)
+async def create_chat_completion(
+    request: Request, service: ServiceDep, project: Project, body: ChatRequest
+) -> ChatCompletion | Response:
+    """Try a model on a worker that is not training."""
+    model = await run_in_threadpool(find_model, service, project, body.model)
+    if model.is_reward_model:
+        raise InvalidRequestError(f"{model.name} is a reward model: try it with graders/run.", param="model")
+    growing = replies.follow(request, "chat", {model.name: model}, body.engine_arguments())
+    if not body.stream:
+        return _completion(body, await replies.whole(growing))
+    # The first words come before the headers, so that an early failure has its status. Only a whole reply
+    # shows whether it is a tool call.
+    first = await (replies.whole(growing) if body.offered_tools else anext(growing))
+    return StreamingResponse(_chunks(body, first, growing), media_type="text/event-stream")
+
+
+def _completion(body: ChatRequest, reply: Inference) -> ChatCompletion:
+    assert reply.result is not None
+    choice = Choice(message=ChatMessage(content=reply.text), finish_reason=reply.result["finish_reason"])
+    if body.offered_tools and (calls := parse_tool_calls(reply.text)):
+        choice = Choice(message=ChatMessage(content=None, tool_calls=calls), finish_reason="tool_calls")
+    prompt, completion = reply.result["prompt_tokens"], reply.result["completion_tokens"]
+    usage = Usage(prompt_tokens=prompt, completion_tokens=completion, total_tokens=prompt + completion)
+    return ChatCompletion(
+        id=reply.id, created=int(reply.created_at), model=body.model, choices=[choice], usage=usage
+    )
+
+
+async def _chunks(
+    body: ChatRequest, reply: Inference, growing: AsyncIterator[Inference]
+) -> AsyncIterator[bytes]:
+    head = {
+        "id": reply.id,
+        "object": "chat.completion.chunk",
+        "created": int(reply.created_at),
+        "model": body.model,
+    }
+
+    def chunk(delta: Json, finish_reason: str | None = None) -> bytes:
+        return _event({**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]})
+
+    yield chunk({"role": "assistant", "content": ""})
+    sent = 0
+    try:
+        while reply.result is None:
+            yield chunk({"content": reply.text[sent:]})
+            sent, reply = len(reply.text), await anext(growing)
+        await anext(growing, None)  # lets it tidy up
+    except ClientDisconnect:
+        return
+    except Exception as error:
+        yield _event(errors.body_of(errors.as_refusal(error)))
+        return
+    completion = _completion(body, reply)
+    (choice,) = completion.choices
+    if calls := choice.message.tool_calls:
+        yield chunk({"tool_calls": [{"index": index, **call} for index, call in enumerate(calls)]})
+    elif reply.text[sent:]:
+        yield chunk({"content": reply.text[sent:]})
+    yield chunk({}, choice.finish_reason)
+    if body.stream_options and body.stream_options.include_usage:
+        yield _event({**head, "choices": [], "usage": completion.usage.model_dump()})
+    yield format_sse_event(data_str="[DONE]")
+
+
+def _event(data: Json) -> bytes:
+    return format_sse_event(data_str=json.dumps(data))

@@ -1,0 +1,81 @@
+"""Checkpoints and their downloads."""
+
+from fastapi import APIRouter, Request, Response
+
+from megatune_api.dependencies import PagingDep, Project, ServiceDep
+from megatune_api.downloads import BINARY, Stored, download, tar_of
+from megatune_api.schemas.common import Deleted, Page, page_of
+from megatune_api.schemas.progress import CheckpointFile, CheckpointObject
+from megatune_core import checkpoints
+from megatune_core.database import find
+from megatune_core.errors import NotFoundError
+from megatune_core.service import Service
+from megatune_core.tables import Checkpoint, Job
+
+router = APIRouter(prefix="/v1/fine_tuning", tags=["Checkpoints"])
+
+
+@router.get("/jobs/{job_id}/checkpoints")
+def list_checkpoints(
+    service: ServiceDep, project: Project, job_id: str, paging: PagingDep
+) -> Page[CheckpointObject]:
+    """Newest first. A finished job's newest is its final model."""
+    with service.db.read() as session:
+        find(session, Job, project, job_id)
+        rows = [
+            row for row in checkpoints.of_job(session, job_id) if not paging.after or row.id < paging.after
+        ]
+    return page_of(rows, paging.limit, CheckpointObject.of)
+
+
+@router.get("/checkpoints/{checkpoint_id}")
+def get_checkpoint(service: ServiceDep, project: Project, checkpoint_id: str) -> CheckpointObject:
+    return CheckpointObject.of(_find(service, project, checkpoint_id))
+
+
+@router.delete("/checkpoints/{checkpoint_id}")
+def delete_checkpoint(service: ServiceDep, project: Project, checkpoint_id: str) -> Deleted:
+    checkpoints.delete(service, project, checkpoint_id)
+    return Deleted(id=checkpoint_id, object="fine_tuning.job.checkpoint")
+
+
+@router.get("/checkpoints/{checkpoint_id}/files")
+def list_checkpoint_files(service: ServiceDep, project: Project, checkpoint_id: str) -> Page[CheckpointFile]:
+    return Page(data=[CheckpointFile(**file) for file in _find(service, project, checkpoint_id).files])
+
+
+@router.head("/checkpoints/{checkpoint_id}/files/{name:path}", include_in_schema=False)
+@router.get("/checkpoints/{checkpoint_id}/files/{name:path}", response_class=Response, responses=BINARY)
+def download_checkpoint_file(
+    request: Request, service: ServiceDep, project: Project, checkpoint_id: str, name: str
+) -> Response:
+    checkpoint = _find(service, project, checkpoint_id)
+    for file in checkpoint.files:  # the name picks from this list; it never reaches the storage
+        if file["name"] == name:
+            return download(request, service.storage, [_stored(checkpoint)[name]], name, file["sha256"])
+    raise NotFoundError(f"Checkpoint {checkpoint.id} has no file {name!r}.")
+
+
+@router.head("/checkpoints/{checkpoint_id}/archive", include_in_schema=False)
+@router.get("/checkpoints/{checkpoint_id}/archive", response_class=Response, responses=BINARY)
+def download_checkpoint(
+    request: Request, service: ServiceDep, project: Project, checkpoint_id: str
+) -> Response:
+    """One tar, with the model's files at its root."""
+    checkpoint = _find(service, project, checkpoint_id)
+    pieces = tar_of(_stored(checkpoint), checkpoint.created_at)
+    return download(
+        request, service.storage, pieces, f"{checkpoint.name.replace(':', '_')}.tar", checkpoint.id
+    )
+
+
+def _find(service: Service, project: str, checkpoint_id: str) -> Checkpoint:
+    with service.db.read() as session:
+        return find(session, Checkpoint, project, checkpoint_id)
+
+
+def _stored(checkpoint: Checkpoint) -> dict[str, Stored]:
+    return {
+        file["name"]: Stored(f"{checkpoint.key}/model/{file['name']}", file["bytes"])
+        for file in checkpoint.files
+    }

@@ -1,0 +1,91 @@
+"""`/v1/files`"""
+
+import shutil
+from pathlib import Path
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Form, Query, Request, Response, UploadFile
+from sqlalchemy import select
+
+from megatune_api.dependencies import Project, ServiceDep
+from megatune_api.downloads import BINARY, Stored, download
+from megatune_api.schemas.common import Deleted, Page, page_of
+from megatune_api.schemas.files import LIFETIMES, LONGEST_FILENAME, FileObject
+from megatune_core import files
+from megatune_core.database import find
+from megatune_core.errors import InvalidRequestError, TooLargeError
+from megatune_core.tables import File
+
+router = APIRouter(prefix="/v1/files", tags=["Files"])
+
+_Lifetime = Annotated[
+    int | None, Form(alias="expires_after[seconds]", ge=LIFETIMES["ge"], le=LIFETIMES["le"])
+]
+
+
+def copy_to(folder: Path, upload: UploadFile) -> Path:
+    path = folder / "upload"
+    with path.open("wb") as copy:
+        shutil.copyfileobj(upload.file, copy, 2**20)
+    return path
+
+
+@router.post("")
+def create_file(
+    service: ServiceDep,
+    project: Project,
+    file: UploadFile,
+    purpose: Annotated[Literal["fine-tune"], Form()],
+    lifetime: _Lifetime = None,
+) -> FileObject:
+    """Upload training data. Its syntax is checked; its layout is checked when a job names it."""
+    filename = file.filename or "upload"
+    if len(filename) > LONGEST_FILENAME:
+        raise InvalidRequestError(
+            f"A file's name may have at most {LONGEST_FILENAME} characters.", param="file"
+        )
+    if (file.size or 0) > service.settings.max_upload_bytes:
+        raise TooLargeError(f"A file may have at most {service.settings.max_upload_bytes} bytes.")
+    with service.scratch() as folder:
+        row = files.store(service, project, copy_to(folder, file), filename, lifetime)
+    with service.db.write() as session:
+        session.add(row)
+    return FileObject.model_validate(row)
+
+
+@router.get("")
+def list_files(
+    service: ServiceDep,
+    project: Project,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    order: Literal["asc", "desc"] = "desc",
+    purpose: str | None = None,
+) -> Page[FileObject]:
+    query = select(File).filter_by(project=project).order_by(File.id if order == "asc" else File.id.desc())
+    if after:
+        query = query.where(File.id > after if order == "asc" else File.id < after)
+    if purpose:
+        query = query.filter_by(purpose=purpose)
+    with service.db.read() as session:
+        return page_of(session.scalars(query.limit(limit + 1)).all(), limit, FileObject.model_validate)
+
+
+@router.get("/{file_id}")
+def get_file(service: ServiceDep, project: Project, file_id: str) -> FileObject:
+    with service.db.read() as session:
+        return FileObject.model_validate(find(session, File, project, file_id))
+
+
+@router.head("/{file_id}/content", include_in_schema=False)
+@router.get("/{file_id}/content", response_class=Response, responses=BINARY)
+def download_file(request: Request, service: ServiceDep, project: Project, file_id: str) -> Response:
+    with service.db.read() as session:
+        file = find(session, File, project, file_id)
+    return download(request, service.storage, [Stored(file.key, file.bytes)], file.filename, file.id)
+
+
+@router.delete("/{file_id}")
+def delete_file(service: ServiceDep, project: Project, file_id: str) -> Deleted:
+    files.delete(service, project, file_id)
+    return Deleted(id=file_id, object="file")

@@ -1,0 +1,106 @@
+"""`/v1/fine_tuning/alpha/graders`"""
+
+import time
+from functools import partial
+from typing import Any
+
+import anyio
+from fastapi import APIRouter, Request
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
+
+from megatune_api import replies
+from megatune_api.dependencies import Project, ServiceDep
+from megatune_api.planning import checked_grader
+from megatune_api.schemas.common import Body, Reply
+from megatune_core.columns import storable
+from megatune_engine.graders import Grade, run_grader
+
+router = APIRouter(prefix="/v1/fine_tuning/alpha/graders", tags=["Graders"])
+
+_EXAMPLE = {
+    "type": "string_check",
+    "input": "{{sample.output_text}}",
+    "reference": "{{item.answer}}",
+    "operation": "eq",
+}
+
+# OpenAI's flags, each with the kind of failure that sets it here.
+_FLAGS = {
+    "formula_parse_error": "formula",
+    "invalid_variable_error": "invalid_variable",
+    "other_error": "other",
+    "python_grader_runtime_error": "python_runtime",
+    "sample_parse_error": "sample_parse",
+}
+_NEVER_SET = (
+    "model_grader_parse_error",
+    "model_grader_refusal_error",
+    "model_grader_server_error",
+    "python_grader_server_error",
+    "truncated_observation_error",
+    "unresponsive_reward_error",
+)
+
+
+class GraderRequest(Body):
+    grader: dict[str, Any] = Field(examples=[_EXAMPLE])
+
+
+class ValidGrader(Reply):
+    grader: dict[str, Any]
+
+
+class TrialRequest(GraderRequest):
+    model_sample: str = Field(examples=["42"])
+    item: dict[str, Any] | None = Field(None, examples=[{"answer": "42"}])
+
+
+class TrialMetadata(Reply):
+    name: str
+    type: str
+    errors: dict[str, bool | str | None]
+    error: str | None = Field(description="Why the reply could not be graded, in words.")
+    execution_time: float
+    scores: dict[str, float] = Field(default_factory=dict)
+
+
+class Trial(Reply):
+    reward: float
+    sub_rewards: dict[str, float]
+    metadata: TrialMetadata
+    model_grader_token_usage_per_model: dict[str, Any] = Field(default_factory=dict)
+
+
+@router.post("/validate")
+def validate_grader(service: ServiceDep, project: Project, body: GraderRequest) -> ValidGrader:
+    grader, _ = checked_grader(service, project, body.grader)
+    return ValidGrader(grader={"name": grader.name, **body.grader})
+
+
+@router.post("/run")
+async def try_grader(request: Request, service: ServiceDep, project: Project, body: TrialRequest) -> Trial:
+    """Grade one reply. A grader with a reward model needs a free worker."""
+    grader, models = await run_in_threadpool(checked_grader, service, project, body.grader)
+    item, began = body.item or {}, time.perf_counter()
+    if models:
+        arguments = {"grader": body.grader, "item": item, "output_text": body.model_sample}
+        grade = Grade(
+            **(await replies.whole(replies.follow(request, "grade", models, arguments))).result or {}
+        )
+    else:
+        run = partial(run_grader, grader, item, body.model_sample, models={})
+        grade = await anyio.to_thread.run_sync(run, limiter=request.app.state.grader_slots)
+    error = storable(grade.error)
+    flags = {flag: grade.failure == failure for flag, failure in _FLAGS.items()} | dict.fromkeys(
+        _NEVER_SET, False
+    )
+    details = {"python_grader_runtime_error_details": error if grade.failure == "python_runtime" else None}
+    metadata = TrialMetadata(
+        name=grader.name,
+        type=body.grader["type"],
+        errors={**flags, **details},
+        error=error,
+        execution_time=time.perf_counter() - began,
+    )
+    return Trial(reward=grade.reward, sub_rewards=grade.sub_rewards, metadata=metadata)

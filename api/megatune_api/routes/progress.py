@@ -1,0 +1,99 @@
+"""A job's events, curves and samples, on request or as a stream."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Header, Query, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from sqlalchemy import select
+
+from megatune_api.dependencies import Project, ServiceDep, Step
+from megatune_api.event_stream import JobStream
+from megatune_api.schemas.common import Page, page_of
+from megatune_api.schemas.progress import EVENT_PREFIX, EventObject, MetricRow, SamplesOfStep
+from megatune_core import curves
+from megatune_core.database import find
+from megatune_core.tables import Event, Job, SampleSet
+
+router = APIRouter(prefix="/v1/fine_tuning/jobs/{job_id}", tags=["Jobs"])
+
+
+@router.get("/events")
+def list_events(
+    service: ServiceDep,
+    project: Project,
+    job_id: str,
+    after: Annotated[str | None, Query(pattern=rf"^{EVENT_PREFIX}[0-9]{{1,18}}$")] = None,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 20,
+    type: Literal["message", "metrics"] | None = None,
+) -> Page[EventObject]:
+    """Newest first."""
+    query = select(Event).filter_by(job_id=job_id).order_by(Event.id.desc()).limit(limit + 1)
+    if after:
+        query = query.where(Event.id < int(after.removeprefix(EVENT_PREFIX)))
+    if type:
+        query = query.where(Event.step.is_(None) if type == "message" else Event.step.is_not(None))
+    with service.db.read() as session:
+        find(session, Job, project, job_id)
+        return page_of(session.scalars(query).all(), limit, EventObject.of)
+
+
+@router.get("/metrics", response_model=Page[MetricRow])
+def list_metrics(
+    service: ServiceDep,
+    project: Project,
+    job_id: str,
+    after_step: Step = None,
+    before_step: Step = None,
+    max_points: Annotated[int | None, Query(ge=1, le=1_000_000)] = None,
+) -> Response:
+    """One row a step, ascending. `max_points` thins them, and keeps spikes and validation steps."""
+    after = -1 if after_step is None else after_step
+    with service.db.read() as session:
+        find(session, Job, project, job_id)
+        if max_points:
+            rows = curves.read_thinned(
+                session, job_id, after=after, before=before_step, max_points=max_points
+            )
+        else:
+            rows = curves.read(session, job_id, after=after, before=before_step)
+    return JSONResponse({"object": "list", "data": rows, "has_more": False})  # too many rows to validate each
+
+
+@router.get("/samples")
+def list_samples(
+    service: ServiceDep,
+    project: Project,
+    job_id: str,
+    step: Step = None,
+    after_step: Step = None,
+    before_step: Step = None,
+    order: Literal["asc", "desc"] = "asc",
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+) -> Page[SamplesOfStep]:
+    """Replies that the model generated, by step."""
+    query = select(SampleSet).filter_by(job_id=job_id).limit(limit + 1)
+    query = query.order_by(SampleSet.step if order == "asc" else SampleSet.step.desc())
+    if step is not None:
+        query = query.filter_by(step=step)
+    if after_step is not None:
+        query = query.where(SampleSet.step > after_step)
+    if before_step is not None:
+        query = query.where(SampleSet.step < before_step)
+    with service.db.read() as session:
+        find(session, Job, project, job_id)
+        return page_of(session.scalars(query).all(), limit, SamplesOfStep.model_validate)
+
+
+@router.get("/stream", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}})
+def stream_job(
+    service: ServiceDep,
+    project: Project,
+    job_id: str,
+    after_step: Step = None,
+    last_event_id: Annotated[str | None, Header()] = None,
+) -> Response:
+    """Server-sent events named `job`, `metrics`, `event` and, at the end, `done`."""
+    with service.db.read() as session:
+        find(session, Job, project, job_id)
+    stream = JobStream(service.db, job_id, last_event_id, -1 if after_step is None else after_step)
+    return StreamingResponse(stream, media_type="text/event-stream", headers={"x-accel-buffering": "no"})

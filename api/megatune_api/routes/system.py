@@ -1,0 +1,72 @@
+"""Workers, readiness and Prometheus metrics."""
+
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from sqlalchemy import select
+
+from megatune_api.dependencies import Project, ServiceDep
+from megatune_api.schemas.common import Page, Reply, Seconds
+from megatune_core import workers
+from megatune_core.tables import Worker
+
+router = APIRouter(tags=["System"])
+open_router = APIRouter(tags=["System"])
+
+
+class WorkerObject(Reply):
+    id: str
+    object: Literal["worker"] = "worker"
+    hostname: str
+    device: str
+    status: workers.State
+    job_id: str | None
+    warm_model: str | None
+    gpu_name: str | None
+    gpu_bytes: int
+    host_bytes: int
+    disk_bytes: int
+    cores: int
+    started_at: Seconds
+    last_seen_at: Seconds
+
+
+class Health(Reply):
+    status: Literal["ok"] = "ok"
+
+
+@router.get("/v1/workers")
+def list_workers(service: ServiceDep, project: Project) -> Page[WorkerObject]:
+    """Every worker and its hardware. What one is doing for another project is not shown."""
+    with service.db.read() as session:
+        register = workers.register(session)
+    shown = [
+        WorkerObject(
+            id=worker.id,
+            hostname=worker.hostname,
+            device=worker.device,
+            status=state,
+            job_id=job.id if job and job.project == project else None,
+            warm_model=worker.warm_model if worker.warm_project == project else None,
+            started_at=int(worker.started_at),
+            last_seen_at=int(worker.last_seen_at),
+            **worker.machine,
+        )
+        for worker, state, job in register
+    ]
+    return Page(data=shown)
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def prometheus_metrics(request: Request) -> Response:
+    return Response(generate_latest(request.app.state.monitor.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@open_router.get("/healthz")
+def health(service: ServiceDep) -> Health:
+    """Ready means that the database answers. Jobs are accepted and run without the broker."""
+    with service.db.read() as session:
+        session.execute(select(Worker.id).limit(1))
+    return Health()

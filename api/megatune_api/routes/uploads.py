@@ -1,0 +1,46 @@
+"""`/v1/uploads`"""
+
+import time
+
+from fastapi import APIRouter, UploadFile
+
+from megatune_api.dependencies import Project, ServiceDep
+from megatune_api.routes.files import copy_to
+from megatune_api.schemas.files import CompletionOfUpload, FileObject, PartObject, UploadObject, UploadRequest
+from megatune_core import uploads
+from megatune_core.database import find
+from megatune_core.tables import File
+
+router = APIRouter(prefix="/v1/uploads", tags=["Files"])
+
+
+@router.post("")
+def create_upload(service: ServiceDep, project: Project, body: UploadRequest) -> UploadObject:
+    """Begin a file that will come in parts. It expires an hour after its last part."""
+    lifetime = body.expires_after.seconds if body.expires_after else None
+    return UploadObject.model_validate(uploads.begin(service, project, body.filename, body.bytes, lifetime))
+
+
+@router.post("/{upload_id}/parts")
+def add_upload_part(service: ServiceDep, project: Project, upload_id: str, data: UploadFile) -> PartObject:
+    with service.scratch() as folder:
+        part_id = uploads.add_part(service, project, upload_id, copy_to(folder, data))
+    return PartObject(id=part_id, created_at=int(time.time()), upload_id=upload_id)
+
+
+@router.post("/{upload_id}/complete")
+def complete_upload(
+    service: ServiceDep, project: Project, upload_id: str, body: CompletionOfUpload
+) -> UploadObject:
+    """Join the parts, in the order given, into a file."""
+    upload = uploads.complete(service, project, upload_id, body.part_ids, body.md5)
+    shown = UploadObject.model_validate(upload)
+    if upload.file_id:
+        with service.db.read() as session:
+            shown.file = FileObject.model_validate(find(session, File, project, upload.file_id))
+    return shown
+
+
+@router.post("/{upload_id}/cancel")
+def cancel_upload(service: ServiceDep, project: Project, upload_id: str) -> UploadObject:
+    return UploadObject.model_validate(uploads.cancel(service, project, upload_id))

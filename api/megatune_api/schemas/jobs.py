@@ -1,0 +1,145 @@
+"""A job and its preview, as replies show them."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
+from sqlalchemy.orm import Session
+
+from megatune_api.schemas.common import Reply, Seconds
+from megatune_api.schemas.job_requests import wire_param
+from megatune_core import jobs
+from megatune_core.lifecycle import Status
+from megatune_core.tables import Job
+from megatune_engine.spec import Method
+
+
+class JobError(Reply):
+    code: str
+    message: str
+    param: str | None
+
+
+class JobProgress(Reply):
+    phase: str
+    done: int
+    total: int | None
+    unit: str
+
+
+class ShownHyperparameters(Reply):
+    model_config = ConfigDict(extra="allow")
+
+    batch_size: int | Literal["auto"] = "auto"
+    learning_rate_multiplier: float | Literal["auto"] = "auto"
+    n_epochs: int | Literal["auto"] = "auto"
+
+
+class ShownSettings(Reply):
+    hyperparameters: ShownHyperparameters
+
+
+class ShownReinforcement(ShownSettings):
+    grader: dict[str, Any]
+
+
+class ShownMethod(Reply):
+    type: Method
+    supervised: ShownSettings | None = None
+    dpo: ShownSettings | None = None
+    reward_model: ShownSettings | None = None
+    reinforcement: ShownReinforcement | None = None
+
+
+class JobObject(Reply):
+    id: str
+    object: Literal["fine_tuning.job"] = "fine_tuning.job"
+    organization_id: str = Field(description="The project.")
+    status: Status
+    error: JobError | None
+    model: str
+    model_revision: str | None
+    fine_tuned_model: str | None
+    training_file: str
+    validation_file: str | None
+    result_files: list[str]
+    method: ShownMethod
+    hyperparameters: ShownHyperparameters
+    columns: dict[str, str]
+    seed: int
+    suffix: str | None
+    metadata: dict[str, str] | None
+    integrations: list[Any] = Field(default_factory=list)
+    created_at: Seconds
+    started_at: Seconds | None
+    estimated_finish: Seconds | None
+    finished_at: Seconds | None
+    queue_position: int | None
+    worker_id: str | None
+    pause_requested: bool
+    progress: JobProgress | None
+    step: int
+    total_steps: int | None
+    trained_tokens: int | None
+    latest_metrics: dict[str, float | None]
+    memory: dict[str, Any] | None
+
+
+def job_objects(session: Session, rows: Sequence[Job]) -> list[JobObject]:
+    positions = jobs.queue_positions(session, rows)
+    return [_job_object(job, positions.get(job.id)) for job in rows]
+
+
+def _job_object(job: Job, queue_position: int | None) -> JobObject:
+    recipe, method = job.recipe, job.recipe["method"]
+    values = job.resolved_hyperparameters or recipe["hyperparameters"]
+    hyperparameters = {name: value for name, value in values.items() if value is not None}
+    return JobObject.model_validate(
+        {
+            **{name: getattr(job, name) for name in _AS_STORED},
+            **{name: recipe[name] for name in ("training_file", "validation_file", "columns", "seed")},
+            "organization_id": job.project,
+            "error": job.error and job.error | {"param": wire_param(job.error["param"], method)},
+            "model": recipe["model"]["name"],
+            "model_revision": job.revision,
+            "fine_tuned_model": job.name if job.status == Status.SUCCEEDED else None,
+            "result_files": [job.result_file_id] if job.result_file_id else [],
+            "method": {
+                "type": method,
+                method: {"hyperparameters": hyperparameters, "grader": recipe["grader"]},
+            },
+            "hyperparameters": {
+                name: hyperparameters.get(name, "auto") for name in ShownHyperparameters.model_fields
+            },
+            "metadata": job.labels,
+            "queue_position": queue_position,
+        }
+    )
+
+
+_AS_STORED = [name for name in JobObject.model_fields if name in Job.__table__.columns]
+
+
+class Segment(Reply):
+    text: str
+    trained: bool
+
+
+class PreviewSample(Reply):
+    model_config = ConfigDict(extra="allow")
+
+    segments: list[Segment]
+
+
+class Preview(Reply):
+    model_config = ConfigDict(extra="allow")
+
+    examples: int = Field(description="Source rows kept.")
+    tokens: int
+    trained_tokens: int = Field(description="Those that carry loss, in one epoch.")
+    truncated: int
+    dropped: int
+    steps: int
+    memory: dict[str, Any] | None
+    warnings: list[str]
+    samples: list[PreviewSample]

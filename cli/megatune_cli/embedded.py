@@ -1,0 +1,182 @@
+"""The whole service on one machine: the API in this process, with a broker and a worker as its children."""
+
+import ctypes
+import fcntl
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+
+from megatune_core import keys, schema
+from megatune_core.database import Database
+from megatune_core.errors import ServiceError
+from megatune_core.logs import configure_logging
+from megatune_core.settings import Settings, load_settings
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 300
+_PR_SET_PDEATHSIG = 1
+
+
+def migrate(data_dir: Path | None = None) -> Database:
+    db = Database(load_settings(data_dir))
+    schema.migrate(db)
+    return db
+
+
+def run_worker(device: str = "auto") -> None:
+    from megatune_worker.app import run
+
+    run(device)
+
+
+def serve(
+    host: str = "127.0.0.1", port: int = 8000, data_dir: Path | None = None, worker: bool = True
+) -> None:
+    """Block until SIGTERM or SIGINT, and then until a running job has saved its checkpoint."""
+    from megatune_api.server import run_api
+
+    configure_logging()
+    settings = load_settings(data_dir)
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    with ExitStack() as stack:
+        listener = stack.enter_context(_listen(host, port))
+        url = _url_of(listener)
+        stack.enter_context(_advertising(settings, url))
+        if new_key := keys.ensure_local_key(migrate(settings.data_dir), settings):
+            print(f"Your API key, also kept in {settings.key_file}:\n\n    {new_key}\n", flush=True)
+        if redis := settings.private_redis:
+            options = ["--port", "0", "--save", "", "--unixsocketperm", "700", "--logfile", os.devnull]
+            stack.enter_context(
+                _kept_running([redis, "--unixsocket", str(settings.redis_socket), *options], settings)
+            )
+        if worker:
+            stack.enter_context(_kept_running([sys.executable, "-P", "-m", "megatune_worker"], settings))
+        print(f"MegaTune's dashboard is at {url}, and its API at {url}/v1", flush=True)
+        run_api(settings, listener)
+
+
+@contextmanager
+def running_service(data_dir: Path | None = None, worker: bool = True) -> Iterator[tuple[str, str]]:
+    """The URL and key of the data folder's service: the one that is up, or one that lasts for this block."""
+    settings = load_settings(data_dir)
+    with ExitStack() as stack:
+        process = None
+        if settings.local_url() is None:
+            keys.ensure_local_key(
+                migrate(settings.data_dir), settings
+            )  # here, so that no log holds a new key
+            output = stack.enter_context((settings.data_dir / "service.log").open("w"))
+            command = [sys.executable, "-P", "-m", __name__, *(["--worker"] if worker else [])]
+            process = _start(command, settings, output.fileno())
+            stack.callback(_stop, process)
+        url = _wait_until_ready(settings, process)
+        if (key := settings.client_key()) is None:
+            raise ServiceError(f"The service at {url} has its own MEGATUNE_API_KEY. Set the same one here.")
+        yield url, key
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise ServiceError(f"Cannot listen on {host}, port {port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def _url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@contextmanager
+def _advertising(settings: Settings, url: str) -> Iterator[None]:
+    """Leave the address where the CLI finds it. Services can share a data folder only with a broker URL."""
+    with settings.address_file.open("a") as file:
+        for _ in range(10):  # a reader holds the lock for an instant
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.02)
+            else:
+                file.truncate(0)
+                print(url, end="", file=file, flush=True)
+                break
+        else:
+            if settings.broker_url is None:
+                raise ServiceError(
+                    f"MegaTune is already running on {settings.data_dir}, at {settings.local_url()}."
+                )
+        yield
+
+
+@contextmanager
+def _kept_running(command: list[str], settings: Settings) -> Iterator[None]:
+    """The keeper's thread outlives its children, since the kernel ties a child to the starting thread."""
+    stop = threading.Event()
+
+    def keep() -> None:
+        while not stop.is_set():
+            process = _start(command, settings)
+            while process.poll() is None and not stop.wait(0.2):
+                pass
+            if not stop.is_set():
+                log.warning("%s ended with status %s. Restarting it.", " ".join(command), process.returncode)
+                stop.wait(2)
+            _stop(process)
+
+    keeper = threading.Thread(target=keep, daemon=True)
+    keeper.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        keeper.join()
+
+
+def _start(command: list[str], settings: Settings, output: int | None = None) -> subprocess.Popen[bytes]:
+    """A child that the terminal's Ctrl-C does not reach, and that gets SIGTERM if this process is killed."""
+    prctl = getattr(ctypes.CDLL(None), "prctl", None)
+    return subprocess.Popen(
+        command,
+        env=os.environ | {"MEGATUNE_DATA_DIR": str(settings.data_dir)},
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+        preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)),
+    )
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    process.wait()
+
+
+def _wait_until_ready(settings: Settings, process: subprocess.Popen[bytes] | None) -> str:
+    deadline = time.monotonic() + _START_SECONDS
+    while time.monotonic() < deadline and (process is None or process.poll() is None):
+        try:
+            if (url := settings.local_url()) and httpx.get(f"{url}/healthz", trust_env=False).is_success:
+                return url
+        except httpx.TransportError:
+            pass
+        time.sleep(0.1)
+    raise ServiceError(f"The service did not start. Its log is {settings.data_dir / 'service.log'}.")
+
+
+if __name__ == "__main__":
+    serve(port=0, worker="--worker" in sys.argv)
