@@ -9,7 +9,7 @@ from megatune_engine.data.dataset import segments
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.errors import DataError
 from tests.engine.data.files import assistant, jsonl, prepared, trained_texts, user, write
-from tests.engine.data.tokenizers import byte_tokenizer
+from tests.engine.data.toy_tokenizers import byte_tokenizer
 
 # A prompt of n characters takes n + 2 tokens, and a reply of n takes n + 1, before an untrained newline.
 TEMPLATE = (

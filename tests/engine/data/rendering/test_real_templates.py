@@ -9,7 +9,7 @@ from megatune_engine.data.entries import Conversation
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.errors import DataError
 from tests.engine.data.files import TOOLS, assistant, call, result, system, user
-from tests.engine.data.tokenizers import TRL_TEMPLATES, byte_tokenizer, trl_template
+from tests.engine.data.toy_tokenizers import TRL_TEMPLATES, byte_tokenizer, trl_template
 
 NAMES = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
 CHATS = {

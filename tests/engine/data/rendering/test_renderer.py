@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 from megatune_engine.data.rendering import Renderer, encoder, renderer
 from megatune_engine.errors import DataError, ModelError
 from tests.engine.data.files import TOOLS, assistant, call, prepared, result, system, trained_texts, user
-from tests.engine.data.tokenizers import byte_tokenizer, sentencepiece_tokenizer, trl_template
+from tests.engine.data.toy_tokenizers import byte_tokenizer, sentencepiece_tokenizer, trl_template
 
 HI = user("Hi")
 TOOL_CHAT = [
