@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from transformers import PreTrainedConfig
 
 _SAMPLING_BYTES = 48  # for each word of the vocabulary: logits, probabilities, their order and their totals
+_UNKNOWN_CONTEXT = 1 << 20
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNKNOWN_CONTEXT
 
 
 @dataclass(frozen=True)

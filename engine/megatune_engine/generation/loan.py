@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatune_engine.errors import CapacityError
+from megatune_engine.planning.machine import resolve_device
+from megatune_engine.streaming.streams import Event, open_streams
 
 _ALIGNMENT = 256
 _BUFFERS = 2
@@ -28,10 +30,16 @@ class Terms:
     working_bytes: int  # what the weights leave for caches and activations
 
 
+def device_and_dtype(name: str) -> tuple[torch.device, torch.dtype]:
+    """For a model that is only run. It computes in the precision that training would."""
+    device = torch.device(resolve_device(name))
+    return device, torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
 def choose_terms(
     model: nn.Module, device: torch.device, *, least: int, wanted: int, budget: int | None
 ) -> Terms:
-    """Split memory between weights and work that needs `wanted` bytes at once, or `least` a piece at a time.
+    """Split memory between weights and work that needs `wanted` bytes at once, or `least` a piece.
 
     Streaming one more layer slows every pass, but the room that it frees may save whole batches.
     """
@@ -104,32 +112,29 @@ def _copy_unbound(slots: list[_Slot], device: torch.device) -> None:
 @contextmanager
 def _streaming(layers: list[nn.Module], device: torch.device) -> Iterator[None]:
     """Layer i lives in buffer i % 2. When it has run, the buffer's next tenant starts to arrive."""
-    backend = torch.get_device_module(device)
-    uploads = backend.Stream()
+    streams = open_streams(device)
     size = max(sum(_aligned(slot.host) for slot in _slots(layer)) for layer in layers)
     buffers = torch.empty((_BUFFERS, size), dtype=torch.uint8, device=device)
     copies = [_bind_to_buffer(layer, buffers[index % _BUFFERS]) for index, layer in enumerate(layers)]
-    arrivals = [backend.Event() for _ in range(_BUFFERS)]
     tenants: list[int | None] = [None] * _BUFFERS
+    arrivals: list[Event] = [None] * _BUFFERS
 
     def fetch(index: int) -> None:
-        uploads.wait_stream(backend.current_stream())  # the last tenant may still be computing
-        with backend.stream(uploads):
-            for view, host in copies[index]:
-                view.copy_(host, non_blocking=True)
-            arrivals[index % _BUFFERS].record()
         tenants[index % _BUFFERS] = index
+        arrivals[index % _BUFFERS] = streams.upload(
+            copies[index], streams.mark()
+        )  # once the last tenant has run
 
     def before(index: int) -> None:
         if tenants[index % _BUFFERS] != index:  # the first pass, or one after a pass that failed midway
             fetch(index)
-        arrivals[index % _BUFFERS].wait()
+        streams.wait(arrivals[index % _BUFFERS])
 
     def after(index: int) -> None:
         fetch(index + _BUFFERS if index + _BUFFERS < len(layers) else index % _BUFFERS)
 
     with ExitStack() as hooks:
-        hooks.callback(backend.synchronize)  # an upload must not outlive its buffer
+        hooks.callback(streams.close)  # an upload must not outlive its buffer
         for index, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_pre_hook(lambda *_, index=index: before(index)))
             hooks.enter_context(layer.register_forward_hook(lambda *_, index=index: after(index)))

@@ -19,7 +19,7 @@ from megatune_engine.reports import Message, Progress, Reporter
 class Request:
     prompt: tuple[int, ...]
     max_new_tokens: int
-    seed: tuple[int, ...] = (0,)  # equal requests get equal replies, whatever is batched with them
+    seed: int = 0  # equal requests get equal replies, whatever is batched with them
 
 
 @dataclass
@@ -115,8 +115,7 @@ def decode(
     """Fill `replies` a token at a time. After each token, yields how many are still running."""
     logits = decoder.start([request.prompt for request in requests])
     _, steps = _longest(requests)
-    # numpy takes no negative seed.
-    streams = (np.random.default_rng([part % 2**64 for part in request.seed]) for request in requests)
+    streams = (np.random.default_rng(request.seed) for request in requests)
     draws = torch.from_numpy(np.stack([stream.random(steps) for stream in streams])).to(logits.device)
     rows = list(zip(requests, replies, strict=True))
     for step in range(steps):

@@ -64,6 +64,9 @@ class Grader(ABC):
     def variables(self) -> list["Variable"]:
         """Everything that it is known to read."""
 
+    def prepare(self, models: "RewardModels") -> None:  # noqa: B027
+        """Load what grading needs, and raise EngineError now if no reply could ever be graded."""
+
     @property
     def model_names(self) -> set[str]:
         return set()

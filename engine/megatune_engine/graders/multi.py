@@ -22,6 +22,10 @@ class Multi(Grader):
     def model_names(self) -> set[str]:
         return {name for grader in self.graders.values() for name in grader.model_names}
 
+    def prepare(self, models: RewardModels) -> None:
+        for grader in self.graders.values():
+            grader.prepare(models)
+
     def grade(self, attempts: Sequence[Attempt], models: RewardModels) -> list[Grade]:
         columns = [grader.grade(attempts, models) for grader in self.graders.values()]
         rows = zip(*columns, strict=True)

@@ -4,9 +4,10 @@ import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from megatune_engine.errors import ConfigError
 from megatune_engine.graders.base import Attempt, Grade, Grader
 from megatune_engine.graders.reward_model import RewardModels
-from megatune_engine.graders.sandbox import call_in_sandbox
+from megatune_engine.graders.sandbox import call_in_sandbox, loading_error
 from megatune_engine.graders.templates import Variable
 
 _STRAIGHT = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Import, ast.ImportFrom, ast.Return)
@@ -42,6 +43,10 @@ class Python(Grader):
     @property
     def variables(self) -> list[Variable]:
         return [Variable("item", (field,)) for field in self.script.item_fields]
+
+    def prepare(self, models: RewardModels) -> None:
+        if error := loading_error(self.script.source):
+            raise ConfigError(f"The grader {self.name} cannot be loaded. {error}", param="grader.source")
 
     def grade(self, attempts: Sequence[Attempt], models: RewardModels) -> list[Grade]:
         calls = [(attempt.sample, attempt.item) for attempt in attempts]

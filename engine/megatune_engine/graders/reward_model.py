@@ -49,6 +49,9 @@ class RewardModel(Grader):
     def model_names(self) -> set[str]:
         return {self.model}
 
+    def prepare(self, models: RewardModels) -> None:
+        models[self.model].column_of(self.label)
+
     def grade(self, attempts: Sequence[Attempt], models: RewardModels) -> list[Grade]:
         classifier = models[self.model]
 

@@ -42,6 +42,11 @@ def call_in_sandbox(source: str, calls: Sequence[Sequence[Any]], *, failure: Fai
     return grades
 
 
+def loading_error(source: str) -> str | None:
+    with _started(source, []) as pipe:
+        return _receive(pipe, START_SECONDS).get("error")
+
+
 @contextlib.contextmanager
 def _started(source: str, calls: Sequence[Sequence[Any]]) -> Iterator[Connection]:
     ours, theirs = Pipe(duplex=False)

@@ -11,7 +11,9 @@ from tests.tiny_models import FAMILIES, tiny_model
 CPU = torch.device("cpu")
 SAMPLING = Sampling(stop_token_ids=tuple(range(4, 30)), temperature=0.7)
 PROMPTS = [tuple(range(40, 49)), (90, 91), tuple(range(100, 105))]
-REQUESTS = [Request(prompt, 9 - row, (row, copy)) for row, prompt in enumerate(PROMPTS) for copy in range(3)]
+REQUESTS = [
+    Request(prompt, 9 - row, 10 * row + copy) for row, prompt in enumerate(PROMPTS) for copy in range(3)
+]
 
 
 def generate(model, requests=REQUESTS, device=CPU, budget=None):

@@ -1,0 +1,126 @@
+"""One streamed reply at a time, for trying a model out."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from transformers import PreTrainedModel
+
+from megatune_engine.data.rendering import Renderer
+from megatune_engine.errors import CapacityError, ConfigError
+from megatune_engine.generation.decoder import Decoder
+from megatune_engine.generation.footprint import Footprint, context_length
+from megatune_engine.generation.loan import choose_terms, device_and_dtype, lend
+from megatune_engine.generation.sampler import Reply, Request, decode
+from megatune_engine.generation.sampling import Sampling
+from megatune_engine.generation.stored_model import stored_model
+from megatune_engine.models.adapter import Adapter
+from megatune_engine.models.hub import ModelFiles, locate
+from megatune_engine.models.loading import load_weights
+from megatune_engine.models.skeleton import build_skeleton
+from megatune_engine.reports import Reporter
+from megatune_engine.seeds import derive_seed
+from megatune_engine.spec import ModelSource
+from megatune_engine.streaming.host_store import HostStore
+
+DEFAULT_MAX_TOKENS = 2048
+_ROOM_FOR_TOKENS = 4096  # a conversation of this length always fits beside the weights
+
+
+@dataclass(frozen=True)
+class ChatDelta:
+    text: str
+    finish_reason: Literal["stop", "length"] | None  # set on a reply's last delta only
+    prompt_tokens: int
+    completion_tokens: int  # so far
+
+
+class ChatModel:
+    """Holds its share of the device until `close`, or until the process ends."""
+
+    def __init__(self, source: ModelSource, device: str = "auto", report: Reporter = lambda _: None) -> None:
+        self._device, dtype = device_and_dtype(device)
+        files = locate(source)
+        self._renderer = Renderer(files.load_tokenizer())
+        self._model = _load(files, dtype, report)
+        self._context = context_length(files.config)
+        room = Footprint.of(self._model.config, self._model.dtype.itemsize).generating(
+            prompts=1, prompt_length=min(self._context, _ROOM_FOR_TOKENS), replies=1, reply_length=0
+        )
+        terms = choose_terms(self._model, self._device, least=room, wanted=room, budget=None)
+        self._loan = ExitStack()
+        self._loan.enter_context(lend(self._model, self._device, terms.streamed_layers))
+
+    def close(self) -> None:
+        self._loan.close()
+
+    def reply(
+        self,
+        messages: list[dict[str, Any]],
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        max_tokens: int | None = None,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Iterator[ChatDelta]:
+        """One delta a token, so a caller can always give up promptly. A delta's text may be empty."""
+        prompt = tuple(self._renderer.prompt(messages, tools))
+        if len(prompt) >= self._context:
+            raise ConfigError(
+                f"The messages come to {len(prompt)} tokens, and the model's context holds {self._context}.",
+                param="messages",
+            )
+        limit = min(max_tokens or DEFAULT_MAX_TOKENS, self._context - len(prompt))
+        request = Request(prompt, limit, secrets.randbits(63) if seed is None else derive_seed(seed))
+        sampling = Sampling(
+            stop_token_ids=self._renderer.stop_token_ids, temperature=temperature, top_p=top_p
+        )
+        return self._deltas(request, sampling, [text for text in stop if text])
+
+    def _deltas(self, request: Request, sampling: Sampling, stop: list[str]) -> Iterator[ChatDelta]:
+        reply, sent = Reply(), 0
+        try:
+            for running in decode(Decoder(self._model, self._device), [request], [reply], sampling):
+                text = reply.text(self._renderer.tokenizer)
+                cut = min((text.index(mark) for mark in stop if mark in text), default=None)
+                counts = len(request.prompt), len(reply.tokens)
+                if cut is not None or not running:
+                    yield ChatDelta(
+                        text[sent:cut], "stop" if cut is not None or reply.stopped else "length", *counts
+                    )
+                    return
+                settled = max(sent, _settled_length(text, stop))
+                yield ChatDelta(text[sent:settled], None, *counts)
+                sent = settled
+        except torch.OutOfMemoryError:
+            raise CapacityError(
+                "The conversation is too long for the GPU's memory.", param="messages"
+            ) from None
+
+
+def _load(files: ModelFiles, dtype: torch.dtype, report: Reporter) -> PreTrainedModel:
+    """An adapter stays beside the weights, since merging it into bf16 would round most of it away."""
+    adapter = files.source.adapter
+    skeleton = build_skeleton(
+        files.config,
+        dtype,
+        lora=Adapter.open(adapter).lora if adapter else None,
+        adapter=adapter,
+        frozen=True,
+        trust_remote_code=files.source.trust_remote_code,
+    )
+    store = HostStore(skeleton)
+    load_weights(files, skeleton, store, seed=0, report=report)
+    return stored_model(skeleton, store)
+
+
+def _settled_length(text: str, stop: list[str]) -> int:
+    """All but a character whose bytes are still coming, and anything that may yet become a stop string."""
+    text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+    begun = (n for mark in stop for n in range(1, min(len(mark), len(text) + 1)) if text.endswith(mark[:n]))
+    return len(text) - max(begun, default=0)

@@ -1,0 +1,47 @@
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from megatune_engine.errors import ConfigError, ModelError
+from megatune_engine.graders import Attempt, RewardModels, parse_grader, run_grader
+from megatune_engine.spec import ModelSource
+from tests.tiny_models import seeded_model, tiny_config, tiny_tokenizer
+
+MOOD = {"type": "reward_model", "model": "mood", "input": "{{item.topic}}: {{sample.output_text}}"}
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoder")
+    config = tiny_config("bert", id2label={0: "sad", 1: "glad"}, max_position_embeddings=32)
+    model = seeded_model(config, AutoModelForSequenceClassification).eval()
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return model, {"mood": ModelSource(location=str(folder))}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_classifier_gives_its_labels_probability(encoder, device):
+    model, sources = encoder
+    replies = ["fine", "", "far too long for this model, which reads only its start"]
+    attempts = [Attempt({"topic": "tea"}, reply) for reply in replies] + [Attempt({}, "no topic")]
+    grader = parse_grader(MOOD | {"label": "glad"}, allow_python=False)
+    *grades, unreadable = grader.grade(attempts, RewardModels(sources, device))
+    with torch.no_grad():
+        rows = [torch.tensor([tiny_tokenizer().encode(f"tea: {reply}")[:32]]) for reply in replies]
+        expected = [model(row).logits.softmax(-1)[0, 1].item() for row in rows]
+    assert [grade.reward for grade in grades] == pytest.approx(
+        expected, abs=1e-6 if device == "cpu" else 0.02
+    )
+    assert unreadable.failure == "invalid_variable"
+
+
+def test_several_labels_need_a_choice(encoder):
+    with pytest.raises(ConfigError, match="one of sad, glad"):
+        run_grader(parse_grader(MOOD, allow_python=False), {"topic": ""}, "", models=encoder[1], device="cpu")
+
+
+def test_a_language_model_is_not_taken_for_a_reward_model(tiny_model_folder):
+    models = {"mood": ModelSource(location=str(tiny_model_folder))}
+    with pytest.raises(ModelError, match="neither a reward model nor"):
+        run_grader(parse_grader(MOOD, allow_python=False), {}, "", models=models, device="cpu")
