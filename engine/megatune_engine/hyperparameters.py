@@ -16,7 +16,7 @@ _LEARNING_RATES: dict[Method, float] = {
     "dpo": 1e-6,
     "reinforcement": 1e-6,
 }
-_BETAS: dict[Method, float] = {"dpo": 0.1, "reinforcement": 0.0}
+_BETAS: dict[Method, float] = {"dpo": 0.1, "reinforcement": 0.02}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +87,7 @@ def settle(asked: Hyperparameters, method: Method, *, examples: int, parameters:
         weight_decay=0.0,
         max_grad_norm=1.0,
         eval_interval=min(500, max(10, math.ceil(max_steps / 10))),
-        eval_samples=3,
+        eval_samples=64 if method == "reinforcement" else 3,
         checkpoint_interval=None,
         resumable=True,
         lora=None,

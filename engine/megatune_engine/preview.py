@@ -8,6 +8,7 @@ from megatune_engine.data.dataset import segments
 from megatune_engine.errors import CapacityError
 from megatune_engine.hyperparameters import auto_max_seq_len, settle
 from megatune_engine.job import prepare_job, skeleton_for
+from megatune_engine.methods import METHODS
 from megatune_engine.methods.base import Needs
 from megatune_engine.models.hub import locate
 from megatune_engine.planning.machine import Machine
@@ -23,6 +24,7 @@ def preview(spec: JobSpec, *, folder: Path, machine: Machine | None = None) -> d
     """A job that does not fit has no `memory`, and a warning that says why."""
     machine = machine or Machine.detect(folder=folder)
     job = prepare_job(spec, compute_dtype(machine), folder, report=lambda report: None)
+    METHODS[spec.method].check(job)
     planner, warnings, memory = planner_for_job(job, machine), job.warnings, None
     try:
         memory = planner.describe(planner.plan())

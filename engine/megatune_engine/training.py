@@ -49,6 +49,7 @@ def train(
         )
 
     job = prepare_job(spec, compute_dtype(machine), folder / "scratch", report)
+    METHODS[spec.method].check(job)
     for warning in job.warnings:
         report(Message(warning, "warn"))
     planning = _Planning(job, machine, report)

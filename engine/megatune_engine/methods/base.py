@@ -49,6 +49,10 @@ class Method(ABC):
         """
         self.job, self.engine, self.report, self.attachments = job, engine, report, attachments
 
+    @classmethod  # noqa: B027
+    def check(cls, job: Job) -> None:
+        """Refuse, before any weights load, a job that would fail later."""
+
     @classmethod
     def adjust_workload(cls, workload: Workload, needs: Needs) -> Workload:
         """Tell the planner what this method needs beyond training on the examples' own rows."""
@@ -65,15 +69,15 @@ class Method(ABC):
     def record_samples(self, step: int) -> None:  # noqa: B027
         """Report a few replies. It is called before the first step and after the last."""
 
-    def score_in_passes(self, examples: Iterable[Example]) -> Iterator[Tensor]:
-        """The scores of any number of examples, in order. No example straddles two passes."""
+    def score_in_passes(self, examples: Iterable[Example]) -> Iterator[tuple[list[Row], Tensor]]:
+        """The rows and scores of any number of examples, in order. No example straddles two passes."""
         rows: list[Row] = []
         tokens = 0
         for example in examples:
             rows += example.rows
             tokens += sum(map(len, example.rows))
             if tokens >= _TOKENS_A_PASS:
-                yield self.engine.score(rows)
+                yield rows, self.engine.score(rows)
                 rows, tokens = [], 0
         if rows:
-            yield self.engine.score(rows)
+            yield rows, self.engine.score(rows)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from megatune_engine.data.examples import Row
 from megatune_engine.methods.base import Lesson, Method
+from megatune_engine.methods.replies import report_sample_replies
 from megatune_engine.streaming.objectives import TokenObjective
 
 
@@ -27,6 +28,9 @@ class Supervised(Method):
     def validate(self, step: int) -> dict[str, float]:
         assert self.job.validation is not None
         total, count = 0.0, 0
-        for scores in self.score_in_passes(self.job.validation):
+        for _, scores in self.score_in_passes(self.job.validation):
             total, count = total + scores.double().sum().item(), count + len(scores)
         return {"valid_loss": -total / count}
+
+    def record_samples(self, step: int) -> None:
+        report_sample_replies(self.job, self.engine, step, self.report)

@@ -1,0 +1,81 @@
+"""Direct preference optimization: a reply's reward is beta times its log-probability's rise since the start."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from megatune_engine.data.examples import Example, Row
+from megatune_engine.data_order import examples_at
+from megatune_engine.job import Job
+from megatune_engine.methods.base import Lesson, Method
+from megatune_engine.methods.preference import BradleyTerry, validation_curves
+from megatune_engine.methods.replies import report_sample_replies
+from megatune_engine.reports import Message, Reporter
+from megatune_engine.streaming.engine import Engine
+
+_REFERENCE = "reference_log_probs.safetensors"
+
+
+class DirectPreference(Method):
+    """The reference is two numbers for each pair, found before the first update and kept with every checkpoint."""
+
+    def __init__(self, job: Job, engine: Engine, report: Reporter, attachments: dict[str, Path]) -> None:
+        super().__init__(job, engine, report, attachments)
+        if _REFERENCE not in attachments:
+            report(Message("Scoring the pairs under the starting model, which is the reference."))
+            attachments[_REFERENCE] = job.scratch / _REFERENCE
+            save_file(self._score_reference(), attachments[_REFERENCE])
+        self._reference = {name: sums.clone() for name, sums in load_file(attachments[_REFERENCE]).items()}
+
+    def lesson(self, step: int, examples: Sequence[int]) -> Lesson:
+        rows = self._rows(examples)
+        objective = dpo_objective(
+            rows, self._reference["training"][list(examples)], self.job.hyperparameters.beta
+        )
+        return Lesson(rows, objective, objective.describe)
+
+    def validate(self, step: int) -> dict[str, float]:
+        assert self.job.validation is not None
+        rise = self._score_pairs(self.job.validation) - self._reference["validation"]
+        return validation_curves(self.job.hyperparameters.beta * rise)
+
+    def record_samples(self, step: int) -> None:
+        report_sample_replies(self.job, self.engine, step, self.report)
+
+    def _score_reference(self) -> dict[str, Tensor]:
+        training, settings = self.job.training, self.job.hyperparameters
+        order = partial(
+            examples_at, examples=len(training), batch_size=settings.batch_size, seed=self.job.spec.seed
+        )
+        # A job that ends within its first epoch never reads the other pairs.
+        steps = min(settings.max_steps, math.ceil(len(training) / settings.batch_size))
+        first, rest = order(1), [index for step in range(2, steps + 1) for index in order(step)]
+        sums = torch.full((len(training), 2), torch.nan, dtype=torch.float64)
+        # Batched just as the first step will batch them, these round alike, and its loss is ln 2 even in bf16.
+        rows = self._rows(first)
+        sums[first] = pair_sums(self.engine.score(rows), rows)
+        if rest:
+            sums[rest] = self._score_pairs(training[index] for index in rest)
+        validation = {"validation": self._score_pairs(self.job.validation)} if self.job.validation else {}
+        return {"training": sums} | validation
+
+    def _score_pairs(self, examples: Iterable[Example]) -> Tensor:
+        return torch.cat([pair_sums(scores, rows) for rows, scores in self.score_in_passes(examples)])
+
+    def _rows(self, examples: Sequence[int]) -> list[Row]:
+        return [row for index in examples for row in self.job.training[index].rows]
+
+
+def dpo_objective(rows: Sequence[Row], reference: Tensor, beta: float) -> BradleyTerry:
+    return BradleyTerry(lambda scores: beta * (pair_sums(scores, rows) - reference))
+
+
+def pair_sums(scores: Tensor, rows: Sequence[Row]) -> Tensor:
+    """Each reply's log-probability, a pair to a line. In fp64, as a margin is a small difference of large sums."""
+    replies = scores.double().split([int(row.trained.sum()) for row in rows])
+    return torch.stack([reply.sum() for reply in replies]).view(-1, 2)

@@ -1,0 +1,184 @@
+"""Reinforcement with GRPO: sample a group of replies to each prompt, grade them, and favour the better ones."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatune_engine.data.examples import Example, Row
+from megatune_engine.errors import DataError
+from megatune_engine.generation.sampler import Reply, Request
+from megatune_engine.graders import Attempt, Grade, Grader, GradingError, RewardModels, parse_grader
+from megatune_engine.job import Job
+from megatune_engine.methods.base import Lesson, Method, Needs
+from megatune_engine.methods.grpo import ClippedPolicy, group_advantages, has_spread
+from megatune_engine.methods.replies import Replier
+from megatune_engine.methods.rollout_memory import with_rollouts
+from megatune_engine.planning.planner import Workload
+from megatune_engine.reports import Message, Reporter, Samples
+from megatune_engine.seeds import derive_seed
+from megatune_engine.streaming.engine import Engine
+
+_KEPT_REPLIES = 8
+_ALARMING_GAP = 0.1  # nats a token, several times what bf16 rounding gives
+_WARN_AT = (1, 10, 100, 1000)  # occurrences
+
+
+@dataclass(frozen=True)
+class Rollout:
+    request: Request
+    reply: Reply
+    grade: Grade
+
+    @property
+    def row(self) -> Row:
+        tokens = np.array([*self.request.prompt, *self.reply.tokens], np.int32)
+        return Row(tokens, np.arange(len(tokens)) >= len(self.request.prompt))
+
+
+class Reinforcement(Method):
+    """Every step samples from the newest weights and makes one update, so nothing is carried between steps."""
+
+    def __init__(self, job: Job, engine: Engine, report: Reporter, attachments: dict[str, Path]) -> None:
+        super().__init__(job, engine, report, attachments)
+        self._grader = _grader_of(job)
+        self._models = RewardModels(job.spec.grader_models, str(engine.device), report)
+        self._grader.prepare(self._models)
+        self._replier = Replier(job, engine, report)
+        self._reference = engine.snapshot() if job.hyperparameters.beta else None
+        self._occurrences: Counter[str] = Counter()
+
+    @classmethod
+    def adjust_workload(cls, workload: Workload, needs: Needs) -> Workload:
+        return with_rollouts(workload, needs)
+
+    @classmethod
+    def check(cls, job: Job) -> None:
+        """Every row must hold what the grader reads."""
+        grader = _grader_of(job)
+        for param, dataset in {"training_file": job.training, "validation_file": job.validation}.items():
+            for number, example in enumerate(dataset or (), start=1):
+                try:
+                    grader.check_item(_item(example))
+                except GradingError as error:
+                    name = getattr(job.spec, param).name
+                    message = f"{name}, example {number}, lacks a field that the grader reads. {error}"
+                    raise DataError(message, param=param) from None
+
+    def lesson(self, step: int, examples: Sequence[int]) -> Lesson:
+        settings = self.job.hyperparameters
+        prompts = [self.job.training[index] for index in examples for _ in range(settings.group_size)]
+        rollouts = self._roll_out(prompts, derive_seed(self.job.spec.seed, "rollout", step))
+        rewards = _rewards(rollouts).view(-1, settings.group_size)
+        if not has_spread(rewards).any():
+            self._warn(
+                "spread",
+                f"Nothing can be learned from step {step}: within each group, every reply got the same "
+                "reward. Try a grader that gives partial credit, a larger group_size or temperature, or "
+                "supervised training first.",
+            )
+        if not self.job.validation and (
+            step in (1, settings.max_steps) or step % settings.eval_interval == 0
+        ):
+            self._keep(step, rollouts)
+
+        rows = [rollout.row for rollout in rollouts]
+        lengths = torch.tensor([len(rollout.reply.tokens) for rollout in rollouts])
+        reference = None
+        if self._reference is not None:
+            reference = self.engine.score(rows, temperature=settings.temperature, snapshot=self._reference)
+        objective = ClippedPolicy(
+            advantages=group_advantages(rewards).flatten().repeat_interleave(lengths),
+            sampled=torch.tensor([value for rollout in rollouts for value in rollout.reply.log_probs]),
+            reference=reference,
+            beta=settings.beta,
+            temperature=settings.temperature,
+            device=self.engine.device,
+        )
+        curves = _curves("train", rollouts) | {
+            "train_reward_std": rewards.std(1).mean().item(),
+            "train_no_spread_share": 1 - has_spread(rewards).double().mean().item(),
+        }
+        return Lesson(
+            rows, objective, lambda scores: curves | self._checked(step, objective.describe(scores))
+        )
+
+    def validate(self, step: int) -> dict[str, float]:
+        """One reply to each of the first prompts. The draws are the same each time, so only the model differs."""
+        assert self.job.validation is not None
+        count = min(len(self.job.validation), self.job.hyperparameters.eval_samples)
+        if not count:
+            return {}
+        prompts = [self.job.validation[index] for index in range(count)]
+        rollouts = self._roll_out(prompts, derive_seed(self.job.spec.seed, "validation"))
+        self._keep(step, rollouts)
+        return _curves("valid", rollouts)
+
+    def _roll_out(self, prompts: Sequence[Example], seed: int) -> list[Rollout]:
+        settings, tokenizer = self.job.hyperparameters, self.job.renderer.tokenizer
+        requests = [
+            self._replier.request(
+                prompt.rows[0].tokens.tolist(), settings.max_new_tokens, derive_seed(seed, number)
+            )
+            for number, prompt in enumerate(prompts)
+        ]
+        replies = self._replier.reply(requests, temperature=settings.temperature, top_p=settings.top_p)
+        attempts = [
+            Attempt(_item(p), reply.text(tokenizer)) for p, reply in zip(prompts, replies, strict=True)
+        ]
+        grades = self._grader.grade(attempts, self._models)
+        if errors := [grade.error for grade in grades if grade.error]:
+            self._warn(
+                "grader",
+                f"The grader failed on {len(errors)} of {len(grades)} replies. The first: {errors[0]}",
+            )
+        return list(map(Rollout, requests, replies, grades))
+
+    def _keep(self, step: int, rollouts: Sequence[Rollout]) -> None:
+        kept = (self._replier.sample(r.request, r.reply, r.grade.reward) for r in rollouts[:_KEPT_REPLIES])
+        self.report(Samples(step, tuple(kept)))
+
+    def _checked(self, step: int, curves: dict[str, float]) -> dict[str, float]:
+        if (gap := curves["train_logprob_gap"]) > _ALARMING_GAP:
+            self._warn(
+                "gap",
+                f"At step {step}, the sampler's and the trainer's log-probabilities differ by {gap:.2f} a token. "
+                "The replies may not come from the model that is being trained.",
+            )
+        return curves
+
+    def _warn(self, kind: str, text: str) -> None:
+        self._occurrences[kind] += 1
+        if (count := self._occurrences[kind]) in _WARN_AT:
+            self.report(Message(text if count == 1 else f"{text} (This has happened {count} times.)", "warn"))
+
+
+def _grader_of(job: Job) -> Grader:
+    assert job.spec.grader is not None
+    return parse_grader(job.spec.grader, allow_python=job.spec.allow_python_graders)
+
+
+def _item(example: Example) -> dict[str, Any]:
+    assert example.item is not None
+    return example.item
+
+
+def _rewards(rollouts: Sequence[Rollout]) -> Tensor:
+    return torch.tensor([rollout.grade.reward for rollout in rollouts], dtype=torch.float64)
+
+
+def _curves(split: str, rollouts: Sequence[Rollout]) -> dict[str, float]:
+    columns: dict[str, list[float]] = {
+        "reward_mean": [rollout.grade.reward for rollout in rollouts],
+        "reply_tokens": [len(rollout.reply.tokens) for rollout in rollouts],
+        "cut_off_share": [not rollout.reply.stopped for rollout in rollouts],
+        "grader_error_share": [rollout.grade.error is not None for rollout in rollouts],
+    }
+    for name in rollouts[0].grade.sub_rewards:
+        columns[f"grader_{name}_mean"] = [rollout.grade.sub_rewards[name] for rollout in rollouts]
+    return {f"{split}_{name}": float(np.mean(values)) for name, values in columns.items()}

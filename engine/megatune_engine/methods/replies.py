@@ -1,0 +1,56 @@
+"""Replies from the model in training, between steps."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+
+from megatune_engine.errors import CapacityError, ModelError
+from megatune_engine.generation.sampler import Reply, Request, Sampler
+from megatune_engine.generation.sampling import Sampling
+from megatune_engine.generation.stored_model import stored_model
+from megatune_engine.job import Job
+from megatune_engine.reports import Message, Reporter, Sample, Samples
+from megatune_engine.streaming.engine import Engine
+
+_SAMPLE_TOKENS = 128
+_SHOWN_PROMPT_TOKENS = 1024
+
+
+class Replier:
+    def __init__(self, job: Job, engine: Engine, report: Reporter) -> None:
+        self._job, self._engine = job, engine
+        self._sampler = Sampler(stored_model(job.skeleton, engine.store), engine.device, report)
+
+    def request(self, prompt: Sequence[int], max_new_tokens: int, seed: int = 0) -> Request:
+        room = self._job.hyperparameters.max_seq_len - len(prompt)
+        return Request(tuple(prompt), min(max_new_tokens, room), seed)
+
+    def reply(self, requests: Sequence[Request], *, temperature: float, top_p: float = 1.0) -> list[Reply]:
+        """From the weights as of the last step. The GPU is left free."""
+        self._engine.release()
+        stops = self._job.renderer.stop_token_ids
+        return self._sampler.generate(
+            requests, Sampling(stop_token_ids=stops, temperature=temperature, top_p=top_p)
+        )
+
+    def sample(self, request: Request, reply: Reply, reward: float | None = None) -> Sample:
+        tokenizer = self._job.renderer.tokenizer
+        prompt = tokenizer.decode(list(request.prompt[-_SHOWN_PROMPT_TOKENS:]), skip_special_tokens=True)
+        cut = "… " if len(request.prompt) > _SHOWN_PROMPT_TOKENS else ""
+        return Sample(cut + prompt.strip(), reply.text(tokenizer), reward)
+
+
+def report_sample_replies(job: Job, engine: Engine, step: int, report: Reporter) -> None:
+    """Greedy replies to the first validation prompts, so that any change in them comes from training."""
+    rows = (example.rows[0] for example in job.validation or ())
+    # Plain text is trained from its second token on, and so has no prompt.
+    prompts = (row.tokens[:start].tolist() for row in rows if (start := np.argmax(row.trained)) > 1)
+    if not (chosen := list(islice(prompts, job.hyperparameters.eval_samples))):
+        return
+    try:
+        replier = Replier(job, engine, report)
+        requests = [replier.request(prompt, _SAMPLE_TOKENS) for prompt in chosen]
+        report(Samples(step, tuple(map(replier.sample, requests, replier.reply(requests, temperature=0)))))
+    except (CapacityError, ModelError) as error:  # no reason to lose a job over
+        report(Message(f"No sample replies were recorded. {error}", "warn"))

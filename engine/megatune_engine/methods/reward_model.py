@@ -1,0 +1,25 @@
+"""A reward model: a scalar head, whose value at a conversation's last token is the reward."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from megatune_engine.methods.base import Lesson, Method
+from megatune_engine.methods.preference import BradleyTerry, validation_curves
+
+
+class RewardModelling(Method):
+    def lesson(self, step: int, examples: Sequence[int]) -> Lesson:
+        rows = [row for index in examples for row in self.job.training[index].rows]
+        objective = BradleyTerry(in_pairs)
+        return Lesson(rows, objective, objective.describe)
+
+    def validate(self, step: int) -> dict[str, float]:
+        assert self.job.validation is not None
+        passes = self.score_in_passes(self.job.validation)
+        return validation_curves(in_pairs(torch.cat([scores for _, scores in passes])))
+
+
+def in_pairs(scores: Tensor) -> Tensor:
+    return scores.view(-1, 2)
