@@ -1,5 +1,6 @@
 """The HTTP API, with its failures turned into the command line's own."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,12 +19,19 @@ _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _TIMEOUT = httpx.Timeout(900, connect=10)
 
 
+def escaped(name: str) -> str:
+    """One segment of a path, whatever the user typed. An empty one would name the whole list."""
+    if not name.strip("."):
+        raise InputError(f"{name!r} is not an id.")
+    return quote(name, safe="", errors="replace")
+
+
 def job_path(job_id: str, *rest: str) -> str:
-    return "/".join([JOBS, quote(job_id, safe=""), *rest])
+    return "/".join([JOBS, escaped(job_id), *rest])
 
 
 def checkpoint_path(checkpoint_id: str, *rest: str) -> str:
-    return "/".join(["/fine_tuning/checkpoints", quote(checkpoint_id, safe=""), *map(quote, rest)])
+    return "/".join(["/fine_tuning/checkpoints", escaped(checkpoint_id), *map(quote, rest)])
 
 
 class Client:
@@ -46,7 +54,7 @@ class Client:
         return self._call("GET", path, params={k: v for k, v in params.items() if v is not None})
 
     def post(self, path: str, body: Json | None = None, **options: Any) -> Json:
-        return self._call("POST", path, json=body, **options)
+        return self._call("POST", path, body=body, **options)
 
     def delete(self, path: str) -> Json:
         return self._call("DELETE", path)
@@ -62,7 +70,11 @@ class Client:
             after = page["data"][-1]["id"]
 
     @contextmanager
-    def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+    def stream(
+        self, method: str, path: str, body: Json | None = None, **options: Any
+    ) -> Iterator[httpx.Response]:
+        if body is not None:  # httpx would raise on a NaN or a stray byte; the service names the field
+            options |= {"content": json.dumps(body), "headers": {"Content-Type": "application/json"}}
         try:
             with self._http.stream(method, path, **options) as response:
                 if not response.is_success:

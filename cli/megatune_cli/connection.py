@@ -16,9 +16,9 @@ def connect(*, worker: bool = False) -> Iterator[Client]:
 
     `worker` says whether that last one has any work to do.
     """
-    from megatune_core.settings import load_settings  # pydantic is slow to import, and --help needs none
+    from megatune_core.settings import read_settings  # pydantic is slow to import, and --help needs none
 
-    settings = load_settings()
+    settings = read_settings()
     with ExitStack() as stack:
         if url := settings.url or settings.local_url():
             client = Client(_checked_url(url), _checked_key(url, settings.client_key()))

@@ -1,8 +1,6 @@
 """Finding the checkpoint that a user means."""
 
-from urllib.parse import quote
-
-from megatune_cli.client import Client, Json, job_path
+from megatune_cli.client import Client, Json, escaped, job_path
 from megatune_cli.errors import InputError
 
 
@@ -22,5 +20,5 @@ def checkpoint_id(client: Client, name: str) -> str:
     if is_job_id(name):
         return newest_checkpoint(client, name)["id"]
     if name.startswith("ft:"):
-        return client.get(f"/models/{quote(name, safe='')}")["checkpoint_id"]
+        return client.get(f"/models/{escaped(name)}")["checkpoint_id"]
     return name

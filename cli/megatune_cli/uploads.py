@@ -35,17 +35,16 @@ def uploaded(client: Client, job: JobFile, *, keep: bool) -> Iterator[dict[str, 
 
 def _upload(client: Client, path: Path) -> Json:
     size = path.stat().st_size
-    with transfer_bar(f"Uploading {path.name}", size) as show:
+    name = path.name.encode(errors="replace").decode()  # a file's name need not be UTF-8
+    with transfer_bar(f"Uploading {name}", size) as show:
         if size > PART_BYTES:
-            return _upload_in_parts(client, path, size, show)
-        return client.post(
-            "/files", data={"purpose": _PURPOSE}, files={"file": (path.name, path.read_bytes())}
-        )
+            return _upload_in_parts(client, path, name, size, show)
+        return client.post("/files", data={"purpose": _PURPOSE}, files={"file": (name, path.read_bytes())})
 
 
-def _upload_in_parts(client: Client, path: Path, size: int, show: Callable[[int], None]) -> Json:
+def _upload_in_parts(client: Client, path: Path, name: str, size: int, show: Callable[[int], None]) -> Json:
     details = {
-        "filename": path.name,
+        "filename": name,
         "bytes": size,
         "purpose": _PURPOSE,
         "mime_type": "application/octet-stream",

@@ -71,7 +71,7 @@ def test_any_text_is_read_as_plain_data_or_refused_with_a_message(text):
     ],
 )
 def test_a_bad_job_file_is_refused_with_its_place_and_cause(write, text, message):
-    with pytest.raises(InputError, match="job.yaml") as refusal:
+    with pytest.raises(InputError, match=r"job\.yaml") as refusal:
         JobFile.read(write(text))
     assert message in str(refusal.value)
 

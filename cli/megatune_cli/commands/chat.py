@@ -77,7 +77,7 @@ def _print_reply(client: Client, request: Json) -> str:
 
 
 def _stream(client: Client, request: Json) -> Iterator[Json]:
-    with client.stream("POST", _ROUTE, json=request | {"stream": True}) as response:
+    with client.stream("POST", _ROUTE, request | {"stream": True}) as response:
         for line in response.iter_lines():
             if line.startswith("data: {"):
                 chunk = json.loads(line.removeprefix("data: "))

@@ -1,0 +1,61 @@
+from megatune_cli import client
+from tests.client import JOBS
+from tests.processes import wait_until
+
+
+def test_jobs_are_paused_resumed_cancelled_and_deleted(megatune, project, data_file):
+    assert "No jobs yet" in megatune("jobs list").err
+    first = megatune(f"train {data_file(hold_at=2)} --model toy --detach").out.strip()
+    project.wait_for(first, "running", step=2)
+    second = megatune(f"train {data_file()} --model toy --detach --json").json["id"]
+
+    waiting, running = megatune("jobs list").out.splitlines()[1:]
+    assert waiting.split()[:2] == [second, "queued"]
+    assert "number 1 in the queue" in waiting
+    assert running.split()[:2] == [first, "running"]
+    assert "step 2/5" in running
+
+    assert megatune(f"jobs cancel {second}").out == f"{second} is cancelled.\n"
+    assert "was cancelled" in megatune(f"jobs watch {second}", exits=4).err
+    assert "has no checkpoint" in megatune(f"download {second}", exits=2).err
+
+    megatune(f"jobs pause {first}")
+    assert f"megatune jobs resume {first}" in megatune(f"jobs watch {first}", exits=4).err
+    shown = megatune(f"jobs show {first}").out
+    for expected in (
+        "paused",
+        "batch_size=4",
+        "training loss 0.5",
+        project.checkpoints(first)[0]["id"],
+        "Loaded.",
+    ):
+        assert expected in shown
+
+    assert megatune(f"jobs resume {first} --json").json["status"] in ("queued", "running")
+    megatune(f"jobs cancel {first}")
+    assert megatune(f"jobs delete {second} --json").json["deleted"]
+    assert [job["id"] for job in project.get(JOBS)["data"]] == [first]
+    assert second in megatune(f"jobs show {second}", exits=2).err
+    assert "not an id" in megatune("jobs show ''", exits=2).err
+
+
+def test_a_list_crosses_pages_and_stops_at_its_limit(megatune, project, monkeypatch):
+    monkeypatch.setattr(client, "_PAGE_SIZE", 2)
+    body = project.job_body(script={"hold_at": 1})
+    ids = [project.post(JOBS, body)["id"] for _ in range(4)][::-1]
+    for job_id in ids:
+        project.post(f"{JOBS}/{job_id}/cancel")
+
+    assert [job["id"] for job in megatune("jobs list --limit 3 --json").json] == ids[:3]
+
+
+def test_a_watch_outlasts_a_restart_of_the_service(megatune, project, toy_service, tmp_path):
+    job_id = project.submit(script={"hold_at": 1, "release": str(tmp_path / "release")})
+    with megatune.process(f"jobs watch {job_id}", prints="Loaded.") as command:
+        toy_service.api.stop()
+        wait_until(lambda: "Trying again" in command.log.read_text(), command.log.read_text)
+        toy_service.api.start().wait_until_ready()
+        (tmp_path / "release").touch()
+        wait_until(lambda: not command.is_running, command.log.read_text)
+        assert command.stop() == 0
+    assert command.log.read_text().count("Loaded.") == 1

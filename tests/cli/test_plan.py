@@ -1,0 +1,36 @@
+import pytest
+
+from megatune_cli.commands.plan import parse_size
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("80GB", 80 * 10**9), ("1.5 tb", 15 * 10**11), ("512GiB", 2**39), ("24G", 24 * 10**9)]
+)
+def test_sizes_are_decimal_unless_they_say_otherwise(text, size):
+    assert parse_size(text) == size
+
+
+def test_a_plan_is_for_the_machine_that_the_flags_describe(terminal, tiny_model_folder):
+    terminal.set(MEGATUNE_MODELS_DIR=tiny_model_folder.parent)
+    machine = "--gpu-memory 141GB --host-memory 1.5TB"
+    plan = terminal(f"plan tiny {machine} --set optimizer_state=lean --json").json
+    assert (plan["machine"]["gpu_bytes"], plan["machine"]["host_bytes"]) == (141 * 10**9, 15 * 10**11)
+    assert plan["optimizer_state"] == "lean"
+    assert plan["gpu_bytes"] > 0
+
+    shown = terminal(f"plan {tiny_model_folder} {machine} --lora-rank 2").out
+    assert "of 141.0 GB" in shown
+    assert "all trained" not in shown
+
+
+@pytest.mark.parametrize(
+    ("flags", "exits", "message"),
+    [
+        ("--host-memory 1MB", 1, "memory"),
+        ("--gpu-memory 80", 2, "80GB"),
+        ("--set lora.rnak=2", 2, "lora.rnak: no such hyperparameter"),
+        ("--batch-size 0", 2, "batch_size"),
+    ],
+)
+def test_a_plan_that_cannot_be_made_says_why(terminal, tiny_model_folder, flags, exits, message):
+    assert message in terminal(f"plan {tiny_model_folder} {flags}", exits=exits).err
