@@ -1,6 +1,6 @@
 """Which field of a row plays which part: as `columns` says, and otherwise by its name."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from megatune_engine.data.findings import excerpt
@@ -35,18 +35,23 @@ class Columns:
             if part and value is not None and part not in self._settled and plain not in self._taken:
                 candidates.setdefault(part, []).append(name)
         for part, field in self.chosen.items():
-            names = [field] if field in fields else [n for n in fields if plain_name(n) == plain_name(field)]
+            wanted = plain_name(field)
+            names = [field] if field in fields else [name for name in fields if plain_name(name) == wanted]
             if not names and part not in _OPTIONAL:
-                raise DataError(f"columns takes {part} from {excerpt(field)}; the row has {listing(fields)}")
+                source = excerpt(field)
+                raise DataError(f"columns takes {part} from {source}; the row has {listing(fields)}")
             candidates[part] = [name for name in names if fields[name] is not None]
-        return Parts(fields, candidates)
+        return Parts(fields, candidates, self.chosen)
 
 
 class Parts:
     """One row by its parts. It remembers which fields were used, so that the rest can be reported."""
 
-    def __init__(self, fields: dict[str, Any], candidates: dict[str, list[str]]) -> None:
+    def __init__(
+        self, fields: dict[str, Any], candidates: dict[str, list[str]], mapped: Collection[str]
+    ) -> None:
         self.fields = fields
+        self.mapped = mapped  # the parts that `columns` names
         self._candidates = candidates
         self._used: set[str] = set()
 
@@ -72,7 +77,7 @@ class Parts:
         return [name for name, value in self.fields.items() if name not in self._used and value is not None]
 
 
-def listing(fields: Mapping[str, Any] | list[str]) -> str:
+def listing(fields: Collection[str]) -> str:
     names = [excerpt(name) for name in fields]
     more = ", ..." if len(names) > _FIELDS_SHOWN else ""
     label = "the field" if len(names) == 1 else "the fields"

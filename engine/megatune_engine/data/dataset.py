@@ -64,7 +64,6 @@ class Dataset(Sequence[Example]):
             return [self[number] for number in range(len(self))[index]]
         number = range(len(self))[index]
         start, end = self._offsets[number : number + 2]
-        self._file.flush()
         rows, item = pickle.loads(os.pread(self._file.fileno(), end - start, start))
         return Example(tuple(_unpacked(*row) for row in rows), item)
 
@@ -72,6 +71,7 @@ class Dataset(Sequence[Example]):
         rows = [(row.tokens.tobytes(), row.trained.tobytes()) for row in example.rows]
         try:
             written = self._file.write(pickle.dumps((rows, example.item)))
+            self._file.flush()
         except OSError as error:
             raise CapacityError(f"The tokenized data cannot be written: {error.strerror}.") from error
         self._offsets.append(self._offsets[-1] + written)

@@ -10,7 +10,6 @@ Note = Callable[[str], None]
 """Records a remark on the row at hand. Rows with the same remark become one warning."""
 
 _MAX_ERRORS = 10
-_MAX_REMARKS = 20
 _PLACES_SHOWN = 3
 
 
@@ -41,8 +40,8 @@ class Findings:
         self._warnings.append(text)
 
     def note(self, place: str, remark: str) -> None:
-        places = self._remark_places.get(remark, [])
-        if place in places[-1:] or (not places and len(self._remark_places) >= _MAX_REMARKS):
+        places = self._remark_places[remark]
+        if place in places[-1:]:
             return
         self._remark_counts[remark] += 1
         self._remark_places[remark] = [*places[:_PLACES_SHOWN], place]  # the first few, and the latest

@@ -31,6 +31,7 @@ _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 _LABELS = {"label", "labels", "label_text", "category", "class", "intent", "sentiment", "summary", "target"}
 _WRAPPERS = {"data", "rows", "records", "examples", "items", "train"}
 _SETTINGS = {"parallel_tool_calls", "tool_choice"}  # of OpenAI's rows; they change no text
+_MAX_UNUSED_FIELDS = 100
 
 
 def check_layout(file: DataFile, method: Method, columns: Mapping[str, str]) -> set[str]:
@@ -46,29 +47,29 @@ def check_layout(file: DataFile, method: Method, columns: Mapping[str, str]) -> 
 def entries(source: Source, method: Method, columns: Mapping[str, str]) -> Iterator[tuple[Record, Entry]]:
     """The rows that make sense. The others go to `source.findings`."""
     mapping = Columns(columns)
+    unused: set[str] = set()
     for record in records(source, mapping.chosen.values()):
         try:
-            entry = _entry(record, method, mapping, partial(source.findings.note, record.place))
+            parts = mapping.parts(_unwrapped(record.fields))
+            entry = _entry(record, parts, method, partial(source.findings.note, record.place))
         except DataError as error:
             source.findings.error(record.place, str(error))
-        else:
-            yield record, entry
+            continue
+        if not isinstance(entry, Task) and len(unused) < _MAX_UNUSED_FIELDS:  # a grader sees every field
+            unused.update(parts.unused())
+        yield record, entry
+    if unused := unused - _SETTINGS:
+        source.findings.warn(f"training does not use {listing(sorted(unused))}.")
 
 
-def _entry(record: Record, method: Method, columns: Columns, note: Note) -> Entry:
-    parts = columns.parts(_unwrapped(record.fields))
+def _entry(record: Record, parts: Parts, method: Method, note: Note) -> Entry:
     if method == "reinforcement":
         return _task(parts, record.fields, note)
-    entry: Entry
     if method != "supervised":
-        entry = _preference(parts, note)
-    elif "text" in columns.chosen or _is_raw_text(parts):
-        entry = Document(_text(parts.take("text"), "text", note), ends=not record.continues)
-    else:
-        entry = _conversation(parts, note)
-    if unused := [name for name in parts.unused() if name not in _SETTINGS]:
-        note(f"training does not use {listing(unused)}")
-    return entry
+        return _preference(parts, note)
+    if _is_raw_text(parts):
+        return Document(_text(parts.take("text"), "text", note), ends=not record.continues)
+    return _conversation(parts, note)
 
 
 def _unwrapped(fields: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +81,8 @@ def _unwrapped(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_raw_text(parts: Parts) -> bool:
+    if "text" in parts.mapped:
+        return True
     if "text" not in parts:
         return False
     others = {plain_name(name) for name in parts.unused()} - {"text"}

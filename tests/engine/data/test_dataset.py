@@ -99,7 +99,7 @@ def test_empty_rows_are_dropped_and_unused_fields_are_reported(tmp_path, tokeniz
     rows = [{"prompt": "a", "completion": " "}, {"text": ""}, {"prompt": "a", "completion": "b", "hint": "c"}]
     summary = prepared(tmp_path, rows, tokenizer).summary
     assert (summary.examples, summary.dropped) == (1, 2)
-    assert "train.jsonl: training does not use the field 'hint': 1 row, at line 3." in summary.warnings
+    assert "train.jsonl: training does not use the field 'hint'." in summary.warnings
 
 
 @pytest.mark.parametrize("length", [6, 7, 8, 14, 30])

@@ -47,7 +47,9 @@ class Turns:
         reasoning = message.get("reasoning_content", "")
         prompt = self._template.render(history, tools, prompting=True, thinking=thinking)
         whole = self._template.render([*history, message], tools, thinking=thinking)
-        if whole.startswith(prompt) and (self._writes_reasoning or not reasoning):
+        # Some templates write reasoning only before a tool call.
+        beside_call = "tool_calls" in message and reasoning.strip() in whole[len(prompt) :]
+        if whole.startswith(prompt) and (not reasoning or self._writes_reasoning or beside_call):
             reply = whole[len(prompt) :]
         else:
             prompt, reply = self._rejoined(history, message, tools, thinking)

@@ -1,5 +1,6 @@
 """Masks held against the templates that TRL ships, and against their twins with generation tags."""
 
+import re
 from itertools import groupby
 
 import pytest
@@ -31,27 +32,20 @@ TRAINED_WORDS = {
 }
 CONTENT_AS_PARTS = ("idefics", "llava", "smolvlm")
 
-# Where a twin trains other text than the model's own template asks for at inference. By name prefix.
+# Where a twin trains other text than the model's own template asks for at inference, as patterns of names.
+UNREASONED = ("plain", "turns", "tools")
 OTHERWISE_THAN_THE_TWIN = {
-    # The prompt opens a thought. The twin leaves it open, or splits it elsewhere.
-    "deepseek_r1_distill": CHATS,
-    "nemotron_3": CHATS,
-    "olmo3_think": CHATS,
-    "qwen3_5_think": CHATS,
-    "qwen3_6": CHATS,
-    "qwen3_8": CHATS,
-    "qwen3_thinking": CHATS,
+    # The prompt opens a thought, which the twin leaves open or splits elsewhere.
+    "deepseek_r1_distill|deepseekv3|olmo3_think.*": CHATS,
+    "nemotron_3.*|qwen3_(5_think|6|8|thinking_2507)": UNREASONED,
     # The twin trains a second end token, or the one that only history has.
-    "phi3": CHATS,
-    "phi4_mini": CHATS,
-    "olmo3_instruct": CHATS,
+    "phi3.*|phi4_mini.*|olmo3_instruct.*": UNREASONED,
     "gptoss": ["turns"],
     # The twin trains an earlier turn as history shows it, or skips an opening that the model must write.
-    "deepseekv4": ["turns"],
+    "deepseekv4.*": ["turns"],
     "diffusion_gemma": ["tools"],
     # The twin drops the reasoning.
-    "deepseekv3_": ["reasoning"],
-    "lfm2_v3": ["reasoning"],
+    "deepseek_r1_distill_v2|deepseekv3_v[256]|lfm2_v3": ["reasoning"],
 }
 
 
@@ -97,9 +91,9 @@ def loses_part_of(tokenizer, chat):
 
 
 def differs_on_purpose(name, kind):
-    if name == "deepseekv3":  # R1's template
-        return True
-    return any(name.startswith(prefix) and kind in kinds for prefix, kinds in OTHERWISE_THAN_THE_TWIN.items())
+    return any(
+        re.fullmatch(names, name) and kind in kinds for names, kinds in OTHERWISE_THAN_THE_TWIN.items()
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -122,6 +116,7 @@ def test_replies_are_trained_on_their_inference_prompt_as_the_twin_marks_them(na
             assert not any(untrained in reply for untrained in ("Hi", "Bye", "Snow", "brief"))
             if kind != "reasoning":
                 assert before == tokenizer.decode(renderer.prompt(chat.messages[:index], chat.tools))
-        if (TRL_TEMPLATES / f"{name}_training.jinja").exists() and not differs_on_purpose(name, kind):
+        if (TRL_TEMPLATES / f"{name}_training.jinja").exists():
             options = {"enable_thinking": True} if kind == "reasoning" else {}
-            assert [reply for _, reply in found] == twin_replies(tokenizer, name, chat, **options)
+            same = [reply for _, reply in found] == twin_replies(tokenizer, name, chat, **options)
+            assert same != differs_on_purpose(name, kind), kind

@@ -124,6 +124,14 @@ def test_tool_arguments_are_encoded_once_and_results_carry_no_loss(render, name)
     assert "Snow" in tokenizer.decode(example.rows[-1].tokens)
 
 
+def test_reasoning_that_a_template_writes_only_before_a_call_is_trained(render):
+    tokenizer = wearing("gemma4")
+    example = render(tokenizer, [HI, assistant("", reasoning="Look.", tool_calls=[call({})])], tools=TOOLS)
+    assert trained_texts(example, tokenizer) == [
+        "<|channel>thought\nLook.\n<channel|><|tool_call>call:weather{}<tool_call|><|tool_response>"
+    ]
+
+
 def test_a_template_that_pastes_arguments_gets_them_as_json_text(render):
     tokenizer = wearing("deepseekv3_v4")
     example = render(tokenizer, [system("You can call weather."), *TOOL_CHAT], tools=TOOLS)
