@@ -4,8 +4,6 @@ A layout is a way to give the prompt, joined to a way to give the reply. Each ro
 file may mix layouts. Nothing here imports torch or transformers.
 """
 
-import os
-import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -14,6 +12,7 @@ from megatune_engine.data.columns import Columns, Parts, listing
 from megatune_engine.data.entries import Conversation, Document, Entry, Preference, Task
 from megatune_engine.data.findings import Note
 from megatune_engine.data.formats import Record, Source, open_source, records
+from megatune_engine.data.implicit_prompts import split_messages, split_texts
 from megatune_engine.data.json_values import as_text, decode_embedded
 from megatune_engine.data.messages import (
     Message,
@@ -26,7 +25,6 @@ from megatune_engine.data.names import PART_OF, plain_name
 from megatune_engine.errors import DataError
 from megatune_engine.spec import DataFile, Method
 
-_TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 # Beside `text`, these make a labelled data set, of which raw text training would learn the wrong half.
 _LABELS = {"label", "labels", "label_text", "category", "class", "intent", "sentiment", "summary", "target"}
 _WRAPPERS = {"data", "rows", "records", "examples", "items", "train"}
@@ -100,11 +98,11 @@ def _conversation(parts: Parts, note: Note) -> Conversation:
         )
     elif "messages" not in parts:
         raise _unknown_layout(parts, "messages, or a prompt and a completion, or text alone", "completion")
-    if any(message["role"] == "user" and not message["content"].strip() for message in messages):
-        note("a prompt is empty")
     if not any(map(_is_reply, messages)):
         raise DataError("the conversation has no assistant message, so there is nothing to learn")
-    return Conversation(link_tool_results(messages), read_tools(parts.take("tools")))
+    if not _is_reply(messages[-1]):
+        note("the messages after the last reply are not used")
+    return _with_tools(parts, messages, note)
 
 
 def _completed(prompt: list[Message], parts: Parts, note: Note) -> list[Message]:
@@ -122,22 +120,19 @@ def _completed(prompt: list[Message], parts: Parts, note: Note) -> list[Message]
 def _preference(parts: Parts, note: Note) -> Preference:
     if "chosen" not in parts or "rejected" not in parts:
         raise _unknown_layout(parts, "a prompt with a chosen and a rejected reply", "chosen", "rejected")
-    sides = parts.take("chosen"), parts.take("rejected")
-    chosen, rejected = (
-        _turns(side, "assistant", name, note)
-        for side, name in zip(sides, ("chosen", "rejected"), strict=True)
-    )
+    chosen = _turns(parts.take("chosen"), "assistant", "chosen", note)
+    rejected = _turns(parts.take("rejected"), "assistant", "rejected", note)
     if not _is_reply(chosen[0]):  # each side repeats the prompt
-        prompt, chosen, rejected = _split_shared(chosen, rejected)
+        prompt, chosen, rejected = split_messages(chosen, rejected)
         prompt = _with_system(parts, prompt, note)
     elif not (prompt := _prompt(parts, note)):
-        prompt, chosen, rejected = _split_shared_text(chosen[0]["content"], rejected[0]["content"])
+        prompt, chosen, rejected = split_texts(chosen[0]["content"], rejected[0]["content"], note)
     elif _is_reply(prompt[-1]):
         raise DataError("the prompt of a preference pair must not end with an assistant message")
     if not prompt or not all(_is_reply(side[0]) and _is_reply(side[-1]) for side in (chosen, rejected)):
         raise DataError("chosen and rejected must be assistant replies to one and the same prompt")
     return Preference(
-        Conversation(link_tool_results(prompt), read_tools(parts.take("tools"))),
+        _with_tools(parts, prompt, note),
         link_tool_results(prompt + chosen)[len(prompt) :],
         link_tool_results(prompt + rejected)[len(prompt) :],
     )
@@ -150,7 +145,7 @@ def _task(parts: Parts, fields: dict[str, Any], note: Note) -> Task:
         messages.pop()
     if not messages:
         raise _unknown_layout(parts, "messages or a prompt")
-    prompt = Conversation(link_tool_results(messages), read_tools(parts.take("tools")))
+    prompt = _with_tools(parts, messages, note)
     item = {**{plain_name(name): value for name, value in fields.items()}, **fields}
     item["messages"] = prompt.messages  # in every layout, for a reward model to render in its own way
     return Task(prompt, {**item, "tools": prompt.tools} if prompt.tools else item)
@@ -176,6 +171,12 @@ def _with_system(parts: Parts, messages: list[Message], note: Note) -> list[Mess
     return [{"role": "system", "content": system}, *messages] if system.strip() else messages
 
 
+def _with_tools(parts: Parts, messages: list[Message], note: Note) -> Conversation:
+    if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+        note("a prompt is empty")
+    return Conversation(link_tool_results(messages), read_tools(parts.take("tools")))
+
+
 def _history(value: Any) -> list[Message]:
     """Alpaca's earlier turns, as [prompt, reply] pairs."""
     if isinstance(value, str) and value.strip():
@@ -194,39 +195,11 @@ def _turns(value: Any, role: str, what: str, note: Note) -> list[Message]:
 
 
 def _text(value: Any, what: str, note: Note) -> str:
-    if value is None:
-        raise DataError(f"{what} is null")
     if value == []:
         return ""
     if isinstance(value, dict | list):
         note(f"{what} is a list or an object, and is trained as its JSON text")
     return as_text(value)
-
-
-def _split_shared(chosen: list[Message], rejected: list[Message]) -> tuple[list[Message], ...]:
-    """The messages that both sides open with, and what is left of each."""
-    shared = 0
-    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
-        shared += 1
-    return chosen[:shared], chosen[shared:], rejected[shared:]
-
-
-def _split_shared_text(chosen: str, rejected: str) -> tuple[list[Message], ...]:
-    """Two texts with no prompt field: Human and Assistant transcripts, or two endings of the same words."""
-    if _TRANSCRIPT_TURN.match(chosen) and _TRANSCRIPT_TURN.match(rejected):
-        return _split_shared(_transcript(chosen), _transcript(rejected))
-    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
-    end = max(shared.rfind(" "), shared.rfind("\n"))
-    if end <= 0:
-        raise DataError("the row has no prompt, and chosen and rejected do not open with the same words")
-    replies = ([{"role": "assistant", "content": text[end:]}] for text in (chosen, rejected))
-    return [{"role": "user", "content": chosen[:end]}], *replies
-
-
-def _transcript(text: str) -> list[Message]:
-    _, *pieces = _TRANSCRIPT_TURN.split(text)
-    turns = zip(pieces[::2], pieces[1::2], strict=True)
-    return read_messages([{"role": role, "content": content} for role, content in turns])
 
 
 def _is_reply(message: Message) -> bool:

@@ -102,6 +102,23 @@ def test_empty_rows_are_dropped_and_unused_fields_are_reported(tmp_path, tokeniz
     assert "train.jsonl: training does not use the field 'hint'." in summary.warnings
 
 
+@pytest.mark.parametrize(
+    ("method", "row", "remark"),
+    [
+        ("supervised", {"messages": [user("a"), assistant("b"), user("c")]}, "after the last reply"),
+        ("supervised", {"messages": [user("<|end|>"), assistant("b")]}, "special tokens"),
+        ("supervised", {"prompt": "a", "completion": ["b", "c"]}, "trained as its JSON text"),
+        ("reinforcement", {"prompt": " "}, "a prompt is empty"),
+        ("dpo", {"chosen": "It is", "rejected": "It was"}, "no prompt field"),
+        ("reward_model", pair("a", [assistant("b", reasoning="Hm")], "c"), "drops part of a reply"),
+    ],
+)
+def test_a_doubtful_row_is_kept_with_a_warning(tmp_path, tokenizer, method, row, remark):
+    (warning,) = prepared(tmp_path, [row], tokenizer, method).summary.warnings
+    assert remark in warning
+    assert warning.endswith("1 row, at line 1.")
+
+
 @pytest.mark.parametrize("length", [6, 7, 8, 14, 30])
 def test_a_long_document_is_split_so_that_each_token_is_trained_once(tmp_path, tokenizer, length):
     text = "abcdefghijklmnopqrstuvwxyz0123"[:length]

@@ -72,6 +72,7 @@ class Turns:
         self, history: list[Message], message: Message, tools: list[Tool] | None, thinking: bool
     ) -> tuple[str, str]:
         """For templates that open a new reply unlike an old one, as by starting its thought for it."""
+        # Rendered again, since a template that prints the date may only have crossed midnight.
         prompt = self._template.render(history, tools, prompting=True, thinking=thinking)
         marked = self._template.render([*history, probes.REPLY], tools, thinking=thinking)
         opening = marked.rpartition(probes.ANSWER)[0]
