@@ -1,0 +1,23 @@
+import re
+import subprocess
+import sys
+
+from tests.servers import ROOT, run_service
+
+
+def test_the_chain_runs_its_three_jobs_through_the_service(tiny_model_folder, tmp_path):
+    with run_service(tmp_path, models_dir=tiny_model_folder.parent) as service:
+        command = [sys.executable, ROOT / "examples/rlhf_chain.py", "--model", "tiny", "--max-steps", "1"]
+        output = subprocess.check_output(command, env=service.environment, text=True)
+        policy, judge, tuned = service.get("/v1/fine_tuning/jobs")["data"]
+        grader = policy["method"]["reinforcement"]["grader"]
+        item = {"messages": [{"role": "user", "content": "My lamp is broken."}]}
+        trial = service.openai().fine_tuning.alpha.graders.run(
+            grader=grader, item=item, model_sample="Sorry!"
+        )
+
+    assert policy["model"] == judge["model"] == tuned["fine_tuned_model"]
+    assert grader["model"] == judge["fine_tuned_model"]
+    assert len(re.findall(r"^ +-?\d+\.\d\d  ", output, re.MULTILINE)) == 16  # rewards, before and after
+    assert policy["fine_tuned_model"] in output
+    assert trial.reward != 0
