@@ -167,8 +167,8 @@ def _slots(model: nn.Module) -> list[_Slot]:
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=_bytes)) if lists else []
+    lists = (list(module) for module in model.modules() if isinstance(module, nn.ModuleList))
+    return max(lists, key=lambda layers: sum(map(_bytes, layers)), default=[])
 
 
 def _spread(count: int, total: int) -> list[int]:

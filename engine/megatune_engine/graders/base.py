@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from megatune_engine.generation.parsing import parse_json, parse_tool_calls
+from megatune_engine.graders.context import Context
 
 if TYPE_CHECKING:
-    from megatune_engine.graders.reward_model import RewardModels
     from megatune_engine.graders.templates import Variable
 
 Failure = Literal["invalid_variable", "sample_parse", "formula", "python_runtime", "other"]
@@ -56,7 +56,7 @@ class Grader(ABC):
     name: str
 
     @abstractmethod
-    def grade(self, attempts: Sequence[Attempt], models: "RewardModels") -> list[Grade]:
+    def grade(self, attempts: Sequence[Attempt], context: Context) -> list[Grade]:
         """One grade for each attempt, in order."""
 
     @property
@@ -64,7 +64,7 @@ class Grader(ABC):
     def variables(self) -> list["Variable"]:
         """Everything that it is known to read."""
 
-    def prepare(self, models: "RewardModels") -> None:  # noqa: B027
+    def prepare(self, context: Context) -> None:  # noqa: B027
         """Load what grading needs, and raise EngineError now if no reply could ever be graded."""
 
     @property

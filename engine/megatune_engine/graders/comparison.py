@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from megatune_engine.graders.base import Attempt, Grade, Grader, grade_readable
-from megatune_engine.graders.reward_model import RewardModels
+from megatune_engine.graders.context import Context
 from megatune_engine.graders.sandbox import call_in_sandbox
 from megatune_engine.graders.similarity import METRICS
 from megatune_engine.graders.templates import Template, Variable
@@ -28,13 +28,14 @@ class Comparison(Grader):
     def variables(self) -> list[Variable]:
         return self.input.variables + self.reference.variables
 
-    def grade(self, attempts: Sequence[Attempt], models: RewardModels) -> list[Grade]:
-        return grade_readable(
-            attempts, lambda a: (self.input.render(a), self.reference.render(a)), self.compare
-        )
+    def grade(self, attempts: Sequence[Attempt], context: Context) -> list[Grade]:
+        def render(attempt: Attempt) -> tuple[str, str]:
+            return self.input.render(attempt), self.reference.render(attempt)
+
+        return grade_readable(attempts, render, lambda pairs: self.compare(pairs, context))
 
     @abstractmethod
-    def compare(self, pairs: list[tuple[str, str]]) -> list[Grade]:
+    def compare(self, pairs: list[tuple[str, str]], context: Context) -> list[Grade]:
         """Grade each input against its reference."""
 
 
@@ -42,7 +43,7 @@ class Comparison(Grader):
 class StringCheck(Comparison):
     operation: str
 
-    def compare(self, pairs: list[tuple[str, str]]) -> list[Grade]:
+    def compare(self, pairs: list[tuple[str, str]], context: Context) -> list[Grade]:
         return [Grade(float(OPERATIONS[self.operation](*pair))) for pair in pairs]
 
 
@@ -50,13 +51,13 @@ class StringCheck(Comparison):
 class TextSimilarity(Comparison):
     metric: str
 
-    def compare(self, pairs: list[tuple[str, str]]) -> list[Grade]:
+    def compare(self, pairs: list[tuple[str, str]], context: Context) -> list[Grade]:
         return [Grade(float(METRICS[self.metric](*pair))) for pair in pairs]
 
 
 @dataclass(frozen=True)
 class MathAnswer(Comparison):
-    def compare(self, pairs: list[tuple[str, str]]) -> list[Grade]:
+    def compare(self, pairs: list[tuple[str, str]], context: Context) -> list[Grade]:
         # Sooner or later a model writes 9^{9^{9^9}}, and only killing a process stops SymPy then.
         source = "from megatune_engine.graders.math_answer import grade"
-        return call_in_sandbox(source, pairs, failure="other")
+        return call_in_sandbox(source, pairs, context, failure="other")

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megatune_engine.graders.base import Attempt, Grade, Grader, GradingError
+from megatune_engine.graders.context import Context
 from megatune_engine.graders.formula import Formula
-from megatune_engine.graders.reward_model import RewardModels
 from megatune_engine.graders.templates import Variable
 
 
@@ -22,12 +22,12 @@ class Multi(Grader):
     def model_names(self) -> set[str]:
         return {name for grader in self.graders.values() for name in grader.model_names}
 
-    def prepare(self, models: RewardModels) -> None:
+    def prepare(self, context: Context) -> None:
         for grader in self.graders.values():
-            grader.prepare(models)
+            grader.prepare(context)
 
-    def grade(self, attempts: Sequence[Attempt], models: RewardModels) -> list[Grade]:
-        columns = [grader.grade(attempts, models) for grader in self.graders.values()]
+    def grade(self, attempts: Sequence[Attempt], context: Context) -> list[Grade]:
+        columns = [grader.grade(attempts, context) for grader in self.graders.values()]
         rows = zip(*columns, strict=True)
         return [self._join(dict(zip(self.graders, grades, strict=True))) for grades in rows]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from megatune_engine.errors import ConfigError
 from megatune_engine.graders.base import Attempt, Grade, Grader
-from megatune_engine.graders.reward_model import RewardModels
+from megatune_engine.graders.context import Context
 from megatune_engine.graders.sandbox import call_in_sandbox, loading_error
 from megatune_engine.graders.templates import Variable
 
@@ -44,13 +44,13 @@ class Python(Grader):
     def variables(self) -> list[Variable]:
         return [Variable("item", (field,)) for field in self.script.item_fields]
 
-    def prepare(self, models: RewardModels) -> None:
+    def prepare(self, context: Context) -> None:
         if error := loading_error(self.script.source):
             raise ConfigError(f"The grader {self.name} cannot be loaded. {error}", param="grader.source")
 
-    def grade(self, attempts: Sequence[Attempt], models: RewardModels) -> list[Grade]:
+    def grade(self, attempts: Sequence[Attempt], context: Context) -> list[Grade]:
         calls = [(attempt.sample, attempt.item) for attempt in attempts]
-        return call_in_sandbox(self.script.source, calls, failure="python_runtime")
+        return call_in_sandbox(self.script.source, calls, context, failure="python_runtime")
 
 
 def _keys_always_read(function: ast.FunctionDef, parameter: str) -> Iterator[str]:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from megatune_engine.graders.base import Failure, Grade, GradingError
+from megatune_engine.graders.context import Context
 
 START_SECONDS = 60.0
 CALL_SECONDS = 10.0
@@ -25,7 +26,9 @@ FILE_BYTES = 1 << 30
 _CHILD = Path(__file__).with_name("sandbox_child.py")
 
 
-def call_in_sandbox(source: str, calls: Sequence[Sequence[Any]], *, failure: Failure) -> list[Grade]:
+def call_in_sandbox(
+    source: str, calls: Sequence[Sequence[Any]], context: Context, *, failure: Failure
+) -> list[Grade]:
     """Grade each list of arguments. A call that hangs or crashes costs only its own grade."""
     grades: list[Grade] = []
     while len(grades) < len(calls):
@@ -37,6 +40,7 @@ def call_in_sandbox(source: str, calls: Sequence[Sequence[Any]], *, failure: Fai
                 reply = _receive(pipe, CALL_SECONDS)
                 error = reply.get("error")
                 grades.append(GradingError(error, failure).as_grade() if error else Grade(reply["reward"]))
+                context.progress(len(grades), len(calls))
                 if reply.get("lost"):
                     break
     return grades

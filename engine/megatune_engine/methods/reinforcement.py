@@ -13,7 +13,7 @@ from torch import Tensor
 from megatune_engine.data.examples import Example, Row
 from megatune_engine.errors import DataError
 from megatune_engine.generation.sampler import Reply, Request
-from megatune_engine.graders import Attempt, Grade, Grader, GradingError, RewardModels, parse_grader
+from megatune_engine.graders import Attempt, Context, Grade, Grader, GradingError, parse_grader
 from megatune_engine.job import Job
 from megatune_engine.methods.base import Lesson, Method, Needs
 from megatune_engine.methods.grpo import ClippedPolicy, group_advantages, has_spread
@@ -47,8 +47,8 @@ class Reinforcement(Method):
     def __init__(self, job: Job, engine: Engine, report: Reporter, attachments: dict[str, Path]) -> None:
         super().__init__(job, engine, report, attachments)
         self._grader = _grader_of(job)
-        self._models = RewardModels(job.spec.grader_models, str(engine.device), report)
-        self._grader.prepare(self._models)
+        self._grading = Context(job.spec.grader_models, str(engine.device), report)
+        self._grader.prepare(self._grading)
         self._replier = Replier(job, engine, report)
         self._reference = engine.snapshot() if job.hyperparameters.beta else None
         self._occurrences: Counter[str] = Counter()
@@ -131,7 +131,7 @@ class Reinforcement(Method):
         attempts = [
             Attempt(_item(p), reply.text(tokenizer)) for p, reply in zip(prompts, replies, strict=True)
         ]
-        grades = self._grader.grade(attempts, self._models)
+        grades = self._grader.grade(attempts, self._grading)
         if errors := [grade.error for grade in grades if grade.error]:
             self._warn(
                 "grader",

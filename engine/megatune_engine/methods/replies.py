@@ -5,7 +5,6 @@ from itertools import islice
 
 import numpy as np
 
-from megatune_engine.errors import CapacityError, ModelError
 from megatune_engine.generation.sampler import Reply, Request, Sampler
 from megatune_engine.generation.sampling import Sampling
 from megatune_engine.generation.stored_model import stored_model
@@ -52,5 +51,5 @@ def report_sample_replies(job: Job, engine: Engine, step: int, report: Reporter)
         replier = Replier(job, engine, report)
         requests = [replier.request(prompt, _SAMPLE_TOKENS) for prompt in chosen]
         report(Samples(step, tuple(map(replier.sample, requests, replier.reply(requests, temperature=0)))))
-    except (CapacityError, ModelError) as error:  # no reason to lose a job over
-        report(Message(f"No sample replies were recorded. {error}", "warn"))
+    except Exception as error:  # a family that trains but cannot generate must not lose its job
+        report(Message(f"No sample replies were recorded. {type(error).__name__}: {error}", "warn"))

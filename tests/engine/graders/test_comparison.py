@@ -1,6 +1,6 @@
 import pytest
 
-from megatune_engine.graders import Attempt, RewardModels, parse_grader, run_grader
+from megatune_engine.graders import Attempt, Context, parse_grader, run_grader
 from megatune_engine.graders.similarity import METRICS
 
 TEXTS = {"input": "{{sample.output_text}}", "reference": "{{item.answer}}"}
@@ -62,6 +62,6 @@ def test_math_answer_compares_final_answers_by_value():
     ]
     grader = parse_grader({"type": "math_answer", "reference": "{{item.answer}}"}, allow_python=False)
     attempts = [Attempt({"answer": answer}, reply) for reply, answer, _ in cases]
-    *grades, unanswerable = grader.grade(attempts, RewardModels({}, "cpu"))
+    *grades, unanswerable = grader.grade(attempts, Context({}, "cpu"))
     assert [(g.reward, g.error) for g in grades] == [(reward, None) for *_, reward in cases[:-1]]
     assert "holds no mathematical answer" in unanswerable.error

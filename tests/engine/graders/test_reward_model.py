@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from megatune_engine.errors import ConfigError, ModelError
-from megatune_engine.graders import Attempt, RewardModels, parse_grader, run_grader
+from megatune_engine.graders import Attempt, Context, parse_grader, run_grader
 from megatune_engine.spec import ModelSource
 from tests.tiny_models import seeded_model, tiny_config, tiny_tokenizer
 
@@ -26,7 +26,7 @@ def test_a_classifier_gives_its_labels_probability(encoder, device):
     replies = ["fine", "", "far too long for this model, which reads only its start"]
     attempts = [Attempt({"topic": "tea"}, reply) for reply in replies] + [Attempt({}, "no topic")]
     grader = parse_grader(MOOD | {"label": "glad"}, allow_python=False)
-    *grades, unreadable = grader.grade(attempts, RewardModels(sources, device))
+    *grades, unreadable = grader.grade(attempts, Context(sources, device))
     with torch.no_grad():
         rows = [torch.tensor([tiny_tokenizer().encode(f"tea: {reply}")[:32]]) for reply in replies]
         expected = [model(row).logits.softmax(-1)[0, 1].item() for row in rows]

@@ -1,6 +1,7 @@
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from megatune_engine.generation.decoder import Decoder
 from tests.engine.methods.jobs import (
     model_of,
     run_method,
@@ -34,3 +35,10 @@ def test_samples_are_the_greedy_replies_of_the_first_and_the_last_model(tiny_mod
 def test_plain_text_has_no_prompts_to_reply_to(tiny_model_folder, tmp_path):
     job = run_method("supervised", tiny_model_folder, tmp_path, rows=[{"text": "Some text."}], eval_samples=2)
     assert (samples_of(job), job.warnings) == ({}, [])
+
+
+def test_a_failure_to_generate_is_a_warning_and_the_job_goes_on(monkeypatch, tiny_model_folder, tmp_path):
+    monkeypatch.setattr(Decoder, "start", lambda *_: {}["no such cache"])
+    job = run_method("supervised", tiny_model_folder, tmp_path, eval_samples=1, max_steps=1)
+    assert job.finished
+    assert job.warnings == ["No sample replies were recorded. KeyError: 'no such cache'"] * 2

@@ -1,0 +1,34 @@
+"""What graders share for as long as a job or a trial lasts."""
+
+from typing import TYPE_CHECKING
+
+from megatune_engine.errors import ConfigError
+from megatune_engine.reports import Progress, Reporter
+from megatune_engine.spec import ModelSource
+
+if TYPE_CHECKING:
+    from megatune_engine.graders.classifier import Classifier
+
+
+class Context:
+    def __init__(
+        self, models: dict[str, ModelSource], device: str, report: Reporter = lambda _: None
+    ) -> None:
+        self._sources = models
+        self._device = device
+        self._report = report
+        self._loaded: dict[str, Classifier] = {}
+
+    def model(self, name: str) -> "Classifier":
+        """Loaded when it is first used, and then kept in host memory."""
+        if name not in self._sources:
+            raise ConfigError(f"The grader's model {name} was not given a location.", param="grader.model")
+        if name not in self._loaded:
+            from megatune_engine.graders.classifier import Classifier
+
+            self._loaded[name] = Classifier(self._sources[name], self._device, self._report)
+        return self._loaded[name]
+
+    def progress(self, done: int, total: int) -> None:
+        """A slow grader must not look like a job that hangs."""
+        self._report(Progress("generating", done, total, "rewards"))
