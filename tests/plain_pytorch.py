@@ -26,13 +26,23 @@ def random_rows(lengths, seed=0, vocabulary=256):
     return rows
 
 
-def engine_for(model, plan=None, *, layout="full", dtype=torch.float32, streams=None, frozen=(), **options):
+def engine_for(
+    model,
+    plan=None,
+    *,
+    layout="full",
+    dtype=torch.float32,
+    streams=None,
+    frozen=(),
+    state_folder=None,
+    **options,
+):
     """An engine that starts from a copy of `model`'s weights."""
     skeleton = build_skeleton(model.config, dtype)
     for name, spec in skeleton.tensors.items():
         if any(part in name for part in frozen):
             skeleton.tensors[name] = type(spec)(spec.shape, spec.dtype, trainable=False)
-    store, weights = HostStore(skeleton, layout), model.state_dict()
+    store, weights = HostStore(skeleton, layout, state_folder), model.state_dict()
     for name in skeleton.tensors:
         store.write(name, weights[name])
     return Engine(skeleton, store, streams or open_streams(CPU), plan or StepPlan(), **options)

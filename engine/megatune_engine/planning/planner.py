@@ -33,7 +33,6 @@ class Workload:
     layout: StateLayout | None = None  # None is the planner's choice
     resumable: bool = True
     merge: bool = False
-    saves: bool = True
     # What a method holds besides the model, by name.
     host_extras: dict[str, int] = field(default_factory=dict)
     # The least that a method needs of the GPU between steps, which then caches nothing.
@@ -68,7 +67,7 @@ class Planner:
         """After the GPU has run out of memory under `plan`, the next that asks for clearly less."""
         needed = sum(plan.gpu.values())
         self._gpu_budget = int(min(self._gpu_budget, needed) * 0.8)
-        smaller = self._plan(plan.layout, plan.state_on_disk)
+        smaller = self.plan_for(plan.layout, plan.state_on_disk)
         if smaller.step == plan.step or sum(smaller.host.values()) > self._machine.host_bytes:
             raise CapacityError(
                 f"The GPU ran out of memory, and no smaller plan is left: its longest row has "
@@ -95,9 +94,10 @@ class Planner:
     def _candidates(self) -> list[Plan]:
         """State on disk is as exact as in RAM but many times slower, so every layout in RAM comes first."""
         layouts = [self._workload.layout] if self._workload.layout else get_args(StateLayout)
-        return [self._plan(layout, on_disk) for on_disk in (False, True) for layout in layouts]
+        return [self.plan_for(layout, on_disk) for on_disk in (False, True) for layout in layouts]
 
-    def _plan(self, layout: StateLayout, on_disk: bool) -> Plan:
+    def plan_for(self, layout: StateLayout, on_disk: bool) -> Plan:
+        """Whether or not it fits."""
         footprint, workload = self._footprint, self._workload
         activations = footprint.activation_bytes(workload.tokens_per_step)
         host = (
@@ -166,8 +166,6 @@ class Planner:
         return sum(self._footprint.transient_bytes(step, self._workload.longest_row).values())
 
     def _checkpoints(self, layout: StateLayout) -> dict[str, int]:
-        if not self._workload.saves:
-            return {}
         sizes = checkpoint_bytes(self._skeleton, layout, merge=self._workload.merge)
         return {"model": sizes.model, "resumable state": sizes.state if self._workload.resumable else 0}
 

@@ -30,6 +30,12 @@ class Reach:
     window: int | None = None
     chunk: int | None = None
 
+    def __getitem__(self, index: tuple[object, ...]) -> Self:
+        """Some models cut their masks down to the tokens that need logits, which here is all of them."""
+        if any(part not in (..., slice(None), slice(0, None)) for part in index):
+            raise NotImplementedError("it cuts its attention mask")
+        return self
+
 
 @dataclass(frozen=True)
 class RowMask:

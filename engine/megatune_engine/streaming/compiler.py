@@ -37,7 +37,7 @@ class Compiler:
                     return then(_compiled(function, any_size)(*args))
             except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as failure:
                 self.enabled = False
-                cause = str(failure).strip().partition("\n")[0]
+                cause = " ".join(str(failure).strip().splitlines()[:2])
                 self._report(
                     Message(f"Compiling failed, so the job goes on uncompiled and slower: {cause}", "warn")
                 )

@@ -191,9 +191,13 @@ class Engine:
     def _within_memory(self, work: Callable[[], Result]) -> Result:
         """`work` changes no weight, so it can simply be done again."""
         while True:
+            compiling = self._compiler.enabled
             try:
                 with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
-                    return work()
+                    result = work()
+                if self._compiler.enabled == compiling:
+                    return result
+                continue  # giving up on the compiler halfway through a layer has shifted its dropout
             except torch.OutOfMemoryError:
                 if self._shrink is None:
                     raise

@@ -41,11 +41,10 @@ class Optimizer:
         self.steps += 1
         update = Update.at(self.steps, learning_rate, weight_decay, scale)
         trained = [unit for unit in self._store.units.in_order if unit.trained_blocks]
-        self._updates = {
-            unit: self._thread.submit(self._update_on_host, unit, update)
-            for unit in trained
-            if unit not in cache
-        }
+        on_host = [unit for unit in trained if unit not in cache]
+        if self._store.disk:
+            self._store.disk.expect([block for unit in on_host for block in unit.trained_blocks])
+        self._updates = {unit: self._thread.submit(self._update_on_host, unit, update) for unit in on_host}
         cached = [block for unit in trained if unit in cache for block in unit.trained_blocks]
         self._update_on_device(cached, cache, compiler, update)
 

@@ -1,0 +1,170 @@
+"""What the benchmarks share: an engine on random weights, a stopwatch, and a results file."""
+
+import dataclasses
+import json
+import os
+import platform
+import resource
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from transformers import PreTrainedConfig
+
+from benchmarks.shapes import training_flops
+from megatune_engine.data.examples import Row
+from megatune_engine.methods.supervised import CrossEntropy
+from megatune_engine.models.skeleton import Skeleton, build_skeleton
+from megatune_engine.planning.machine import Machine, resolve_device, usable_cores
+from megatune_engine.planning.planner import Planner, Workload
+from megatune_engine.reports import Message, Report
+from megatune_engine.sizing import compute_dtype
+from megatune_engine.spec import Lora, StateLayout
+from megatune_engine.streaming.engine import Engine
+from megatune_engine.streaming.host_store import HostStore
+from megatune_engine.streaming.streams import open_streams
+
+os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # as `train` does
+
+RESULTS = Path(__file__).parent / "results"
+DEVICE = torch.device(resolve_device("auto"))
+ROW = 2048
+
+
+def even_rows(config: PreTrainedConfig, tokens: int, length: int = ROW, seed: int = 0) -> list[Row]:
+    """Random tokens, all of them trained."""
+    draw = np.random.default_rng(seed).integers
+    length = min(length, tokens)
+    return [
+        Row(draw(0, config.vocab_size, length, np.int32), np.arange(length) > 0)
+        for _ in range(tokens // length)
+    ]
+
+
+def fill_at_random(skeleton: Skeleton, store: HostStore) -> None:
+    """Never zeros: a GPU multiplies them faster."""
+    torch.manual_seed(0)
+    for name, tensor in skeleton.tensors.items():
+        value = torch.randn(tensor.shape, dtype=tensor.dtype, device=DEVICE) * 0.02
+        store.write(name, value + 1 if "norm" in name else value)
+
+
+class Rig:
+    """One model in memory, to be measured under any number of plans. The planner makes each."""
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        layout: StateLayout = "full",
+        *,
+        lora: Lora | None = None,
+        state_folder: Path | None = None,
+        compiled: bool = True,
+    ) -> None:
+        self.config, self.layout, self.machine = config, layout, Machine.detect()
+        self.skeleton = build_skeleton(config, compute_dtype(self.machine), lora=lora)
+        self.warnings: list[str] = []
+        self._on_disk = state_folder is not None
+        self._steps = 10**6 if compiled else 1  # the planner compiles only for a job that is long enough
+        store = HostStore(self.skeleton, layout, state_folder)
+        fill_at_random(self.skeleton, store)
+        self.plan = self._planner(ROW, ROW, None).plan_for(layout, self._on_disk)
+        self.engine = Engine(self.skeleton, store, open_streams(DEVICE), self.plan.step, report=self._note)
+
+    def prepare(
+        self, tokens: int, longest_row: int = ROW, *, gpu_bytes: int | None = None, cache: bool = True
+    ) -> None:
+        """Plan for steps of this size. `gpu_bytes` makes a smaller card of this one, CUDA's context included."""
+        self.engine.release()
+        if DEVICE.type == "cuda":
+            free, total = torch.cuda.mem_get_info()
+            gpu_bytes = gpu_bytes and gpu_bytes - (total - free - torch.cuda.memory_reserved())
+            torch.cuda.set_per_process_memory_fraction((gpu_bytes or total) / total)
+        self.plan = self._planner(tokens, longest_row, gpu_bytes, cache).plan_for(self.layout, self._on_disk)
+        self.engine.follow(self.plan.step)
+
+    def step(self, rows: Sequence[Row]) -> None:
+        result = self.engine.step(rows, CrossEntropy(rows), learning_rate=1e-5, max_grad_norm=1.0)
+        if not result.applied:
+            raise RuntimeError("a step was not finite, and so skipped its update")
+
+    def measure(self, steps: Sequence[Sequence[Row]], warm_up: int = 2) -> dict[str, Any]:
+        measured = time_steps(self.step, self.skeleton, steps, warm_up)
+        return measured | {
+            "layers": self.config.num_hidden_layers,
+            "parameters": self.skeleton.parameters,
+            "optimizer_state": self.layout,
+            "plan": dataclasses.asdict(self.plan.step),
+            "planned_gpu_gb": round(sum(self.plan.gpu.values()) / 1e9, 1),
+            "planned_host_gb": round(sum(self.plan.host.values()) / 1e9, 1),
+            "warnings": list(self.warnings),
+        }
+
+    def measure_even(self, tokens: int, *, timed: int = 3, warm_up: int = 2, **plan: Any) -> dict[str, Any]:
+        self.prepare(tokens, **plan)
+        return self.measure([even_rows(self.config, tokens, seed=n) for n in range(warm_up + timed)], warm_up)
+
+    def _planner(self, tokens: int, longest_row: int, gpu_bytes: int | None, cache: bool = True) -> Planner:
+        workload = Workload(
+            tokens_per_step=tokens,
+            longest_row=longest_row,
+            steps=self._steps,
+            gpu_between_steps=0 if cache else 1,
+        )
+        machine = dataclasses.replace(self.machine, gpu_bytes=gpu_bytes or self.machine.gpu_bytes)
+        return Planner(self.skeleton, workload, machine)
+
+    def _note(self, report: Report) -> None:
+        if isinstance(report, Message):
+            self.warnings.append(report.text)
+
+
+def time_steps(
+    step: Callable[[Sequence[Row]], None], skeleton: Skeleton, steps: Sequence[Sequence[Row]], warm_up: int
+) -> dict[str, Any]:
+    """Whole steps back to back, so that each one's time includes any wait for the last one's update."""
+    seconds = []
+    for number, rows in enumerate(steps):
+        if number == warm_up and DEVICE.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        began = time.perf_counter()
+        step(rows)
+        seconds.append(time.perf_counter() - began)
+    timed, total = steps[warm_up:], sum(seconds[warm_up:])
+    tokens = [sum(map(len, rows)) for rows in timed]
+    return {
+        "tokens_per_step": round(statistics.mean(tokens)),
+        "tflops": round(sum(training_flops(skeleton, rows) for rows in timed) / total / 1e12, 1),
+        "tokens_per_second": round(sum(tokens) / total),
+        "step_seconds": [round(each, 3) for each in seconds[warm_up:]],
+        "warm_up_seconds": [round(each, 1) for each in seconds[:warm_up]],
+        "gpu_gb": round(torch.cuda.max_memory_allocated() / 1e9, 1),
+        "peak_host_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 1),
+    }
+
+
+class Results:
+    """`results/NAME.json`, rewritten after each run so that a later failure loses nothing."""
+
+    def __init__(self, name: str) -> None:
+        self._path = RESULTS / f"{name}.json"
+        self.runs: dict[str, Any] = {}
+
+    def add(self, run: str, figures: dict[str, Any]) -> None:
+        self.runs[run] = figures
+        print(run, json.dumps(figures), flush=True)
+        setting = {
+            "gpu": torch.cuda.get_device_name() if DEVICE.type == "cuda" else None,
+            "cores": usable_cores(),
+            "host_gb": round(psutil.virtual_memory().total / 1e9),
+            "python": platform.python_version(),
+            **{package: version(package) for package in ("torch", "transformers", "numba")},
+        }
+        RESULTS.mkdir(exist_ok=True)
+        self._path.write_text(json.dumps({"setting": setting, "runs": self.runs}, indent=1) + "\n")

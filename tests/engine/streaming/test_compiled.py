@@ -1,0 +1,51 @@
+import pytest
+import torch
+from torch._dynamo.backends.debugging import aot_eager
+
+from megatune_engine.methods.supervised import CrossEntropy
+from megatune_engine.reports import Message
+from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.streaming.streams import open_streams
+from tests.plain_pytorch import assert_same_gradients, engine_for, plain_scores, random_rows
+from tests.tiny_models import tiny_model
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def test_one_graph_each_way_serves_every_layer_and_replays_dropout(device, monkeypatch):
+    if device == "cpu":  # the same graphs, without a minute of C++ compilation
+        monkeypatch.setattr(
+            "torch._inductor.compile_fx.compile_fx", lambda graph, inputs, **_: aot_eager(graph, inputs)
+        )
+    model, rows = tiny_model("gpt2", dropout=0.2, attn_pdrop=0.0, num_hidden_layers=3), random_rows([12, 12])
+    gradients, reports = [], []
+    for compiled in (False, True):
+        streams = open_streams(torch.device(device))
+        with engine_for(model, StepPlan(compiled=compiled), streams=streams, report=reports.append) as engine:
+            engine.step(rows, CrossEntropy(rows), learning_rate=0, dropout_seed=3)
+            gradients.append(
+                {name: engine.store.read(name, "gradient") for name, _ in model.named_parameters()}
+            )
+    assert not any(isinstance(report, Message) for report in reports)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 4  # two for layers, two for the head
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-6)
+
+
+def test_a_failure_to_compile_is_reported_once_and_training_goes_on(monkeypatch):
+    def no_compiler(*_, **__):
+        raise RuntimeError("no C++ compiler")
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", no_compiler)
+    model, rows, reports = tiny_model(), random_rows([12, 12]), []
+    with engine_for(model, StepPlan(compiled=True), report=reports.append) as engine:
+        engine.step(rows, CrossEntropy(rows), learning_rate=0)
+        (-plain_scores(model, rows).mean()).backward()
+        assert_same_gradients(engine, model)
+    (warning,) = (report for report in reports if isinstance(report, Message))
+    assert "uncompiled" in warning.text
+    assert "no C++ compiler" in warning.text
