@@ -55,6 +55,8 @@ def serve(
         stack.enter_context(_advertising(settings, url))
         if new_key := keys.ensure_local_key(migrate(settings.data_dir), settings):
             print(f"Your API key, also kept in {settings.key_file}:\n\n    {new_key}\n", flush=True)
+        elif not settings.api_key:
+            print(f"Your API key is in {settings.key_file}", flush=True)
         if redis := settings.private_redis:
             options = ["--port", "0", "--save", "", "--unixsocketperm", "700", "--logfile", os.devnull]
             stack.enter_context(

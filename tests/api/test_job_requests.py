@@ -1,0 +1,135 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from megatune_core.retries import Submission
+from megatune_core.tables import Job
+from megatune_core.validation import QUICK_BYTES
+from tests.client import JOBS, chat_rows, error_of, jsonl
+from tests.processes import wait_until
+
+HYPERPARAMETERS = "method.supervised.hyperparameters"
+
+
+def refusal(client, body, status=400):
+    return error_of(client.http.post(JOBS, content=json.dumps(body)), status)
+
+
+@pytest.mark.parametrize(
+    ("given", "param", "cause"),
+    [
+        ({"learning_rte": 1}, "learning_rte", "not a known field"),
+        ({"n_epochs": 0}, "n_epochs", "between 1 and"),
+        ({"n_epochs": 10**30}, "n_epochs", "between 1 and"),
+        ({"batch_size": "4"}, "batch_size", "valid integer"),
+        ({"batch_size": True}, "batch_size", "valid integer"),
+        ({"learning_rate": float("nan")}, "learning_rate", "finite"),
+        ({"lr_schedule": "step"}, "lr_schedule", "'cosine'"),
+        ({"beta": 0.1}, "beta", "not to supervised"),
+        ({"lora": {"rank": 0}}, "lora.rank", "between 1 and"),
+        ({"lora": {"r": 8}}, "lora.r", "not a known field"),
+    ],
+)
+def test_a_bad_hyperparameter_is_named_with_its_cause(client, given, param, cause):
+    error = refusal(client, client.job_body(**given))
+    assert error["param"] == f"{HYPERPARAMETERS}.{param}"
+    assert cause in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("change", "param"),
+    [
+        ({"training_file": "file-none"}, "training_file"),
+        ({"validation_file": "file-none"}, "validation_file"),
+        ({"columns": {"promt": "text"}}, "columns"),
+        ({"method": {"dpo": {}}}, "method.dpo"),
+        ({"method": {"type": "reinforcement"}}, "method.reinforcement.grader"),
+        (
+            {"method": {"type": "reinforcement", "reinforcement": {"grader": {"type": "x"}}}},
+            "method.reinforcement.grader.type",
+        ),
+        ({"method": {"type": "dpo"}}, "training_file"),
+        ({"hyperparameters": {"n_epochs": 3}}, f"{HYPERPARAMETERS}.n_epochs"),
+        ({"integrations": [{"type": "wandb"}]}, "integrations"),
+        ({"suffix": "a\x00"}, "suffix"),
+        ({"metadata": {"a": "\ud800"}}, "metadata.a"),
+    ],
+)
+def test_a_bad_field_is_named(client, change, param):
+    assert refusal(client, client.job_body(n_epochs=2) | change)["param"] == param
+    assert client.get(JOBS)["data"] == []
+
+
+def test_a_model_is_never_a_path(client):
+    folder = client.service.settings.models_dir / "toy"
+    for name in (str(folder), "../models/toy", "./toy", "toy/..", "~/toy", "a/b/c", "", "ft:toy:none::0"):
+        error = refusal(client, client.job_body(name))
+        assert (error["param"], error["code"]) == ("model", "model_not_found")
+
+
+def test_a_bad_line_is_named_by_the_file_and_by_a_job_that_uses_it(client):
+    file = client.upload(jsonl(chat_rows(2)) + b'{"messages": [\n' + jsonl(chat_rows(2)))
+    assert file["status"] == "error"
+    assert "line 3" in file["status_details"].lower()
+    assert "line 3" in refusal(client, {"model": "toy", "training_file": file["id"]})["message"].lower()
+
+
+def test_a_field_that_the_grader_needs_is_missed_at_once(client):
+    grader = {"type": "math_answer", "reference": "{{item.solution}}"}
+    rows = [{"messages": [{"role": "user", "content": "1+1?"}], "answer": "2"}]
+    message = refusal(client, client.job_body(rows=rows, method="reinforcement", grader=grader))["message"]
+    assert "item.solution" in message
+    assert "item.answer" in message
+
+
+def test_a_large_file_is_checked_after_its_request(client):
+    rows = chat_rows(QUICK_BYTES // 10**5 + 1, padding="x" * 10**5)
+    good, bad = client.upload(rows), client.upload(jsonl(rows) + b"{\n")
+    assert good["status"] == bad["status"] == "uploaded"
+    jobs = [
+        client.post(JOBS, {"model": "toy", "training_file": good["id"], "method": {"type": kind}})
+        for kind in ("supervised", "dpo")
+    ]
+    assert [job["status"] for job in jobs] == ["validating_files"] * 2
+
+    client.wait_for(jobs[0]["id"], "succeeded")
+    error = client.wait_for(jobs[1]["id"], "failed")["error"]
+    assert (error["code"], error["param"]) == ("invalid_data", "training_file")
+    details = wait_until(lambda: client.get(f"/v1/files/{bad['id']}")["status_details"], "the verdict")
+    assert f"line {len(rows) + 1}" in details.lower()
+
+
+def test_an_idempotency_key_makes_one_job_however_the_tries_race(client_on_each):
+    body, headers = client_on_each.job_body(), {"Idempotency-Key": "nightly-7"}
+    with ThreadPoolExecutor(4) as pool:
+        ids = set(pool.map(lambda _: client_on_each.post(JOBS, body, headers=headers)["id"], range(4)))
+    assert len(ids) == 1
+    reused = client_on_each.http.post(JOBS, json=body | {"seed": 2}, headers=headers)
+    assert error_of(reused, 409)["code"] == "idempotency_key_reused"
+    assert reused.headers["x-should-retry"] == "false"
+
+
+def test_a_retry_makes_no_job_but_a_second_request_does(client):
+    body = client.job_body(seed=None)
+    first, second, retry = (
+        client.post(JOBS, body, headers={"x-stainless-retry-count": n})["id"] for n in "001"
+    )
+    assert first != second == retry
+
+
+def test_a_retry_is_not_mistaken_for_one_of_long_ago_and_is_found_by_a_slow_first_try(client):
+    job_id = client.post(JOBS, client.job_body(), headers={"x-stainless-retry-count": "1"})["id"]
+    with client.service.db.read() as session:
+        job = session.get(Job, job_id)
+
+        def earlier(seconds_later, **tried):
+            arrival = job.created_at + seconds_later
+            return Submission(
+                project=job.project, digest=job.request_digest, arrived_at=arrival, **tried
+            ).earlier_job(session)
+
+        assert earlier(30, retry_count=1, client_timeout=60) is job
+        assert earlier(100, retry_count=1, client_timeout=60) is None
+        assert earlier(-1) is job
+        assert earlier(1) is None

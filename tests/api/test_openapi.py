@@ -1,0 +1,52 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.servers import run_service
+
+
+def test_every_operation_has_a_distinct_id_and_typed_errors(client):
+    operations = [each for item in client.get("/openapi.json")["paths"].values() for each in item.values()]
+    assert len({each["operationId"] for each in operations}) == len(operations) > 30
+    assert all("default" in each["responses"] and "422" not in each["responses"] for each in operations)
+
+
+@pytest.mark.timeout(900)
+def test_schemathesis_finds_no_server_error(postgresql, tmp_path):
+    """On PostgreSQL, the stricter database. With no worker, chat has only its 503 to give, so it is left out."""
+    settings = {"database_url": postgresql.new_database(), "max_upload_bytes": 10**6}
+    with run_service(tmp_path, toy=True, **settings) as service:
+        job = service.train()
+        service.workers[0].stop()
+        known = {
+            "job_id": job["id"],
+            "file_id": job["training_file"],
+            "checkpoint_id": service.checkpoints(job["id"])[0]["id"],
+        }
+        lines = ["[[operations]]", 'include-method = "GET"', "[operations.parameters]"]
+        (tmp_path / "schemathesis.toml").write_text(
+            "\n".join(lines + [f'"path.{k}" = "{v}"' for k, v in known.items()])
+        )
+        command = [
+            *(sys.executable, "-m", "schemathesis.cli", "run", f"{service.url}/openapi.json"),
+            *(
+                "--header",
+                f"Authorization: Bearer {service.api_key}",
+                "--exclude-path",
+                "/v1/chat/completions",
+            ),
+            *("--checks", "not_a_server_error,response_schema_conformance", "--phases", "examples,fuzzing"),
+            *(
+                "--exclude-method",
+                "DELETE",
+                "--max-examples",
+                "15",
+                "--seed",
+                "1",
+                "--suppress-health-check",
+                "all",
+            ),
+        ]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

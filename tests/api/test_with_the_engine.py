@@ -1,0 +1,100 @@
+"""The service around the real engine, on a tiny model. Each job costs a fresh import of torch, so they are few."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.client import JOBS, chat_rows, error_of
+from tests.processes import wait_until
+from tests.servers import run_service
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
+CHAT = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Say 1."}]
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory, tiny_model_folder):
+    folder = tmp_path_factory.mktemp("engine")
+    shutil.copytree(tiny_model_folder, folder / "models/tiny")
+    with run_service(folder, models_dir=folder / "models", environment={"HF_HUB_OFFLINE": "1"}) as service:
+        yield service
+        for process in (service.api, *service.workers):
+            assert "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text()
+
+
+@pytest.fixture(scope="module")
+def tuned(service):
+    """An adapter on a fine-tuned model that has learned to answer `1!`."""
+    rows = chat_rows(2)[1:] * 2
+    base = service.train("tiny", rows=rows, max_steps=40, learning_rate=1e-2)
+    return service.train(base["fine_tuned_model"], rows=rows, max_steps=1, lora={"rank": 2})[
+        "fine_tuned_model"
+    ]
+
+
+def test_chat_with_an_adapter_on_a_fine_tuned_base(service, tuned):
+    completions = service.openai().copy(_extra_kwargs={"_strict_response_validation": True}).chat.completions
+    request = {"model": tuned, "messages": HELLO, "temperature": 0}
+    reply = completions.create(**request)
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("1!", "stop")
+    warm = {process.pid for process in service.workers[0].descendants()}
+
+    *chunks, last = completions.create(**request, stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "1!"
+    assert (chunks[-1].choices[0].finish_reason, last.usage) == ("stop", reply.usage)
+    assert completions.create(**request, max_tokens=1).choices[0].finish_reason == "length"
+    bad = request | {"messages": [{"role": "narrator", "content": "Hi"}], "stream": True}
+    assert "narrator" in error_of(service.http.post(CHAT, json=bad), 400)["message"]
+
+    assert {process.pid for process in service.workers[0].descendants()} == warm
+    assert service.get("/v1/workers")["data"][0]["warm_model"] == tuned
+
+
+def test_a_job_takes_the_worker_from_chat_but_not_from_previews_and_no_damage_is_resumed(service, tuned):
+    body = service.job_body("tiny", max_steps=10**6)
+    job_id = service.post(JOBS, body)["id"]
+    job = service.wait_for(job_id, "running", step=1)
+    assert job["memory"]["device"] == "cpu"
+    assert service.get("/v1/workers")["data"][0]["warm_model"] is None
+    assert (
+        error_of(service.http.post(CHAT, json={"model": tuned, "messages": HELLO}), 503)["code"]
+        == "workers_busy"
+    )
+
+    preview = service.post(f"{JOBS}/preview", body)
+    assert (preview["examples"], preview["steps"]) == (4, 10**6)
+    assert [part["text"][:2] for part in preview["samples"][3]["segments"] if part["trained"]] == ["3!"]
+
+    service.post(f"{JOBS}/{job_id}/pause")
+    service.wait_for(job_id, "paused")
+    states = lambda: list(service.settings.data_dir.glob(f"storage/jobs/{job_id}/*/state"))  # noqa: E731
+    wait_until(lambda: len(states()) == 1, "older states to go")
+    largest = max(states()[0].glob("*.*"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:-4] + b"oops")
+    service.post(f"{JOBS}/{job_id}/resume")
+    assert service.wait_for(job_id, "failed")["error"]["code"] == "invalid_checkpoint"
+
+
+def test_a_reward_model_grades_trials_and_a_reinforcement_job(service):
+    pairs = [{"prompt": "Say 1.", "chosen": "1!", "rejected": "No."}] * 2
+    name = service.train("tiny", rows=pairs, method="reward_model", max_steps=10, learning_rate=1e-2)[
+        "fine_tuned_model"
+    ]
+    grader = {"type": "reward_model", "model": name}
+    good, bad = (
+        service.post(
+            "/v1/fine_tuning/alpha/graders/run",
+            {"grader": grader, "item": {"messages": HELLO}, "model_sample": text},
+        )
+        for text in ("1!", "No.")
+    )
+    assert good["reward"] > bad["reward"]
+    assert error_of(service.http.post(CHAT, json={"model": name, "messages": HELLO}), 400)["param"] == "model"
+
+    settings = {"max_steps": 1, "group_size": 2, "max_new_tokens": 4}
+    job = service.train("tiny", rows=[{"messages": HELLO}], method="reinforcement", grader=grader, **settings)
+    assert job["latest_metrics"]["train_reward_mean"] is not None
+    assert service.get(f"{JOBS}/{job['id']}/samples")["data"][0]["samples"][0]["reward"] is not None

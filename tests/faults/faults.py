@@ -1,0 +1,127 @@
+"""Each fault strikes while a job is training. One that must end the attempt returns the cause to be named."""
+
+import resource
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+import redis
+
+from megatune_core import wakeups
+from tests.processes import is_alive, wait_until
+
+FAULTS = []
+
+LEASE_RAN_OUT = "The lease of .* ran out"
+
+
+def fault(function):
+    FAULTS.append(function)
+    return function
+
+
+def restart(process, number=signal.SIGKILL):
+    process.stop(number)
+    process.start().wait_until_ready()
+
+
+def catch_in_mid_save(campaign, target):
+    trap = (campaign.notes / target.name).with_suffix(".trap")
+    trap.touch()
+    wait_until(lambda: not trap.exists() or not is_alive(target.trainer), "a save to begin")
+    trap.unlink(missing_ok=True)
+
+
+@fault
+def kill_api(campaign, target):
+    restart(campaign.service.api)
+
+
+@fault
+def kill_worker(campaign, target):
+    restart(target.worker)
+    return LEASE_RAN_OUT
+
+
+@fault
+def kill_worker_in_mid_save(campaign, target):
+    catch_in_mid_save(campaign, target)
+    return kill_worker(campaign, target)
+
+
+@fault
+def terminate_worker(campaign, target):
+    restart(target.worker, signal.SIGTERM)
+    return "The worker is shutting down"
+
+
+@fault
+def freeze_worker_past_its_lease(campaign, target):
+    target.worker.send(signal.SIGSTOP)
+    campaign.ending_of(target)
+    time.sleep(campaign.random.uniform(0, 2))  # so that it sometimes wakes beside the next attempt
+    target.worker.send(signal.SIGCONT)
+    return LEASE_RAN_OUT
+
+
+@fault
+def kill_trainer(campaign, target):
+    with suppress(psutil.NoSuchProcess):
+        target.trainer.kill()
+    return "killed by SIGKILL"
+
+
+@fault
+def kill_trainer_in_mid_save(campaign, target):
+    catch_in_mid_save(campaign, target)
+    return kill_trainer(campaign, target)
+
+
+@fault
+def run_out_of_memory(campaign, target):
+    """What the kernel does, without exhausting the machine: count a kill, and send SIGKILL."""
+    target.worker.oom_counter.write_text(f"oom_kill {time.time_ns()}\n")
+    kill_trainer(campaign, target)
+    return "ran out of memory"
+
+
+@fault
+def fill_disk(campaign, target):
+    """From now on the kernel refuses the trainer's writes."""
+    with suppress(psutil.NoSuchProcess):
+        target.trainer.rlimit(resource.RLIMIT_FSIZE, (0, 0))
+    return "File too large"
+
+
+@fault
+def kill_redis(campaign, target):
+    campaign.redis.stop()
+    campaign.submit()
+    campaign.redis.start().wait_until_ready()
+
+
+@fault
+def flush_redis(campaign, target):
+    with redis.from_url(campaign.redis.url) as connection:
+        connection.flushall()
+
+
+@fault
+def freeze_redis(campaign, target):
+    campaign.redis.send(signal.SIGSTOP)
+    campaign.submit()
+    time.sleep(campaign.random.uniform(1, 7))  # on both sides of the socket timeout
+    campaign.redis.send(signal.SIGCONT)
+
+
+@fault
+def repeat_wakeups(campaign, target):
+    with wakeups.celery_app(campaign.service.settings) as app:
+        for worker in 20 * campaign.service.get("/v1/workers")["data"]:
+            app.send_task(wakeups.WAKE_TASK, queue=wakeups.queue_of(worker["id"]))
+
+
+@fault
+def crash_database(campaign, target):
+    restart(campaign.postgresql, signal.SIGQUIT)  # no shutdown checkpoint: it has to recover

@@ -1,0 +1,93 @@
+"""`release_0_1` holds the database and storage that the first release wrote. Never regenerate it: add another."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+from alembic import command
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
+
+from megatune_core.errors import ServiceError
+from megatune_core.schema import alembic_config, migrate
+from tests.client import CHECKPOINTS, JOBS, Client
+from tests.servers import run_service
+
+RELEASE = Path(__file__).with_name("release_0_1")
+RELEASE_KEY = "the-key-of-release-0.1"
+
+
+def restore(path):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript((RELEASE / "database.sql").read_text())
+
+
+def row_counts(db):
+    with db.engine.connect() as connection:
+        names = set(sa.inspect(connection).get_table_names()) - {"alembic_version"}
+        return {name: connection.exec_driver_sql(f"SELECT count(*) FROM {name}").scalar() for name in names}
+
+
+@pytest.fixture
+def db_of_first_release(empty_db, tmp_path):
+    """The same rows, in either database."""
+    with alembic_config(empty_db) as config:
+        command.upgrade(config, "0001")
+    restore(tmp_path / "release.db")
+    source, tables = sa.create_engine(f"sqlite:///{tmp_path / 'release.db'}"), sa.MetaData()
+    tables.reflect(source, only=lambda name, _: name != "alembic_version")
+    with source.connect() as reader, empty_db.write() as session:
+        for table in tables.sorted_tables:
+            for row in reader.execute(table.select()).mappings():
+                session.execute(table.insert().values({k: v for k, v in row.items() if v is not None}))
+    source.dispose()
+    return empty_db
+
+
+def test_the_migrations_make_exactly_the_tables(db):
+    with alembic_config(db) as config:
+        command.check(config)
+
+
+def test_an_upgrade_keeps_every_row_and_a_downgrade_leaves_nothing(db_of_first_release):
+    db = db_of_first_release
+    before = row_counts(db)
+    assert before["metrics"] > 0
+    migrate(db)
+    assert before.items() <= row_counts(db).items()
+    with alembic_config(db) as config:
+        command.downgrade(config, "base")
+    assert row_counts(db) == {}
+
+
+def test_altering_jobs_in_batch_keeps_their_children(db_of_first_release):
+    before = row_counts(db_of_first_release)
+    with alembic_config(db_of_first_release) as config:
+        operations = Operations(MigrationContext.configure(config.attributes["connection"]))
+        with operations.batch_alter_table("jobs") as jobs:
+            jobs.alter_column("name", nullable=True)
+    assert row_counts(db_of_first_release) == before
+
+
+def test_a_database_from_the_future_is_refused(db):
+    with db.write() as session:
+        session.execute(sa.text("UPDATE alembic_version SET version_num = '9999'"))
+    with pytest.raises(ServiceError, match="newer release"):
+        migrate(db)
+
+
+def test_the_first_release_s_data_is_served_and_its_paused_job_resumes(tmp_path):
+    shutil.copytree(RELEASE / "storage", tmp_path / "data/storage")
+    restore(tmp_path / "data/megatune.db")
+    with run_service(tmp_path, toy=True) as service:
+        client = Client(service.url, RELEASE_KEY)
+        paused, finished = client.get(JOBS)["data"]
+        checkpoint_id = client.get(f"/v1/models/{finished['fine_tuned_model']}")["checkpoint_id"]
+        assert client.get(f"{CHECKPOINTS}/{checkpoint_id}/files/config.json") == {}
+        client.post(f"{JOBS}/{paused['id']}/resume")
+        client.wait_for(paused["id"], "succeeded")
+        assert "Resuming from step 2." in client.messages(paused["id"])
+        assert client.outcome(paused["id"]) == client.outcome(finished["id"])
