@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 
 from rich.live import Live
@@ -15,6 +16,7 @@ from megatune_cli.errors import CommandError, ConnectionLostError, StoppedError
 ACTIVE = ("validating_files", "queued", "running")
 CURVE_POINTS = 400
 _POLL_SECONDS = 0.5
+_PAUSE_PER_WORK = 4  # so a slow service is asked less often
 _PATIENCE_SECONDS = 300  # long enough for the service to be restarted or upgraded
 _LOG_SECONDS = 5
 
@@ -22,8 +24,9 @@ _LOG_SECONDS = 5
 @dataclass(frozen=True)
 class _Snapshot:
     job: Json
-    rows: list[Json]  # the whole curve, thinned
+    newest_event: str | None
     new_events: list[Json]
+    rows: list[Json]  # the whole curve, thinned
 
 
 def watch(client: Client, job_id: str) -> Json:
@@ -55,28 +58,32 @@ def _leave(client: Client, job_id: str) -> None:
 
 
 def _snapshots(client: Client, job_id: str) -> Iterator[_Snapshot]:
-    job = client.get(job_path(job_id))
-    newest_event = None
+    snapshot = _Snapshot(
+        client.get(job_path(job_id)), None, [], []
+    )  # a service that never answered is an error
     while True:
+        started = time.monotonic()
         try:
-            # The job is read first, so the snapshot that shows it finished also holds its last words.
-            job = client.get(job_path(job_id))
-            rows = client.get(job_path(job_id, "metrics"), max_points=CURVE_POINTS)["data"]
-            events = _events_since(client, job_id, newest_event)
+            snapshot = _look(client, snapshot)
         except ConnectionLostError as error:
             note(f"{error}\nTrying again.", "yellow")
             _wait_for_service(client, job_id)
             continue
-        newest_event = events[-1]["id"] if events else newest_event
-        yield _Snapshot(job, rows, events)
-        if job["status"] not in ACTIVE:
+        yield snapshot
+        if snapshot.job["status"] not in ACTIVE:
             return
-        time.sleep(_POLL_SECONDS)
+        time.sleep(max(_POLL_SECONDS, _PAUSE_PER_WORK * (time.monotonic() - started)))
 
 
-def _events_since(client: Client, job_id: str, event_id: str | None) -> list[Json]:
-    newest_first = client.items(job_path(job_id, "events"), type="message")
-    return list(takewhile(lambda event: event["id"] != event_id, newest_first))[::-1]
+def _look(client: Client, last: _Snapshot) -> _Snapshot:
+    """The job is read first, so the snapshot that shows it finished also holds its last words."""
+    path = partial(job_path, last.job["id"])
+    job, rows = client.get(path()), last.rows
+    if not rows or job["latest_metrics"] != last.job["latest_metrics"]:
+        rows = client.get(path("metrics"), max_points=CURVE_POINTS)["data"]
+    newest_first = client.items(path("events"), type="message")
+    events = list(takewhile(lambda event: event["id"] != last.newest_event, newest_first))[::-1]
+    return _Snapshot(job, events[-1]["id"] if events else last.newest_event, events, rows)
 
 
 def _wait_for_service(client: Client, job_id: str) -> None:

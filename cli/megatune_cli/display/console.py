@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 # Markup is off, so that brackets and colons in a user's text stay what they are.
@@ -40,7 +40,8 @@ def facts(rows: dict[str, str | Text | None]) -> Table:
 
 
 def listing(*headers: str) -> Table:
-    """A table whose first column, an id, is never cut, so that it can be copied."""
-    table = Table(*headers, box=None, header_style="dim", pad_edge=False)
+    """A table that wraps and never cuts. Its first column, an id, stays on one line to be copied."""
+    columns = (Column(header, overflow="fold") for header in headers)
+    table = Table(*columns, box=None, header_style="dim", pad_edge=False)
     table.columns[0].no_wrap = True
     return table

@@ -40,19 +40,20 @@ def activity(job: Json) -> str:
 
 
 def _phase(work: Json) -> str:
-    if not (work["done"] or work["total"]):
+    if not work["total"]:
         return work["phase"]
-    amounts = [amount for amount in (work["done"], work["total"]) if amount is not None]
     if work["unit"] == "bytes":
-        return f"{work['phase']} {' of '.join(map(units.size, amounts))}"
-    return f"{work['phase']} {' of '.join(map(units.count, amounts))} {work['unit']}"
+        return f"{work['phase']} {units.size(work['done'])} of {units.size(work['total'])}"
+    return "{phase} {done:,} of {total:,} {unit}".format_map(work)
 
 
 def job_table(jobs: Iterable[Json]) -> Table:
-    table = listing("ID", "STATUS", "MODEL", "METHOD", "PROGRESS", "CREATED")
+    table = listing("ID", "STATUS", "NAME", "PROGRESS", "AGE")
+    table.columns[1].no_wrap = True
     for job in jobs:
-        model, created = literal(job["model"]), units.moment(job["created_at"])
-        table.add_row(job["id"], status(job), model, job["method"]["type"], activity(job), created)
+        name = literal(job["suffix"] or job["model"].rpartition("/")[2])
+        age = units.duration(time.time() - job["created_at"]).split()[0]
+        table.add_row(job["id"], status(job), name, activity(job), age)
     return table
 
 
@@ -68,7 +69,9 @@ def job_facts(job: Json) -> Table:
             "Base model": job["model"],
             "Result": job["fine_tuned_model"],
             "Method": method,
-            "Settings": " ".join(f"{key}={_setting(value)}" for key, value in settings if value is not None),
+            "Settings": " ".join(
+                f"{key}={_setting(value)}" for key, value in settings if value not in (None, "auto")
+            ),
             "Trained tokens": job["trained_tokens"] and f"{job['trained_tokens']:,}",
             "Created": units.moment(job["created_at"]),
             "Finished": job["finished_at"] and units.moment(job["finished_at"]),
@@ -82,7 +85,6 @@ def _setting(value: Any) -> str:
 
 def checkpoint_table(checkpoints: Iterable[Json]) -> Table:
     table = listing("CHECKPOINT", "STEP", "SIZE", "NAME")
-    table.columns[-1].overflow = "fold"
     for checkpoint in checkpoints:
         step, name = f"{checkpoint['step_number']:,}", literal(checkpoint["fine_tuned_model_checkpoint"])
         table.add_row(checkpoint["id"], step, units.size(checkpoint["bytes"]), name)

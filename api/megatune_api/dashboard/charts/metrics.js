@@ -1,0 +1,69 @@
+// Which metrics share a chart. One that this file has never heard of still gets a chart of its own.
+
+import * as format from "../format.js";
+
+const TITLES = {
+  reward_mean: "Reward",
+  loss: "Loss",
+  accuracy: "Accuracy",
+  margin: "Margin",
+  reward_chosen: "Reward of chosen replies",
+  reward_rejected: "Reward of rejected replies",
+  reward_std: "Reward spread",
+  kl: "KL to the starting model",
+  reply_tokens: "Reply length",
+  cut_off_share: "Share of replies cut off",
+  no_spread_share: "Share of groups with no spread",
+  clipped_share: "Share of tokens clipped",
+  grader_error_share: "Share of grader errors",
+  logprob_gap: "Sampler–trainer gap",
+  learning_rate: "Learning rate",
+  grad_norm: "Gradient norm",
+  tokens_per_second: "Tokens a second",
+  memory: "Memory",
+};
+const FROM_ZERO = ["learning_rate", "grad_norm", "tokens_per_second", "memory"]; // or a steady figure would look like a wild one
+const FORMATS = { memory: format.bytes, learning_rate: format.scientific };
+const SPLITS = { train: "Training", valid: "Validation" };
+const MEMORY = { gpu: "GPU", host: "Host" };
+
+/** The charts that `rows` can fill, the most telling first: `{ title, format, fromZero, series: [{ key, name, noisy }] }`. */
+export function chartsFor(rows) {
+  const keys = new Set();
+  for (const row of rows) for (const key in row) if (row[key] != null) keys.add(key);
+
+  const charts = new Map(Object.keys(TITLES).map((id) => [id, []]));
+  for (const key of [...keys].filter((key) => key !== "step").sort()) {
+    const { chart, ...series } = describe(key);
+    charts.set(chart, [...(charts.get(chart) ?? []), { key, ...series }]);
+  }
+  return [...charts]
+    .filter(([, series]) => series.length)
+    .map(([id, series]) => ({
+      title: TITLES[id] ?? format.sentence(id),
+      format: FORMATS[id] ?? format.number,
+      fromZero: FROM_ZERO.includes(id),
+      series,
+    }));
+}
+
+function describe(key) {
+  const [first, ...rest] = key.split("_");
+  if (first in MEMORY && key.endsWith("_bytes"))
+    return { chart: "memory", name: MEMORY[first], colour: first === "gpu" ? 2 : 3 };
+  if (first in SPLITS) {
+    return {
+      chart: rest.join("_"),
+      name: SPLITS[first],
+      colour: first === "train" ? 0 : 1,
+      noisy: first === "train",
+    };
+  }
+  return { chart: key, name: "", colour: 0, noisy: key !== "learning_rate" };
+}
+
+/** A series' points, for `<line-chart>`. A null, which is a value that was not finite, leaves a gap. */
+export function lineOf(series, rows) {
+  const held = rows.filter((row) => series.key in row);
+  return { ...series, steps: held.map((row) => row.step), values: held.map((row) => row[series.key]) };
+}

@@ -1,0 +1,53 @@
+import { get, jobPath } from "../api.js";
+import * as format from "../format.js";
+import { card, facts } from "../parts/card.js";
+import { METHODS } from "../parts/job-summary.js";
+
+const fileLabels = new Map(); // by id; a stored file never changes
+
+/** A job, with its files' names fetched too, for `settingsOf`. */
+export async function fetchJob(id) {
+  const job = await get(jobPath(id));
+  for (const fileId of [job.training_file, job.validation_file]) {
+    if (fileId && !fileLabels.has(fileId)) fileLabels.set(fileId, await labelOf(fileId));
+  }
+  return job;
+}
+
+async function labelOf(fileId) {
+  try {
+    const file = await get(`files/${fileId}`);
+    return `${file.filename} (${format.bytes(file.bytes)})`;
+  } catch (error) {
+    if (error.status !== 404) throw error;
+    return `${fileId} (deleted)`;
+  }
+}
+
+/** Everything that decides a job's result, as text, under the names that the API uses. */
+export function settingsOf(job) {
+  const { hyperparameters, grader } = job.method[job.method.type];
+  const settings = {
+    model: job.model,
+    method: METHODS[job.method.type],
+    training_file: fileLabels.get(job.training_file),
+    validation_file: fileLabels.get(job.validation_file),
+    columns: job.columns,
+    seed: job.seed,
+    ...hyperparameters,
+    grader,
+  };
+  const texts = Object.entries(settings).map(([name, value]) => [name, asText(value)]);
+  return Object.fromEntries(texts.filter(([, text]) => text));
+}
+
+function asText(value) {
+  if (value == null || value === "auto") return "";
+  if (typeof value !== "object") return String(value);
+  if (Array.isArray(value)) return value.map(asText).join(", ");
+  const parts = Object.entries(value).filter(([, inner]) => asText(inner));
+  return parts.map(([name, inner]) => `${name}: ${asText(inner)}`).join("\n");
+}
+
+export const settingsCard = (job) =>
+  card("Settings", facts({ ...settingsOf(job), metadata: asText(job.metadata) || null }));

@@ -1,0 +1,46 @@
+// From the form's fields to the body that both preview and create take.
+
+const NUMBERS = ["n_epochs", "max_steps", "batch_size", "learning_rate", "max_seq_len"];
+
+/** A mistake that the browser can see for itself. Like an `ApiError`, it names the field in `param`. */
+const mistake = (param, message) => Object.assign(new Error(message), { param });
+
+export function jobRequest(form, files) {
+  const text = (name) => form.elements[name]?.value.trim() || undefined;
+
+  function number(name) {
+    if (text(name) === undefined || text(name) === "auto") return undefined;
+    if (!Number.isFinite(Number(text(name))))
+      throw mistake(name, `${name} must be a number, not ${text(name)}.`);
+    return Number(text(name));
+  }
+
+  function object(name) {
+    try {
+      const value = text(name) && JSON.parse(text(name));
+      if (value === undefined || value?.constructor === Object) return value;
+    } catch (error) {
+      throw mistake(name, `${name} is not JSON: ${error.message}`);
+    }
+    throw mistake(name, `${name} must be a JSON object, in braces.`);
+  }
+
+  for (const [name, file] of Object.entries(files)) {
+    if (file.problem) throw mistake(name, `${file.name} cannot be used. Choose another file.`);
+  }
+  if (!files.training_file) throw mistake("training_file", "Choose a training file.");
+
+  const type = text("method");
+  const more = object("hyperparameters");
+  const hyperparameters = { ...Object.fromEntries(NUMBERS.map((name) => [name, number(name)])), ...more };
+  if (number("rank") !== undefined) hyperparameters.lora = { ...more?.lora, rank: number("rank") };
+  return {
+    model: text("model"),
+    training_file: files.training_file.id,
+    validation_file: files.validation_file?.id,
+    method: { type, [type]: { hyperparameters, grader: object("grader") } },
+    columns: object("columns"),
+    suffix: text("suffix"),
+    seed: number("seed"),
+  };
+}

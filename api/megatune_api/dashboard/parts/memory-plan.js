@@ -1,0 +1,43 @@
+import * as format from "../format.js";
+import { html } from "../html.js";
+import { facts } from "./card.js";
+
+const TIERS = { gpu: "GPU", host: "Host memory", disk: "Disk" };
+const ACTIVATIONS = { gpu: "On the GPU", host: "In host memory", both: "On the GPU and in host memory" };
+
+export function memoryPlan(plan) {
+  const trained =
+    plan.trainable_parameters === plan.parameters ? "all" : format.compact(plan.trainable_parameters);
+  const tiers = Object.keys(TIERS).filter((tier) => plan[`${tier}_bytes`]);
+  return html`
+    ${facts({
+      Parameters: `${format.compact(plan.parameters)}, ${trained} trained`,
+      Device: plan.device,
+      "Optimizer state": plan.optimizer_state + (plan.state_on_disk ? ", on disk" : ""),
+      "Micro-batch": format.counted(plan.micro_batch_tokens, "token"),
+      Activations: ACTIVATIONS[plan.activations],
+      "Cached on the GPU": plan.cached_units ? format.counted(plan.cached_units, "unit") : null,
+    })}
+    ${tiers.map((tier) => breakdown(TIERS[tier], plan[`${tier}_bytes`], plan[tier]))}
+  `;
+}
+
+function breakdown(title, total, sizes) {
+  const parts = Object.entries(sizes)
+    .filter(([, size]) => size > 0)
+    .map(([name, size], index) => ({ name, size, colour: `--colour: var(--series-${index % 8})` }));
+  return html`
+    <div class="tier">
+      <h3>${title}<span>${format.bytes(total)}</span></h3>
+      <div class="stack" aria-hidden="true">
+        ${parts.map(({ size, colour }) => html`<span .style=${`${colour}; flex-grow: ${size}`}></span>`)}
+      </div>
+      <ul class="legend">
+        ${parts.map(
+          ({ name, size, colour }) =>
+            html`<li .style=${colour}>${format.sentence(name)} <b>${format.bytes(size)}</b></li>`,
+        )}
+      </ul>
+    </div>
+  `;
+}

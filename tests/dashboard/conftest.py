@@ -1,0 +1,61 @@
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.processes import program
+from tests.servers import run_service
+
+CHROMIUM_FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+]
+PATIENCE_MS = 120_000
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Not for the whole session: while Playwright runs, its event loop is in the way of other tests'."""
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=CHROMIUM_FLAGS)
+
+
+@pytest.fixture(scope="session")
+def service(tmp_path_factory):
+    with run_service(tmp_path_factory.mktemp("dashboard"), toy=True) as service:
+        yield service
+
+
+@pytest.fixture
+def project(service):
+    return service.new_project()
+
+
+@pytest.fixture
+def page(browser, service):
+    """A signed-out tab. Any test fails if it throws, breaks its security policy or asks another host."""
+    faults = []
+    with browser.new_context(base_url=service.url) as context:
+        page = context.new_page()
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda sent: sent.url.startswith(f"{service.url}/") or faults.append(sent.url))
+        yield page
+    assert faults == []
+
+
+@pytest.fixture
+def visit(page, project):
+    """Opens an address in `page`, signing in on the way."""
+
+    def visit(address):
+        page.goto(f"/#/{address}")
+        page.get_by_label("API key").fill(project.api_key)
+        page.get_by_role("button", name="Sign in").click()
+        expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+
+    return visit
