@@ -3,6 +3,7 @@
 from typing import Any
 
 from math_verify import parse, verify
+from sympy import Add, Eq, Integer, Mul, Number, UnevaluatedExpr
 
 _FINAL_ANSWER_MARK = "####"  # as in GSM8K
 _SHORT_ANSWER = 100  # characters
@@ -12,7 +13,17 @@ def grade(reply: str, reference: str) -> float:
     expected = _final_answer(reference, may_be_bare=True)
     if not expected:
         raise ValueError(f"the reference {reference[-_SHORT_ANSWER:]!r} holds no mathematical answer")
-    return float(verify(expected, _final_answer(reply, may_be_bare=False), timeout_seconds=None))
+    answers = [each for each in _final_answer(reply, may_be_bare=False) if not _is_undone(each, expected[0])]
+    return float(verify(expected, answers, timeout_seconds=None))
+
+
+def _is_undone(answer: Any, expected: Any) -> bool:
+    """17 + 3 equals 20, but a model that is rewarded for it learns to repeat the question."""
+    value = answer.rhs if isinstance(answer, Eq) else answer
+    if not isinstance(expected, Number) or isinstance(value, Number) or value.has(UnevaluatedExpr):
+        return False  # the last is a percentage
+    factors = [factor for factor in Mul.make_args(value) if isinstance(factor, Number) and factor != -1]
+    return isinstance(expected, Integer) or isinstance(value, Add) or len(factors) > 1
 
 
 def _final_answer(text: str, *, may_be_bare: bool) -> list[Any]:
