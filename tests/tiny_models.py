@@ -53,7 +53,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
-# Each value goes to whichever of its names a config has. Windows and chunks are shorter than a test's rows.
+# Each value goes to whichever of its names a config has.
 _SIZES = {
     "vocab_size vocab_size_per_layer_input": VOCAB_SIZE,
     "pad_token_id": 0,
@@ -67,7 +67,6 @@ _SIZES = {
     "num_key_value_heads": 2,
     "head_dim global_head_dim": 8,
     "rotary_dim": 4,
-    "sliding_window attention_chunk_size": 4,
     # Mixtures of experts.
     "num_experts num_local_experts n_routed_experts": 4,
     "num_experts_per_tok": 2,
@@ -77,7 +76,6 @@ _SIZES = {
     "kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim": 8,
     "index_n_heads": 2,
     "index_head_dim": 16,
-    "index_topk": 4,
     # Linear attention and state spaces.
     "linear_key_head_dim linear_value_head_dim": 8,
     "linear_num_key_heads": 2,
@@ -96,12 +94,18 @@ _SIZES = {
     "image_size": 32,
 }
 
+# Lengths at which a model begins to act differently.
+_WINDOWS = (
+    "sliding_window sliding_window_size window_size attention_window_size "
+    "attention_chunk_size floor_scale index_topk"
+)
+
 _ALTERNATING = ["sliding_attention", "full_attention"] * 2
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
 
 # What sets a family apart, turned up until getting it wrong shows.
 _TRAITS = {
-    "llama4_text": {"no_rope_layer_interval": 2, "interleave_moe_layer_step": 2, "floor_scale": 4},
+    "llama4_text": {"no_rope_layer_interval": 2, "interleave_moe_layer_step": 2},
     "qwen2": {"tie_word_embeddings": True},
     "gemma2": {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
     "gemma3_text": {"layer_types": _ALTERNATING, "query_pre_attn_scalar": 4},
@@ -132,12 +136,12 @@ _TRAITS = {
 }
 
 
-def tiny_config(family="llama", *, dropout=0.0, **overrides):
-    """`family` is a `model_type`. `dropout` sets every kind of dropout that it has."""
+def tiny_config(family="llama", *, dropout=0.0, window=4, **overrides):
+    """`family` is a `model_type`. `dropout` and `window` set every kind of each that it has."""
     config_class = CONFIG_MAPPING[family]
     defaults = {field.name: field.default for field in dataclasses.fields(config_class)}
-    settings = _sub_configs(config_class, dropout)
-    for names, size in _SIZES.items():
+    settings = _sub_configs(config_class, dropout, window)
+    for names, size in (_SIZES | {_WINDOWS: window}).items():
         for name in names.split():
             own_name = name if name in defaults else config_class.attribute_map.get(name)
             if own_name in defaults:
@@ -153,11 +157,15 @@ def tiny_config(family="llama", *, dropout=0.0, **overrides):
     return config_class(**settings | copy.deepcopy(_TRAITS.get(family, {})) | overrides)
 
 
-def _sub_configs(config_class, dropout):
+def _sub_configs(config_class, dropout, window):
     if "text_config" not in config_class.sub_configs:
         return {}
     parts = {name: getattr(config_class(), name) for name in config_class.sub_configs}
-    return {name: tiny_config(part.model_type, dropout=dropout) for name, part in parts.items() if part}
+    return {
+        name: tiny_config(part.model_type, dropout=dropout, window=window)
+        for name, part in parts.items()
+        if part
+    }
 
 
 def tiny_model(family="llama", **overrides):

@@ -149,8 +149,8 @@ def _check_room(folder: Path, shards: Sequence[Shard], attachments: Mapping[str,
     needed = sum(shard.bytes for shard in shards) + attached + _SMALL_FILES_BYTES
     if needed > (free := shutil.disk_usage(folder).free):
         raise CheckpointError(
-            f"A checkpoint takes {needed / 1e9:.2f} GB, and the disk has {free / 1e9:.2f} GB free. Free some, "
-            "or set resumable to false to save only the weights."
+            f"A checkpoint takes {needed / 1e9:.2f} GB, and the disk has {free / 1e9:.2f} GB free. "
+            "Free some, or set resumable to false to save only the weights."
         )
 
 

@@ -43,7 +43,7 @@ class Checkpoint:
     shards: list[SavedFile]
 
     def restore(self, store: HostStore, report: Reporter) -> None:
-        """Fills in every trainable tensor. No byte of a file reaches `store` before its sum has been checked."""
+        """Fills in every trainable tensor. No byte of a file reaches `store` before its sum is checked."""
         wanted = state_headers(store.layouts)
         meter = Meter(report, "loading", 2 * sum(shard.bytes for shard in self.shards))
 

@@ -32,8 +32,8 @@ class Snapshot:
         total = sum(self.sizes[name] for name in absent)
         if total > (free := shutil.disk_usage(self.folder).free):
             raise CapacityError(
-                f"Downloading {self.source} takes {total / 1e9:.1f} GB, and the disk of the Hugging Face cache "
-                f"has {free / 1e9:.1f} GB free. Free some, or point HF_HOME at a larger disk.",
+                f"Downloading {self.source} takes {total / 1e9:.1f} GB, and the disk of the Hugging Face "
+                f"cache has {free / 1e9:.1f} GB free. Free some, or point HF_HOME at a larger disk.",
                 param="model",
             )
         meter = Meter(report, "downloading", total)

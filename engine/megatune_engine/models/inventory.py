@@ -72,7 +72,8 @@ def _check_fit(files: ModelFiles, skeleton: Skeleton, recipe: Recipe, name: str,
     spec = skeleton.tensors[name]
     if shape != spec.shape:
         raise ModelError(
-            f"In {files.name}, {plain_name(name)} is {list(shape)}, but its config calls for {list(spec.shape)}.",
+            f"In {files.name}, {plain_name(name)} is {list(shape)}, "
+            f"but its config calls for {list(spec.shape)}.",
             param="model",
         )
     for key, source in recipe.sources.items():

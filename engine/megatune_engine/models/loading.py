@@ -96,8 +96,8 @@ def _check_tied(files: ModelFiles, twin: Item, store: HostStore) -> None:
         loaded = store.read(twin.names[made])
         if not torch.equal(tensor.to(loaded.dtype), loaded):
             raise ModelError(
-                f"The config of {files.name} ties {twin.names[made]} to another tensor, but its files give the "
-                "two different values. Set tie_word_embeddings to false in its config.json.",
+                f"The config of {files.name} ties {twin.names[made]} to another tensor, but its files "
+                "give the two different values. Set tie_word_embeddings to false in its config.json.",
                 param="model",
             )
 

@@ -35,8 +35,8 @@ def quantization_of(config: PreTrainedConfig) -> dict[str, Any]:
     settings = next(filter(None, found), {})
     if settings and (method := settings.get("quant_method")) not in ("fp8", "mxfp4"):
         raise ModelError(
-            f"This model is quantized with {method or 'a method that its config does not name'}. Only FP8 and "
-            "MXFP4 can be dequantized for training: start from the model that this one was made from.",
+            f"This model is quantized with {method or 'a method that its config does not name'}. Only FP8 "
+            "and MXFP4 can be dequantized for training: start from the model that this one was made from.",
             param="model",
         )
     return settings

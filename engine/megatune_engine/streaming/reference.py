@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megatune_engine.data.examples import Row
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.streaming.head import HeadKind
-from megatune_engine.streaming.routers import Routing
+from megatune_engine.streaming.routers import balancing_weight
 from megatune_engine.streaming.shell import call_model, working_copy
 from megatune_engine.streaming.templates import Signature, gather_arguments, outline
 from megatune_engine.streaming.trees import MAPPINGS
@@ -27,7 +27,7 @@ class Observed:
 
 
 @torch.no_grad()
-def observe(skeleton: Skeleton, feed: WeightFeed, row: Row, routing: Routing | None) -> Observed:
+def observe(skeleton: Skeleton, feed: WeightFeed, row: Row) -> Observed:
     """Eager attention, because it is each model's definition: fused kernels drop soft caps and sinks."""
     device, units = feed.streams.device, feed.store.units
     model = working_copy(skeleton, "eager", device).eval()
@@ -69,12 +69,14 @@ def observe(skeleton: Skeleton, feed: WeightFeed, row: Row, routing: Routing | N
     head.register_forward_hook(lambda _module, _args, output: head_outputs.append(output.clone()))
 
     tokens = torch.from_numpy(row.tokens).long().to(device)
-    asked = {"output_router_logits": True} if routing else {}
+    asked = {"output_router_logits": True} if balancing_weight(model) else {}
     output = call_model(model, skeleton, outer, input_ids=tokens[None], **asked)
     if len(signatures) != len(units.layers) or len(head_outputs) != 1:
         raise NotImplementedError("it does not call each layer and then its head, once each")
+    if not head_outputs[0].isfinite().all():
+        raise NotImplementedError("its own forward pass is not finite, so its weights may be damaged")
 
-    router_loss = getattr(output, "aux_loss", None) if routing else None
+    router_loss = getattr(output, "aux_loss", None) if asked else None
     if head is not model.get_output_embeddings():
         return Observed(head_outputs[0][0, :-1, 0], router_loss, signatures, "scalar")
     scores = output.logits[0, :-1].float().log_softmax(-1).gather(-1, tokens[1:, None])[:, 0]

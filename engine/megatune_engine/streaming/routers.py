@@ -13,31 +13,35 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 
+def balancing_weight(model: PreTrainedModel) -> float:
+    return getattr(model.config.get_text_config(), "router_aux_loss_coef", None) or 0.0
+
+
 @dataclass(frozen=True)
 class Routing:
     router_class: type[nn.Module]
+    router_name: str | None  # tells a router from other modules of its class
     logits_index: int  # in a router's output
     top_k: int
     coefficient: float
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self | None:
-        """What the model says of its own routers, if it asks for this loss."""
-        config = model.config.get_text_config()
-        coefficient, top_k = (
-            getattr(config, "router_aux_loss_coef", 0),
-            getattr(config, "num_experts_per_tok", 0),
-        )
+        """What the model says of its own routers."""
+        top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
         for module in model.modules():
-            recorder = (getattr(module, "_can_record_outputs", None) or {}).get("router_logits")
-            if coefficient and top_k and getattr(recorder, "target_class", None):
-                return cls(recorder.target_class, recorder.index, top_k, coefficient)
+            said: Any = (getattr(module, "_can_record_outputs", None) or {}).get("router_logits")
+            if top_k and getattr(said, "target_class", None):
+                return cls(said.target_class, said.layer_name, said.index, top_k, balancing_weight(model))
         return None
 
     def listen(self, layer: nn.Module) -> tuple[str, ...]:
         """Make the layer's routers keep their logits, and return their paths."""
+        name = f".{self.router_name.strip('.')}." if self.router_name else ""
         routers = {
-            path: module for path, module in layer.named_modules() if isinstance(module, self.router_class)
+            path: module
+            for path, module in layer.named_modules()
+            if isinstance(module, self.router_class) and name in f".{path}."
         }
         for router in routers.values():
             # Not a hook: each hook has its own id, so every layer would be compiled separately.

@@ -1,8 +1,11 @@
 """Before any training: find the fastest way to stream this model that reproduces its own forward pass.
 
-It runs on the real weights, widened to fp32 so that rounding cannot hide a fault.
+The ways are, in order: our attention on packed rows, our attention on padded rows, and the model's own
+attention on padded rows. If none does, the model is refused. It all runs on the real weights, widened to fp32
+so that rounding cannot hide a fault.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +34,8 @@ from megatune_engine.streaming.weight_feed import WeightFeed
 _LENGTHS, _CAPACITY = (11, 8), 22
 _TOLERANCE = 2e-3  # on a log-probability. Rounding in fp32 is far below it, and a real fault far above
 _ROUNDING = 5e-5
+# Rounding can tip a router's choice between two experts, so only what fails on every draw of rows is a fault.
+_DRAWS = (0, 1)
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Verdict:
 
 def check_streaming(skeleton: Skeleton, feed: WeightFeed, report: Reporter) -> Verdict:
     try:
-        return _Check(skeleton, feed, report).run()
+        return _decide(_Check(skeleton, feed), lambda text: report(Message(text, "warn")))
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:
@@ -53,105 +58,93 @@ def check_streaming(skeleton: Skeleton, feed: WeightFeed, report: Reporter) -> V
         feed.streams.drain()
 
 
+def _decide(check: "_Check", warn: Callable[[str], None]) -> Verdict:
+    implementation: str | None = attention.IMPLEMENTATION
+    if objection := _objection(check.require_same_scores, implementation):
+        implementation = check.own_attention
+        check.require_same_scores(implementation)
+        warn(f"This model keeps its own, slower attention, and its rows are padded: {objection}.")
+    elif objection := _objection(check.require_separate_rows, implementation):
+        warn(f"Rows are sorted by length and padded, not packed: {objection}.")
+
+    balanced = check.has_router_loss
+    if balanced and (cause := _objection(check.require_same_router_loss, implementation)):
+        warn(f"The routers' auxiliary loss is left out: {cause}.")
+        balanced = False
+    return Verdict(check.head(implementation, balanced), packing=not objection)
+
+
 class _Check:
-    def __init__(self, skeleton: Skeleton, feed: WeightFeed, report: Reporter) -> None:
-        self._skeleton, self._feed, self._report = skeleton, feed, report
-        vocabulary = skeleton.model.config.get_text_config().vocab_size
-        draw = np.random.default_rng(0).integers  # from the middle, away from special tokens
-        self._rows = [
-            Row(draw(vocabulary // 4, vocabulary // 2, length, np.int32), np.arange(length) > 0)
-            for length in _LENGTHS
-        ]
-        self._routing = Routing.of(skeleton.model)
-        self._observed: list[Observed] = [observe(skeleton, feed, row, self._routing) for row in self._rows]
-        if not all(observed.scores.isfinite().all() for observed in self._observed):
-            raise NotImplementedError("its own forward pass is not finite, so its weights may be damaged")
-        if self._observed[0].router_loss is None:
-            self._routing = None
+    """Each `require_` method raises, with the cause, unless streaming gives what the model itself gives."""
 
-    def run(self) -> Verdict:
-        try:
-            head, noise = self._reproduce(attention.IMPLEMENTATION)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as failure:
-            head = self._with_stock_attention()
-            self._warn(
-                f"This model keeps its own, slower attention, and its rows are padded: {_cause(failure)}."
-            )
-            return Verdict(self._with_checked_routers(head), packing=False)
-        leak = self._why_not_pack(head, noise)
-        if leak:
-            self._warn(f"Rows are sorted by length and padded, not packed: {leak}.")
-        return Verdict(self._with_checked_routers(head), packing=not leak)
-
-    def _with_stock_attention(self) -> Head:
+    def __init__(self, skeleton: Skeleton, feed: WeightFeed) -> None:
+        self._skeleton, self._feed = skeleton, feed
+        self._config = skeleton.model.config.get_text_config()
+        self.head = functools.cache(self._build_head)
+        self._observed = functools.cache(self._observe)
+        self._error = functools.cache(self._measure_error)
+        self._first = self._observed(_DRAWS[0])[0]
+        self.has_router_loss = self._first.router_loss is not None
         # Fused attention ignores a soft cap, by too little to show on a few tokens.
-        capped = getattr(self._skeleton.model.config.get_text_config(), "attn_logit_softcapping", None)
-        return self._reproduce("eager" if capped else None)[0]
+        self.own_attention = "eager" if getattr(self._config, "attn_logit_softcapping", None) else None
 
-    def _reproduce(self, implementation: str | None) -> tuple[Head, float]:
-        self._implementation = implementation
-        head = self._build(self._routing)
-        error = self._error(head, packing=False)
-        if not error <= _TOLERANCE:
-            raise NotImplementedError(
-                f"streamed, its log-probabilities are off by {error:.2g} (is it causal?)"
-            )
-        return head, error
+    def require_same_scores(self, implementation: str | None) -> None:
+        for draw in _DRAWS:
+            if (error := self._error(implementation, draw, packing=False)) <= _TOLERANCE:
+                return
+        raise NotImplementedError(f"streamed, its log-probabilities are off by {error:.2g} (is it causal?)")
 
-    def _why_not_pack(self, head: Head, noise: float) -> str | None:
-        try:
-            with _CountingWatch([layer.module for layer in head.shell.layers], sum(_LENGTHS)) as watch:
-                error = self._error(head, packing=True)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as failure:
-            return _cause(failure)
-        if not error <= max(_ROUNDING, 5 * noise):
-            return "in this model, one packed row would affect the next"
+    def require_separate_rows(self, implementation: str | None) -> None:
+        def packs_as_well_as_it_pads(draw: int) -> bool:
+            noise = min(self._error(implementation, draw, packing=False), _TOLERANCE)
+            with watch:
+                return self._error(implementation, draw, packing=True) <= max(_ROUNDING, 5 * noise)
+
+        layers = self.head(implementation, False).shell.layers
+        watch = _CountingWatch([layer.module for layer in layers], sum(_LENGTHS))
+        if not any(map(packs_as_well_as_it_pads, _DRAWS)):
+            raise NotImplementedError("in this model, one packed row would affect the next")
         if watch.counted:
-            return "this model's layers count positions themselves, across rows"
-        return None
+            raise NotImplementedError("this model's layers count positions themselves, across rows")
 
-    def _with_checked_routers(self, head: Head) -> Head:
-        expected = self._observed[0].router_loss
-        if self._routing is None or expected is None:
-            return head
-        step = self._step(head, self._rows[:1], packing=False)
-        step.score()
-        found = None if step.router_load is None else self._routing.loss(step.router_load)
-        if found is not None and torch.isclose(found, expected * self._routing.coefficient, rtol=1e-3):
-            return head
-        self._warn("The routers' auxiliary loss is left out: this model does not define it the usual way.")
-        return self._build(None)
+    def require_same_router_loss(self, implementation: str | None) -> None:
+        head = self.head(implementation, True)
+        for draw in _DRAWS:
+            step = self._step(head, self._rows(draw)[:1], packing=False)
+            step.score()
+            routing, expected = head.shell.routing, self._observed(draw)[0].router_loss
+            if routing is None or step.router_load is None or expected is None:
+                break
+            if torch.isclose(routing.loss(step.router_load), routing.coefficient * expected, rtol=1e-3):
+                return
+        raise NotImplementedError("this model does not define it the usual way")
 
-    def _build(self, routing: Routing | None) -> Head:
-        model = working_copy(self._skeleton, self._implementation, self._feed.streams.device)
-        if (
-            self._implementation
-            and model.config.get_text_config()._attn_implementation != self._implementation
-        ):
+    def _rows(self, draw: int) -> list[Row]:
+        random = np.random.default_rng(draw)
+        low, high = self._config.vocab_size // 4, self._config.vocab_size // 2  # away from special tokens
+        return [Row(random.integers(low, high, size, np.int32), np.arange(size) > 0) for size in _LENGTHS]
+
+    def _observe(self, draw: int) -> list[Observed]:
+        return [observe(self._skeleton, self._feed, row) for row in self._rows(draw)]
+
+    def _build_head(self, implementation: str | None, balanced: bool) -> Head:
+        model = working_copy(self._skeleton, implementation, self._feed.streams.device)
+        if implementation not in (None, model.config.get_text_config()._attn_implementation):
             raise NotImplementedError("its attention cannot be replaced")
-        first = self._observed[0]
-        return Head(first.head, self._skeleton, Shell(self._skeleton, model, first.signatures, routing))
+        shell = Shell(self._skeleton, model, self._first.signatures, Routing.of(model) if balanced else None)
+        return Head(self._first.head, self._skeleton, shell)
 
-    def _error(self, head: Head, packing: bool) -> float:
-        scores = self._step(head, [*self._rows, self._rows[-1]], packing).score()
-        expected = torch.cat([observed.scores for observed in (*self._observed, self._observed[-1])])
-        return (scores - expected).abs().max().item()
+    def _measure_error(self, implementation: str | None, draw: int, *, packing: bool) -> float:
+        rows, observed = self._rows(draw), self._observed(draw)
+        scores = self._step(self.head(implementation, False), [*rows, rows[-1]], packing).score()
+        return (scores - torch.cat([each.scores for each in (*observed, observed[-1])])).abs().max().item()
 
     def _step(self, head: Head, rows: Sequence[Row], packing: bool) -> Step:
-        streams = self._feed.streams
+        streams, uncompiled = self._feed.streams, Compiler(False, lambda _: None)
         batches = make_micro_batches(
             rows, capacity=_CAPACITY, packing=packing, last_token_only=False, device=streams.device
         )
-        return Step(
-            batches, head, self._feed, Activations(streams, None), Compiler(False, self._report), _CAPACITY
-        )
-
-    def _warn(self, text: str) -> None:
-        self._report(Message(text, "warn"))
+        return Step(batches, head, self._feed, Activations(streams, None), uncompiled, _CAPACITY)
 
 
 class _CountingWatch(TorchFunctionMode):
@@ -159,11 +152,15 @@ class _CountingWatch(TorchFunctionMode):
 
     def __init__(self, layers: Sequence[nn.Module], length: int) -> None:
         super().__init__()
-        self._length, self._inside, self.counted = length, False, False
-        self._hooks = [
-            *(layer.register_forward_pre_hook(lambda *_: setattr(self, "_inside", True)) for layer in layers),
-            *(layer.register_forward_hook(lambda *_: setattr(self, "_inside", False)) for layer in layers),
-        ]
+        self._layers, self._length = layers, length
+        self._inside = self.counted = False
+
+    def __enter__(self) -> None:
+        self._hooks = []
+        for layer in self._layers:
+            self._hooks.append(layer.register_forward_pre_hook(lambda *_: setattr(self, "_inside", True)))
+            self._hooks.append(layer.register_forward_hook(lambda *_: setattr(self, "_inside", False)))
+        super().__enter__()
 
     def __exit__(self, *failure: Any) -> None:
         for hook in self._hooks:
@@ -174,6 +171,17 @@ class _CountingWatch(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         self.counted |= self._inside and func is torch.arange and len(result) == self._length
         return result
+
+
+def _objection(require: Callable[[str | None], None], implementation: str | None) -> str | None:
+    """Whatever a model's code raises when it is run in a way that it was not written for counts as one."""
+    try:
+        require(implementation)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:
+        return _cause(failure)
+    return None
 
 
 def _cause(failure: Exception) -> str:

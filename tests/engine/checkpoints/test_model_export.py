@@ -22,7 +22,7 @@ def test_load_then_save_gives_back_the_hubs_keys_and_bits(tmp_path, family):
     assert_same_bits(stored_tensors(exported), stored_tensors(source))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "deepseek_v3", "gpt_oss"])
 def test_transformers_reads_the_source_and_the_export_as_the_engine_does(tmp_path, family):
     source = save_tiny_model(tmp_path / "source", family)
     loaded = load(source)

@@ -1,0 +1,155 @@
+"""Loading, saving and restoring a model, as a share of the disk's measured bandwidth, and the memory it takes.
+
+python -m benchmarks.checkpoint_io --folder /path/on/the/disk
+python -m benchmarks.checkpoint_io --layers 4 --vocabulary 32000
+
+The default is Qwen2.5-3B's shape, which needs 56 GB of disk and 46 GB of memory. Files are dropped from the page
+cache before they are read.
+"""
+
+import argparse
+import json
+import mmap
+import os
+import platform
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+from transformers import Qwen2Config
+
+from megatune_engine.checkpoints import open_checkpoint
+from megatune_engine.checkpoints.shards import Group, deal
+from megatune_engine.models.hub import INDEX_NAME, locate
+from megatune_engine.models.json_files import write_json
+from megatune_engine.models.loading import load_weights
+from megatune_engine.models.parallel import Meter, run_tasks
+from megatune_engine.models.skeleton import build_skeleton
+from megatune_engine.models.tensor_files import TensorHeader
+from megatune_engine.spec import ModelSource
+from megatune_engine.streaming.host_store import HostStore
+from tests.engine.loaded_models import Loaded, ignore
+from tests.tiny_models import tiny_tokenizer
+
+BLOCK_BYTES = 64 * 2**20
+
+
+def random_tensor(shape):
+    """Incompressible, and quicker to make than one drawn whole."""
+    return torch.randn(shape[-1]).bfloat16().expand(shape) * torch.randn(*shape[:-1], 1).bfloat16()
+
+
+def write_source(folder, config):
+    config.save_pretrained(folder)
+    groups = [
+        Group.of_one(
+            name, TensorHeader(spec.shape, spec.dtype), lambda shape=spec.shape: random_tensor(shape)
+        )
+        for name, spec in build_skeleton(config, torch.bfloat16).tensors.items()
+    ]
+    shards = deal("model", groups)
+    run_tasks([shard.writing(folder, Meter(ignore, "saving", 0)) for shard in shards])
+    write_json(
+        folder / INDEX_NAME, {"weight_map": {key: shard.name for shard in shards for key in shard.headers}}
+    )
+
+
+def forget(folder):
+    """Drops the folder's files from the page cache, and returns their size."""
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    for path in paths:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return sum(path.stat().st_size for path in paths)
+
+
+def disk_bandwidth(path, blocks=64):
+    """Bytes a second written and read, in large blocks, past the page cache."""
+    block = mmap.mmap(-1, BLOCK_BYTES)
+    block.write(os.urandom(BLOCK_BYTES))
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
+    rates = []
+    for move in (os.pwritev, os.preadv):
+        start = time.perf_counter()
+        for index in range(blocks):
+            move(descriptor, [block], index * BLOCK_BYTES)
+        os.fsync(descriptor)
+        rates.append(blocks * BLOCK_BYTES / (time.perf_counter() - start))
+    os.close(descriptor)
+    path.unlink()
+    return rates
+
+
+@contextmanager
+def measured():
+    process, done = psutil.Process(), threading.Event()
+    resident = [process.memory_info().rss]
+
+    def watch():
+        while not done.wait(0.01):
+            resident.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    row, start = {}, time.perf_counter()
+    yield row
+    done.set()
+    row |= {"seconds": time.perf_counter() - start, "extra_gb": (max(resident) - resident[0]) / 1e9}
+
+
+def measure(folder, config):
+    written, read = disk_bandwidth(folder / "probe")
+    write_source(source := folder / "source", config)
+    files = locate(ModelSource(location=str(source)))
+    skeleton = build_skeleton(files.config, torch.bfloat16)
+    store, step = HostStore(skeleton), folder / "step"
+    for arrays in store.arrays.values():
+        for array in arrays.present.values():
+            array.view(torch.int16).random_()  # resident and incompressible, as after training
+    store.read(next(iter(skeleton.tensors)))  # compiles
+
+    sizes = {"load": forget(source)}
+    with measured() as load:
+        load_weights(files, skeleton, store, seed=0, report=ignore)
+    with measured() as save:
+        Loaded(files, skeleton, store).save(step, progress={}, tokenizer=tiny_tokenizer())
+    sizes |= {"save": forget(step), "restore": forget(step / "state")}
+    with measured() as restore:
+        open_checkpoint(step).restore(store, ignore)
+
+    rows = {"load": load, "save": save, "restore": restore}
+    for name, row in rows.items():
+        rate = sizes[name] / row["seconds"]
+        row |= {"gb": sizes[name] / 1e9, "gb_a_second": rate / 1e9}
+        row["share_of_disk"] = rate / (written if name == "save" else read)
+    rows["disk"] = {"gb_written_a_second": written / 1e9, "gb_read_a_second": read / 1e9}
+    rounded = {name: {key: round(value, 2) for key, value in row.items()} for name, row in rows.items()}
+    return {"parameters": skeleton.parameters} | rounded
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--folder", type=Path, default=Path())
+    parser.add_argument("--layers", type=int, default=36)
+    parser.add_argument("--vocabulary", type=int, default=151_936)
+    options = parser.parse_args()
+    config = Qwen2Config(
+        vocab_size=options.vocabulary,
+        hidden_size=2048,
+        intermediate_size=11008,
+        num_hidden_layers=options.layers,
+        num_attention_heads=16,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    )
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        results = measure(Path(folder).resolve(), config)
+    machine = {"cores": os.cpu_count(), "platform": platform.platform(), "torch": torch.__version__}
+    print(json.dumps(machine | results, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""Tries every causal language model type in transformers, on a tiny config, on the CPU in fp32.
+
+python -m benchmarks.model_sweep
+python -m benchmarks.model_sweep llama mamba2 --output sweep.json
+
+A type is `matched` if its export has its source's keys and bits, and if one streamed step gives autograd's loss
+and gradients. Or it is `refused` with a cause, or transformers cannot run it on a tiny config. Anything else is
+a fault, and the command fails.
+"""
+
+import argparse
+import json
+import resource
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from megatune_engine.errors import EngineError
+from megatune_engine.spec import Lora
+from tests.engine.gradient_parity import LONG_WINDOWS, ROWS, assert_matches_autograd
+from tests.engine.loaded_models import assert_same_bits, load, stored_tensors
+from tests.plain_pytorch import plain_scores
+from tests.tiny_models import save_tiny_model, tiny_config, tiny_tokenizer
+
+MOST_PARAMETERS = 10_000_000
+MOST_BYTES = 8 * 2**30
+
+
+@dataclass
+class Outcome:
+    family: str
+    result: str
+    detail: str = ""
+    lora: str = ""
+
+
+def write_source(family, folder):
+    """Raises unless plain transformers can save, load and train the tiny model."""
+    with torch.device("meta"):
+        if AutoModelForCausalLM.from_config(tiny_config(family)).num_parameters() > MOST_PARAMETERS:
+            raise ValueError("it stays large")
+    save_tiny_model(folder, family, **LONG_WINDOWS)
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").train()
+    loss = plain_scores(model, ROWS[:2]).mean()
+    loss.backward()
+    if not loss.isfinite():
+        raise ValueError("its loss is not finite")
+
+
+def attempt(check):
+    try:
+        return "matched", " ".join(check())
+    except EngineError as refusal:
+        return "refused", str(refusal)
+    except Exception as failure:
+        place = traceback.extract_tb(failure.__traceback__)[-1]
+        return "FAULT", f"{describe(failure)} ({Path(place.filename).name}:{place.lineno})"
+
+
+def describe(failure):
+    return f"{type(failure).__name__}: {' '.join(str(failure).split())[:200]}"
+
+
+def try_family(family):
+    with tempfile.TemporaryDirectory() as scratch:
+        source, step = Path(scratch, "source"), Path(scratch, "step")
+        try:
+            write_source(family, source)
+        except Exception as failure:
+            return Outcome(family, "no tiny config", describe(failure))
+
+        def full():
+            loaded = load(source)
+            exported = loaded.save(step, tokenizer=tiny_tokenizer())
+            assert_same_bits(stored_tensors(exported), stored_tensors(source))
+            return assert_matches_autograd(loaded)
+
+        outcome = Outcome(family, *attempt(full))
+        if outcome.result == "matched":
+            outcome.lora, detail = attempt(lambda: assert_matches_autograd(load(source, lora=Lora(rank=2))))
+            if outcome.lora != "matched":
+                outcome.detail += f" LoRA: {detail}"
+        return outcome
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("families", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--output", type=Path, help="a JSON file for the results")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+
+    # A config that escapes being made tiny should fail to allocate, not exhaust the machine.
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+
+    outcomes = []
+    for family in options.families:
+        outcome = try_family(family)
+        print(f"{family:28} {outcome.result:15} {outcome.lora:8} {outcome.detail}", flush=True)
+        outcomes.append(outcome)
+
+    totals = {
+        "full": Counter(outcome.result for outcome in outcomes),
+        "lora": Counter(outcome.lora for outcome in outcomes if outcome.lora),
+    }
+    print(json.dumps(totals))
+    if options.output:
+        versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+        results = {"versions": versions, "totals": totals, "families": [asdict(each) for each in outcomes]}
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
+    raise SystemExit(any("FAULT" in counts for counts in totals.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+import itertools
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from megatune_engine.spec import Lora
+from tests.engine.gradient_parity import LONG_WINDOWS, ROWS, assert_matches_autograd, streamed_step
+from tests.engine.loaded_models import load
+from tests.plain_pytorch import plain_scores
+from tests.tiny_models import FAMILIES, MULTIMODAL_FAMILIES, save_tiny_model
+
+# Their layers carry a state, or count positions, from one token to the next.
+PADDED = ("llama4", "qwen3_5", "qwen3_next")
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        *itertools.product(FAMILIES + MULTIMODAL_FAMILIES, [None]),
+        *itertools.product(FAMILIES, [Lora(rank=2)]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "lora" if value else "full",
+)
+def test_every_gradient_matches_autograd_on_the_fastest_path_that_is_exact(tmp_path, family, lora):
+    warnings = assert_matches_autograd(load(save_tiny_model(tmp_path, family, **LONG_WINDOWS), lora=lora))
+    assert_only_padding_is_warned_of(family, warnings)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "deepseek_v3", "gemma4_text", "qwen3_next"])
+def test_in_bf16_gradients_are_as_close_as_those_of_plain_pytorch_in_bf16(tmp_path, family):
+    source = save_tiny_model(tmp_path, family, torch.bfloat16, router_aux_loss_coef=0.0)
+    loaded = load(source, torch.bfloat16)
+    engine, _, warnings = streamed_step(loaded)
+    streamed = torch.cat([engine.store.read(name, "gradient").flatten() for name in loaded.trainable])
+
+    def plain(dtype):
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, attn_implementation="eager")
+        (-plain_scores(model, ROWS).mean()).backward()
+        return torch.cat([model.get_parameter(name).grad.flatten().float() for name in loaded.trainable])
+
+    exact = plain(torch.float32)
+    assert (streamed - exact).norm() < 2 * (plain(torch.bfloat16) - exact).norm()
+    assert_only_padding_is_warned_of(family, warnings)
+
+
+def assert_only_padding_is_warned_of(family, warnings):
+    expected = ["Rows are sorted by length and padded, not packed"] * family.startswith(PADDED)
+    assert [warning.partition(":")[0] for warning in warnings] == expected
