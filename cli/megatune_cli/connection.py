@@ -1,26 +1,35 @@
 """Choosing the service that a command talks to."""
 
+import fcntl
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
 import httpx
 
 from megatune_cli.client import Client
-from megatune_cli.display.console import err
+from megatune_cli.display.console import err, note
 from megatune_cli.errors import InputError, UnavailableError
 
 
 @contextmanager
-def connect(*, worker: bool = False) -> Iterator[Client]:
+def connect(*, worker: bool = False, borrow: bool = False) -> Iterator[Client]:
     """MEGATUNE_URL; else the `megatune serve` on this data folder; else a service for this command alone.
 
-    `worker` says whether that last one has any work to do.
+    Such a service ends with its command, so a command that needs a `worker` waits its turn for one. Others,
+    and any that may `borrow`, use the one that is up.
     """
     from megatune_core.settings import read_settings  # pydantic is slow to import, and --help needs none
 
     settings = read_settings()
     with ExitStack() as stack:
-        if url := settings.url or settings.local_url():
+        url = settings.url or (settings.local_url() if borrow or not worker else None)
+        if url is None:
+            settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            stack.enter_context(_turn(settings.data_dir / "command.lock"))
+            url = settings.local_url()
+        if url:
+            stack.close()  # the turn is only for starting a service
             client = Client(_checked_url(url), _checked_key(url, settings.client_key()))
         else:
             with err.status("Starting the service"):
@@ -28,6 +37,17 @@ def connect(*, worker: bool = False) -> Iterator[Client]:
 
                 client = Client(*stack.enter_context(running_service(worker=worker)), embedded=True)
         yield stack.enter_context(closing(client))
+
+
+@contextmanager
+def _turn(lock: Path) -> Iterator[None]:
+    with lock.open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            note("Waiting for another megatune command to end. With `megatune serve` running, none waits.")
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def _checked_url(url: str) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,13 +11,12 @@ import httpx
 
 from megatune_cli.client import Client, Json, checkpoint_path
 from megatune_cli.display import units
-from megatune_cli.display.console import note
+from megatune_cli.display.console import err, note
 from megatune_cli.display.progress import transfer_bar
 from megatune_cli.errors import CommandError, ConnectionLostError, InputError
 
 _ATTEMPTS = 6  # in a row with no new bytes
 _FIRST_PAUSE_SECONDS = 0.5
-_MODEL_MARKERS = ("config.json", "adapter_config.json")
 _LOADED_IF_PRESENT = ("*.safetensors", "*.safetensors.index.json", "adapter_config.json")
 
 
@@ -25,7 +24,8 @@ def download_checkpoint(client: Client, checkpoint_id: str, folder: Path) -> lis
     """Put the checkpoint's files in `folder` itself, and return their names, sizes and sums."""
     listed = client.get(checkpoint_path(checkpoint_id, "files"))["data"]
     files = [_File.from_listing(checkpoint_id, entry, folder) for entry in listed]
-    missing = [file for file in files if not file.matches(file.path)]
+    with err.status("Checking the files that are already here"):
+        missing = [file for file in files if not file.matches(file.path)]
     folder.mkdir(parents=True, exist_ok=True)
     _refuse_to_overwrite_other_work(folder, missing)
     _require_space(folder, sum(file.size - file.held for file in missing))
@@ -34,7 +34,8 @@ def download_checkpoint(client: Client, checkpoint_id: str, folder: Path) -> lis
         with transfer_bar(f"Downloading to {folder}", sum(file.size for file in missing)) as show:
             finished = 0
             for file in missing:
-                _fetch(client, file, lambda held, before=finished: show(before + held))  # type: ignore[misc]
+                for held in _fetch(client, file):
+                    show(finished + held)
                 finished += file.size
     _warn_of_leftovers(folder, files)
     return listed
@@ -70,11 +71,11 @@ class _File:
             return hashlib.file_digest(source, "sha256").hexdigest() == self.sha256
 
 
-def _fetch(client: Client, file: _File, show: Callable[[int], None]) -> None:
-    """A file takes its real name only once its sum is right."""
+def _fetch(client: Client, file: _File) -> Iterator[int]:
+    """Yields the bytes held so far. A file takes its real name only once its sum is right."""
     file.path.parent.mkdir(parents=True, exist_ok=True)
     for _ in range(2):  # bytes from an earlier run may be damaged or another model's: then start afresh
-        _complete(client, file, show)
+        yield from _complete(client, file)
         if file.matches(file.partial):
             file.partial.replace(file.path)
             return
@@ -82,12 +83,12 @@ def _fetch(client: Client, file: _File, show: Callable[[int], None]) -> None:
     raise CommandError(f"{file.path.name} twice failed its SHA-256 check. The service's copy may be damaged.")
 
 
-def _complete(client: Client, file: _File, show: Callable[[int], None]) -> None:
+def _complete(client: Client, file: _File) -> Iterator[int]:
     file.partial.touch()
     failures = 0
     while (before := file.held) < file.size:
         try:
-            _append(client, file, show)
+            yield from _append(client, file)
             return
         except ConnectionLostError as error:
             failures = 1 if file.held > before else failures + 1
@@ -98,20 +99,20 @@ def _complete(client: Client, file: _File, show: Callable[[int], None]) -> None:
             time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (failures - 1))
 
 
-def _append(client: Client, file: _File, show: Callable[[int], None]) -> None:
+def _append(client: Client, file: _File) -> Iterator[int]:
     headers = {"Range": f"bytes={file.held}-"} if file.held else {}
     with client.stream("GET", file.url, headers=headers) as response:
         resumed = response.status_code == httpx.codes.PARTIAL_CONTENT  # a proxy may ignore Range
         with file.partial.open("ab" if resumed else "wb") as target:
             for chunk in response.iter_bytes():
                 target.write(chunk)
-                show(target.tell())
+                yield target.tell()
 
 
 def _refuse_to_overwrite_other_work(folder: Path, missing: list[_File]) -> None:
     """An earlier model is replaced, but a project's own README.md, say, is not."""
     in_the_way = [file.path for file in missing if file.path.exists()]
-    if in_the_way and not any((folder / marker).exists() for marker in _MODEL_MARKERS):
+    if in_the_way and not any(folder.glob("*.safetensors*")):
         raise InputError(f"{in_the_way[0]} would be overwritten. Download to another folder.")
 
 

@@ -11,7 +11,7 @@ from rich.live import Live
 from megatune_cli.client import Client, Json, job_path
 from megatune_cli.display import jobs as display
 from megatune_cli.display.console import err, note
-from megatune_cli.errors import CommandError, ConnectionLostError, StoppedError
+from megatune_cli.errors import CommandError, ConnectionLostError, InputError, StoppedError
 
 ACTIVE = ("validating_files", "queued", "running")
 CURVE_POINTS = 400
@@ -33,7 +33,9 @@ def watch(client: Client, job_id: str) -> Json:
     """Show the job's events and progress, and return it once it is no longer active."""
     show = _draw if err.is_interactive else _log
     try:
-        return show(_snapshots(client, job_id))
+        job = client.get(job_path(job_id))
+        _warn_if_stranded(client, job)
+        return show(_snapshots(client, job))
     except KeyboardInterrupt:
         _leave(client, job_id)
         raise
@@ -48,26 +50,37 @@ def require_success(job: Json) -> None:
         raise StoppedError(f"{job['id']} was cancelled.")
 
 
+def _warn_if_stranded(client: Client, job: Json) -> None:
+    if client.embedded or job["status"] != "queued":
+        return
+    if all(worker["status"] == "offline" for worker in client.get("/workers")["data"]):
+        note("No worker is running yet, so the job waits. `megatune worker` starts one.", "yellow")
+
+
 def _leave(client: Client, job_id: str) -> None:
     if not client.embedded:
-        note(f"\nThe job goes on. To follow it again: megatune jobs watch {job_id}")
-    elif client.get(job_path(job_id))["status"] in ACTIVE:
-        # Left in the queue, it would run ahead of the next command's job.
+        note(f"\nThe job goes on.\nTo follow it again: megatune jobs watch {job_id}")
+        return
+    if client.get(job_path(job_id))["status"] not in ACTIVE:
+        return
+    # Left in the queue, the job would run ahead of the next command's.
+    try:
         client.post(job_path(job_id, "pause"))
-        note(f"\nPausing, as the service ends with this command. To go on: megatune jobs resume {job_id}")
+        note(f"\nPausing, as the service ends with this command.\nTo go on: megatune jobs resume {job_id}")
+    except InputError:
+        client.post(job_path(job_id, "cancel"))
+        note("\nCancelled, as the service ends with this command and this job cannot pause.")
 
 
-def _snapshots(client: Client, job_id: str) -> Iterator[_Snapshot]:
-    snapshot = _Snapshot(
-        client.get(job_path(job_id)), None, [], []
-    )  # a service that never answered is an error
+def _snapshots(client: Client, job: Json) -> Iterator[_Snapshot]:
+    snapshot = _Snapshot(job, newest_event=None, new_events=[], rows=[])
     while True:
         started = time.monotonic()
         try:
             snapshot = _look(client, snapshot)
         except ConnectionLostError as error:
             note(f"{error}\nTrying again.", "yellow")
-            _wait_for_service(client, job_id)
+            _wait_for_service(client, job["id"])
             continue
         yield snapshot
         if snapshot.job["status"] not in ACTIVE:

@@ -116,10 +116,10 @@ def test_a_file_that_is_damaged_in_storage_never_takes_its_name(megatune, projec
 
 
 def test_only_an_earlier_model_is_overwritten(megatune, job, weights, folder):
-    (folder / "model.safetensors").write_text("something else")
+    (folder / "config.json").write_text("something else")
     assert "would be overwritten" in megatune(f"download {job['id']} -o model", exits=2).err
-    assert (folder / "model.safetensors").read_text() == "something else"
+    assert (folder / "config.json").read_text() == "something else"
 
-    (folder / "adapter_config.json").write_text("{}")
-    assert "may be loaded instead: adapter_config.json" in megatune(f"download {job['id']} -o model").err
+    (folder / "adapter_model.safetensors").touch()
+    assert "may be loaded instead: adapter_model" in megatune(f"download {job['id']} -o model").err
     assert (folder / "model.safetensors").read_bytes() == weights

@@ -56,7 +56,7 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
 @app.command()
 def watch(job_id: JobId, as_json: AsJson = False) -> None:
     """Follow a job until it stops. Ctrl-C leaves it running."""
-    with connect(worker=True) as client:
+    with connect(worker=True, borrow=True) as client:
         _follow(client, job_id, as_json)
 
 

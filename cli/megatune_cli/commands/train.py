@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from megatune_cli.client import JOBS, Client, Json
+from megatune_cli.client import JOBS, Json
 from megatune_cli.connection import connect
 from megatune_cli.display.console import facts, note, out, print_json
 from megatune_cli.downloads import download_checkpoint
@@ -37,26 +37,28 @@ def train(
             raise InputError("--detach needs a running service. Start `megatune serve`, or set MEGATUNE_URL.")
         with uploaded(client, described, keep=True) as request:
             job = client.post(JOBS, request)
-        if not detach:
-            note(f"Training {job['model']} as {job['id']}", "bold")
-            job = watch(client, job["id"])
+        if detach:
+            if as_json:
+                print_json(job)
+            else:
+                print(job["id"])
+            return
+        note(f"Training {job['model']} as {job['id']}", "bold")
+        job = watch(client, job["id"])
         if as_json:
             print_json(job)
-        elif detach:
-            print(job["id"])
-        if not detach:
-            _deliver(client, job, output, quietly=as_json)
+        require_success(job)
+        if output:
+            download_checkpoint(client, newest_checkpoint(client, job["id"])["id"], output)
+    if not as_json:
+        _show_result(job, output)
 
 
-def _deliver(client: Client, job: Json, output: Path | None, *, quietly: bool) -> None:
-    require_success(job)
-    if output:
-        download_checkpoint(client, newest_checkpoint(client, job["id"])["id"], output)
-    if not quietly:
-        can_chat = job["method"]["type"] != "reward_model"
-        rows = {
-            "Model": job["fine_tuned_model"],
-            "Files": str(output) if output else f"megatune download {job['id']} --output DIR",
-            "Try it": f"megatune chat {job['id']}" if can_chat else None,
-        }
-        out.print("", facts(rows))
+def _show_result(job: Json, output: Path | None) -> None:
+    can_chat = job["method"]["type"] != "reward_model"
+    rows = {
+        "Model": job["fine_tuned_model"],
+        "Files": str(output) if output else f"megatune download {job['id']} --output DIR",
+        "Try it": f"megatune chat {job['id']}" if can_chat else None,
+    }
+    out.print("", facts(rows))

@@ -3,18 +3,16 @@
 import json
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from megatune_cli.client import Json
 from megatune_cli.display import units
 from megatune_cli.display.console import facts, listing, literal
 from megatune_cli.display.curve import Curve, Line
-
-Json = dict[str, Any]
 
 _STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "paused": "yellow"}
 _LEVEL_STYLES = {"warn": "yellow", "error": "red"}
@@ -79,7 +77,7 @@ def job_facts(job: Json) -> Table:
     )
 
 
-def _setting(value: Any) -> str:
+def _setting(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from megatune_cli.display import units
@@ -28,9 +28,7 @@ def memory_plan(plan: dict[str, Any], capacity: dict[str, int] | None = None) ->
             "Cached on the GPU": f"{plan['cached_units']} units" if plan["cached_units"] else None,
         }
     )
-    table = Table.grid(padding=(0, 2))
-    for justify in ("left", "right", "left", "left"):
-        table.add_column(justify=justify)  # type: ignore[arg-type]
+    table = Table.grid(Column(), Column(justify="right"), Column(), Column(), padding=(0, 2))
     for tier, title in _TIERS.items():
         if not (used := plan[f"{tier}_bytes"]):
             continue

@@ -5,8 +5,8 @@ import time
 from rich import filesize
 
 
-def size(count: int) -> str:
-    return filesize.decimal(count)
+def size(number: int) -> str:
+    return filesize.decimal(number)
 
 
 def count(number: int) -> str:

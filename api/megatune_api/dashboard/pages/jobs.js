@@ -1,7 +1,15 @@
 import { get, JOBS, newest } from "../api.js";
 import * as format from "../format.js";
 import { html, nothing } from "../html.js";
-import { headline, jobName, METHODS, progress, statusBadge, timeLeft } from "../parts/job-summary.js";
+import {
+  headline,
+  jobName,
+  METHODS,
+  modelName,
+  progress,
+  statusBadge,
+  timeLeft,
+} from "../parts/job-summary.js";
 import { emptyState, notice } from "../parts/messages.js";
 
 const PAGE_SIZE = 25;
@@ -97,7 +105,7 @@ const table = (jobs, chosen, choose) => html`
               </td>
               <td>
                 <a class="name" href="#/jobs/${job.id}">${jobName(job)}</a>
-                <small>${METHODS[job.method.type]} · ${job.model}</small>
+                <small>${METHODS[job.method.type]} · ${modelName(job)}</small>
               </td>
               <td>${statusBadge(job)}</td>
               <td>

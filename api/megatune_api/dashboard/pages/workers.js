@@ -30,9 +30,9 @@ function workerCard(worker) {
     worker.hostname,
     facts({
       GPU: worker.gpu_name ?? "None: trains on the CPU",
+      Device: worker.device.includes(":") ? worker.device : null,
       "GPU memory": worker.gpu_name && format.bytes(worker.gpu_bytes),
       "Host memory": format.bytes(worker.host_bytes),
-      Device: worker.device,
       Disk: format.bytes(worker.disk_bytes),
       Cores: worker.cores,
       Job: worker.job_id && html`<a href="#/jobs/${worker.job_id}">${worker.job_id}</a>`,

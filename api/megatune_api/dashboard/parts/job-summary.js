@@ -11,7 +11,8 @@ export const METHODS = {
 };
 
 export const isActive = (job) => ["validating_files", "queued", "running"].includes(job.status);
-export const jobName = (job) => job.suffix || job.model.split("/").at(-1);
+export const modelName = (job) => job.model.split("/").at(-1);
+export const jobName = (job) => job.suffix || modelName(job);
 
 export const statusBadge = (job) =>
   html`<span class="badge ${job.status}"
