@@ -47,6 +47,7 @@ def create_app(service: Service) -> FastAPI:
         responses={"default": {"model": ErrorReply, "description": "An error"}},
     )
     app.state.service = service
+    app.state.closing = threading.Event()
     app.state.monitor = Monitor(service.db)
     app.state.preview_slots = CapacityLimiter(_PREVIEWS_AT_ONCE)
     app.state.grader_slots = CapacityLimiter(_GRADERS_AT_ONCE)
@@ -72,9 +73,8 @@ def _dashboard_page() -> FileResponse:
 
 @asynccontextmanager
 async def _keeping_house(app: FastAPI) -> AsyncIterator[None]:
-    stop = threading.Event()
-    housekeeping.start(app.state.service, stop)
+    housekeeping.start(app.state.service, app.state.closing)
     try:
         yield
     finally:
-        stop.set()
+        app.state.closing.set()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 import time
 from collections.abc import AsyncIterator
 
@@ -39,9 +40,9 @@ class JobStream:
                 )
             self._event_id, self._step = int(position[1]), int(position[2])
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
+    async def frames(self, closing: threading.Event) -> AsyncIterator[bytes]:
         sent_at = time.monotonic()
-        while not self._is_over:
+        while not (self._is_over or closing.is_set()):
             try:
                 news = await run_in_threadpool(self._news)
             except Exception as error:  # the status is long sent, so it has to travel as an event

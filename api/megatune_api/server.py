@@ -9,7 +9,14 @@ from megatune_api.app import create_app
 from megatune_core.service import Service
 from megatune_core.settings import Settings
 
-_SECONDS_TO_DRAIN = 3  # an open event stream would otherwise hold up a shutdown for ever
+_SECONDS_TO_DRAIN = 5  # a download or a chat would otherwise hold up a shutdown for as long as it lasts
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """The app's own shutdown comes only after its connections close, so event streams are told first."""
+        self.config.app.state.closing.set()  # type: ignore[union-attr]
+        await super().shutdown(sockets)
 
 
 def run_api(settings: Settings, listener: socket.socket) -> None:
@@ -22,4 +29,4 @@ def run_api(settings: Settings, listener: socket.socket) -> None:
         timeout_keep_alive=75,
         timeout_graceful_shutdown=_SECONDS_TO_DRAIN,
     )
-    uvicorn.Server(config).run([listener])
+    _Server(config).run([listener])

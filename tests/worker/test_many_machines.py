@@ -72,6 +72,6 @@ def test_models_in_s3_are_downloaded_built_on_and_deleted(cluster):
     assert cluster.train(base["fine_tuned_model"])["model"] == base["fine_tuned_model"]
 
     folder = f"{cluster.s3.url}/jobs/{base['id']}"
-    assert len(cluster.s3.files.find(folder)) == 2
+    assert len(cluster.s3.files.glob(f"{folder}/**/*.*")) == 2
     cluster.delete(f"{JOBS}/{base['id']}")
-    assert cluster.s3.files.find(folder) == []
+    assert cluster.s3.files.glob(f"{folder}/**/*.*") == []

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from sqlalchemy import select
 
@@ -86,6 +86,7 @@ def list_samples(
 
 @router.get("/stream", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}})
 def stream_job(
+    request: Request,
     service: ServiceDep,
     project: Project,
     job_id: str,
@@ -96,4 +97,5 @@ def stream_job(
     with service.db.read() as session:
         find(session, Job, project, job_id)
     stream = JobStream(service.db, job_id, last_event_id, -1 if after_step is None else after_step)
-    return StreamingResponse(stream, media_type="text/event-stream", headers={"x-accel-buffering": "no"})
+    frames = stream.frames(request.app.state.closing)
+    return StreamingResponse(frames, media_type="text/event-stream", headers={"x-accel-buffering": "no"})
