@@ -30,7 +30,7 @@ from tests.engine.loaded_models import assert_same_bits, load, stored_tensors
 from tests.plain_pytorch import plain_scores
 from tests.tiny_models import save_tiny_model, tiny_config, tiny_tokenizer
 
-MOST_PARAMETERS = 10_000_000
+MOST_PARAMETERS = 15_000_000
 MOST_BYTES = 8 * 2**30
 
 

@@ -60,10 +60,11 @@ _SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
     "max_position_embeddings original_max_position_embeddings": 2048,
-    "num_hidden_layers": 4,
+    "is_decoder": True,
+    "num_hidden_layers decoder_layers num_decoder_layers": 4,
     "hidden_size word_embed_proj_dim": 32,
-    "intermediate_size intermediate_size_mlp ffn_dim": 64,
-    "num_attention_heads": 4,
+    "intermediate_size intermediate_size_mlp ffn_dim decoder_ffn_dim dff dim_ff": 64,
+    "num_attention_heads decoder_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim global_head_dim": 8,
     "rotary_dim": 4,
@@ -71,10 +72,10 @@ _SIZES = {
     "num_experts num_local_experts n_routed_experts": 4,
     "num_experts_per_tok": 2,
     "moe_intermediate_size shared_expert_intermediate_size": 16,
-    "n_group topk_group first_k_dense_replace": 1,
+    "n_group topk_group first_k_dense_replace n_shared_experts": 1,
     # Latent and sparse attention.
     "kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim": 8,
-    "index_n_heads": 2,
+    "index_n_heads": 24,  # with few, many keys tie for the last place
     "index_head_dim": 16,
     # Linear attention and state spaces.
     "linear_key_head_dim linear_value_head_dim": 8,
@@ -131,6 +132,16 @@ _TRAITS = {
             "position_embedding_size": 16,
         }
     },
+    # The rest of these only make a config valid at this size.
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 64},
+    },
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "kolibri1_1": {"head_dim": 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
 }
@@ -158,7 +169,7 @@ def tiny_config(family="llama", *, dropout=0.0, window=4, **overrides):
 
 
 def _sub_configs(config_class, dropout, window):
-    if "text_config" not in config_class.sub_configs:
+    if not {"text_config", "vision_config"} & config_class.sub_configs.keys():
         return {}
     parts = {name: getattr(config_class(), name) for name in config_class.sub_configs}
     return {
@@ -180,9 +191,9 @@ def seeded_model(config, auto_class=AutoModelForCausalLM):
         torch.manual_seed(0)
         model = auto_class.from_config(config, dtype=torch.float32)
         # Fresh models are full of zeros and ones, behind which a wrong gradient can hide.
-        for tensor in model.state_dict().values():
-            if tensor.is_floating_point():
-                tensor.add_(torch.randn_like(tensor), alpha=0.05)
+        for tensor in model.state_dict(keep_vars=True).values():
+            if tensor.is_floating_point() and (tensor.requires_grad or tensor.ndim < 2):  # not a causal mask
+                tensor.data.add_(torch.randn_like(tensor), alpha=0.05)
     return model.train()
 
 

@@ -8,7 +8,7 @@ import torch
 from megatune_engine.checkpoints.shards import Group, Shard
 from megatune_engine.models.adapter import CONFIG_NAME, WEIGHTS_NAME, adapter_key
 from megatune_engine.models.json_files import write_json
-from megatune_engine.models.lora import is_transposed
+from megatune_engine.models.lora import is_transposed, last_name
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.models.tensor_files import TensorHeader
 from megatune_engine.streaming.host_store import HostStore
@@ -48,7 +48,7 @@ def write_adapter_config(folder: Path, skeleton: Skeleton, base_name: str, revis
 
 def _shortest_targets(skeleton: Skeleton, paths: tuple[str, ...]) -> list[str]:
     """Bare names, unless peft would also find them in a vision tower, or take them to mean fused experts."""
-    names = {path.rpartition(".")[2] for path in paths}
-    named = {path for path, _ in skeleton.model.named_modules() if path.rpartition(".")[2] in names}
+    names = set(map(last_name, paths))
+    named = {path for path, _ in skeleton.model.named_modules() if last_name(path) in names}
     has_experts = any(len(spec.shape) > 2 for spec in skeleton.tensors.values())
     return sorted(names) if named == set(paths) and not has_experts else list(paths)

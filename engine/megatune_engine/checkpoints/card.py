@@ -23,6 +23,7 @@ class ModelCard:
 class Lineage:
     base_name: str
     revision: str | None
+    earlier_adapter: str | None  # that the job started from
     is_on_hub: bool
     is_adapter: bool
     is_reward_model: bool
@@ -34,6 +35,7 @@ def render_card(card: ModelCard, lineage: Lineage) -> str:
     origin = {
         "Base model": lineage.base_name,
         "Revision": lineage.revision,
+        "Earlier adapter": lineage.earlier_adapter,
         "Method": card.method,
         "Step": card.step,
         "Training data, SHA-256": card.data_sha256,

@@ -77,6 +77,7 @@ def save_checkpoint(
     lineage = Lineage(
         base_name=earlier_base or files.name,
         revision=files.revision,
+        earlier_adapter=files.name if skeleton.adapter else None,
         is_on_hub=files.snapshot is not None,
         is_adapter=is_adapter,
         is_reward_model=skeleton.scalar_head,

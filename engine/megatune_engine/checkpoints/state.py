@@ -88,12 +88,14 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
 def state_headers(layouts: Mapping[Block, StateLayout]) -> dict[str, TensorHeader]:
     """Each part takes no more room on disk than it does in the store."""
-    headers = {}
+    headers: dict[str, TensorHeader] = {}
     for block, layout in layouts.items():
+        if not block.trainable:
+            continue
         dtypes = array_dtypes(block, layout)
         if "residual" in dtypes:
             dtypes["weight"] = torch.float32
-        for name, (_, shape) in block.places.items() if block.trainable else ():
+        for name, (_, shape) in block.places.items():
             headers |= {f"{part}/{name}": TensorHeader(shape, dtypes[part]) for part in HostStore.state_parts}
     return headers
 

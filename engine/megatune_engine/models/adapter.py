@@ -9,7 +9,7 @@ from torch import Tensor
 from megatune_engine.errors import ConfigError, ModelError
 from megatune_engine.models.checksums import verify_weights
 from megatune_engine.models.json_files import read_json
-from megatune_engine.models.lora import is_factor, matches
+from megatune_engine.models.lora import is_factor, last_name, matches
 from megatune_engine.models.tensor_files import StoredTensor, list_tensors
 from megatune_engine.spec import Lora
 
@@ -54,16 +54,16 @@ class Adapter:
         return self.lora.target_modules or ()
 
     def continued_as(self, lora: Lora) -> Lora:
-        """`lora` with this adapter's values where it has none. Only the dropout may differ."""
+        """`lora` with this adapter's rank, alpha and targets, which it may repeat but not contradict."""
         for name in ("rank", "alpha"):
             if getattr(lora, name) not in (None, had := getattr(self.lora, name)):
                 raise _contradiction(name, f"{had:g}")
         if lora.target_modules is not None:
             hits = [[matches(path, target) for target in lora.target_modules] for path in self.paths]
             if not (all(map(any, hits)) and all(map(any, zip(*hits, strict=True)))):
-                names = sorted({path.rpartition(".")[2] for path in self.paths})
+                names = sorted(set(map(last_name, self.paths)))
                 raise _contradiction("target_modules", ", ".join(names))
-        return replace(self.lora, dropout=lora.dropout)
+        return replace(lora, alpha=self.lora.alpha, target_modules=self.paths)
 
     def check(self, known_names: set[str]) -> None:
         """Refuses an adapter that is damaged, or holds anything but `known_names`, which would be lost."""

@@ -93,8 +93,8 @@ def _read_adapter(skeleton: Skeleton, name: str) -> Tensor:
 
 def _check_tied(files: ModelFiles, twin: Item, store: HostStore) -> None:
     for made, tensor in twin.recipe.read().items():
-        loaded = store.read(twin.names[made])
-        if not torch.equal(tensor.to(loaded.dtype), loaded):
+        # The store may have rounded its copy.
+        if not torch.equal(tensor.bfloat16(), store.read(twin.names[made]).bfloat16()):
             raise ModelError(
                 f"The config of {files.name} ties {twin.names[made]} to another tensor, but its files "
                 "give the two different values. Set tie_word_embeddings to false in its config.json.",

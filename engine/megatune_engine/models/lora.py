@@ -17,22 +17,12 @@ _TARGETS = "lora.target_modules"
 
 def inject_lora(model: PreTrainedModel, layers_path: str, lora: Lora, dtype: torch.dtype) -> Lora:
     """Freezes `model` and adds peft's modules. Returns `lora` with its alpha and its targets' full paths."""
-    import peft  # takes seconds, which a full fine-tune need not spend
-
     paths = _select_targets(model, layers_path, lora.target_modules)
     lora = replace(lora, alpha=lora.alpha or 2 * lora.rank, target_modules=paths)
-    config = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        lora_dropout=lora.dropout,
-        target_modules=list(paths),
-        fan_in_fan_out=is_transposed(model.get_submodule(paths[0])),
-        init_lora_weights=False,
+    transposed = is_transposed(model.get_submodule(paths[0]))
+    _inject(
+        model, paths, r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, fan_in_fan_out=transposed
     )
-    try:
-        peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
-    except ValueError as error:
-        raise ConfigError(f"peft cannot adapt these modules: {error}", param=_TARGETS) from error
     for path in paths:
         for name in factor_names(path):
             factor = model.get_parameter(name)
@@ -66,25 +56,51 @@ def fold(weight: Tensor, a: Tensor, b: Tensor, lora: Lora, *, transposed: bool) 
     return torch.addmm(weight.float(), left.float(), right.float(), alpha=lora.alpha / lora.rank)
 
 
+def last_name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
 def matches(path: str, target: str) -> bool:
     return f".{path}".endswith(f".{target}")
 
 
-def _select_targets(model: nn.Module, layers_path: str, targets: tuple[str, ...] | None) -> tuple[str, ...]:
+def _inject(model: nn.Module, paths: tuple[str, ...], **settings: object) -> None:
+    import peft  # takes seconds, which a full fine-tune need not spend
+
+    config = peft.LoraConfig(target_modules=list(paths), init_lora_weights=False, **settings)
+    peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+
+
+def _select_targets(
+    model: PreTrainedModel, layers_path: str, targets: tuple[str, ...] | None
+) -> tuple[str, ...]:
     modules = model.get_submodule(layers_path).named_modules(prefix=layers_path)
     linear = [path for path, module in modules if _is_plain_linear(module)]
+    names = sorted(name for name in set(map(last_name, linear)) if _peft_accepts(model, name))
+    linear = [path for path in linear if last_name(path) in names]
     if not linear:
         raise ConfigError("This model's layers have no linear module for LoRA to adapt.", param="lora")
     if targets is None:
         return tuple(linear)
     if unknown := [target for target in targets if not any(matches(path, target) for path in linear)]:
-        choices = sorted({path.rpartition(".")[2] for path in linear})
         raise ConfigError(
-            f"{_TARGETS} names {', '.join(unknown)}, but the linear modules of this model's layers are "
-            f"{', '.join(choices)}.",
+            f"{_TARGETS} names {', '.join(unknown)}, but in this model LoRA can adapt only "
+            f"{', '.join(names)}.",
             param=_TARGETS,
         )
     return tuple(path for path in linear if any(matches(path, target) for target in targets))
+
+
+def _peft_accepts(model: PreTrainedModel, name: str) -> bool:
+    """peft refuses, by family and name, the modules whose weight a fused kernel reads behind its back."""
+    stand_in = nn.Module()
+    stand_in.config = model.config
+    stand_in.add_module(name, nn.Linear(1, 1, device="meta"))
+    try:
+        _inject(stand_in, (name,))
+    except ValueError as refusal:
+        return "incompatible" not in str(refusal)
+    return True
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
@@ -96,7 +112,7 @@ def _is_plain_linear(module: nn.Module) -> bool:
     weight, inputs = torch.arange(6.0).view(2, 3), torch.ones(1, 3)
     bias = None if module.bias is None else torch.ones(2)
     try:
-        outputs = functional_call(module, {"weight": weight, "bias": bias}, inputs)  # type: ignore[dict-item]
+        outputs = functional_call(module, {"weight": weight, "bias": bias}, inputs)
         return torch.equal(outputs, F.linear(inputs, weight, bias))
     except (RuntimeError, TypeError, ValueError):
         return False

@@ -32,7 +32,7 @@ SourceTensor = StoredTensor | Dequantized
 def quantization_of(config: PreTrainedConfig) -> dict[str, Any]:
     """The settings of a quantization that can be undone, which are empty if there is none."""
     found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
-    settings = next(filter(None, found), {})
+    settings: dict[str, Any] = next(filter(None, found), {})
     if settings and (method := settings.get("quant_method")) not in ("fp8", "mxfp4"):
         raise ModelError(
             f"This model is quantized with {method or 'a method that its config does not name'}. Only FP8 "

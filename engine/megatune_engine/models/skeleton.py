@@ -11,6 +11,7 @@ from megatune_engine.models import architecture
 from megatune_engine.models.adapter import Adapter
 from megatune_engine.models.architecture import is_within
 from megatune_engine.models.lora import inject_lora
+from megatune_engine.models.quantization import quantization_of
 from megatune_engine.spec import Lora
 
 
@@ -59,8 +60,7 @@ def build_skeleton(
     head_path = architecture.find_head(model, scalar_head=scalar_head)
     other_modalities = architecture.find_other_modalities(model, layers_path, head_path)
     unused = [path for path in other_modalities if not architecture.reads_tokens(model, path)]
-    stored_dtype = config.dtype or config.get_text_config().dtype or torch.float32
-    stored_bytes = stored_dtype.itemsize * sum(parameter.numel() for parameter in model.parameters())
+    stored_bytes = _stored_dtype(config).itemsize * sum(each.numel() for each in model.parameters())
 
     if lora:
         lora = inject_lora(model, layers_path, earlier.continued_as(lora) if earlier else lora, dtype)
@@ -81,3 +81,9 @@ def build_skeleton(
         else:
             aliases[name] = first
     return Skeleton(model, layers_path, head_path, tensors, aliases, stored_bytes, scalar_head, lora, earlier)
+
+
+def _stored_dtype(config: PreTrainedConfig) -> torch.dtype:
+    if quantization_of(config):
+        return torch.bfloat16
+    return config.dtype or config.get_text_config().dtype or torch.float32

@@ -47,6 +47,7 @@ def test_an_adapter_names_its_first_base_however_often_it_is_continued(tmp_path,
     second = load(tiny_model_folder, lora=lora, adapter=first, name="ft:first").save(tmp_path / "second")
     config = json.loads((second / "adapter_config.json").read_text())
     assert config["base_model_name_or_path"] == "tiny-base"
+    assert "Earlier adapter | `ft:first`" in (second / "README.md").read_text()
     assert (config["r"], config["lora_alpha"], config["target_modules"]) == (2, 4, ["q_proj", "v_proj"])
 
 

@@ -49,7 +49,9 @@ def test_a_tied_head_that_the_source_repeats_is_trained_in_both_places(tmp_path)
     source = save_tiny_model(tmp_path / "source", "qwen2")
     tensors = stored_tensors(source)
     store_tensors(source, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
-    exported = stored_tensors(load(source).disturb().save(tmp_path / "step"))
+    exported = stored_tensors(
+        load(source, torch.bfloat16, layout="compact").disturb().save(tmp_path / "step")
+    )
     assert torch.equal(exported["lm_head.weight"], exported["model.embed_tokens.weight"])
     assert not torch.equal(exported["lm_head.weight"], tensors["model.embed_tokens.weight"])
 

@@ -33,7 +33,9 @@ def quantize_to_fp8(weight, rows, columns):
 
 def assert_loads_as(source, meant, tmp_path):
     """The model is the one that `meant` describes, and its export is that one, plain."""
-    exported = load(source).save(tmp_path / "step")
+    loaded = load(source)
+    exported = loaded.save(tmp_path / "step")
+    assert loaded.skeleton.stored_bytes == 2 * loaded.skeleton.model.num_parameters()
     assert_same_bits(stored_tensors(exported), meant)
     assert "quantization_config" not in json.loads((exported / "config.json").read_text())
     model = AutoModelForCausalLM.from_pretrained(exported)

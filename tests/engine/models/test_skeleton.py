@@ -72,6 +72,10 @@ def test_lora_takes_subclasses_that_are_plain_products_and_no_routers():
     assert "feed_forward.router" not in adapted("llama4_text")
 
 
+def test_lora_leaves_out_what_peft_would_refuse():
+    assert adapted("mamba2") == {"mixer.in_proj"}
+
+
 def test_a_target_is_a_whole_name_at_the_end_of_a_path():
     assert adapted("gpt2", Lora(target_modules=("c_proj",))) == {"attn.c_proj", "mlp.c_proj"}
     assert adapted("gpt2", Lora(target_modules=("mlp.c_proj",))) == {"mlp.c_proj"}

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 from megatune_engine.spec import Lora
 from tests.engine.gradient_parity import LONG_WINDOWS, ROWS, assert_matches_autograd, streamed_step
@@ -42,6 +42,20 @@ def test_in_bf16_gradients_are_as_close_as_those_of_plain_pytorch_in_bf16(tmp_pa
     exact = plain(torch.float32)
     assert (streamed - exact).norm() < 2 * (plain(torch.bfloat16) - exact).norm()
     assert_only_padding_is_warned_of(family, warnings)
+
+
+def test_a_projector_that_even_text_goes_through_is_loaded_and_stays_frozen(tmp_path, monkeypatch):
+    build = AutoModel.from_config  # Gemma 3n's vision tower alone needs timm
+
+    def build_unless_vision(config, **options):
+        return torch.nn.Linear(1, 1) if config.model_type == "gemma3n_vision" else build(config, **options)
+
+    monkeypatch.setattr(AutoModel, "from_config", build_unless_vision)
+    loaded = load(save_tiny_model(tmp_path, "gemma3n"))
+    beside = {name: spec for name, spec in loaded.skeleton.tensors.items() if "language_model" not in name}
+    assert {name.split(".")[1] for name in beside} == {"embed_vision", "embed_audio"}
+    assert not any(spec.trainable for spec in beside.values())
+    assert not assert_matches_autograd(loaded)
 
 
 def assert_only_padding_is_warned_of(family, warnings):

@@ -42,7 +42,7 @@ def test_counting_positions_is_noticed_where_short_rows_would_not_show_it():
 
 def test_a_model_that_sees_later_tokens_is_refused():
     with pytest.raises(ModelError, match=r"BertLMHeadModel cannot be trained.*is it causal"):
-        engine_for(tiny_model("bert"))
+        engine_for(tiny_model("bert", is_decoder=False))
 
 
 def test_weights_that_are_not_finite_are_refused():
