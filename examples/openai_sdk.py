@@ -24,7 +24,7 @@ def main() -> None:
 
     file = client.files.create(file=DATA, purpose="fine-tune")
     client.files.wait_for_processing(file.id)
-    hyperparameters = {"n_epochs": 2, "batch_size": 4, "learning_rate_multiplier": 10}
+    hyperparameters = {"n_epochs": 2, "batch_size": 4, "learning_rate_multiplier": 3}
     job = client.fine_tuning.jobs.create(
         model=model,
         training_file=file.id,

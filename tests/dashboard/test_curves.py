@@ -42,12 +42,13 @@ def test_a_curve_of_100_000_steps_comes_thinned_and_zooms_in_to_single_steps(pag
         pictures.append(wait_until(lambda: (new := picture(chart)) not in pictures and new, "a new picture"))
 
     plot = chart.locator(".u-over")
-    box = plot.bounding_box()
-    plot.drag_to(
-        plot,
-        source_position={"x": box["width"] * 0.5, "y": 50},
-        target_position={"x": box["width"] * 0.7, "y": 50},
-    )
+    width = plot.bounding_box()["width"]
+    plot.hover(position={"x": width * 0.5, "y": 50})
+    page.mouse.down()
+    plot.hover(position={"x": width * 0.7, "y": 50})
+    for _ in range(2):  # a drag outlasts the page's refreshing
+        page.wait_for_event("response")
+    page.mouse.up()
     expect(page.get_by_role("button", name="Reset zoom")).to_be_enabled()
     bounds = page.get_by_label("First step"), page.get_by_label("Last step")
     assert [int(bound.input_value()) for bound in bounds] == pytest.approx([50_000, 70_000], abs=300)

@@ -52,9 +52,11 @@ def test_a_job_is_followed_paused_resumed_cancelled_and_deleted_by_keyboard(page
     expect(page.get_by_role("main")).to_contain_text("Host memory")
     press(page.get_by_role("link", name=job_id))
     status = page.locator(".page-header .badge")
-    for button, outcome in [("Pause", "Paused"), ("Resume", "Running")]:
-        press(page.get_by_role("button", name=button))
-        expect(status).to_have_text(outcome)
+    press(page.get_by_role("button", name="Pause"))
+    expect(status).to_have_text("Paused")
+    expect(page.get_by_role("button", name="Resume")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(status).to_have_text("Running")
 
     cancel = page.get_by_role("button", name="Cancel", exact=True)
     press(cancel)

@@ -28,6 +28,8 @@ def preview(flags: JobFlags, as_json: AsJson = False) -> None:
         return
 
     out.print(Text.assemble("Text that carries loss looks ", _marked("like this"), "."))
+    if described.method in ("dpo", "reward_model"):
+        out.print("Each example shows the chosen reply, then the rejected one.")
     for number, sample in enumerate(result["samples"], start=1):
         out.print(Rule(f"Example {number}", align="left", style="dim"))
         out.print(Text().join(map(_segment, sample["segments"])), soft_wrap=True)

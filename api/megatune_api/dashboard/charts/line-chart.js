@@ -83,7 +83,7 @@ class LineChart extends HTMLElement {
     const { title, lines, formatValue } = this.#model;
     const step = this.#hoveredStep;
     const entry = (line) => {
-      const value = line.values[step == null ? line.values.length - 1 : nearest(line.steps, step)];
+      const value = valueAt(line, step);
       const text = value == null ? "–" : formatValue(value);
       return html`<li class=${line.name ? "" : "unnamed"} .style=${`--colour: var(--series-${line.colour})`}>
         ${line.name} <b>${text}</b>
@@ -109,10 +109,12 @@ function tablesOf({ steps, values, noisy }, smoothing, log) {
   ];
 }
 
-const nearest = (steps, step) =>
-  steps.reduce(
-    (best, other, index) => (Math.abs(other - step) < Math.abs(steps[best] - step) ? index : best),
-    0,
-  );
+/** The value nearest to `step`, or the last. A line has none beyond its end. */
+function valueAt({ steps, values }, step) {
+  if (step == null) return values.at(-1);
+  if (step > steps.at(-1)) return null;
+  const distances = steps.map((other) => Math.abs(other - step));
+  return values[distances.indexOf(Math.min(...distances))];
+}
 
 customElements.define("line-chart", LineChart);

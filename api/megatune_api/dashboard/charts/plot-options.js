@@ -14,7 +14,7 @@ const colourOf = (name) => getComputedStyle(document.documentElement).getPropert
 export function plotOptions({ lines, log, fromZero, formatValue, stepRange, onHover, onZoom }) {
   const axis = { stroke: colourOf("muted"), font: FONT, ticks: { show: false } };
   return {
-    padding: [10, 16, 0, 0],
+    padding: [10, 24, 0, 0],
     pxAlign: false,
     legend: { show: false },
     scales: {
@@ -27,7 +27,7 @@ export function plotOptions({ lines, log, fromZero, formatValue, stepRange, onHo
       {
         ...axis,
         size: 26,
-        space: 48,
+        space: (_plot, _axis, _first, last) => 36 + 8 * format.whole(last).length,
         incrs: WHOLE_STEPS,
         grid: { show: false },
         values: labels(format.whole),

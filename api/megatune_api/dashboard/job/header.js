@@ -29,7 +29,10 @@ const canPause = (job) =>
   job.status === "queued" ||
   (job.status === "running" && job.method[job.method.type].hyperparameters.resumable !== false);
 
-export function jobHeader(job, finalCheckpoint, act) {
+/** Each button keeps its place when its opposite takes over, so that the keyboard's focus stays on it. */
+function buttons(job, finalCheckpoint, act) {
+  const button = (label, work, kind = "") =>
+    html`<button class=${kind} @click=${act(work)}>${label}</button>`;
   const order = (verb) => post(jobPath(job.id, verb));
   const cancel = async () => (await confirmed(CANCEL)) && order("cancel");
   const erase = async () => {
@@ -37,8 +40,16 @@ export function jobHeader(job, finalCheckpoint, act) {
     await remove(jobPath(job.id));
     location.hash = "#/";
   };
-  const button = (label, work, kind = "") =>
-    html`<button class=${kind} @click=${act(work)}>${label}</button>`;
+  const pause = canPause(job) ? button("Pause", () => order("pause")) : nothing;
+  const save = () => downloadArchive(finalCheckpoint);
+  return [
+    ["paused", "failed"].includes(job.status) ? button("Resume", () => order("resume"), "primary") : pause,
+    isActive(job) || job.status === "paused" ? button("Cancel", cancel) : button("Delete", erase),
+    finalCheckpoint ? button(`Download ${finalCheckpoint.kind}`, save, "primary") : nothing,
+  ];
+}
+
+export function jobHeader(job, finalCheckpoint, act) {
   return html`
     <header class="page-header">
       <div>
@@ -48,12 +59,7 @@ export function jobHeader(job, finalCheckpoint, act) {
         </div>
         <p class="muted">${METHODS[job.method.type]} · ${job.model} · <code>${job.id}</code></p>
       </div>
-      <div class="actions">
-        ${canPause(job) ? button("Pause", () => order("pause")) : nothing}
-        ${["paused", "failed"].includes(job.status) ? button("Resume", () => order("resume"), "primary") : nothing}
-        ${isActive(job) || job.status === "paused" ? button("Cancel", cancel) : button("Delete", erase)}
-        ${finalCheckpoint ? button(`Download ${finalCheckpoint.kind}`, () => downloadArchive(finalCheckpoint), "primary") : nothing}
-      </div>
+      <div class="actions">${buttons(job, finalCheckpoint, act)}</div>
     </header>
   `;
 }

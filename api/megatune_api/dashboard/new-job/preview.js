@@ -16,7 +16,7 @@ export const noPreview = (busy) =>
         "Preview marks the text that the model will learn, counts the tokens and plans the memory. It needs no GPU.",
       );
 
-export const previewCards = (preview, { stale }) => html`
+export const previewCards = (preview, { stale, method }) => html`
   ${notice("warning", stale && "The form has changed since this preview.")}
   ${preview.warnings.map((warning) => notice("warning", warning))}
   ${card(
@@ -30,6 +30,7 @@ export const previewCards = (preview, { stale }) => html`
         Dropped: format.whole(preview.dropped),
         Steps: format.whole(preview.steps),
       })}
+      ${["dpo", "reward_model"].includes(method) ? html`<small>Each shows the chosen reply, then the rejected one.</small>` : nothing}
       ${preview.samples.map((sample) => html`<pre class="example" tabindex="0">${sample.segments.map(segment)}</pre>`)}
     `,
     html`<small><mark>Marked text</mark> carries loss</small>`,

@@ -18,10 +18,10 @@ const EVENTS_AT_A_TIME = 50;
 export function jobPage(page, id) {
   const history = new History();
   const view = new ChartView({ redraw: draw, refetch: () => page.refresh() });
-  const choices = { eventCount: EVENTS_AT_A_TIME, sampleStep: null, files: {} };
+  const openFiles = {};
+  let eventCount = EVENTS_AT_A_TIME;
   let samples = [];
-  let job, events, checkpoints, problem;
-  let settled = false; // the job has stopped, and everything about it has been fetched since
+  let job, events, checkpoints, sampleStep, problem, fetchedFor;
 
   /** Turn something that the user asks for into an event handler that shows its outcome. */
   const act = (work) => async (event) => {
@@ -32,38 +32,25 @@ export function jobPage(page, id) {
       problem = error.message;
       scrollTo(0, 0);
     }
-    settled = false;
     draw();
     page.refresh();
   };
+  const chooseSampleStep = act((event) => (sampleStep = Number(event.target.value)));
+  const showMoreEvents = act(() => (eventCount += EVENTS_AT_A_TIME));
 
   function draw() {
+    const finalCheckpoint = checkpoints.find(({ final }) => final);
+    const plan = job.memory ? card("Memory plan", memoryPlan(job.memory)) : nothing;
     page.show(
       jobName(job),
       html`
-        ${jobHeader(
-          job,
-          checkpoints.find(({ final }) => final),
-          act,
-        )}
-        ${notice("error", problem)} ${notice("error", job.error?.message)} ${overview(job)}
-        ${curves(job, history, view)}
-        ${samplesCard(
-          samples,
-          choices.sampleStep,
-          act((event) => (choices.sampleStep = Number(event.target.value))),
-        )}
+        ${jobHeader(job, finalCheckpoint, act)} ${notice("error", problem ?? job.error?.message)}
+        ${overview(job)} ${curves(job, history, view)} ${samplesCard(samples, sampleStep, chooseSampleStep)}
         <div class="columns">
           <div>
-            ${checkpointsCard(job, checkpoints, choices.files, act)}
-            ${eventsCard(
-              events,
-              act(() => (choices.eventCount += EVENTS_AT_A_TIME)),
-            )}
+            ${checkpointsCard(job, checkpoints, openFiles, act)} ${eventsCard(events, showMoreEvents)}
           </div>
-          <div>
-            ${job.memory ? card("Memory plan", memoryPlan(job.memory)) : nothing} ${settingsCard(job)}
-          </div>
+          <div>${plan} ${settingsCard(job)}</div>
         </div>
       `,
     );
@@ -71,16 +58,17 @@ export function jobPage(page, id) {
 
   page.poll(async () => {
     const current = await fetchJob(id);
-    if (!settled || current.status !== job.status) {
+    const wanted = [current.status, current.finished_at, eventCount].join();
+    if (isActive(current) || wanted !== fetchedFor) {
       [events, { items: checkpoints }, samples] = await Promise.all([
-        newest(jobPath(id, "events"), choices.eventCount, { type: "message" }),
+        newest(jobPath(id, "events"), eventCount, { type: "message" }),
         newest(jobPath(id, "checkpoints"), Infinity),
         updatedSamples(current, samples),
       ]);
+      fetchedFor = wanted;
     }
     await history.update(current, view.range);
     job = current;
-    settled = !isActive(job) && !(events.hasMore && events.items.length < choices.eventCount);
     draw();
   });
 }

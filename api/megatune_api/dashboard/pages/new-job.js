@@ -13,12 +13,8 @@ export function newJobPage(page) {
   let busy = null; // "preview" or "start"
   let preview, stale, problem;
 
-  async function chooseFile({
-    target: {
-      name: field,
-      files: [chosen],
-    },
-  }) {
+  function chooseFile({ target: input }) {
+    const [field, chosen] = [input.name, input.files[0]];
     if (files[field]?.id) remove(`files/${files[field].id}`).catch(console.warn);
     delete files[field];
     if (chosen) {
@@ -82,7 +78,7 @@ export function newJobPage(page) {
               <button value="start" class="primary" aria-disabled=${Boolean(busy)}>Start training</button>
             </div>
           </form>
-          <div>${preview ? previewCards(preview, { stale }) : noPreview(busy === "preview")}</div>
+          <div>${preview ? previewCards(preview, { stale, method }) : noPreview(busy === "preview")}</div>
         </div>
       `,
     );
