@@ -18,7 +18,8 @@ def _words(text: str) -> list[str]:
 def _fuzzy_match(text: str, reference: str) -> float:
     from rapidfuzz import fuzz, utils
 
-    return fuzz.WRatio(text, reference, processor=utils.default_process) / 100
+    # WRatio would give 0.855 to any text that shares one word, and so tell few replies apart.
+    return fuzz.ratio(text, reference, processor=utils.default_process) / 100
 
 
 def _cosine(text: str, reference: str) -> float:

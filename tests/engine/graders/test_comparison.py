@@ -41,6 +41,7 @@ def test_similarity_gives_the_textbook_values():
     assert similarity("rouge_1", "the cat sat", "the cat ran away") == pytest.approx(4 / 7)
     assert similarity("rouge_l", "a c b", "a b c") == pytest.approx(2 / 3)
     assert similarity("cosine", "a a b", "a c") == pytest.approx(2 / 10**0.5)
+    assert similarity("fuzzy_match", "a x", "A bcdef") == pytest.approx(4 / 10)
     assert similarity("bleu", "yes", "Yes") == pytest.approx(1)
     assert similarity("rouge_1", "我喜欢猫", "我喜欢狗") == pytest.approx(3 / 4)
 
