@@ -5,6 +5,7 @@
 
 import argparse
 import dataclasses
+import faulthandler
 import math
 import statistics
 import tempfile
@@ -37,6 +38,7 @@ from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, ModelSource
 
 Figures = dict[str, Any]
 UPDATE = {"learning_rate": 1e-6, "max_grad_norm": 1.0}
+PATIENCE_SECONDS = 45
 NEVER_STOPS = Sampling(stop_token_ids=())  # so every reply has its full length
 GRADER = {
     "type": "text_similarity",
@@ -75,14 +77,14 @@ class Bench:
             self.sizes.longest_row // 2, self.sizes.longest_row + 1, (3, 2 * self.sizes.pairs)
         )
         self.steps = [[self._row(length, length // 2) for length in step] for step in lengths]
+        # One plan serves every figure. It caches no units on the GPU, as generation could not let them stay.
+        self.rig.prepare(max(sum(map(len, rows)) for rows in self.steps), cache=False)
 
     def supervised(self) -> Figures:
-        self.rig.prepare(max(sum(map(len, rows)) for rows in self.steps))
         return self.rig.measure(self.steps, warm_up=1)
 
     def dpo(self) -> Figures:
         """On the same rows as `supervised`, under the same plan."""
-        self.rig.prepare(max(sum(map(len, rows)) for rows in self.steps))
         scored = [timed(lambda rows=rows: pair_sums(self.engine.score(rows), rows)) for rows in self.steps]
         references, losses = iter(sums for sums, _ in scored), []
 
@@ -104,7 +106,6 @@ class Bench:
     def grpo(self, beta: float) -> Figures:
         """The method's own step, from the wait for the last update to the end of the next backward pass."""
         sizes = self.sizes
-        self.rig.prepare(sizes.group * sum(len(row) + sizes.reply for row in self.prompts), cache=False)
         method = Reinforcement(self._job(beta), self.engine, self._note, {})
         for step in (1, 2):  # the first warms up
             _, waiting = timed(self.engine.release)
@@ -170,7 +171,13 @@ class Bench:
             self.messages.append(f"{max(stamps) - min(stamps):.2f} s from first token to last; {attention}")
             return sum(len(output.generated_tokens) for output in outputs.values())
 
-        return self._generation(generate)
+        faulthandler.dump_traceback_later(
+            PATIENCE_SECONDS, exit=True
+        )  # it waits on a thread, with no time limit
+        try:
+            return self._generation(generate)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
     def _generation(self, generate: Callable[[], int]) -> Figures:
         """Uploading the weights and reading the prompts are counted."""

@@ -65,7 +65,7 @@ def test_a_reply_depends_on_its_seed_and_not_on_its_batch():
     assert len(set(map(tuple, together))) == len(REQUESTS)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("share", [0.3, 0.55, 0.8])
 def test_a_model_that_does_not_fit_streams_and_gives_the_same_replies(device, share):
     model = tiny_model(num_hidden_layers=13, intermediate_size=512)
@@ -115,7 +115,7 @@ def test_the_fixed_size_cache_gives_the_same_log_probs(family):
 @pytest.mark.cuda
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "qwen3_moe", "gemma2", "deepseek_v3"])
 def test_on_the_gpu_log_probs_are_the_models_and_memory_comes_back(family):
-    model, cuda = tiny_model(family), torch.device("cuda")
+    model, cuda = tiny_model(family), torch.device("cuda:0")
     generate(model, device=cuda)
     allocated = torch.cuda.memory_allocated()
     replies, said = generate(model, device=cuda)
