@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from anyio import CapacityLimiter
-from fastapi import APIRouter, Depends, FastAPI
+from fastapi import Depends, FastAPI
 from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
@@ -53,10 +53,9 @@ def create_app(service: Service) -> FastAPI:
     app.state.grader_slots = CapacityLimiter(_GRADERS_AT_ONCE)
 
     # The gate checks the key. This dependency only tells OpenAPI that one is needed.
-    locked = APIRouter(dependencies=[Depends(HTTPBearer(auto_error=False))])
+    bearer = Depends(HTTPBearer(auto_error=False))
     for module in (jobs, progress, checkpoints, files, uploads, links, graders, models, chat, system):
-        locked.include_router(module.router)
-    app.include_router(locked)
+        app.include_router(module.router, dependencies=[bearer])
     app.include_router(system.open_router)
     app.add_api_route("/", _dashboard_page, include_in_schema=False)
     app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))

@@ -76,18 +76,16 @@ def read_thinned(
 
 def thin(points: Sequence[Sequence[Any]], max_points: int) -> list[int]:
     """The steps worth drawing, of `(step, loss, grad_norm, landmark)` points. Averages would hide spikes."""
+    all_steps, losses, norms = ([point[column] for point in points] for column in range(3))
     landmarks = [point[0] for point in points if point[3]]
-    stride = math.ceil(len(landmarks) / max(1, max_points // 2)) or 1
-    steps = dict.fromkeys([points[-1][0], points[0][0]])
-    stretches = max(1, (max_points - 2 - len(landmarks[::stride])) // 3)
-    width = math.ceil(len(points) / stretches)
+    landmarks = landmarks[:: math.ceil(len(landmarks) / max(1, max_points // 2)) or 1]
+    width = math.ceil(len(points) / max(1, (max_points - 2 - len(landmarks)) // 4))
+    steps = dict.fromkeys([all_steps[-1], all_steps[0]])  # in order of importance
     for start in range(0, len(points), width):
-        stretch = points[start : start + width]
-        for column, choose in ((1, max), (2, max), (1, min)):
-            if known := [point[column] for point in stretch if point[column] is not None]:
-                extreme = choose(known)
-                steps[next(point[0] for point in stretch if point[column] == extreme)] = None
-    steps |= dict.fromkeys(landmarks[::stride])
+        for series, choose in ((losses, max), (norms, max), (losses, min), (norms, min)):
+            if known := [value for value in series[start : start + width] if value is not None]:
+                steps[all_steps[series.index(choose(known), start)]] = None
+    steps |= dict.fromkeys(landmarks)
     return sorted(list(steps)[:max_points])
 
 

@@ -8,7 +8,7 @@ import secrets
 import time
 from dataclasses import dataclass
 
-from sqlalchemy import select
+from sqlalchemy import Select, bindparam, select
 
 from megatune_core.database import Database
 from megatune_core.errors import ConflictError, InvalidRequestError, NotFoundError
@@ -20,6 +20,11 @@ DEFAULT_PROJECT = "default"
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 _LIVE = ApiKey.revoked_at.is_(None)
 _ENVIRONMENT_KEY_ID = "key-environment"
+
+# Built once, as every request runs one of them.
+_CALLERS = select(ApiKey.id, ApiKey.project, ApiKey.digest).where(_LIVE)
+_BY_DIGEST = _CALLERS.where(ApiKey.digest == bindparam("value"))
+_BY_ID = _CALLERS.where(ApiKey.id == bindparam("value"))
 
 
 @dataclass(frozen=True)
@@ -91,17 +96,19 @@ def caller_with_secret(db: Database, settings: Settings, secret: str) -> Caller 
     operator = _environment_caller(settings)
     if operator and hmac.compare_digest(operator.digest, digest):
         return operator
-    return _stored_caller(db, digest=digest)
+    return _stored_caller(db, _BY_DIGEST, digest)
 
 
 def caller_with_key_id(db: Database, settings: Settings, key_id: str) -> Caller | None:
-    return _environment_caller(settings) if key_id == _ENVIRONMENT_KEY_ID else _stored_caller(db, id=key_id)
+    return (
+        _environment_caller(settings) if key_id == _ENVIRONMENT_KEY_ID else _stored_caller(db, _BY_ID, key_id)
+    )
 
 
-def _stored_caller(db: Database, **match: str) -> Caller | None:
-    with db.read() as session:
-        key = session.scalar(select(ApiKey).filter_by(**match).where(_LIVE))
-        return Caller(key.id, key.project, key.digest) if key else None
+def _stored_caller(db: Database, query: Select[str, str, str], value: str) -> Caller | None:
+    with db.engine.connect() as connection:
+        row = connection.execute(query, {"value": value}).first()
+    return Caller(*row) if row else None
 
 
 def _environment_caller(settings: Settings) -> Caller | None:

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from tests.client import JOBS, chat_rows, error_of
-from tests.processes import wait_until
 from tests.servers import run_service
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -70,9 +69,9 @@ def test_a_job_takes_the_worker_from_chat_but_not_from_previews_and_no_damage_is
 
     service.post(f"{JOBS}/{job_id}/pause")
     service.wait_for(job_id, "paused")
-    states = lambda: list(service.settings.data_dir.glob(f"storage/jobs/{job_id}/*/state"))  # noqa: E731
-    wait_until(lambda: len(states()) == 1, "older states to go")
-    largest = max(states()[0].glob("*.*"), key=lambda path: path.stat().st_size)
+    step = service.checkpoints(job_id)[0]["step_number"]
+    state = service.settings.data_dir / f"storage/jobs/{job_id}/1-{step}/state"
+    largest = max(state.glob("*.*"), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:-4] + b"oops")
     service.post(f"{JOBS}/{job_id}/resume")
     assert service.wait_for(job_id, "failed")["error"]["code"] == "invalid_checkpoint"

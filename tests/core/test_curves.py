@@ -43,7 +43,7 @@ def test_a_thinned_curve_keeps_spikes_validations_and_divergences(db):
     add_job(db, [[Metrics(step, row, step) for step, row in values.items()]])
     with db.read() as session:
         rows = curves.read_thinned(session, "j", after=-1, before=None, max_points=50)
-    assert 40 < len(rows) <= 50
+    assert 30 < len(rows) <= 50
     assert {1, 777, 1234, 2001, 2500, 3000} <= {row["step"] for row in rows}
     assert {"step": 777, **values[777]} in rows
 

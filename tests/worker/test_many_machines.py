@@ -3,9 +3,13 @@
 import io
 import signal
 import tarfile
+from pathlib import Path
 
 import pytest
 
+from megatune_core.recipes import Fetcher, Recipe
+from megatune_core.service import Service
+from megatune_core.tables import Job
 from tests.client import CHECKPOINTS, JOBS
 from tests.processes import wait_until
 from tests.servers import run_redis, run_s3, run_service
@@ -75,3 +79,13 @@ def test_models_in_s3_are_downloaded_built_on_and_deleted(cluster):
     assert len(cluster.s3.files.glob(f"{folder}/**/*.*")) == 2
     cluster.delete(f"{JOBS}/{base['id']}")
     assert cluster.s3.files.glob(f"{folder}/**/*.*") == []
+
+
+def test_a_preview_fetches_no_weights(cluster, monkeypatch):
+    job_id = cluster.submit(cluster.train()["fine_tuned_model"])
+    for name, value in (cluster.s3.environment | {"AWS_EC2_METADATA_DISABLED": "true"}).items():
+        monkeypatch.setenv(name, value)
+    service = Service(cluster.settings)
+    with service.db.read() as session, service.scratch() as folder:
+        spec = Fetcher(service, folder, weights=False).spec(Recipe.from_json(session.get(Job, job_id).recipe))
+        assert [path.name for path in Path(spec.model.location).iterdir()] == ["config.json"]

@@ -2,8 +2,10 @@
 
 import logging
 import secrets
+import shutil
 import socket
 import threading
+from dataclasses import replace
 
 from megatune_core import inferences, leases, scratch, workers
 from megatune_core.housekeeping import persist, reap, repeat
@@ -67,10 +69,10 @@ class Agent:
                 return
 
     def _beat(self) -> None:
+        settings = self._service.settings
+        machine = replace(self._machine, disk_bytes=shutil.disk_usage(settings.data_dir).free)
         with self._service.db.write() as session:
-            workers.announce(
-                session, self.id, self._device, self._machine, self._service.settings.lease_seconds
-            )
+            workers.announce(session, self.id, self._device, machine, settings.lease_seconds)
         reap(self._service)
 
     def _withdraw(self) -> None:

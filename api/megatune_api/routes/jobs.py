@@ -77,19 +77,21 @@ def list_jobs(
         query = query.where(Job.id < paging.after)
     with service.db.read() as session:
         if labels:  # matched here, as the two databases disagree on keys that need escaping
-            labelled = session.execute(
-                query.with_only_columns(Job.id, Job.labels).where(Job.labels.is_not(None))
-            )
-            matching = [job_id for job_id, its in labelled if labels.items() <= its.items()]
+            labelled = session.execute(query.with_only_columns(Job.id, Job.labels))
+            matching = [job_id for job_id, its in labelled if labels.items() <= (its or {}).items()]
             query = query.where(Job.id.in_(matching[: paging.limit + 1]))
         rows = session.scalars(query.limit(paging.limit + 1)).all()
         return Page(data=job_objects(session, rows[: paging.limit]), has_more=len(rows) > paging.limit)
 
 
 @router.get("/{job_id}")
-def get_job(service: ServiceDep, project: Project, job_id: str) -> JobObject:
-    with service.db.read() as session:
-        return job_objects(session, [find(session, Job, project, job_id)])[0]
+async def get_job(service: ServiceDep, project: Project, job_id: str) -> JobObject:
+    def read() -> JobObject:
+        with service.db.read() as session:
+            return job_objects(session, [find(session, Job, project, job_id)])[0]
+
+    # Clients poll this route, and a plain function's reply would make a second trip to a thread.
+    return await anyio.to_thread.run_sync(read)
 
 
 @router.post("/{job_id}/cancel")
