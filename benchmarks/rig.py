@@ -22,7 +22,8 @@ from megatune_engine.data.examples import Row
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.models.skeleton import Skeleton, build_skeleton
 from megatune_engine.planning.machine import Machine, resolve_device, usable_cores
-from megatune_engine.planning.planner import Planner, Workload
+from megatune_engine.planning.planner import Planner
+from megatune_engine.planning.workload import Workload
 from megatune_engine.reports import Message, Report
 from megatune_engine.sizing import compute_dtype
 from megatune_engine.spec import Lora, StateLayout

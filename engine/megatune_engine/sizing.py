@@ -8,7 +8,8 @@ from megatune_engine.job import Job
 from megatune_engine.methods import METHODS
 from megatune_engine.methods.base import Needs
 from megatune_engine.planning.machine import Machine
-from megatune_engine.planning.planner import Planner, Workload
+from megatune_engine.planning.planner import Planner
+from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import Method
 
 

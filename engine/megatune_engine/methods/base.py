@@ -11,7 +11,7 @@ from megatune_engine.data.examples import Example, Row
 from megatune_engine.hyperparameters import Settled
 from megatune_engine.job import Job
 from megatune_engine.models.skeleton import Skeleton
-from megatune_engine.planning.planner import Workload
+from megatune_engine.planning.workload import Workload
 from megatune_engine.reports import Reporter
 from megatune_engine.spec import ModelSource
 from megatune_engine.streaming.engine import Engine

@@ -19,7 +19,7 @@ from megatune_engine.methods.base import Lesson, Method, Needs
 from megatune_engine.methods.grpo import ClippedPolicy, group_advantages, has_spread
 from megatune_engine.methods.replies import Replier
 from megatune_engine.methods.rollout_memory import with_rollouts
-from megatune_engine.planning.planner import Workload
+from megatune_engine.planning.workload import Workload
 from megatune_engine.reports import Message, Reporter, Samples
 from megatune_engine.seeds import derive_seed
 from megatune_engine.streaming.engine import Engine

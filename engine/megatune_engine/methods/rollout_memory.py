@@ -6,7 +6,7 @@ from megatune_engine.generation.footprint import Footprint
 from megatune_engine.generation.loan import CPU_WORKING_BYTES
 from megatune_engine.graders.classifier import classifier_bytes
 from megatune_engine.methods.base import Needs
-from megatune_engine.planning.planner import Workload
+from megatune_engine.planning.workload import Workload
 from megatune_engine.streaming.units import group_into_units
 
 

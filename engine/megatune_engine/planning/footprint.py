@@ -9,10 +9,12 @@ from megatune_engine.spec import StateLayout
 from megatune_engine.streaming.gradient_drain import outbox_bytes
 from megatune_engine.streaming.host_store import STATE_ARRAYS, array_dtypes, block_layout
 from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.streaming.projections import widening_projections
 from megatune_engine.streaming.units import Unit, group_into_units
 
 # Values alive at the peak of a layer's backward pass, for each value that its matrix products touch.
-_LAYER_VALUES = {True: 3.0, False: 4.0}  # compiled, and not
+_LAYER_VALUES = {True: 2.8, False: 4.0}  # compiled, and not
+_TILED_HIDDEN_STATES = 14  # what a tiled layer, or the head, holds of a whole row
 _LOGIT_BYTES = {True: 4, False: 18}
 # The final norm runs uncompiled, in fp32, forward and backward.
 _HEAD_BYTES_A_CHANNEL = 28
@@ -36,6 +38,10 @@ class Footprint:
         self.logits = 1 if skeleton.scalar_head else config.vocab_size
         self._width = config.hidden_size
         self.hidden_bytes = self._width * self.units.dtype.itemsize  # of one token
+        layers = skeleton.model.get_submodule(skeleton.layers_path)
+        widening = (widening_projections(layer, self._width).values() for layer in layers)
+        widest = max(sum(module.out_features for module in modules) for modules in widening)
+        self.projection_bytes = widest * self.units.dtype.itemsize  # of one token in one layer
 
     def unit_bytes(self, unit: Unit, layout: StateLayout) -> dict[str, int]:
         sizes = {"weights": 0, "gradients": 0, "optimizer state": 0}
@@ -65,7 +71,7 @@ class Footprint:
         in_head = (
             max(_trained_size(units.head), _trained_size(units.embedding)) * (4 + itemsize)
             + min(plan.head_chunk_tokens, tokens) * self.logits * _LOGIT_BYTES[plan.compiled]
-            + tokens * self._width * _HEAD_BYTES_A_CHANNEL
+            + min(tokens, plan.tile_tokens or tokens) * self._width * _HEAD_BYTES_A_CHANNEL
         )
         travelling = max((unit.bytes for unit in units.in_order[plan.cached_units :]), default=0)
         return {
@@ -81,7 +87,13 @@ class Footprint:
         return widened * torch.float32.itemsize // units.dtype.itemsize + 2 * largest
 
     def _layer_work(self, plan: StepPlan, tokens: int) -> int:
-        return int(tokens * self.layer.values * _LAYER_VALUES[plan.compiled] * self.units.dtype.itemsize)
+        a_token = self.layer.values * self.units.dtype.itemsize
+        if plan.tile_tokens is None or tokens <= plan.tile_tokens:
+            return int(tokens * a_token * _LAYER_VALUES[plan.compiled])
+        return (
+            int(plan.tile_tokens * a_token * _LAYER_VALUES[False])
+            + tokens * self.hidden_bytes * _TILED_HIDDEN_STATES
+        )
 
 
 def _trained_size(unit: Unit) -> int:

@@ -1,42 +1,25 @@
 """The planner: the most exact state layout that fits, and then the fastest use of the GPU."""
 
 import dataclasses
-import itertools
-import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, get_args
 
 from megatune_engine.checkpoints import checkpoint_bytes
 from megatune_engine.errors import CapacityError
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.planning.footprint import Footprint
+from megatune_engine.planning.gpu_share import share_out_gpu
 from megatune_engine.planning.machine import Machine
+from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import StateLayout
 from megatune_engine.streaming.disk_state import STAGING_BYTES
 from megatune_engine.streaming.plan import StepPlan
 
 _GPU_RESERVE = 0.04  # for library workspaces and the allocator's slack
-_SMALLEST_MICRO_BATCH, _LARGEST_MICRO_BATCH = 512, 65_536
 _PROCESS_BYTES = {
     True: 2 * 2**30,
     False: 2**28,
 }  # what the process may still grow by: with a GPU, and without
-# Compiling takes half a minute and saves a tenth of each step, so it pays from about five minutes of an H100.
-_WORTH_COMPILING = 1e17
-
-
-@dataclass(frozen=True, kw_only=True)
-class Workload:
-    tokens_per_step: int
-    longest_row: int
-    steps: int
-    layout: StateLayout | None = None  # None is the planner's choice
-    resumable: bool = True
-    merge: bool = False
-    # What a method holds besides the model, by name.
-    host_extras: dict[str, int] = field(default_factory=dict)
-    # The least that a method needs of the GPU between steps, which then caches nothing.
-    gpu_between_steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -108,7 +91,7 @@ class Planner:
             disk["optimizer state"], host["optimizer state"] = host["optimizer state"], STAGING_BYTES
 
         if self._on_gpu:
-            step, gpu = self._fill_gpu(layout, activations)
+            step, gpu = share_out_gpu(footprint, workload, layout, self._gpu_budget, self._machine.cores)
             host["activations"] = activations - gpu["activations"]
         else:
             # The same on every machine, since a different split would round differently after a resume.
@@ -120,50 +103,6 @@ class Planner:
             step,
             *({part: size for part, size in p.items() if size} for p in (gpu, host, disk)),
         )
-
-    def _fill_gpu(self, layout: StateLayout, activations: int) -> tuple[StepPlan, dict[str, int]]:
-        """Memory goes to the micro-batch, then to activations, and what is left caches units."""
-        footprint, workload = self._footprint, self._workload
-        step = self._largest_micro_batch()
-        spare = max(0, self._gpu_budget - self._transient(step))
-        kept = min(activations, spare)
-        sizes = itertools.accumulate(
-            sum(footprint.unit_bytes(u, layout).values()) for u in footprint.units.in_order
-        )
-        cached = [] if workload.gpu_between_steps else [size for size in sizes if size <= spare - kept]
-        cache = cached[-1] if cached else 0
-        step = dataclasses.replace(step, cached_units=len(cached), activation_bytes=spare - cache)
-        return step, footprint.transient_bytes(step, workload.longest_row) | {
-            "activations": kept,
-            "cache": cache,
-        }
-
-    def _largest_micro_batch(self) -> StepPlan:
-        footprint, workload, layer = self._footprint, self._workload, self._footprint.layer
-        work = (
-            6
-            * layer.active_parameters
-            * len(footprint.units.layers)
-            * workload.tokens_per_step
-            * workload.steps
-        )
-        # Enough tokens that summing gradients costs 2% of a layer, and that its kernels outlast their launch.
-        wanted = max(16_384 * layer.parameters / layer.active_parameters, 1e12 / layer.active_parameters)
-        tokens = 2 ** round(math.log2(min(wanted, _LARGEST_MICRO_BATCH)))
-        while True:
-            step = StepPlan(
-                micro_batch_tokens=min(tokens, max(workload.tokens_per_step, _SMALLEST_MICRO_BATCH)),
-                head_chunk_tokens=min(tokens // 2, 8192),
-                compiled=work >= _WORTH_COMPILING,
-            )
-            if tokens <= _SMALLEST_MICRO_BATCH or self._transient(step) <= 0.6 * self._gpu_budget:
-                return step
-            if tokens <= 4096 and self._transient(step) <= self._gpu_budget:
-                return step
-            tokens //= 2
-
-    def _transient(self, step: StepPlan) -> int:
-        return sum(self._footprint.transient_bytes(step, self._workload.longest_row).values())
 
     def _checkpoints(self, layout: StateLayout) -> dict[str, int]:
         sizes = checkpoint_bytes(self._skeleton, layout, merge=self._workload.merge)

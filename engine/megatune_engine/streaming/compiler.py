@@ -50,6 +50,9 @@ class Compiler:
         return tensor
 
 
+UNCOMPILED = Compiler(False, lambda report: None)
+
+
 @functools.cache
 def _compiled(function: Callable[..., Any], any_size: bool) -> Callable[..., Any]:
     # With torch's own random kernels, a layer's forward graph and its recompute draw the same dropout.

@@ -90,7 +90,7 @@ class Engine:
         """One update, unless the loss or a gradient is not finite. It returns while the host is still updating."""
 
         def find_gradients() -> StepResult:
-            drain = GradientDrain(self.store, self._filled_cache(), self.streams)
+            drain = GradientDrain(self.store, self._filled_cache(), self.streams, self._compiler)
             outcome = self._begin(rows, "training", objective.temperature, dropout_seed).train(
                 objective, drain
             )
@@ -175,7 +175,7 @@ class Engine:
                 feed,
                 self._kept,
                 self._compiler,
-                plan.head_chunk_tokens,
+                plan,
                 temperature,
                 dropout_seed,
             ),

@@ -1,16 +1,20 @@
 """Gradients on their way down: summed in fp32 on the GPU, measured for clipping, then sent home."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from megatune_engine.streaming.compiler import UNCOMPILED, Compiler
 from megatune_engine.streaming.device_cache import DeviceCache
 from megatune_engine.streaming.host_store import HostStore
 from megatune_engine.streaming.streams import Event, Streams
 from megatune_engine.streaming.units import ALIGNMENT, Block, Unit, Units
+
+# In elements. torch's own kernel for adding bf16 to fp32 reaches about half of the memory's speed.
+_WORTH_COMPILING = 2**23
 
 
 @dataclass
@@ -25,8 +29,8 @@ def outbox_bytes(units: Units) -> int:
 
 
 class GradientDrain:
-    def __init__(self, store: HostStore, cache: DeviceCache, streams: Streams) -> None:
-        self._store, self._cache, self._streams = store, cache, streams
+    def __init__(self, store: HostStore, cache: DeviceCache, streams: Streams, compiler: Compiler) -> None:
+        self._store, self._cache, self._streams, self._compiler = store, cache, streams, compiler
         self._outbox_bytes = size = outbox_bytes(store.units)
         self._outboxes = itertools.cycle(
             [_Outbox(torch.empty(size, dtype=torch.uint8, device=streams.device)) for _ in range(2)]
@@ -38,7 +42,22 @@ class GradientDrain:
         for name, gradient in gradients.items():
             if gradient is not None:
                 block = self._store.block_of(name)
-                block.view(self._sum(block), name).add_(gradient)
+                total = block.view(self._sum(block), name)
+                compiler = self._compiler if total.numel() >= _WORTH_COMPILING else UNCOMPILED
+                compiler.run(_add_into, total.flatten().detach(), gradient.flatten().detach(), any_size=True)
+
+    def backward(
+        self,
+        outputs: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+        weights: Mapping[str, Tensor],
+        inputs: Sequence[Tensor] = (),
+    ) -> Sequence[Tensor]:
+        """A backward pass that adds the gradients of `weights` here, and returns those of `inputs`."""
+        trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        found = torch.autograd.grad(outputs, [*trained.values(), *inputs], gradients, allow_unused=True)
+        self.add(dict(zip(trained, found, strict=False)))
+        return found[len(trained) :]
 
     def send(self, unit: Unit) -> None:
         """Nothing more will be added to this unit in this step."""
@@ -70,3 +89,7 @@ class GradientDrain:
             self._streams.wait(outbox.sent)
             staged = outbox.memory[: target.nbytes].view(home.dtype).copy_(piece)
             outbox.sent = self._streams.download([(target, staged)], self._streams.mark())
+
+
+def _add_into(total: Tensor, gradient: Tensor) -> None:
+    total.add_(gradient)

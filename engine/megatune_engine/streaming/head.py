@@ -1,15 +1,18 @@
 """From the last hidden state to scores, a chunk of tokens at a time: whole logits would not fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.func import functional_call
 
 from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.streaming.batches import MicroBatch
 from megatune_engine.streaming.compiler import Compiler
+from megatune_engine.streaming.gradient_drain import GradientDrain
+from megatune_engine.streaming.objectives import TokenObjective
 from megatune_engine.streaming.shell import Shell
 from megatune_engine.streaming.weight_feed import Weights
 
@@ -18,49 +21,81 @@ HeadKind = Literal["logits", "finished", "scalar"]
 
 
 @dataclass(frozen=True)
-class Scored:
-    scores: Tensor  # with no graph
-    output: Tensor  # of the head, with its graph
-    output_gradient: Callable[[Tensor], Tensor]  # from the scores' gradient
-
-
-@dataclass(frozen=True)
 class Head:
     kind: HeadKind
     skeleton: Skeleton
     shell: Shell
 
-    def score(
-        self, compiler: Compiler, weights: Weights, features: Tensor, targets: Tensor, temperature: float
-    ) -> Scored:
-        output = (
-            self.shell.finish(weights, features)
-            if self.kind == "finished"
-            else self._apply(weights, features)
-        )
-        if self.kind == "scalar":
-            return Scored(
-                output.detach()[:, 0].float(), output, lambda gradient: gradient[:, None].to(output.dtype)
-            )
-
-        def varying(*tensors: Tensor) -> list[Tensor]:
-            return [compiler.vary(tensor.detach(), len(targets)) for tensor in tensors]
-
-        scores, normalizer = compiler.run(_log_probabilities, *varying(output, targets), temperature)
-        return Scored(
-            scores,
-            output,
-            lambda gradient: compiler.run(
-                _logit_gradient, *varying(output, targets, normalizer, gradient), temperature
-            ),
-        )
-
-    def _apply(self, weights: Weights, features: Tensor) -> Tensor:
+    def __call__(self, weights: Weights, features: Tensor) -> Tensor:
+        if self.kind == "finished":
+            return self.shell.finish(weights, features)
         prefix, aliases = f"{self.skeleton.head_path}.", self.skeleton.aliases
-        own = {
-            name: weights[aliases.get(prefix + name, prefix + name)] for name in self.shell.head.state_dict()
-        }
-        return functional_call(self.shell.head, own, (features,))
+        names = {name: aliases.get(prefix + name, prefix + name) for name in self.shell.head.state_dict()}
+        return functional_call(
+            self.shell.head, {own: weights[name] for own, name in names.items()}, (features,)
+        )
+
+
+class HeadPass:
+    """The head over a step's micro-batches, filling in `scores` and, going backward, `losses`."""
+
+    def __init__(
+        self,
+        head: Head,
+        weights: Weights,
+        batches: Sequence[MicroBatch],
+        compiler: Compiler,
+        chunk_tokens: int,
+        temperature: float,
+    ) -> None:
+        self._head, self._weights, self._compiler = head, weights, compiler
+        self._chunk_tokens, self._temperature = chunk_tokens, temperature
+        self.scores = torch.empty(
+            sum(len(batch.scored) for batch in batches), device=batches[0].tokens.device
+        )
+        self.losses = torch.empty_like(self.scores)
+
+    def score(self, batch: MicroBatch, features: Tensor) -> None:
+        for chunk in self._chunks(batch):
+            output = self._head(self._weights, features[chunk])
+            self.scores[batch.order[chunk]] = self._read(output, batch.targets[chunk])[0]
+
+    def backward(
+        self, batch: MicroBatch, features: Tensor, objective: TokenObjective, drain: GradientDrain
+    ) -> Tensor:
+        """Returns the gradient of `features`."""
+
+        def through(
+            chunk: slice,
+        ) -> Tensor:  # a function, so that one chunk's logits are gone before the next's
+            piece, index = features[chunk].detach().requires_grad_(), batch.order[chunk]
+            output = self._head(self._weights, piece)
+            scores, output_gradient = self._read(output, batch.targets[chunk])
+            losses = objective.token_losses(scores.requires_grad_(), index)
+            self.scores[index], self.losses[index] = scores.detach(), losses.detach()
+            (scores_gradient,) = torch.autograd.grad(losses.sum(), scores)
+            return drain.backward([output], [output_gradient(scores_gradient)], self._weights, [piece])[0]
+
+        gradient = torch.empty_like(features)
+        for chunk in self._chunks(batch):
+            gradient[chunk] = through(chunk)
+        return gradient
+
+    def _chunks(self, batch: MicroBatch) -> Iterator[slice]:
+        for start in range(0, len(batch.scored), self._chunk_tokens):
+            yield slice(start, start + self._chunk_tokens)
+
+    def _read(self, output: Tensor, targets: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The scores in the head's output, and the way from their gradient back to the output's."""
+        if self._head.kind == "scalar":
+            return output.detach()[:, 0].float(), lambda gradient: gradient[:, None].to(output.dtype)
+
+        def run(kernel: Callable, *tensors: Tensor) -> Any:
+            varying = (self._compiler.vary(tensor.detach(), len(targets)) for tensor in tensors)
+            return self._compiler.run(kernel, *varying, self._temperature)
+
+        scores, normalizer = run(_log_probabilities, output, targets)
+        return scores, lambda gradient: run(_logit_gradient, output, targets, normalizer, gradient)
 
 
 def _log_probabilities(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -74,6 +109,5 @@ def _logit_gradient(
     """Written out, it compiles to one pass over the logits with no fp32 copy of them."""
     probabilities = (logits.float() / temperature - normalizer[:, None]).exp()
     is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[:, None]
-    return (torch.where(is_target, 1 - probabilities, -probabilities) * (gradient / temperature)[:, None]).to(
-        logits
-    )
+    slope = torch.where(is_target, 1 - probabilities, -probabilities)
+    return (slope * (gradient / temperature)[:, None]).to(logits.dtype)

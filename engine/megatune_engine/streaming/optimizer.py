@@ -21,8 +21,8 @@ from megatune_engine.streaming.host_adamw import update_on_host
 from megatune_engine.streaming.host_store import HostStore
 from megatune_engine.streaming.units import Block, Unit
 
-# Bounds the temporaries of an uncompiled update on the GPU to about 1 GB.
-_DEVICE_WINDOW = 2**25
+# Elements updated at once on the GPU, compiled and not. The second bounds the temporaries to about 1 GB.
+_DEVICE_WINDOW = {True: 2**30, False: 2**24}
 
 
 class Optimizer:
@@ -79,7 +79,7 @@ class Optimizer:
         work = [
             (block, window, *piece)
             for block in blocks
-            for window in block.windows(_DEVICE_WINDOW)
+            for window in block.windows(_DEVICE_WINDOW[compiler.enabled])
             for piece in self._pieces(block, update, window)
         ]
         if not work:

@@ -22,8 +22,9 @@ from megatune_engine.reports import Message, Reporter
 from megatune_engine.streaming import attention
 from megatune_engine.streaming.activations import Activations
 from megatune_engine.streaming.batches import make_micro_batches
-from megatune_engine.streaming.compiler import Compiler
+from megatune_engine.streaming.compiler import UNCOMPILED
 from megatune_engine.streaming.head import Head
+from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.reference import Observed, observe
 from megatune_engine.streaming.routers import Routing
 from megatune_engine.streaming.shell import Shell, working_copy
@@ -140,11 +141,11 @@ class _Check:
         return (scores - torch.cat([each.scores for each in (*observed, observed[-1])])).abs().max().item()
 
     def _step(self, head: Head, rows: Sequence[Row], packing: bool) -> Step:
-        streams, uncompiled = self._feed.streams, Compiler(False, lambda _: None)
+        streams = self._feed.streams
         batches = make_micro_batches(
             rows, capacity=_CAPACITY, packing=packing, last_token_only=False, device=streams.device
         )
-        return Step(batches, head, self._feed, Activations(streams, None), uncompiled, _CAPACITY)
+        return Step(batches, head, self._feed, Activations(streams, None), UNCOMPILED, StepPlan())
 
 
 class _CountingWatch(TorchFunctionMode):

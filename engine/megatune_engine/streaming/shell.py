@@ -56,9 +56,11 @@ class Shell:
             name: shape for block in embedding.blocks for name, (_, shape) in block.places.items()
         }
         self._on_layer: Callable[[int, Arguments], Any]
+        self.decoder = model.get_submodule(skeleton.layers_path.rpartition(".")[0])
+        width = model.config.get_text_config().hidden_size
         stack = model.get_submodule(skeleton.layers_path)
         self.layers = [
-            Template(module, f"{skeleton.layers_path}.{index}", signatures[index], routing)
+            Template(module, f"{skeleton.layers_path}.{index}", signatures[index], routing, width)
             for index, module in enumerate(stack)
         ]
         for index, layer in enumerate(self.layers):

@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from megatune_engine.streaming.compiler import Compiler
+from megatune_engine.streaming.projections import Projection, widening_projections
 from megatune_engine.streaming.routers import Routing
 from megatune_engine.streaming.trees import leaves, map_leaves
 from megatune_engine.streaming.weight_feed import Weights
@@ -29,34 +30,54 @@ def gather_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
     return {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
 
 
-class Template:
-    """Its outputs are the leaves of its signature, in order, and then its routers' load if it has routers."""
+def outline(tree: Any) -> Any:
+    """`tree` as a `Signature` holds it."""
+    return map_leaves(lambda leaf: True if isinstance(leaf, Tensor) else None, tree)
 
-    def __init__(self, module: nn.Module, path: str, signature: Signature, routing: Routing | None) -> None:
+
+class Call(NamedTuple):
+    arguments: Arguments
+    real: Tensor  # which tokens are not padding
+
+
+class Cotangents(NamedTuple):
+    """The loss's gradients with respect to what a layer produced."""
+
+    outputs: dict[int, Tensor]
+    router_load: Tensor | None
+
+
+class Template:
+    def __init__(
+        self, module: nn.Module, path: str, signature: Signature, routing: Routing | None, width: int
+    ) -> None:
         self.module, self.signature = module, signature
         self._prefix = f"{path}."
-        self._shape = _Shape(tuple(signature.writes), routing.listen(module) if routing else (), routing)
+        self._parts = _Parts(tuple(signature.writes), routing.listen(module) if routing else (), routing)
+        projections = widening_projections(module, width)
+        self.projections = tuple(projections)
+        for projection in projections.values():
+            Projection.adopt(projection)
 
-    @property
-    def routes(self) -> bool:
-        return bool(self._shape.routers)
-
-    def forward(self, compiler: Compiler, weights: Weights, arguments: Arguments, real: Tensor) -> list[Any]:
-        return compiler.run(_apply, self.module, self._shape, self._own(weights), arguments, real)
+    def forward(
+        self, compiler: Compiler, weights: Weights, call: Call, keep: tuple[str, ...]
+    ) -> tuple[list[Any], Tensor | None, dict[str, list[Tensor]]]:
+        """The leaves of its signature, its routers' load, and the output of each projection in `keep` that ran."""
+        return compiler.run(_forward, self.module, self._parts, self._own(weights), call, keep)
 
     def backward(
         self,
         compiler: Compiler,
         weights: Weights,
-        arguments: Arguments,
-        real: Tensor,
-        output_gradients: dict[int, Tensor],
+        call: Call,
+        recalled: dict[str, Tensor],
+        cotangents: Cotangents,
         wanted: Sequence[Tensor],
     ) -> Sequence[Tensor | None]:
-        """Recompute the layer, and return the gradients of `wanted`: weights, or tensors in `arguments`."""
+        """Recompute the layer, and return the gradients of `wanted`: weights, or tensors in `call`."""
         return compiler.run(
-            _apply_for_gradients,
-            *(self.module, self._shape, self._own(weights), arguments, real, output_gradients),
+            _recompute,
+            *(self.module, self._parts, self._own(weights), call, recalled, cotangents),
             then=lambda anchor: torch.autograd.grad(anchor, wanted, allow_unused=True),
         )
 
@@ -65,7 +86,7 @@ class Template:
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _Parts:
     """The same for like layers, so that one compiled graph serves them all."""
 
     writes: tuple[tuple[int | str, Hashable], ...]
@@ -73,33 +94,45 @@ class _Shape:
     routing: Routing | None
 
 
-def _apply(
-    module: nn.Module, shape: _Shape, weights: Weights, arguments: Arguments, real: Tensor
-) -> list[Any]:
+def _forward(module: Any, parts: _Parts, weights: Weights, call: Call, keep: tuple[str, ...]) -> Any:
+    kept: dict[str, list[Tensor]] = {path: [] for path in keep}
+    for path in keep:
+        module.get_submodule(path).keep_in = kept[path]
+    outputs, load = _apply(module, parts, weights, call)
+    for path in keep:
+        module.get_submodule(path).keep_in = None  # an expert that got no tokens has not run
+    return outputs, load, kept
+
+
+def _recompute(
+    module: Any,
+    parts: _Parts,
+    weights: Weights,
+    call: Call,
+    recalled: dict[str, Tensor],
+    cotangents: Cotangents,
+) -> Any:
+    for path, output in recalled.items():
+        module.get_submodule(path).recalled = output
+    outputs, load = _apply(module, parts, weights, call)
+    anchors = [_Anchor.apply(outputs[index], gradient) for index, gradient in cotangents.outputs.items()]
+    return sum(anchors) if load is None else sum(anchors) + _Anchor.apply(load, cotangents.router_load)
+
+
+def _apply(module: nn.Module, parts: _Parts, weights: Weights, call: Call) -> tuple[list[Any], Any]:
     # Some layers work in place on their input, which the backward pass still needs. Compiled, the copy is free.
     arguments = {
-        **arguments,
-        **{key: arguments[key].clone() for key in (0, "hidden_states") if key in arguments},
+        key: value.clone() if key in (0, "hidden_states") else value for key, value in call.arguments.items()
     }
     args = tuple(value for key, value in arguments.items() if isinstance(key, int))
     kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
     output = functional_call(module, weights, args, kwargs)
-    outputs = leaves([output, *(arguments[argument][key] for argument, key in shape.writes)])
-    if shape.routing and shape.routers:
-        outputs.append(sum(shape.routing.load(module.get_submodule(path), real) for path in shape.routers))
-    return outputs
-
-
-def _apply_for_gradients(
-    module: nn.Module,
-    shape: _Shape,
-    weights: Weights,
-    arguments: Arguments,
-    real: Tensor,
-    output_gradients: dict[int, Tensor],
-) -> Any:
-    outputs = _apply(module, shape, weights, arguments, real)
-    return sum(_Anchor.apply(outputs[index], gradient) for index, gradient in output_gradients.items())
+    outputs = leaves([output, *(arguments[argument][key] for argument, key in parts.writes)])
+    if parts.routing and parts.routers:
+        return outputs, sum(
+            parts.routing.load(module.get_submodule(path), call.real) for path in parts.routers
+        )
+    return outputs, None
 
 
 class _Anchor(torch.autograd.Function):
@@ -116,8 +149,3 @@ class _Anchor(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return ctx.saved_tensors[0], None
-
-
-def outline(tree: Any) -> Any:
-    """`tree` as a `Signature` holds it."""
-    return map_leaves(lambda leaf: True if isinstance(leaf, Tensor) else None, tree)

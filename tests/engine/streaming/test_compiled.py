@@ -1,5 +1,7 @@
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import aot_eager
 
 from megatune_engine.methods.supervised import CrossEntropy
@@ -34,6 +36,25 @@ def test_one_graph_each_way_serves_every_layer_and_replays_dropout(device, monke
     assert not any(isinstance(report, Message) for report in reports)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 4  # two for layers, two for the head
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-6)
+
+
+def test_the_recompute_skips_the_last_projection_and_those_that_were_kept(monkeypatch):
+    products = []
+
+    def counting(graph, _):
+        products.append(sum(node.target is torch.ops.aten.mm.default for node in graph.graph.nodes))
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=counting, bw_compiler=lambda graph, _: make_boxed_func(graph))
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx", lambda graph, inputs, **_: backend(graph, inputs)
+    )
+    model, rows = tiny_model(num_hidden_layers=2), random_rows([12, 12])
+    with engine_for(model, StepPlan(compiled=True, layers_keeping_projections=1)) as engine:
+        engine.step(rows, CrossEntropy(rows), learning_rate=0)
+        (-plain_scores(model, rows).mean()).backward()
+        assert_same_gradients(engine, model)
+    assert [count for count in products if count] == [7, 7, 4, 6]  # layers 0 and 1, then 1 and 0 again
 
 
 def test_a_failure_to_compile_is_reported_once_and_training_goes_on(monkeypatch):

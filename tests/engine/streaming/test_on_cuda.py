@@ -148,10 +148,11 @@ class DelayedStreams(CudaStreams):
     "plan",
     [
         STREAMED,
+        StepPlan(micro_batch_tokens=256, tile_tokens=256),
         StepPlan(micro_batch_tokens=1024, compiled=True),
-        StepPlan(micro_batch_tokens=4096, cached_units=3, compiled=True),
+        StepPlan(micro_batch_tokens=4096, cached_units=3, layers_keeping_projections=2, compiled=True),
     ],
-    ids=["eager", "compiled", "compiled and cached"],
+    ids=["eager", "tiled", "compiled", "compiled and cached"],
 )
 def test_training_is_within_bf16_error(yardstick, plan):
     assert worst_excess(yardstick, plan, CudaStreams(GPU)) < 1

@@ -26,6 +26,8 @@ PLANS = {
     "uneven": StepPlan(micro_batch_tokens=31, head_chunk_tokens=7),
     "all spilled": StepPlan(micro_batch_tokens=31, activation_bytes=0),
     "some spilled": StepPlan(micro_batch_tokens=31, activation_bytes=20_000),
+    "projections kept": StepPlan(micro_batch_tokens=31, layers_keeping_projections=3),
+    "tiled": StepPlan(micro_batch_tokens=10, tile_tokens=10, activation_bytes=20_000),
     "some cached": StepPlan(micro_batch_tokens=31, cached_units=4),
     "all cached": StepPlan(cached_units=99),
 }

@@ -1,0 +1,129 @@
+import functools
+
+import pytest
+import torch
+
+from benchmarks.shapes import shape
+from megatune_engine.errors import CapacityError, ConfigError
+from megatune_engine.models.skeleton import build_skeleton
+from megatune_engine.planning.machine import Machine, cgroup_headroom, resolve_device
+from megatune_engine.planning.planner import Planner
+from megatune_engine.planning.workload import Workload
+from megatune_engine.streaming.host_store import HostStore
+from tests.tiny_models import tiny_config
+
+GB = 10**9
+
+
+@functools.cache
+def skeleton(name, layers=None):
+    return build_skeleton(shape(name, layers), torch.bfloat16)
+
+
+def planner(name="7b", *, layers=None, gpu=80, host=130, disk=10_000, tokens=65_536, row=2048, **workload):
+    machine = Machine("a GPU", gpu * GB, host * GB, disk * GB, cores=16)
+    workload = Workload(tokens_per_step=tokens, longest_row=row, steps=1000, **workload)
+    return Planner(skeleton(name, layers), workload, machine)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "host", "expected"),
+    [
+        ("7b", 80, 130, ("full", False)),
+        ("7b", 80, 90, ("lean", False)),
+        ("7b", 80, 70, ("compact", False)),
+        ("7b", 80, 40, ("full", True)),
+        ("120b", 141, 1500, ("lean", False)),
+        ("120b", 141, 549, ("full", True)),  # 512 GiB
+    ],
+)
+def test_auto_takes_the_most_exact_layout_that_fits_in_ram_and_then_the_disk(name, gpu, host, expected):
+    plan = planner(name, gpu=gpu, host=host).plan()
+    assert (plan.layout, plan.state_on_disk) == expected
+    assert sum(plan.host.values()) <= host * GB
+    assert sum(plan.gpu.values()) <= gpu * GB
+
+
+@pytest.mark.parametrize(("layout", "size"), [("full", 14), ("lean", 10), ("compact", 8)])
+def test_the_plan_counts_exactly_what_the_store_allocates(layout, size):
+    small = build_skeleton(tiny_config(hidden_size=256), torch.bfloat16)
+    workload = Workload(tokens_per_step=64, longest_row=64, steps=1, layout=layout)
+    host = Planner(small, workload, Machine("a GPU", 80 * GB, 80 * GB, 80 * GB, 16)).plan().host
+    allocated = sum(
+        part.nbytes for arrays in HostStore(small, layout).arrays.values() for part in arrays.present.values()
+    )
+    assert (
+        host["weights"] + host["gradients"] + host["optimizer state"] == allocated == size * small.parameters
+    )
+
+
+def test_a_small_card_spills_activations_and_a_large_one_caches_and_keeps_projections():
+    small, large = planner(gpu=16).plan(), planner(gpu=141).plan()
+    assert small.host["activations"] > 0
+    assert small.step.cached_units <= 1
+    assert "activations" not in large.host
+    assert large.step.cached_units > 3
+    assert large.step.layers_keeping_projections > 0
+
+
+def test_what_a_step_needs_beyond_activations_is_flat_in_depth_and_in_tokens():
+    plans = [
+        planner(layers=layers, tokens=tokens, gpu=24, host=2000).plan()
+        for layers, tokens in [(28, 2**17), (90, 2**20)]
+    ]
+    assert plans[0].gpu == plans[1].gpu
+
+
+def test_rows_are_tiled_only_when_they_would_not_fit_whole():
+    whole, tiled = (planner(host=500, tokens=row, row=row).plan() for row in (65_536, 524_288))
+    assert whole.step.tile_tokens is None
+    assert tiled.step.tile_tokens is not None
+
+
+@pytest.mark.parametrize(
+    ("machine", "advice"),
+    [
+        (
+            {"host": 90, "disk": 110, "layout": "full"},
+            r"of host memory, and 90\.0 GB is free.*optimizer_state \"auto\"",
+        ),
+        ({"disk": 30}, r"GB of disk, and 30\.0 GB is free.*resumable false"),
+        ({"gpu": 24, "host": 900, "tokens": 2**20, "row": 2**20}, r"of GPU memory.*\d+ tokens a step"),
+        ({"host": 25}, r"lora, whose frozen weights take 17\.\d GB"),
+        ({"host": 10}, r"larger machine: at the least, 3\d\.\d GB of host memory"),
+    ],
+)
+def test_a_job_that_cannot_fit_is_told_the_sizes_and_what_would(machine, advice):
+    with pytest.raises(CapacityError, match=advice):
+        planner(**machine).plan()
+
+
+def test_each_shrinking_asks_for_less_until_nothing_is_left():
+    subject = planner(host=500)
+    plans = [subject.plan()]
+
+    def shrink_for_ever():
+        while len(plans) < 50:
+            plans.append(subject.shrink(plans[-1]))
+
+    with pytest.raises(CapacityError, match="no smaller plan"):
+        shrink_for_ever()
+    needs = [sum(plan.gpu.values()) for plan in plans]
+    assert needs == sorted(set(needs), reverse=True)
+    assert plans[-1].step.micro_batch_tokens == 512
+
+
+def test_every_cgroup_limit_above_the_process_counts_and_page_cache_is_free(tmp_path):
+    for path, limit, usage in [("", "max", 900), ("pod", 1000, 700), ("pod/job", 800, 300)]:
+        (tmp_path / path).mkdir(exist_ok=True)
+        for name, text in {"max": limit, "current": usage, "stat": "anon 5\nfile 100"}.items():
+            (tmp_path / path / f"memory.{name}").write_text(f"{text}\n")
+    assert list(cgroup_headroom(tmp_path, "pod/job")) == [600, 400]
+
+
+@pytest.mark.parametrize(
+    ("device", "cause"), [("gpu", "must be auto, cpu"), ("cuda:99", "no device cuda:99")]
+)
+def test_a_device_that_is_not_there_is_refused(device, cause):
+    with pytest.raises(ConfigError, match=cause):
+        resolve_device(device)
