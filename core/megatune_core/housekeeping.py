@@ -1,20 +1,16 @@
 """Chores that the API does in the background. Any number of processes may do them at once."""
 
-import logging
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from sqlalchemy import delete, select
 
 from megatune_core import files, inferences, leases, scratch, validation, workers
-from megatune_core.database import OUTAGES, describe_outage
+from megatune_core.background import repeat
 from megatune_core.errors import ConflictError, NotFoundError
 from megatune_core.service import Service
 from megatune_core.tables import File, Upload
-
-log = logging.getLogger(__name__)
 
 _UPLOADS_REMEMBERED_SECONDS = 24 * 3600
 
@@ -24,27 +20,6 @@ def start(service: Service, stop: threading.Event) -> None:
     repeat("validation", lambda: _validate(service), 1, stop)
     repeat("reaper", lambda: reap(service), min(5, service.settings.lease_seconds / 4), stop)
     repeat("expiry", lambda: expire(service), 60, stop)
-
-
-def repeat(name: str, chore: Callable[[], None], seconds: float, stop: threading.Event) -> threading.Thread:
-    def loop() -> None:
-        while not stop.is_set():
-            persist(name, chore)
-            stop.wait(seconds)
-
-    thread = threading.Thread(target=loop, name=name, daemon=True)
-    thread.start()
-    return thread
-
-
-def persist(name: str, chore: Callable[[], object]) -> None:
-    """For work that will be tried again: its failure is logged and ends nothing."""
-    try:
-        chore()
-    except OUTAGES as error:
-        log.warning("The database is out of reach (%s): %s", name, describe_outage(error))
-    except Exception:
-        log.exception("A background task failed (%s).", name)
 
 
 def reap(service: Service) -> None:

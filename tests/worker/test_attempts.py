@@ -43,6 +43,19 @@ def test_a_full_disk_is_named_and_the_job_resumes_once_there_is_room(client, unb
     assert client.outcome(job_id) == unbroken
 
 
+def test_the_final_model_waits_for_storage_that_is_failing(client, unbroken, tmp_path):
+    job_id = client.submit(script={"hold_at": 1, "release": str(tmp_path / "go")})
+    client.wait_for(job_id, "running", step=1)
+    obstacle = client.service.settings.data_dir / "storage/jobs" / job_id
+    obstacle.touch()
+    (tmp_path / "go").touch()
+    wait_until(lambda: "will keep trying" in client.messages(job_id), "a warning")
+    obstacle.unlink()
+    client.wait_for(job_id, "succeeded")
+    assert "attempt 2" not in client.messages(job_id)
+    assert client.outcome(job_id) == unbroken
+
+
 def test_a_pause_frees_the_worker_and_loses_no_step(client_on_each, unbroken, tmp_path):
     client = client_on_each
     job_id = client.submit(script={"hold_at": 3, "release": str(tmp_path / "go")})

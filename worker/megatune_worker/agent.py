@@ -8,7 +8,7 @@ import threading
 from dataclasses import replace
 
 from megatune_core import inferences, leases, scratch, workers
-from megatune_core.housekeeping import persist, reap, repeat
+from megatune_core.background import persist, repeat
 from megatune_core.logs import log_context
 from megatune_core.service import Service
 from megatune_engine.planning.machine import Machine
@@ -73,7 +73,8 @@ class Agent:
         machine = replace(self._machine, disk_bytes=shutil.disk_usage(settings.data_dir).free)
         with self._service.db.write() as session:
             workers.announce(session, self.id, self._device, machine, settings.lease_seconds)
-        reap(self._service)
+        if leases.reap(self._service.db):
+            self._service.doorbell.ring()
 
     def _withdraw(self) -> None:
         self._responder.unload()

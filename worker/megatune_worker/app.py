@@ -9,8 +9,8 @@ import threading
 from types import FrameType
 
 from megatune_core import children, wakeups
+from megatune_core.background import repeat
 from megatune_core.errors import ServiceError
-from megatune_core.housekeeping import repeat
 from megatune_core.logs import configure_logging
 from megatune_core.service import Service
 from megatune_core.settings import load_settings

@@ -71,7 +71,7 @@ class Attempt:
     def _train(self, project: str, trainer: str, device: str) -> None:
         recipe, resume_key = self._recorder.write(self._begin)
         checkpoints.tidy(self._service, project, self._lease.job_id)
-        publisher = Publisher(self._service, self._recorder, project)
+        publisher = Publisher(self._service, self._recorder, project, self._stopping)
         with self._service.scratch() as folder:
             fetcher = Fetcher(self._service, folder / "inputs", self._on_fetch)
             fetcher.folder.mkdir()

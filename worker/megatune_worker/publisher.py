@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,26 +12,27 @@ from pathlib import Path
 from sqlalchemy.orm import Session
 
 from megatune_core import checkpoints, curves, lifecycle
-from megatune_core.errors import ServiceError
-from megatune_core.housekeeping import persist
+from megatune_core.background import persist
 from megatune_core.leases import LeaseLostError
 from megatune_core.lifecycle import Status
 from megatune_core.service import Service
-from megatune_core.storage import OnProgress
 from megatune_core.tables import File, Job, new_id
 from megatune_engine.reports import Message, Saved
 from megatune_worker.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BEFORE_RETRIES = (1, 5, 30)
+_PATIENCE_SECONDS = 60
+_FINAL_PATIENCE_SECONDS = 6 * 3600
+_SECONDS_BETWEEN_TRIES = 2
 
 
 class Publisher:
-    def __init__(self, service: Service, recorder: Recorder, project: str) -> None:
+    def __init__(self, service: Service, recorder: Recorder, project: str, stopping: threading.Event) -> None:
         self._service = service
         self._recorder = recorder
         self._project = project
+        self._stopping = stopping
         self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="publisher")
         self._submitted = 0
 
@@ -45,11 +47,11 @@ class Publisher:
         """The final model, the results file and the job's success become true in one transaction."""
         key = checkpoints.key_for(self._recorder.lease, final)
         shutil.rmtree(final.folder / "state", ignore_errors=True)  # nothing resumes a finished job
-        self._store(final.folder, key, lambda done, total: self._recorder.show("publishing", done, total))
+        self._store(final.folder, key, is_final=True)
         self._recorder.write(lambda session, job: None)
         curves.write_csv(self._service.db, self._recorder.lease.job_id, table := folder / "results.csv")
         file_id, size = new_id("file-"), table.stat().st_size
-        self._store(table, File.key_of(file_id))
+        self._store(table, File.key_of(file_id), is_final=True)
 
         def succeed(session: Session, job: Job) -> None:
             checkpoints.publish(session, job, final, key)
@@ -73,7 +75,7 @@ class Publisher:
             # When storage is slower than training, skip what would be deleted on arrival.
             if self._submitted - number < self._service.settings.keep_checkpoints:
                 with suppress(LeaseLostError):
-                    self._store(saved.folder, key)
+                    self._store(saved.folder, key, is_final=False)
                     self._recorder.write(lambda session, job: checkpoints.publish(session, job, saved, key))
         except Exception as error:
             log.exception("Could not publish step %d.", saved.step)
@@ -81,23 +83,28 @@ class Publisher:
         shutil.rmtree(saved.folder, ignore_errors=True)
         persist("tidy", lambda: checkpoints.tidy(self._service, self._project, self._recorder.lease.job_id))
 
-    def _store(self, source: Path, key: str, show: OnProgress | None = None) -> None:
+    def _store(self, source: Path, key: str, is_final: bool) -> None:
+        """Waits out the storage's troubles: briefly for a checkpoint, and long for the job's only result."""
+
         def on_progress(done: int, total: int) -> None:
             self._recorder.check()
-            if show:
-                show(done, total)
+            if is_final:
+                self._recorder.show("publishing", done, total)
 
-        for delay in (*_SECONDS_BEFORE_RETRIES, None):
+        patience = _FINAL_PATIENCE_SECONDS if is_final else _PATIENCE_SECONDS
+        give_up_at = None
+        while True:
             self._recorder.check()
             try:
                 self._service.storage.put(source, key, on_progress)
                 return
-            except (LeaseLostError, ServiceError):
+            except LeaseLostError:
                 raise
             except Exception as error:  # each storage driver has its own
-                if delay is None:
-                    raise ServiceError(
-                        f"The storage would not take {key}: {error}", code="storage_error"
-                    ) from error
-                log.warning("Could not store %s, and will try again: %s", key, error)
-                time.sleep(delay)
+                if give_up_at is None:
+                    give_up_at = time.monotonic() + patience
+                    self._recorder.add(
+                        Message(f"Cannot store {key} yet, and will keep trying: {error}", "warn")
+                    )
+                if self._stopping.wait(_SECONDS_BETWEEN_TRIES) or time.monotonic() > give_up_at:
+                    raise

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from sqlalchemy import update
 
 from megatune_core import children, inferences
+from megatune_core.background import persist
 from megatune_core.children import ChildDiedError, ChildError
 from megatune_core.errors import ServiceError, UnavailableError
-from megatune_core.housekeeping import persist
 from megatune_core.models import ModelRef
 from megatune_core.recipes import Fetcher
 from megatune_core.service import Service
