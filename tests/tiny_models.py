@@ -138,7 +138,6 @@ _TRAITS = {
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 64},
     },
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "kolibri1_1": {"head_dim": 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},

@@ -29,6 +29,8 @@ class Observed:
 @torch.no_grad()
 def observe(skeleton: Skeleton, feed: WeightFeed, row: Row) -> Observed:
     """Eager attention, because it is each model's definition: fused kernels drop soft caps and sinks."""
+    if any(alias.startswith(f"{skeleton.layers_path}.") for alias in skeleton.aliases):
+        raise NotImplementedError("its layers share weights")
     device, units = feed.streams.device, feed.store.units
     model = working_copy(skeleton, "eager", device).eval()
     outer = {

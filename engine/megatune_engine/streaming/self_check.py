@@ -187,4 +187,6 @@ def _objection(require: Callable[[str | None], None], implementation: str | None
 
 def _cause(failure: Exception) -> str:
     text = str(failure).strip().partition("\n")[0].rstrip(".")
+    if any(stand_in.__name__ in text for stand_in in (attention.Reach, attention.RowMask)):
+        return "it computes with a dense mask"
     return text if type(failure) is NotImplementedError else f"{type(failure).__name__}: {text}"

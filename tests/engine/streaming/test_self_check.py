@@ -27,6 +27,7 @@ def warnings_of(model):
     [
         ("lfm2", "padded, not packed: in this model, one packed row would affect the next"),
         ("bloom", "keeps its own, slower attention, and its rows are padded"),
+        ("doge", "its rows are padded: it computes with a dense mask"),
     ],
 )
 def test_a_model_that_cannot_pack_says_so_and_trains_exactly_on_padded_rows(tmp_path, family, cause):
@@ -43,6 +44,11 @@ def test_counting_positions_is_noticed_where_short_rows_would_not_show_it():
 def test_a_model_that_sees_later_tokens_is_refused():
     with pytest.raises(ModelError, match=r"BertLMHeadModel cannot be trained.*is it causal"):
         engine_for(tiny_model("bert", is_decoder=False))
+
+
+def test_a_model_whose_layers_share_weights_is_refused():
+    with pytest.raises(ModelError, match="its layers share weights"):
+        engine_for(tiny_model("zamba2"))
 
 
 def test_weights_that_are_not_finite_are_refused():
