@@ -17,11 +17,11 @@ from benchmarks.shapes import shape
 from megatune_cli.embedded import running_service
 from tests.client import CHECKPOINTS, Client
 
-WARM_UP, TIMED = 2, 4
+WARM_UP, TIMED = 2, 5
 
 
 def through_the_service(client: Client, batch_size: int, row: int) -> dict[str, Any]:
-    """The client polls ten times a second. Speed is by its own clock, so all that happens between steps counts."""
+    """The client polls all the time. Speed is by its own clock, so all that happens between steps counts."""
     draw, steps = random.Random(0), WARM_UP + TIMED + 1
     texts = [
         {"text": "".join(draw.choices(string.ascii_letters, k=row - 1))} for _ in range(batch_size * steps)
@@ -32,7 +32,7 @@ def through_the_service(client: Client, batch_size: int, row: int) -> dict[str, 
     for step in (WARM_UP, WARM_UP + TIMED):
         while not client.metrics(job_id, after_step=step - 1):
             client.wait_for(job_id, "validating_files", "queued", "running", "succeeded")
-            time.sleep(0.1)
+            time.sleep(0.05)
         seen[step] = time.perf_counter()
     job, curve = client.wait_for(job_id, "succeeded"), client.metrics(job_id)
     finished = time.perf_counter()
@@ -67,7 +67,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as temporary:
         models = Path(temporary) / "shapes"
-        save_random_model(config, models / "random")
+        save_random_model(shape(name), models / "random")
         os.environ["MEGATUNE_MODELS_DIR"] = str(models)
         with running_service(Path(temporary) / "data") as (url, key):
             results.add("service", through_the_service(Client(url, key), batch_size, row))

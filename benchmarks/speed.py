@@ -18,16 +18,18 @@ LARGE_STEP, SMALL_STEP = 65_536, 16_384
 
 def seven_b(results: Results, layers: int | None) -> None:
     rig = Rig(shape("7b", layers))
-    results.add("65,536 tokens, nothing cached", rig.measure_even(LARGE_STEP, timed=2, cache=False))
-    summary, spans = profile_step(lambda: rig.step(even_rows(rig.config, LARGE_STEP)))
-    results.add("profile, nothing cached", summary)
-    (RESULTS / "7b-timeline.json").write_text(json.dumps(spans))
-    results.add(
-        "65,536 tokens in 24 GB", rig.measure_even(LARGE_STEP, timed=2, warm_up=1, gpu_bytes=24 * 10**9)
-    )
     results.add("65,536 tokens", rig.measure_even(LARGE_STEP))
-    results.add("65,536 tokens, ragged", rig.measure(_ragged_steps(rig, 5)))
+    results.add("65,536 tokens, ragged", rig.measure(_ragged_steps(rig, 4), warm_up=1))
     results.add("16,384 tokens", rig.measure_even(SMALL_STEP))
+
+
+def seven_b_uncached(results: Results, layers: int | None) -> None:
+    """Every unit streams, and the host updates all of them."""
+    rig, small_card = Rig(shape("7b", layers)), 24 * 10**9
+    results.add("65,536 tokens in 24 GB", rig.measure_even(LARGE_STEP, gpu_bytes=small_card))
+    summary, spans = profile_step(lambda: rig.step(even_rows(rig.config, LARGE_STEP)))
+    results.add("profile", summary)
+    (RESULTS / "7b-timeline.json").write_text(json.dumps(spans))
 
 
 def fourteen_b(results: Results, layers: int | None) -> None:
@@ -40,7 +42,7 @@ def lora(results: Results, layers: int | None) -> None:
 
 
 def experts(results: Results, layers: int | None) -> None:
-    rig = Rig(shape("30b-a3b", layers or 22), "compact")
+    rig = Rig(shape("30b-a3b", layers or 23), "compact")
     results.add("65,536 tokens", rig.measure_even(LARGE_STEP))
     results.add("profile", profile_step(lambda: rig.step(even_rows(rig.config, LARGE_STEP)))[0])
 
@@ -62,6 +64,7 @@ def _ragged_steps(rig: Rig, count: int) -> list[list[Row]]:
 
 TABLES: dict[str, Callable[[Results, int | None], None]] = {
     "7b": seven_b,
+    "7b-uncached": seven_b_uncached,
     "14b": fourteen_b,
     "lora": lora,
     "experts": experts,

@@ -47,4 +47,8 @@ class Terminal:
     def process(self, command, *, prints):
         """In a process of its own, which is ready once it has printed `prints`."""
         log = self._folder / f"{command.split()[0]}.log"
-        return Process([sys.executable, "-m", "megatune_cli", *shlex.split(command)], log, lambda: prints in log.read_text())
+        return Process(
+            [sys.executable, "-m", "megatune_cli", *shlex.split(command)],
+            log,
+            lambda: prints in log.read_text(),
+        )

@@ -1,0 +1,45 @@
+"""SHA-256 sums of a model's files, in the form that `sha256sum --check` reads."""
+
+import hashlib
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from megatune_engine.errors import ModelError
+from megatune_engine.models.parallel import Meter, Task, run_tasks
+from megatune_engine.reports import Reporter, SavedFile
+
+SUMS_NAME = "SHA256SUMS"
+_READ_BYTES = 16 * 2**20
+
+
+def file_sum(path: Path, meter: Meter | None = None) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(_READ_BYTES):
+            digest.update(piece)
+            if meter:
+                meter.advance(len(piece))
+    return digest.hexdigest()
+
+
+def write_sums(folder: Path, files: Iterable[SavedFile]) -> None:
+    (folder / SUMS_NAME).write_text("".join(f"{file.sha256}  {file.name}\n" for file in files))
+
+
+def verify_weights(folder: Path, report: Reporter = lambda _: None) -> None:
+    """Holds the weights against the folder's sums, if it has any. Its other files are the user's to edit."""
+    if not (folder / SUMS_NAME).is_file():
+        return
+    lines = (line.partition("  ") for line in (folder / SUMS_NAME).read_text(errors="replace").splitlines())
+    sums = {name: expected for expected, _, name in lines}
+    paths = [path for path in folder.glob("*.safetensors") if path.name in sums]
+    meter = Meter(report, "loading", sum(path.stat().st_size for path in paths))
+
+    def verify(path: Path) -> None:
+        if file_sum(path, meter) != sums[path.name]:
+            raise ModelError(
+                f"{path.name} is damaged: it does not match its sum in {SUMS_NAME}.", param="model"
+            )
+
+    run_tasks([Task(partial(verify, path), _READ_BYTES) for path in paths])

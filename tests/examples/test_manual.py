@@ -1,0 +1,133 @@
+"""The README's commands and the scripts in examples/, run as written but for the model and the port."""
+
+import io
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.client import Client
+from tests.processes import ROOT, Process, free_ports, program
+from tests.terminal import Terminal
+
+README = (ROOT / "README.md").read_text()
+MAKE, SERVE, CURL, COMMANDS = re.findall(r"```bash\n(.*?)```", README, re.DOTALL)
+
+
+class Checkout:
+    """A folder that stands for a fresh clone and for its user's home."""
+
+    def __init__(self, folder, model_folder):
+        self.folder, (self.port,) = folder, free_ports(1)
+        (folder / "examples").symlink_to(ROOT / "examples")
+        (folder / "tiny").symlink_to(model_folder)  # for stock transformers, which knows no models folder
+        self.environment = {
+            name: value for name, value in os.environ.items() if not name.startswith("MEGATUNE_")
+        } | {
+            "HOME": str(folder),
+            "HF_HUB_OFFLINE": "1",
+            "MEGATUNE_MODELS_DIR": str(model_folder.parent),
+            "OMP_NUM_THREADS": "1",
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "no_proxy": "127.0.0.1",
+        }
+        self.options = {"cwd": folder, "env": self.environment}
+
+    def run(self, script):
+        script = script.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny").replace(
+            ":8000", f":{self.port}"
+        )
+        shell = ["bash", "-euo", "pipefail", "-c", script]
+        result = subprocess.run(shell, capture_output=True, text=True, **self.options)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory, tiny_model_folder):
+    return Checkout(tmp_path_factory.mktemp("home"), tiny_model_folder)
+
+
+@pytest.fixture(scope="module")
+def service(checkout):
+    command = [*SERVE.splitlines()[-1].split(), "--port", checkout.port]
+    log = checkout.folder / "serve.log"
+    with Process(command, log, lambda: "is ready" in log.read_text(), **checkout.options) as server:
+        key_file = checkout.folder / ".local/share/megatune/api_key"
+        client = Client(f"http://127.0.0.1:{checkout.port}", key_file.read_text().strip())
+        client.log = log
+        yield client
+        server.stop(signal.SIGINT)
+
+
+def test_the_demo_downloads_a_model_that_replies_differently(tmp_path, tiny_model_folder):
+    checkout = Checkout(tmp_path, tiny_model_folder)  # with no service running
+    demo = checkout.run("python examples/demo.py --model tiny --learning-rate 1e-2 --set eval_samples=0")
+    before, after = re.search(r"Before: (.*)\nAfter: (.*)\n", demo, re.DOTALL).groups()
+    assert before.strip() != after.strip()
+    assert (checkout.folder / "demo-model/model.safetensors").exists()
+
+
+def test_serve_says_where_its_dashboard_and_key_are(service):
+    assert service.url in service.log.read_text()
+    assert ".local/share/megatune/api_key" in service.log.read_text()
+
+
+def test_the_curl_calls_and_the_commands_each_end_with_a_model(checkout, service):
+    program("curl"), program("jq")
+    weights = checkout.folder / "my-model/model.safetensors"
+    checkout.run(CURL)
+    from_curl = weights.read_bytes()
+
+    printed = checkout.run(COMMANDS)
+    assert "assistant\n[[Arr, matey! That be Paris, a fine port on the river Seine.<|im_end|>]]" in printed
+    assert "tiny fits a machine with a GPU of 24.0 GB" in printed
+    assert len(weights.read_bytes()) == len(from_curl)
+    assert weights.read_bytes() != from_curl
+
+
+def test_a_script_for_openai_runs_to_its_first_reply(checkout, service, tmp_path, monkeypatch, capsys):
+    printed = checkout.run(
+        f"OPENAI_BASE_URL={service.url}/v1 OPENAI_API_KEY={service.api_key} python examples/openai_sdk.py tiny"
+    )
+    job = service.get("/v1/fine_tuning/jobs")["data"][0]
+    reply = printed.partition(f"{job['fine_tuned_model']} says: ")[2]
+    assert reply.strip()
+
+    # While the model is loaded, `megatune chat` must get the same reply, whole or streamed.
+    megatune = Terminal(tmp_path, monkeypatch, capsys)
+    megatune.set(MEGATUNE_URL=service.url, MEGATUNE_API_KEY=service.api_key)
+    chat, question = f"chat {job['id']} --temperature 0 --max-tokens 40", "What is the capital of Germany?"
+    assert megatune(f"{chat} '{question}' --json").json["choices"][0]["message"]["content"] + "\n" == reply
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"{question}\n\nAnd of Spain?\n"))
+    conversation = megatune(chat).out
+    assert conversation.startswith(reply)
+    assert len(conversation) > len(reply)
+
+
+def test_the_make_targets_exist():
+    targets = re.findall(r"^make (\w+)", MAKE, re.MULTILINE)
+    assert targets == ["demo", "test"]
+    planned = subprocess.check_output([program("make"), "--dry-run", *targets], cwd=ROOT, text=True)
+    assert "examples/demo.py" in planned
+    assert "pytest" in planned
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_to_files_and_headings_that_exist(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], (
+                link
+            )
