@@ -49,6 +49,7 @@ def write_source(family, folder):
             raise ValueError("it stays large")
     save_tiny_model(folder, family, **LONG_WINDOWS)
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").train()
+    model.save_pretrained(folder)  # loading may have zeroed a padding row
     loss = plain_scores(model, ROWS[:2]).mean()
     loss.backward()
     if not loss.isfinite():

@@ -1,27 +1,24 @@
-"""What the benchmarks share: an engine on random weights, a stopwatch, and a results file."""
+"""An engine on random weights, and a stopwatch for its steps."""
 
 import dataclasses
-import json
 import os
-import platform
 import resource
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from transformers import PreTrainedConfig
 
+from benchmarks.record import Figures
 from benchmarks.shapes import training_flops
 from megatune_engine.data.examples import Row
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.models.skeleton import Skeleton, build_skeleton
-from megatune_engine.planning.machine import Machine, resolve_device, usable_cores
+from megatune_engine.planning.machine import Machine, resolve_device
 from megatune_engine.planning.planner import Planner
 from megatune_engine.planning.workload import Workload
 from megatune_engine.reports import Message, Report
@@ -33,7 +30,6 @@ from megatune_engine.streaming.streams import open_streams
 
 os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # as `train` does
 
-RESULTS = Path(__file__).parent / "results"
 DEVICE = torch.device(resolve_device("auto"))
 ROW = 2048
 
@@ -95,7 +91,7 @@ class Rig:
         if not result.applied:
             raise RuntimeError("a step was not finite, and so skipped its update")
 
-    def measure(self, steps: Sequence[Sequence[Row]], warm_up: int = 2) -> dict[str, Any]:
+    def measure(self, steps: Sequence[Sequence[Row]], warm_up: int = 2) -> Figures:
         measured = time_steps(self.step, self.skeleton, steps, warm_up)
         return measured | {
             "layers": self.config.num_hidden_layers,
@@ -107,7 +103,7 @@ class Rig:
             "warnings": list(self.warnings),
         }
 
-    def measure_even(self, tokens: int, *, timed: int = 3, warm_up: int = 2, **plan: Any) -> dict[str, Any]:
+    def measure_even(self, tokens: int, *, timed: int = 3, warm_up: int = 2, **plan: Any) -> Figures:
         self.prepare(tokens, **plan)
         return self.measure([even_rows(self.config, tokens, seed=n) for n in range(warm_up + timed)], warm_up)
 
@@ -128,7 +124,7 @@ class Rig:
 
 def time_steps(
     step: Callable[[Sequence[Row]], None], skeleton: Skeleton, steps: Sequence[Sequence[Row]], warm_up: int
-) -> dict[str, Any]:
+) -> Figures:
     """Whole steps back to back, so that each one's time includes any wait for the last one's update."""
     seconds = []
     for number, rows in enumerate(steps):
@@ -148,24 +144,3 @@ def time_steps(
         "gpu_gb": round(torch.cuda.max_memory_allocated() / 1e9, 1),
         "peak_host_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 1),
     }
-
-
-class Results:
-    """`results/NAME.json`, rewritten after each run so that a later failure loses nothing."""
-
-    def __init__(self, name: str) -> None:
-        self._path = RESULTS / f"{name}.json"
-        self.runs: dict[str, Any] = {}
-
-    def add(self, run: str, figures: dict[str, Any]) -> None:
-        self.runs[run] = figures
-        print(run, json.dumps(figures), flush=True)
-        setting = {
-            "gpu": torch.cuda.get_device_name() if DEVICE.type == "cuda" else None,
-            "cores": usable_cores(),
-            "host_gb": round(psutil.virtual_memory().total / 1e9),
-            "python": platform.python_version(),
-            **{package: version(package) for package in ("torch", "transformers", "numba")},
-        }
-        RESULTS.mkdir(exist_ok=True)
-        self._path.write_text(json.dumps({"setting": setting, "runs": self.runs}, indent=1) + "\n")

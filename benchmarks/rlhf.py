@@ -21,7 +21,8 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedTokenizerFast
 
-from benchmarks.rig import DEVICE, ROW, Results, Rig, time_steps
+from benchmarks.record import Figures, Results
+from benchmarks.rig import DEVICE, ROW, Rig, time_steps
 from benchmarks.shapes import shape, training_flops
 from megatune_engine.data.examples import Example, Row
 from megatune_engine.generation.decoder import Decoder
@@ -36,7 +37,6 @@ from megatune_engine.methods.reinforcement import Reinforcement
 from megatune_engine.reports import Message, Report
 from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, ModelSource
 
-Figures = dict[str, Any]
 UPDATE = {"learning_rate": 1e-6, "max_grad_norm": 1.0}
 PATIENCE_SECONDS = 45
 NEVER_STOPS = Sampling(stop_token_ids=())  # so every reply has its full length
@@ -171,9 +171,8 @@ class Bench:
             self.messages.append(f"{max(stamps) - min(stamps):.2f} s from first token to last; {attention}")
             return sum(len(output.generated_tokens) for output in outputs.values())
 
-        faulthandler.dump_traceback_later(
-            PATIENCE_SECONDS, exit=True
-        )  # it waits on a thread, with no time limit
+        # It waits on a thread, with no time limit.
+        faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
         try:
             return self._generation(generate)
         finally:
@@ -271,10 +270,10 @@ FIGURES: dict[str, Callable[[Bench], Figures]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="7b")
-    parser.add_argument("--only", nargs="+", choices=FIGURES, default=list(FIGURES))
+    parser.add_argument("--only", nargs="+", choices=FIGURES, help="keeps the other figures")
     options = parser.parse_args()
-    results, bench = Results(f"rlhf-{options.shape}"), Bench(options.shape)
-    for name in options.only:
+    results, bench = Results(f"rlhf-{options.shape}", update=bool(options.only)), Bench(options.shape)
+    for name in options.only or FIGURES:
         try:
             figures, seconds = timed(lambda name=name: FIGURES[name](bench))
             figures["wall_seconds"] = round(seconds)

@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.rig import ROW, Results, Rig, even_rows
+from benchmarks.record import Results
+from benchmarks.rig import ROW, Rig, even_rows
 from benchmarks.saved_model import save_random_model
 from benchmarks.shapes import shape
 from megatune_cli.embedded import running_service

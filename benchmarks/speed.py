@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.rig import RESULTS, ROW, Results, Rig, even_rows
+from benchmarks.record import RESULTS, Results
+from benchmarks.rig import ROW, Rig, even_rows
 from benchmarks.shapes import shape
 from benchmarks.timeline import profile_step
 from megatune_engine.data.examples import Row
@@ -17,19 +18,16 @@ LARGE_STEP, SMALL_STEP = 65_536, 16_384
 
 
 def seven_b(results: Results, layers: int | None) -> None:
-    rig = Rig(shape("7b", layers))
-    results.add("65,536 tokens", rig.measure_even(LARGE_STEP))
-    results.add("65,536 tokens, ragged", rig.measure(_ragged_steps(rig, 4), warm_up=1))
-    results.add("16,384 tokens", rig.measure_even(SMALL_STEP))
-
-
-def seven_b_uncached(results: Results, layers: int | None) -> None:
-    """Every unit streams, and the host updates all of them."""
+    """On the small card, every unit streams and the host updates all of them."""
     rig, small_card = Rig(shape("7b", layers)), 24 * 10**9
-    results.add("65,536 tokens in 24 GB", rig.measure_even(LARGE_STEP, gpu_bytes=small_card))
+    results.add("65,536 tokens in 24 GB", rig.measure_even(LARGE_STEP, gpu_bytes=small_card, timed=2))
     summary, spans = profile_step(lambda: rig.step(even_rows(rig.config, LARGE_STEP)))
-    results.add("profile", summary)
-    (RESULTS / "7b-timeline.json").write_text(json.dumps(spans))
+    results.add("profile in 24 GB", summary)
+    (RESULTS / "7b-timeline.json").write_text(json.dumps(spans) + "\n")
+
+    results.add("65,536 tokens", rig.measure_even(LARGE_STEP))
+    results.add("65,536 tokens, ragged", rig.measure(_ragged_steps(rig, 4)))
+    results.add("16,384 tokens", rig.measure_even(SMALL_STEP))
 
 
 def fourteen_b(results: Results, layers: int | None) -> None:
@@ -64,7 +62,6 @@ def _ragged_steps(rig: Rig, count: int) -> list[list[Row]]:
 
 TABLES: dict[str, Callable[[Results, int | None], None]] = {
     "7b": seven_b,
-    "7b-uncached": seven_b_uncached,
     "14b": fourteen_b,
     "lora": lora,
     "experts": experts,

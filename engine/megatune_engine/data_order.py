@@ -12,9 +12,8 @@ from megatune_engine.seeds import derive_seed
 def examples_at(step: int, *, examples: int, batch_size: int, seed: int) -> list[int]:
     """Steps count from 1. Each epoch is shuffled anew, and its last step takes what is left."""
     epoch, position = divmod(step - 1, math.ceil(examples / batch_size))
-    return _shuffled(examples, derive_seed(seed, "shuffle", epoch))[position * batch_size :][
-        :batch_size
-    ].tolist()
+    order = _shuffled(examples, derive_seed(seed, "shuffle", epoch))
+    return order[position * batch_size : (position + 1) * batch_size].tolist()
 
 
 @functools.lru_cache(maxsize=1)

@@ -73,15 +73,14 @@ def settle(asked: Hyperparameters, method: Method, *, examples: int, parameters:
     batch_size = asked.batch_size or _auto_batch_size(method, examples)
     steps_an_epoch = math.ceil(examples / batch_size)
     max_steps = asked.max_steps or steps_an_epoch * (asked.n_epochs or _auto_epochs(method, examples))
-    learning_rate = _auto_learning_rate(method, parameters, asked.lora) * given.pop(
-        "learning_rate_multiplier", 1
-    )
+    multiplier = given.pop("learning_rate_multiplier", 1)
+    given["n_epochs"] = math.ceil(max_steps / steps_an_epoch)
     automatic = Settled(
         n_epochs=1,
         max_steps=max_steps,
         batch_size=batch_size,
         max_seq_len=_LONGEST_AUTO_ROW,
-        learning_rate=min(1.0, learning_rate),
+        learning_rate=min(1.0, multiplier * _auto_learning_rate(method, parameters, asked.lora)),
         lr_schedule="constant" if method == "reinforcement" else "cosine",
         warmup_ratio=0.0 if asked.lr_schedule == "constant" or method == "reinforcement" else 0.05,
         weight_decay=0.0,
@@ -98,7 +97,7 @@ def settle(asked: Hyperparameters, method: Method, *, examples: int, parameters:
         temperature=1.0,
         top_p=1.0,
     )
-    return dataclasses.replace(automatic, **given | {"n_epochs": math.ceil(max_steps / steps_an_epoch)})
+    return dataclasses.replace(automatic, **given)
 
 
 def _auto_batch_size(method: Method, examples: int) -> int:

@@ -52,13 +52,8 @@ class Loop:
     def __init__(
         self, job: Job, engine: Engine, method: Method, layout: StateLayout, folder: Path, report: Reporter
     ) -> None:
-        self._job, self._engine, self._method, self._folder, self._report = (
-            job,
-            engine,
-            method,
-            folder,
-            report,
-        )
+        self._job, self._engine, self._method = job, engine, method
+        self._folder, self._report = folder, report
         self._settings = job.hyperparameters
         self._at = Position(layout, job.training.summary.sha256)
         self._latest: dict[str, float | None] = {}

@@ -80,7 +80,8 @@ class Hyperparameters:
             _require(self, _POSITIVE, "beta")
 
     def only_for(self, method: Method) -> Self:
-        return replace(self, **{name: None for name, methods in _ONLY_FOR.items() if method not in methods})
+        unused: dict[str, Any] = {name: None for name, methods in _ONLY_FOR.items() if method not in methods}
+        return replace(self, **unused)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,9 +58,14 @@ def assert_matches_autograd(loaded, tolerance=2e-4):
     if weight and not left_out and (router_loss := own_router_loss(model)) is not None:
         loss = loss + weight * router_loss
     loss.backward()
+    with torch.device("meta"):  # loading forgets that a table of sines is fixed
+        fixed = {
+            name for name, each in model_class(model.config).named_parameters() if not each.requires_grad
+        }
     for name, parameter in model.named_parameters():
         if name not in loaded.trainable:
-            assert parameter.grad is None or not parameter.grad.any(), f"{name} is left untrained"
+            unused = parameter.grad is None or not parameter.grad.any()
+            assert unused or name in fixed, f"{name} is left untrained"
             parameter.requires_grad_(False)
     assert_same_gradients(engine, model, tolerance)
     return warnings

@@ -33,7 +33,7 @@ def memory_plan(plan: dict[str, Any], capacity: dict[str, int] | None = None) ->
         if not (used := plan[f"{tier}_bytes"]):
             continue
         room = (capacity or {}).get(tier)
-        gauge = [ProgressBar(room, used, width=24), Text(f"of {units.size(room)}", "dim")] if room else []
+        gauge = (ProgressBar(room, used, width=24), Text(f"of {units.size(room)}", "dim")) if room else ()
         table.add_row()
         table.add_row(Text(title, "bold"), Text(units.size(used), "bold"), *gauge)
         for part, size in plan[tier].items():

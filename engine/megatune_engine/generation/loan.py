@@ -121,9 +121,8 @@ def _streaming(layers: list[nn.Module], device: torch.device) -> Iterator[None]:
 
     def fetch(index: int) -> None:
         tenants[index % _BUFFERS] = index
-        arrivals[index % _BUFFERS] = streams.upload(
-            copies[index], streams.mark()
-        )  # once the last tenant has run
+        last_tenant_has_run = streams.mark()
+        arrivals[index % _BUFFERS] = streams.upload(copies[index], last_tenant_has_run)
 
     def before(index: int) -> None:
         if tenants[index % _BUFFERS] != index:  # the first pass, or one after a pass that failed midway

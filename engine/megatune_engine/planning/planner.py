@@ -16,10 +16,7 @@ from megatune_engine.streaming.disk_state import STAGING_BYTES
 from megatune_engine.streaming.plan import StepPlan
 
 _GPU_RESERVE = 0.04  # for library workspaces and the allocator's slack
-_PROCESS_BYTES = {
-    True: 2 * 2**30,
-    False: 2**28,
-}  # what the process may still grow by: with a GPU, and without
+_PROCESS_BYTES = {True: 2 * 2**30, False: 2**28}  # what it may still grow by: with a GPU, and without
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ IMPLEMENTATION = "megatune"
 
 _SCORES_IN_A_TILE = 2**27
 # torch 2.11 takes grouped heads without being told.
-_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_GROUPED_HEADS: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def _attend(
     query, key, value = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
     if plain and not dropout and _fits_flash(query, value):
         assert mask.boundaries is not None
-        output = varlen_attn(
+        output: Any = varlen_attn(
             *(query, key, value, mask.boundaries, mask.boundaries, mask.longest, mask.longest),
             scale=scale,
             window_size=(mask.window - 1 if mask.window else -1, 0),

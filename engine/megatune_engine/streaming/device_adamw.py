@@ -10,12 +10,8 @@ def update_on_device(
     parts: dict[str, Tensor], update: Tensor, round_weights: bool, noise_key: Tensor
 ) -> None:
     """`update` and `noise_key` are tensors so that one compiled kernel serves every step."""
-    weight, mean, variance, residual = (
-        parts["weight"],
-        parts["mean"],
-        parts["variance"],
-        parts.get("residual"),
-    )
+    weight, residual = parts["weight"], parts.get("residual")
+    mean, variance = parts["mean"], parts["variance"]
     gradient_scale, decay, step_size, variance_correction = update.unbind()
 
     g = parts["gradient"].float() * gradient_scale

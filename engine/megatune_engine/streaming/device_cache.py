@@ -3,18 +3,17 @@
 The first ones, because the host's updates can only hide behind the part of the forward pass that precedes them.
 """
 
-import torch
-
 from megatune_engine.streaming.host_store import Arrays, HostStore
+from megatune_engine.streaming.streams import Streams
 from megatune_engine.streaming.units import Block, Unit
 
 
 class DeviceCache:
-    def __init__(self, store: HostStore, count: int, device: torch.device) -> None:
+    def __init__(self, store: HostStore, count: int, streams: Streams) -> None:
         self._store = store
         self._units = store.units.in_order[:count]
         self.arrays: dict[Block, Arrays] = {
-            block: _copy_to(device, store.arrays[block]) for unit in self._units for block in unit.blocks
+            block: self._fetch(block, streams) for unit in self._units for block in unit.blocks
         }
         self.ahead_of_host = False
 
@@ -31,6 +30,9 @@ class DeviceCache:
                         array.copy_(self.arrays[block].present[part])
         self.ahead_of_host = False
 
-
-def _copy_to(device: torch.device, arrays: Arrays) -> Arrays:
-    return Arrays(**{part: array.to(device, copy=True) for part, array in arrays.present.items()})
+    def _fetch(self, block: Block, streams: Streams) -> Arrays:
+        homes = self._store.arrays[block].present
+        if not self._store.disk:
+            for home in homes.values():
+                streams.pin(home)  # it goes back at every checkpoint, ten times as fast if pinned
+        return Arrays(**{part: home.to(streams.device, copy=True) for part, home in homes.items()})

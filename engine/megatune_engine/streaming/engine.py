@@ -74,7 +74,7 @@ class Engine:
             streams.pin(arrays.weight)
             if arrays.gradient is not None:
                 streams.pin(arrays.gradient)
-        widened = WeightFeed(store, DeviceCache(store, 0, self.device), self.optimizer, streams, widen=True)
+        widened = WeightFeed(store, DeviceCache(store, 0, streams), self.optimizer, streams, widen=True)
         self._verdict = check_streaming(skeleton, widened, report)
 
     def step(
@@ -169,23 +169,14 @@ class Engine:
         )
         feed = WeightFeed(self.store, self._filled_cache(), self.optimizer, self.streams, snapshot or {})
         return Step(
-            *(
-                batches,
-                head,
-                feed,
-                self._kept,
-                self._compiler,
-                plan,
-                temperature,
-                dropout_seed,
-            ),
+            *(batches, head, feed, self._kept, self._compiler, plan, temperature, dropout_seed),
             on_layer=lambda: self._report(Progress(phase, next(visits), unit="layers")),
         )
 
     def _filled_cache(self) -> DeviceCache:
         if self._cache is None:
             self.optimizer.wait()
-            self._cache = DeviceCache(self.store, self.plan.cached_units, self.device)
+            self._cache = DeviceCache(self.store, self.plan.cached_units, self.streams)
         return self._cache
 
     def _within_memory(self, work: Callable[[], Result]) -> Result:

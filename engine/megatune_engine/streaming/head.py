@@ -65,9 +65,8 @@ class HeadPass:
     ) -> Tensor:
         """Returns the gradient of `features`."""
 
-        def through(
-            chunk: slice,
-        ) -> Tensor:  # a function, so that one chunk's logits are gone before the next's
+        # A function, so that one chunk's logits are gone before the next's are made.
+        def through(chunk: slice) -> Tensor:
             piece, index = features[chunk].detach().requires_grad_(), batch.order[chunk]
             output = self._head(self._weights, piece)
             scores, output_gradient = self._read(output, batch.targets[chunk])

@@ -14,7 +14,7 @@ from megatune_engine.streaming.disk_state import DiskState
 from megatune_engine.streaming.units import Block, Units, group_into_units
 
 Snapshot = dict[Block, Tensor]
-STATE_ARRAYS = ("residual", "mean", "variance")  # these never cross the bus, and may live on disk
+STATE_ARRAYS = ("residual", "mean", "variance")  # no step moves these over the bus, so they may live on disk
 
 
 @dataclass(frozen=True)

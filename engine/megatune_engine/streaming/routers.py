@@ -38,15 +38,15 @@ class Routing:
     def listen(self, layer: nn.Module) -> tuple[str, ...]:
         """Make the layer's routers keep their logits, and return their paths."""
         name = f".{self.router_name.strip('.')}." if self.router_name else ""
-        routers = {
+        routers: dict[str, Any] = {
             path: module
             for path, module in layer.named_modules()
             if isinstance(module, self.router_class) and name in f".{path}."
         }
         for router in routers.values():
             # Not a hook: each hook has its own id, so every layer would be compiled separately.
-            router.__class__ = _keeping_logits(type(router), self.logits_index)
-            router.kept_logits = None  # type: ignore[assignment]
+            router.__class__ = _keeping_logits(router.__class__, self.logits_index)
+            router.kept_logits = None
         return tuple(routers)
 
     def load(self, router: Any, real: Tensor) -> Tensor:

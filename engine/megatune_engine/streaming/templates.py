@@ -147,5 +147,5 @@ class _Anchor(torch.autograd.Function):
         return torch.zeros((), device=gradient.device)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
         return ctx.saved_tensors[0], None

@@ -78,7 +78,7 @@ class WeightFeed:
 
     def _receive(self, delivery: _Delivery) -> Weights:
         self.streams.wait(delivery.arrived)
-        weights = {}
+        weights: Weights = {}
         for block, flat in delivery.blocks.items():
             views = block.views(flat.float() if self.widen and flat.is_floating_point() else flat)
             weights |= {name: view.detach().requires_grad_(block.trainable) for name, view in views.items()}

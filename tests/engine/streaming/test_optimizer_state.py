@@ -9,6 +9,7 @@ from megatune_engine.streaming.device_cache import DeviceCache
 from megatune_engine.streaming.host_store import HostStore
 from megatune_engine.streaming.optimizer import Optimizer
 from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.streaming.streams import Streams
 from tests.plain_pytorch import CPU, engine_for, plain_adamw, random_rows
 from tests.tiny_models import tiny_config, tiny_model
 
@@ -42,7 +43,7 @@ def run_adamw(layout, gradient_at, steps, *, learning_rate=1e-3, cached_units=0,
         store.write(name, plain[name])
     start = plain[NAME].detach().clone()
     adamw, ours = plain_adamw(plain.values(), learning_rate, 0.1), Optimizer(store, CPU, seed)
-    cache = DeviceCache(store, cached_units, CPU)
+    cache = DeviceCache(store, cached_units, Streams(CPU))
     for step in range(steps):
         for name, weight in plain.items():
             block, gradient = store.block_of(name), gradient_at(step, weight.shape, generator).bfloat16()

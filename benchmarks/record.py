@@ -1,0 +1,52 @@
+"""Figures as JSON, with the hardware and the versions that they came from."""
+
+import json
+import multiprocessing
+import platform
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from megatune_engine.planning.machine import Machine
+
+Figures = dict[str, Any]
+Result = TypeVar("Result")
+
+RESULTS = Path(__file__).parent / "results"
+_ENGINE = ("torch", "transformers", "numba")
+
+
+class Results:
+    """`results/NAME.json`, rewritten after each run so that a later failure loses nothing."""
+
+    def __init__(self, name: str, packages: tuple[str, ...] = _ENGINE, *, update: bool = False) -> None:
+        """To `update` is to keep the file's other runs."""
+        self._path, self._packages = RESULTS / f"{name}.json", packages
+        self.runs: dict[str, Figures] = read_runs(name) if update and self._path.exists() else {}
+
+    def add(self, run: str, figures: Figures) -> None:
+        self.runs[run] = figures
+        print(run, json.dumps(figures), flush=True)
+        machine = Machine.detect()
+        setting = {
+            "gpu": machine.gpu_name,
+            "cores": machine.cores,
+            "host_gb": round(psutil.virtual_memory().total / 1e9),
+            "python": platform.python_version(),
+            **{package: version(package) for package in self._packages},
+        }
+        self._path.write_text(json.dumps({"setting": setting, "runs": self.runs}, indent=1) + "\n")
+
+
+def read_runs(name: str) -> dict[str, Figures]:
+    return json.loads((RESULTS / f"{name}.json").read_text())["runs"]
+
+
+def in_fresh_process(function: Callable[..., Result], *arguments: Any) -> Result:
+    """So that its peak memory is its own, and all of it is free again afterwards."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
