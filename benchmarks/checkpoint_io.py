@@ -8,13 +8,11 @@ cache before they are read.
 """
 
 import argparse
-import json
-import mmap
 import os
-import platform
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,6 +20,8 @@ import psutil
 import torch
 from transformers import Qwen2Config
 
+from benchmarks.disk import disk_bandwidth
+from benchmarks.record import Figures, Results
 from megatune_engine.checkpoints import open_checkpoint
 from megatune_engine.checkpoints.shards import Group, deal
 from megatune_engine.models.hub import INDEX_NAME, locate
@@ -35,15 +35,13 @@ from megatune_engine.streaming.host_store import HostStore
 from tests.engine.loaded_models import Loaded, ignore
 from tests.tiny_models import tiny_tokenizer
 
-BLOCK_BYTES = 64 * 2**20
 
-
-def random_tensor(shape):
+def random_tensor(shape: torch.Size) -> torch.Tensor:
     """Incompressible, and quicker to make than one drawn whole."""
     return torch.randn(shape[-1]).bfloat16().expand(shape) * torch.randn(*shape[:-1], 1).bfloat16()
 
 
-def write_source(folder, config):
+def write_source(folder: Path, config: Qwen2Config) -> None:
     config.save_pretrained(folder)
     groups = [
         Group.of_one(
@@ -58,7 +56,7 @@ def write_source(folder, config):
     )
 
 
-def forget(folder):
+def forget(folder: Path) -> int:
     """Drops the folder's files from the page cache, and returns their size."""
     paths = [path for path in folder.rglob("*") if path.is_file()]
     for path in paths:
@@ -67,29 +65,12 @@ def forget(folder):
     return sum(path.stat().st_size for path in paths)
 
 
-def disk_bandwidth(path, blocks=64):
-    """Bytes a second written and read, in large blocks, past the page cache."""
-    block = mmap.mmap(-1, BLOCK_BYTES)
-    block.write(os.urandom(BLOCK_BYTES))
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
-    rates = []
-    for move in (os.pwritev, os.preadv):
-        start = time.perf_counter()
-        for index in range(blocks):
-            move(descriptor, [block], index * BLOCK_BYTES)
-        os.fsync(descriptor)
-        rates.append(blocks * BLOCK_BYTES / (time.perf_counter() - start))
-    os.close(descriptor)
-    path.unlink()
-    return rates
-
-
 @contextmanager
-def measured():
+def measured() -> Iterator[Figures]:
     process, done = psutil.Process(), threading.Event()
     resident = [process.memory_info().rss]
 
-    def watch():
+    def watch() -> None:
         while not done.wait(0.01):
             resident.append(process.memory_info().rss)
 
@@ -100,8 +81,8 @@ def measured():
     row |= {"seconds": time.perf_counter() - start, "extra_gb": (max(resident) - resident[0]) / 1e9}
 
 
-def measure(folder, config):
-    written, read = disk_bandwidth(folder / "probe")
+def measure(folder: Path, config: Qwen2Config) -> dict[str, Figures]:
+    written, read = disk_bandwidth(folder)
     write_source(source := folder / "source", config)
     files = locate(ModelSource(location=str(source)))
     skeleton = build_skeleton(files.config, torch.bfloat16)
@@ -127,10 +108,10 @@ def measure(folder, config):
         row["share_of_disk"] = rate / (written if name == "save" else read)
     rows["disk"] = {"gb_written_a_second": written / 1e9, "gb_read_a_second": read / 1e9}
     rounded = {name: {key: round(value, 2) for key, value in row.items()} for name, row in rows.items()}
-    return {"parameters": skeleton.parameters} | rounded
+    return {"model": {"parameters": skeleton.parameters}} | rounded
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--folder", type=Path, default=Path())
     parser.add_argument("--layers", type=int, default=36)
@@ -145,10 +126,10 @@ def main():
         num_key_value_heads=2,
         tie_word_embeddings=True,
     )
+    results = Results("checkpoint-io")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        results = measure(Path(folder).resolve(), config)
-    machine = {"cores": os.cpu_count(), "platform": platform.platform(), "torch": torch.__version__}
-    print(json.dumps(machine | results, indent=1))
+        for name, figures in measure(Path(folder).resolve(), config).items():
+            results.add(name, figures)
 
 
 if __name__ == "__main__":

@@ -1,35 +1,35 @@
 """Time and peak memory of checking and tokenizing a large training file, in each format.
 
-python benchmarks/data_throughput.py --megabytes 100 1000
-python benchmarks/data_throughput.py --megabytes 100 1000 --formats jsonl --model ORG/NAME
+python -m benchmarks.data_throughput --megabytes 100 1000
+python -m benchmarks.data_throughput --megabytes 100 1000 --formats jsonl --model ORG/NAME
 """
 
 import argparse
 import csv
 import gzip
 import json
-import multiprocessing
 import random
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from benchmarks.record import Figures, Results, in_fresh_process
 from megatune_engine.data.layouts import check_layout
 from megatune_engine.spec import DataFile
 
 FORMATS = ["jsonl", "json", "jsonl.gz", "csv", "parquet"]
 
 
-def exchanges(megabytes):
+def exchanges(megabytes: int) -> Iterator[tuple[str, str]]:
     """Questions and answers cut from Python's own manual, about 1 kB a pair."""
     words = " ".join(topics.values()).split()
     generator = random.Random(0)
 
-    def passage(longest):
+    def passage(longest: int) -> str:
         start = generator.randrange(len(words) - longest)
         return " ".join(words[start : start + generator.randint(5, longest)])
 
@@ -40,7 +40,7 @@ def exchanges(megabytes):
         yield question, answer
 
 
-def write_file(path, megabytes):
+def write_file(path: Path, megabytes: int) -> None:
     pairs = exchanges(megabytes)
     chats = (
         {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
@@ -60,7 +60,7 @@ def write_file(path, megabytes):
             file.writelines(json.dumps(chat) + "\n" for chat in chats)
 
 
-def write_parquet(path, chats):
+def write_parquet(path: Path, chats: Iterator[dict]) -> None:
     import pyarrow.parquet
 
     table = pyarrow.Table.from_pylist(list(islice(chats, 200_000)))
@@ -70,13 +70,13 @@ def write_parquet(path, chats):
             table = pyarrow.Table.from_pylist(list(islice(chats, 200_000)))
 
 
-def measure(path, model):
-    """CPU seconds, peak resident megabytes of the whole process, and what was done."""
+def measure(path: Path, model: str | None) -> Figures:
+    """The peak is the whole process's."""
     file = DataFile(path, path.name)
     if model is None:
         start = time.process_time()
         check_layout(file, "supervised", {})
-        done = "checked"
+        counts = {}
     else:
         from transformers import AutoTokenizer
 
@@ -94,32 +94,28 @@ def measure(path, model):
             folder=path.parent,
             report=lambda _: None,
         ).summary
-        done = f"{summary.examples:,} examples, {summary.tokens:,} tokens"
-    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3, done
+        counts = {"examples": summary.examples, "tokens": summary.tokens}
+    return counts | {
+        "file_mb": round(path.stat().st_size / 1e6),
+        "cpu_seconds": round(time.process_time() - start, 1),
+        "peak_mb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3),
+    }
 
 
-def in_fresh_process(function, *arguments):
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_workers=1) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000], help="of text")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--model", help="tokenize for this model; without it, only read and check")
     options = parser.parse_args()
+    results = Results("data-tokenizing" if options.model else "data-checking", ("transformers", "pyarrow"))
     for extension in options.formats:
         for megabytes in options.megabytes:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, f"train.{extension}")
                 in_fresh_process(write_file, path, megabytes)
-                seconds, peak, done = in_fresh_process(measure, path, options.model)
-                print(
-                    f"{extension:9} {megabytes:5} MB of text, {path.stat().st_size / 1e6:5.0f} MB file: "
-                    f"{seconds:7.1f} CPU s, peak {peak:4.0f} MB, {done}",
-                    flush=True,
-                )
+                figures = in_fresh_process(measure, path, options.model)
+            results.add(f"{megabytes} MB of text as {extension}", figures)
 
 
 if __name__ == "__main__":

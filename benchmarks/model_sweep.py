@@ -1,7 +1,7 @@
 """Tries every causal language model type in transformers, on a tiny config, on the CPU in fp32.
 
 python -m benchmarks.model_sweep
-python -m benchmarks.model_sweep llama mamba2 --output sweep.json
+python -m benchmarks.model_sweep llama mamba2
 
 A type is `matched` if its export has its source's keys and bits, and if one streamed step gives autograd's loss
 and gradients. Or it is `refused` with a cause, or transformers cannot run it on a tiny config. Anything else is
@@ -15,6 +15,7 @@ import tempfile
 import traceback
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -23,6 +24,7 @@ import transformers
 from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from benchmarks.record import Results
 from megatune_engine.errors import EngineError
 from megatune_engine.spec import Lora
 from tests.engine.gradient_parity import LONG_WINDOWS, ROWS, assert_matches_autograd
@@ -36,13 +38,12 @@ MOST_BYTES = 8 * 2**30
 
 @dataclass
 class Outcome:
-    family: str
     result: str
     detail: str = ""
     lora: str = ""
 
 
-def write_source(family, folder):
+def write_source(family: str, folder: Path) -> None:
     """Raises unless plain transformers can save, load and train the tiny model."""
     with torch.device("meta"):
         if AutoModelForCausalLM.from_config(tiny_config(family)).num_parameters() > MOST_PARAMETERS:
@@ -56,7 +57,7 @@ def write_source(family, folder):
         raise ValueError("its loss is not finite")
 
 
-def attempt(check):
+def attempt(check: Callable[[], list[str]]) -> tuple[str, str]:
     try:
         return "matched", " ".join(check())
     except EngineError as refusal:
@@ -66,25 +67,25 @@ def attempt(check):
         return "FAULT", f"{describe(failure)} ({Path(place.filename).name}:{place.lineno})"
 
 
-def describe(failure):
+def describe(failure: Exception) -> str:
     return f"{type(failure).__name__}: {' '.join(str(failure).split())[:200]}"
 
 
-def try_family(family):
+def try_family(family: str) -> Outcome:
     with tempfile.TemporaryDirectory() as scratch:
         source, step = Path(scratch, "source"), Path(scratch, "step")
         try:
             write_source(family, source)
         except Exception as failure:
-            return Outcome(family, "no tiny config", describe(failure))
+            return Outcome("no tiny config", describe(failure))
 
-        def full():
+        def full() -> list[str]:
             loaded = load(source)
             exported = loaded.save(step, tokenizer=tiny_tokenizer())
             assert_same_bits(stored_tensors(exported), stored_tensors(source))
             return assert_matches_autograd(loaded)
 
-        outcome = Outcome(family, *attempt(full))
+        outcome = Outcome(*attempt(full))
         if outcome.result == "matched":
             outcome.lora, detail = attempt(lambda: assert_matches_autograd(load(source, lora=Lora(rank=2))))
             if outcome.lora != "matched":
@@ -92,10 +93,9 @@ def try_family(family):
         return outcome
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("families", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-    parser.add_argument("--output", type=Path, help="a JSON file for the results")
+    parser.add_argument("families", nargs="*", help="only these, keeping the results of the others")
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -105,22 +105,13 @@ def main():
     # A config that escapes being made tiny should fail to allocate, not exhaust the machine.
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
 
-    outcomes = []
-    for family in options.families:
-        outcome = try_family(family)
-        print(f"{family:28} {outcome.result:15} {outcome.lora:8} {outcome.detail}", flush=True)
-        outcomes.append(outcome)
+    results = Results("model-sweep", update=bool(options.families))
+    for family in options.families or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        results.add(family, asdict(try_family(family)))
 
-    totals = {
-        "full": Counter(outcome.result for outcome in outcomes),
-        "lora": Counter(outcome.lora for outcome in outcomes if outcome.lora),
-    }
+    totals = Counter(f"{run['result']}, LoRA {run['lora'] or 'not tried'}" for run in results.runs.values())
     print(json.dumps(totals))
-    if options.output:
-        versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-        results = {"versions": versions, "totals": totals, "families": [asdict(each) for each in outcomes]}
-        options.output.write_text(json.dumps(results, indent=1) + "\n")
-    raise SystemExit(any("FAULT" in counts for counts in totals.values()))
+    raise SystemExit(any("FAULT" in outcome for outcome in totals))
 
 
 if __name__ == "__main__":

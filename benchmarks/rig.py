@@ -19,7 +19,7 @@ from megatune_engine.data.examples import Row
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.models.skeleton import Skeleton, build_skeleton
 from megatune_engine.planning.machine import Machine, resolve_device
-from megatune_engine.planning.planner import Planner
+from megatune_engine.planning.planner import Plan, Planner
 from megatune_engine.planning.workload import Workload
 from megatune_engine.reports import Message, Report
 from megatune_engine.sizing import compute_dtype
@@ -83,8 +83,11 @@ class Rig:
             free, total = torch.cuda.mem_get_info()
             gpu_bytes = gpu_bytes and gpu_bytes - (total - free - torch.cuda.memory_reserved())
             torch.cuda.set_per_process_memory_fraction((gpu_bytes or total) / total)
-        self.plan = self._planner(tokens, longest_row, gpu_bytes, cache).plan_for(self.layout, self._on_disk)
-        self.engine.follow(self.plan.step)
+        self.follow(self._planner(tokens, longest_row, gpu_bytes, cache).plan_for(self.layout, self._on_disk))
+
+    def follow(self, plan: Plan) -> None:
+        self.plan = plan
+        self.engine.follow(plan.step)
 
     def step(self, rows: Sequence[Row]) -> None:
         result = self.engine.step(rows, CrossEntropy(rows), learning_rate=1e-5, max_grad_norm=1.0)

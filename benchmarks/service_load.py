@@ -7,12 +7,12 @@ python -m benchmarks.service_load --database postgresql --scale 0.05
 import argparse
 import http.client
 import json
-import os
 import random
 import statistics
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -20,16 +20,16 @@ from pathlib import Path
 import psutil
 from sqlalchemy import insert, select
 
+from benchmarks.record import Figures, Result, Results
 from megatune_core import curves
 from megatune_core.tables import Job, Metric, new_id
-from tests.client import JOBS
-from tests.servers import run_postgresql, run_redis, run_service
+from tests.client import JOBS, Client
+from tests.servers import RunningService, run_postgresql, run_redis, run_service
 
-RESULTS = Path(__file__).parent / "results"
 CLIENTS = 50
 
 
-def milliseconds(seconds):
+def milliseconds(seconds: list[float]) -> Figures:
     ordered = sorted(seconds)
     marks = {
         "median": statistics.median(ordered),
@@ -39,7 +39,7 @@ def milliseconds(seconds):
     return {"count": len(ordered)} | {f"{name}_ms": round(1000 * value, 1) for name, value in marks.items()}
 
 
-def fill(service, jobs, steps):
+def fill(service: RunningService, jobs: int, steps: int) -> list[str]:
     """Copies of one finished job, ten of them with a long curve. Returns their ids, those ten first."""
     with service.db.read() as session:
         finished = service.train()["id"]
@@ -63,10 +63,10 @@ def fill(service, jobs, steps):
     return ids
 
 
-def poll(service, ids, seconds, pause):
+def poll(service: Client, ids: list[str], seconds: float, pause: float) -> Figures:
     """Each client has its own connection, and asks for a random job every `pause` seconds, on average."""
 
-    def client(number):
+    def client(number: int) -> list[float]:
         draw, times, end = random.Random(number), [], time.monotonic() + seconds
         with closing(http.client.HTTPConnection(service.url.removeprefix("http://"))) as connection:
             while time.monotonic() < end:
@@ -88,7 +88,7 @@ def poll(service, ids, seconds, pause):
     return milliseconds(times) | {"requests_a_second": round(len(times) / seconds)}
 
 
-def thinned_curve(service, ids):
+def thinned_curve(service: Client, ids: list[str]) -> Figures:
     times = []
     for job_id in ids[:10]:
         began = time.perf_counter()
@@ -99,12 +99,12 @@ def thinned_curve(service, ids):
     return milliseconds(times)
 
 
-def with_memory_watched(service, action):
+def with_memory_watched(service: RunningService, action: Callable[[], Result]) -> tuple[Result, Figures]:
     """The action's result, and the most that it added to the API process."""
     api, over = psutil.Process(service.api.pid), threading.Event()
     before, began = api.memory_info().rss, time.perf_counter()
 
-    def peak():
+    def peak() -> int:
         highest = before
         while not over.wait(0.02):
             highest = max(highest, api.memory_info().rss)
@@ -122,16 +122,16 @@ def with_memory_watched(service, action):
     }
 
 
-def transfers(service, path, size):
+def transfers(service: RunningService, path: Path, size: int) -> Figures:
     line = json.dumps({"text": "word " * 2000}).encode() + b"\n"
     with path.open("wb") as file:
         file.writelines(line for _ in range(size // len(line)))
 
-    def upload():
+    def upload() -> str:
         with path.open("rb") as file:
             return service.post("/v1/files", data={"purpose": "fine-tune"}, files={"file": file})["id"]
 
-    def download():
+    def download() -> int:
         with service.http.stream("GET", f"/v1/files/{file_id}/content") as response:
             return sum(map(len, response.iter_raw()))
 
@@ -141,7 +141,7 @@ def transfers(service, path, size):
     return {"bytes": received, "upload": uploading, "download": downloading}
 
 
-def start_delays(service):
+def start_delays(service: RunningService) -> Figures:
     """From just before the POST to the worker's claim."""
     delays = []
     for _ in range(10):
@@ -153,10 +153,10 @@ def start_delays(service):
     return milliseconds(delays)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--database", choices=["sqlite", "postgresql"], default="sqlite")
-    parser.add_argument("--scale", type=float, default=1, help="below 1, a trial whose results are not kept")
+    parser.add_argument("--scale", type=float, default=1, help="below 1, a quick trial")
     options = parser.parse_args()
     jobs, steps, size = (int(full * options.scale) for full in (10_000, 100_000, 2 * 10**9))
 
@@ -171,24 +171,15 @@ def main():
         client = service.new_project()  # a stored key costs a query, which the operator's does not
         with service.db.write() as session:
             session.execute(Job.__table__.update().values(project=client.project))
-        results = {
-            "database": options.database,
-            "cores": os.cpu_count(),
-            "jobs": jobs,
-            "metric_rows": 10 * steps,
-        }
-        results["job_start"] = start_delays(service)
+        results = Results(f"service-load-{options.database}", ("fastapi", "sqlalchemy", "uvicorn"))
+        results.add("stored", {"jobs": jobs, "metric_rows": 10 * steps})
+        results.add("job start", start_delays(service))
         writing = service.submit(script={"pace": 0.1}, max_steps=10**6)  # a job writes while the clients read
-        results["status_twice_a_second"] = poll(client, ids, 15 * options.scale**0.5, pause=0.5)
-        results["status_without_pause"] = poll(client, ids, 5, pause=0)
-        results["thinned_curve"] = thinned_curve(client, ids) | {"steps": steps}
+        results.add("status, twice a second", poll(client, ids, 15, pause=0.5))
+        results.add("status, without pause", poll(client, ids, 5, pause=0))
+        results.add("thinned curve", thinned_curve(client, ids) | {"steps": steps})
         service.post(f"{JOBS}/{writing}/cancel")
-        results["transfers"] = transfers(service, folder / "large.jsonl", size)
-
-    print(text := json.dumps(results, indent=2))
-    if options.scale == 1:
-        RESULTS.mkdir(exist_ok=True)
-        (RESULTS / f"service_load_{options.database}.json").write_text(text + "\n")
+        results.add("transfers", transfers(service, folder / "large.jsonl", size))
 
 
 if __name__ == "__main__":

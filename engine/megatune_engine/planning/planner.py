@@ -40,7 +40,7 @@ class Planner:
         plans = self._candidates()
         if fitting := next((plan for plan in plans if not self._shortfalls(plan)), None):
             return fitting
-        closest = min(plans, key=lambda plan: len(self._shortfalls(plan)))
+        closest = min(plans, key=lambda plan: sum(need - free for _, need, free in self._shortfalls(plan)))
         raise CapacityError(f"This job does not fit. {self._explain(closest)} {self._advise(plans)}")
 
     def shrink(self, plan: Plan) -> Plan:
@@ -105,7 +105,8 @@ class Planner:
         sizes = checkpoint_bytes(self._skeleton, layout, merge=self._workload.merge)
         return {"model": sizes.model, "resumable state": sizes.state if self._workload.resumable else 0}
 
-    def _shortfalls(self, plan: Plan) -> list[str]:
+    def _shortfalls(self, plan: Plan) -> list[tuple[str, int, int]]:
+        """Each place that is too small, with the bytes needed there and the bytes free."""
         machine = self._machine
         gpu = max(
             sum(plan.gpu.values()), self._footprint.self_check_bytes(), self._workload.gpu_between_steps
@@ -115,15 +116,15 @@ class Planner:
             ("host memory", sum(plan.host.values()), machine.host_bytes),
             ("disk", sum(plan.disk.values()), machine.disk_bytes),
         )
-        return [
-            f"{gigabytes(need)} of {place}, and {gigabytes(free)} is free"
-            for place, need, free in places
-            if need > free
-        ]
+        return [(place, need, free) for place, need, free in places if need > free]
 
     def _explain(self, plan: Plan) -> str:
         where = " on disk" if plan.state_on_disk else ""
-        return f"With {plan.layout} optimizer state{where} it needs {'; and '.join(self._shortfalls(plan))}."
+        needs = "; and ".join(
+            f"{gigabytes(need)} of {place}, and {gigabytes(free)} is free"
+            for place, need, free in self._shortfalls(plan)
+        )
+        return f"With {plan.layout} optimizer state{where} it needs {needs}."
 
     def _advise(self, plans: list[Plan]) -> str:
         """Changes that make it fit, or else the least machine that would do."""

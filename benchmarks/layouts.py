@@ -1,0 +1,98 @@
+"""Whether the smaller state layouts learn: one real fine-tune under each, and under plain bf16 rounding.
+
+    python -m benchmarks.layouts TRAIN.jsonl VALID.jsonl
+
+The store and the optimizer are the engine's own, with bf16 weights and gradients as beside a GPU. The gradients
+come from a plain model that computes in fp32 from those weights, because bf16 arithmetic is slow on most CPUs.
+"""
+
+import argparse
+import dataclasses
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from benchmarks.record import Figures, Results
+from megatune_engine.data.examples import Example
+from megatune_engine.data_order import examples_at
+from megatune_engine.job import Job, prepare_job
+from megatune_engine.models.loading import load_weights
+from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, ModelSource, StateLayout
+from megatune_engine.streaming.compiler import UNCOMPILED
+from megatune_engine.streaming.device_cache import DeviceCache
+from megatune_engine.streaming.host_store import HostStore
+from megatune_engine.streaming.optimizer import Optimizer
+from megatune_engine.streaming.streams import Streams
+from tests.engine.loaded_models import ignore
+from tests.plain_pytorch import CPU, plain_scores
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETTINGS = Hyperparameters(max_steps=30, batch_size=2, learning_rate=1e-5, lr_schedule="constant")
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    layout: StateLayout
+    rounds_to_nearest: bool = False  # each update, which is what dropping the residual does
+
+
+VARIANTS = {
+    "full": Variant("full"),
+    "lean": Variant("lean"),
+    "compact": Variant("compact"),
+    "nearest": Variant("full", rounds_to_nearest=True),
+}
+
+
+def fine_tune(job: Job, model: PreTrainedModel, variant: Variant) -> Figures:
+    assert job.validation is not None
+    store, settings = HostStore(job.skeleton, variant.layout), job.hyperparameters
+    load_weights(job.files, job.skeleton, store, seed=0, report=ignore)
+    optimizer, no_cache = Optimizer(store, CPU, seed=0), DeviceCache(store, 0, Streams(CPU))
+    losses = []
+    for step in range(1, settings.max_steps + 1):
+        chosen = examples_at(step, examples=len(job.training), batch_size=settings.batch_size, seed=0)
+        loss = _loss(model, store, [job.training[index] for index in chosen])
+        names, weights = zip(*model.named_parameters(), strict=True)
+        gradients = torch.autograd.grad(loss, weights)
+        for name, gradient in zip(names, gradients, strict=True):
+            store.write(name, gradient, "gradient")
+        scale = min(1.0, settings.max_grad_norm / torch.nn.utils.get_total_norm(gradients).item())
+        optimizer.step(no_cache, UNCOMPILED, settings.learning_rate, settings.weight_decay, scale)
+        optimizer.wait()
+        if variant.rounds_to_nearest:
+            for arrays in store.arrays.values():
+                arrays.present["residual"].zero_()
+        losses.append(round(loss.item(), 4))
+    with torch.no_grad():
+        return {"valid_loss": round(_loss(model, store, job.validation).item(), 4), "train_loss": losses}
+
+
+def _loss(model: PreTrainedModel, store: HostStore, examples: Sequence[Example]) -> torch.Tensor:
+    """Under the bf16 weights, which are those that stream and are exported."""
+    model.load_state_dict(store.weights(), strict=False)
+    return -plain_scores(model, [row for example in examples for row in example.rows]).mean()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("files", type=Path, nargs=2)
+    training, validation = (DataFile(path, path.name) for path in parser.parse_args().files)
+    spec = JobSpec(
+        model=ModelSource(location=MODEL),
+        training_file=training,
+        validation_file=validation,
+        hyperparameters=SETTINGS,
+    )
+    model, results = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), Results("layouts")
+    with tempfile.TemporaryDirectory() as scratch:
+        job = prepare_job(spec, torch.bfloat16, Path(scratch), ignore)
+        for name, variant in VARIANTS.items():
+            results.add(name, fine_tune(job, model, variant))
+
+
+if __name__ == "__main__":
+    main()
