@@ -1,4 +1,14 @@
+import signal
+
 import pytest
+
+# A shell's background jobs ignore Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    """The engine's tests go last: they are many and short, so the processes end together."""
+    items.sort(key=lambda item: item.nodeid.startswith("tests/engine/"))
 
 
 def pytest_runtest_setup(item):

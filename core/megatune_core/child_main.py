@@ -3,7 +3,6 @@
 import errno
 import faulthandler
 import os
-import pkgutil
 import select
 import signal
 import sys
@@ -14,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from megatune_core.children import ChildError, Returned
+from megatune_core.children import ChildError, Returned, load
 from megatune_engine.errors import EngineError
 
 
@@ -29,13 +28,13 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
         function, arguments = connection.recv()
-        connection.send(Returned(pkgutil.resolve_name(function)(connection, *arguments)))
+        connection.send(Returned(load(function)(connection, *arguments)))
     except Exception as error:
         connection.send(explain(error))
 
 
 def call(_: Connection, function: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    return pkgutil.resolve_name(function)(*arguments, **keywords)
+    return load(function)(*arguments, **keywords)
 
 
 def explain(error: Exception) -> ChildError:

@@ -5,8 +5,10 @@ deadline. See `child_main` for the other end.
 """
 
 import contextvars
+import gc
 import logging
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -122,6 +124,16 @@ class Child:
             for line in filter(None, map(str.rstrip, output)):
                 self._last_lines.append(line[:300])
                 log.info(line)
+
+
+def load(function: str) -> Any:
+    """In a child. torch makes a million objects that never die, and sweeping them would slow its import by a fifth."""
+    gc.disable()
+    try:
+        return pkgutil.resolve_name(function)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

@@ -77,7 +77,7 @@ def test_a_job_takes_the_worker_from_chat_but_not_from_previews_and_no_damage_is
     assert service.wait_for(job_id, "failed")["error"]["code"] == "invalid_checkpoint"
 
 
-def test_a_reward_model_grades_trials_and_a_reinforcement_job(service):
+def test_a_reward_model_grades_trials(service):
     pairs = [{"prompt": "Say 1.", "chosen": "1!", "rejected": "No."}] * 2
     name = service.train("tiny", rows=pairs, method="reward_model", max_steps=10, learning_rate=1e-2)[
         "fine_tuned_model"
@@ -92,8 +92,3 @@ def test_a_reward_model_grades_trials_and_a_reinforcement_job(service):
     )
     assert good["reward"] > bad["reward"]
     assert error_of(service.http.post(CHAT, json={"model": name, "messages": HELLO}), 400)["param"] == "model"
-
-    settings = {"max_steps": 1, "group_size": 2, "max_new_tokens": 4}
-    job = service.train("tiny", rows=[{"messages": HELLO}], method="reinforcement", grader=grader, **settings)
-    assert job["latest_metrics"]["train_reward_mean"] is not None
-    assert service.get(f"{JOBS}/{job['id']}/samples")["data"][0]["samples"][0]["reward"] is not None

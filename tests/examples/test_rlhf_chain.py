@@ -10,14 +10,11 @@ def test_the_chain_runs_its_three_jobs_through_the_service(tiny_model_folder, tm
         command = [sys.executable, ROOT / "examples/rlhf_chain.py", "--model", "tiny", "--max-steps", "1"]
         output = subprocess.check_output(command, env=service.environment, text=True)
         policy, judge, tuned = service.get("/v1/fine_tuning/jobs")["data"]
-        grader = policy["method"]["reinforcement"]["grader"]
-        item = {"messages": [{"role": "user", "content": "My lamp is broken."}]}
-        trial = service.openai().fine_tuning.alpha.graders.run(
-            grader=grader, item=item, model_sample="Sorry!"
-        )
+        samples = service.get(f"/v1/fine_tuning/jobs/{policy['id']}/samples")["data"]
 
     assert policy["model"] == judge["model"] == tuned["fine_tuned_model"]
-    assert grader["model"] == judge["fine_tuned_model"]
+    assert policy["method"]["reinforcement"]["grader"]["model"] == judge["fine_tuned_model"]
     assert len(re.findall(r"^ +-?\d+\.\d\d  ", output, re.MULTILINE)) == 16  # rewards, before and after
     assert policy["fine_tuned_model"] in output
-    assert trial.reward != 0
+    assert policy["latest_metrics"]["train_reward_mean"] is not None
+    assert samples[0]["samples"][0]["reward"] != 0

@@ -2,10 +2,10 @@
 
 import fcntl
 import os
-import pkgutil
 import time
 from pathlib import Path
 
+from megatune_core.children import load
 from megatune_engine.reports import Metrics, Progress
 
 _SECONDS_A_STEP = 0.25
@@ -29,4 +29,4 @@ def train(spec, *, report, **options):
             notes.with_suffix(".trap").unlink()
             time.sleep(_SECONDS_IN_TRAP)
 
-    return pkgutil.resolve_name(os.environ["WITNESS_TRAINER"])(spec, report=watch, **options)
+    return load(os.environ["WITNESS_TRAINER"])(spec, report=watch, **options)

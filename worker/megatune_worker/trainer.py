@@ -1,11 +1,12 @@
 """What runs inside the training process: the engine, with its reports sent to the worker."""
 
-import pkgutil
 import threading
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 
+from megatune_core.children import load
 from megatune_engine.reports import Progress, Report
 from megatune_engine.spec import JobSpec
 
@@ -24,17 +25,8 @@ def train(
     sender = threading.Thread(target=_send, args=(outbox, worker, over), name="reports")
     sender.start()
     try:
-        engine = pkgutil.resolve_name(function)
-        return bool(
-            engine(
-                spec,
-                folder=folder,
-                report=outbox.put,
-                device=device,
-                resume_from=resume_from,
-                should_stop=worker.poll,
-            )
-        )
+        engine = partial(load(function), report=outbox.put, should_stop=worker.poll)
+        return bool(engine(spec, folder=folder, device=device, resume_from=resume_from))
     finally:
         over.set()
         sender.join()

@@ -12,7 +12,8 @@ export const METHODS = {
 
 export const isActive = (job) => ["validating_files", "queued", "running"].includes(job.status);
 export const modelName = (job) => job.model.split("/").at(-1);
-export const jobName = (job) => job.suffix || modelName(job);
+// An unnamed job goes by the end of its id, as its ft: name does. Its base model's name would be another job's.
+export const jobName = (job) => job.suffix || `Job ${job.id.slice(-10)}`;
 
 export const statusBadge = (job) =>
   html`<span class="badge ${job.status}"
