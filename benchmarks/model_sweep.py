@@ -34,6 +34,7 @@ from tests.tiny_models import save_tiny_model, tiny_config, tiny_tokenizer
 
 MOST_PARAMETERS = 15_000_000
 MOST_BYTES = 8 * 2**30
+TOLERANCE = 5e-4  # of a tensor's largest gradient. The decay rates of linear attention round by half of this
 
 
 @dataclass
@@ -83,7 +84,7 @@ def try_family(family: str) -> Outcome:
             loaded = load(source)
             exported = loaded.save(step, tokenizer=tiny_tokenizer())
             assert_same_bits(stored_tensors(exported), stored_tensors(source))
-            return assert_matches_autograd(loaded)
+            return assert_matches_autograd(loaded, TOLERANCE)
 
         outcome = Outcome(*attempt(full))
         if outcome.result == "matched":

@@ -1,5 +1,6 @@
 """The `megatune` command."""
 
+import io
 import sys
 from typing import Annotated, NoReturn
 
@@ -40,6 +41,8 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a user's text may not exist in the locale
     try:
         app(arguments, prog_name="megatune")
     except CommandError as error:

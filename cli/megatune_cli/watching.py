@@ -10,7 +10,7 @@ from rich.live import Live
 
 from megatune_cli.client import Client, Json, job_path
 from megatune_cli.display import jobs as display
-from megatune_cli.display.console import err, note
+from megatune_cli.display.console import err, literal, note
 from megatune_cli.errors import CommandError, ConnectionLostError, InputError, StoppedError
 
 ACTIVE = ("validating_files", "queued", "running")
@@ -125,10 +125,11 @@ def _log(snapshots: Iterator[_Snapshot]) -> Json:
     last_line, due = "", 0.0
     for snapshot in snapshots:
         job = snapshot.job
-        for event in snapshot.new_events:
-            err.print(display.event_line(event), soft_wrap=True)
+        lines, is_over = list(map(display.event_line, snapshot.new_events)), job["status"] not in ACTIVE
         line = display.metrics_line(job, snapshot.rows[-1]) if snapshot.rows else display.activity(job)
-        if line and line != last_line and (time.monotonic() >= due or job["status"] not in ACTIVE):
-            note(line)
+        if line and line != last_line and (time.monotonic() >= due or is_over):
+            lines.insert(-1 if is_over else len(lines), literal(line))  # how it ended is the last word
             last_line, due = line, time.monotonic() + _LOG_SECONDS
+        for each in lines:
+            err.print(each, soft_wrap=True)
     return job

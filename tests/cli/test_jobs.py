@@ -1,3 +1,6 @@
+import io
+import sys
+
 from megatune_cli import client
 from tests.client import JOBS
 from tests.processes import wait_until
@@ -59,3 +62,10 @@ def test_a_watch_outlasts_a_restart_of_the_service(megatune, project, toy_servic
         wait_until(lambda: not command.is_running, command.log.read_text)
         assert command.stop() == 0
     assert command.log.read_text().count("Loaded.") == 1
+
+
+def test_text_that_the_locale_lacks_is_spelled_out(megatune, project, monkeypatch):
+    job_id = project.wait_for(project.submit(script={"say": "Café"}), "succeeded")["id"]
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "ascii", write_through=True))
+    megatune(f"jobs show {job_id}")
+    assert rb"Caf\xe9" in shown.getvalue()

@@ -108,7 +108,9 @@ def _explain(source: ModelSource, error: BaseException) -> str:
         case errors.HFValidationError():
             return f"{source} is not a Hugging Face model id, which looks like Qwen/Qwen3-8B."
         case errors.HfHubHTTPError():
-            return f"Hugging Face answered {error.response.status_code} when asked for {source}."
+            status = error.response.status_code
+            advice = "Check the name, and HF_TOKEN." if status in (401, 403) else "Try again."
+            return f"Hugging Face answered {status} when asked for {source}. {advice}"
         case errors.RevisionResolutionError() | errors.LocalEntryNotFoundError():
             if isinstance(error.__cause__, errors.HfHubHTTPError):
                 return _explain(source, error.__cause__)
