@@ -16,12 +16,15 @@ ROOT = Path(__file__).parents[1]
 
 
 def wait_until(condition, what, seconds=120, pause=0.05):
-    """The first truthy result of `condition`. `what` may be a function, called only on failure."""
-    deadline = time.monotonic() + seconds
+    """The first truthy result of `condition`. `what` may be a function, called only on failure.
+
+    It looks less often as time goes by, since looking takes the cores from what is waited for.
+    """
+    began = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise AssertionError(f"Waited {seconds} s for {what() if callable(what) else what}")
-        time.sleep(pause)
+        time.sleep(max(pause, min(waited / 8, 1)))
     return result
 
 

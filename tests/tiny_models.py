@@ -38,6 +38,9 @@ FAMILIES = (
     "cohere",
 )
 
+# One of each kind of linear module and of layer. The model sweep tries LoRA on every family.
+LORA_FAMILIES = ("gpt2", "llama", "phi3", "gemma4_text", "qwen3_next", "deepseek_v3", "gpt_oss")
+
 MULTIMODAL_FAMILIES = ("gemma3", "gemma4", "llama4", "mistral3", "qwen3_5", "qwen3_vl")
 
 SPECIAL_TOKENS = ("<|pad|>", "<|im_start|>", "<|im_end|>", "<|endoftext|>")

@@ -1,7 +1,12 @@
-"""Links that open one path for a while without a key. Each is signed by its key, so it dies with it."""
+"""Links that open one path for a while without a key.
+
+Each is signed with its key's digest, so it dies with the key, and with a secret that is kept among the stored
+files, so a copy of the database cannot make one.
+"""
 
 import hmac
 import re
+import secrets
 import time
 from urllib.parse import quote
 
@@ -10,22 +15,32 @@ from megatune_core.errors import AuthenticationError
 from megatune_core.service import Service
 
 _SIGNATURE = re.compile(r"(key-\w+)\.(\d{1,12})\.([0-9a-f]{64})", re.ASCII)
+_SECRET_KEY, _SECRET_BYTES = "links/secret", 32
 
 
-def signed_url(caller: keys.Caller, path: str, expires_at: int) -> str:
-    return f"{quote(path)}?signature={caller.key_id}.{expires_at}.{_code(caller, path, expires_at)}"
+def signed_url(service: Service, caller: keys.Caller, path: str, expires_at: int) -> str:
+    return f"{quote(path)}?signature={caller.key_id}.{expires_at}.{_code(service, caller, path, expires_at)}"
 
 
 def signer_of(service: Service, path: str, signature: str) -> keys.Caller:
-    if parts := _SIGNATURE.fullmatch(signature):
-        key_id, expires_at, code = parts[1], int(parts[2]), parts[3]
-        caller = keys.caller_with_key_id(service.db, service.settings, key_id)
-        if caller and time.time() < expires_at and hmac.compare_digest(code, _code(caller, path, expires_at)):
+    if (parts := _SIGNATURE.fullmatch(signature)) and time.time() < (expires_at := int(parts[2])):
+        caller = keys.caller_with_key_id(service.db, service.settings, parts[1])
+        if caller and hmac.compare_digest(parts[3], _code(service, caller, path, expires_at)):
             return caller
     raise AuthenticationError(
         "This link has expired, or is not valid. Ask for a new one.", code="invalid_link"
     )
 
 
-def _code(caller: keys.Caller, path: str, expires_at: int) -> str:
-    return hmac.new(caller.digest.encode(), f"{expires_at} {path}".encode(), "sha256").hexdigest()
+def _code(service: Service, caller: keys.Caller, path: str, expires_at: int) -> str:
+    key = _secret(service) + caller.digest.encode()
+    return hmac.new(key, f"{expires_at} {path}".encode(), "sha256").hexdigest()
+
+
+def _secret(service: Service) -> bytes:
+    if service.storage.size(_SECRET_KEY) != _SECRET_BYTES:
+        with service.db.write(lock="links"), service.scratch() as folder:
+            if service.storage.size(_SECRET_KEY) != _SECRET_BYTES:
+                (folder / "secret").write_bytes(secrets.token_bytes(_SECRET_BYTES))
+                service.storage.put(folder / "secret", _SECRET_KEY)
+    return b"".join(service.storage.read(_SECRET_KEY, 0, _SECRET_BYTES))

@@ -16,7 +16,7 @@ JOBS = "/fine_tuning/jobs"
 _PAGE_SIZE = 100
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 # Previews and chat replies wait for a model, so only connecting has a short deadline.
-_TIMEOUT = httpx.Timeout(900, connect=10)
+_TIMEOUT = httpx.Timeout(3600, connect=10)
 
 
 def escaped(name: str) -> str:
@@ -96,13 +96,16 @@ class Client:
     def _refusal(self, response: httpx.Response) -> CommandError:
         status = response.status_code
         try:
-            message = response.json()["error"]["message"]
+            error = response.json()["error"]
+            message, code = error["message"], error["code"]
         except (ValueError, KeyError, TypeError):
             # Not one of ours: a proxy whose service is away, or another program on that port.
             kind = ConnectionLostError if response.is_server_error else UnavailableError
             return kind(f"{self.url} answered {status} {response.reason_phrase}. Is MegaTune there?")
         if status == httpx.codes.UNAUTHORIZED:
             return UnavailableError(f"{self.url} refused the API key. Check MEGATUNE_API_KEY.")
+        if code == "unavailable":  # the service is there, but its database is not
+            return ConnectionLostError(message)
         if status in (httpx.codes.TOO_MANY_REQUESTS, httpx.codes.SERVICE_UNAVAILABLE):
             return UnavailableError(message)
         return InputError(message) if response.is_client_error else CommandError(message)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import httpx
 
-from megatune_core import keys, schema
+from megatune_core import children, keys, schema
 from megatune_core.database import Database
 from megatune_core.errors import ServiceError
 from megatune_core.logs import configure_logging
@@ -44,8 +44,7 @@ def serve(
     host: str = "127.0.0.1", port: int = 8000, data_dir: Path | None = None, worker: bool = True
 ) -> None:
     """Block until SIGTERM or SIGINT, and then until a running job has saved its checkpoint."""
-    from megatune_api.server import run_api
-
+    run_api = children.load("megatune_api.server:run_api")
     configure_logging()
     settings = load_settings(data_dir)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
@@ -57,6 +56,8 @@ def serve(
             print(f"Your API key, also kept in {settings.key_file}:\n\n    {new_key}\n", flush=True)
         elif not settings.api_key:
             print(f"Your API key is in {settings.key_file}", flush=True)
+        if data_dir:
+            print(f"Other commands find this service with MEGATUNE_DATA_DIR={settings.data_dir}", flush=True)
         if redis := settings.private_redis:
             options = ["--port", "0", "--save", "", "--unixsocketperm", "700", "--logfile", os.devnull]
             stack.enter_context(
@@ -75,9 +76,8 @@ def running_service(data_dir: Path | None = None, worker: bool = True) -> Iterat
     with ExitStack() as stack:
         process = None
         if settings.local_url() is None:
-            keys.ensure_local_key(
-                migrate(settings.data_dir), settings
-            )  # here, so that no log holds a new key
+            # Here, so that no log holds a new key.
+            keys.ensure_local_key(migrate(settings.data_dir), settings)
             output = stack.enter_context((settings.data_dir / "service.log").open("w"))
             command = [sys.executable, "-P", "-m", __name__, *(["--worker"] if worker else [])]
             process = _start(command, settings, output.fileno())

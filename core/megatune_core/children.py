@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
@@ -127,7 +127,7 @@ class Child:
 
 
 def load(function: str) -> Any:
-    """In a child. torch makes a million objects that never die, and sweeping them would slow its import by a fifth."""
+    """For a process's main function. What it imports never dies, and sweeping that would slow its start by a fifth."""
     gc.disable()
     try:
         return pkgutil.resolve_name(function)
@@ -145,11 +145,15 @@ def running(function: str, *arguments: Any) -> Iterator[Child]:
         child.close()
 
 
-def call(function: str, *arguments: Any, timeout: float, **keywords: Any) -> Any:
+def call(
+    function: str, *arguments: Any, timeout: float, wanted: Callable[[], bool] = lambda: True, **keywords: Any
+) -> Any:
     """The result of an ordinary function, which knows nothing of being in a child."""
     deadline = time.monotonic() + timeout
     with running("megatune_core.child_main:call", function, arguments, keywords) as child:
         while time.monotonic() < deadline:
+            if not wanted():
+                raise ChildError("Nobody waits for the child process any more.", "cancelled")
             try:
                 if returned := child.receive(timeout=1):
                     return returned.value

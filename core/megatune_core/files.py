@@ -23,7 +23,7 @@ def store(service: Service, project: str, path: Path, filename: str, lifetime: i
         status="uploaded",
         expires_at=time.time() + lifetime if lifetime else None,
     )
-    if file.bytes <= validation.QUICK_BYTES:
+    if validation.is_quick(path):
         validation.set_verdict(file, validation.syntax_problem(DataFile(path, filename)))
     service.storage.put(path, file.key)
     return file

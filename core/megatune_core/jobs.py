@@ -24,15 +24,8 @@ def submit(
     project = submission.project
     with service.db.read() as session:
         _require_room(service, session, project)
-        is_quick = all(
-            file.bytes <= validation.QUICK_BYTES for file in usable_files(session, project, recipe)
-        )
-    if is_quick:
-        with service.scratch() as folder:
-            fetcher = Fetcher(service, folder)
-            validation.check_data(
-                recipe, {param: fetcher.file(id_) for param, id_ in recipe.file_ids.items()}
-            )
+        sizes = [file.bytes for file in usable_files(session, project, recipe)]
+    is_checked = max(sizes) <= validation.QUICK_BYTES and _check_if_quick(service, recipe)
 
     with service.db.write(lock=project) as session:
         if earlier := submission.earlier_job(session):
@@ -50,13 +43,13 @@ def submit(
             idempotency_key=submission.idempotency_key,
             request_digest=submission.digest,
             made_by_retry=submission.retry_count > 0,
-            status=Status.QUEUED if is_quick else Status.VALIDATING,
+            status=Status.QUEUED if is_checked else Status.VALIDATING,
         )
         session.add(job)
         session.flush()
         inputs = {*recipe.file_ids.values(), *recipe.checkpoint_ids}
         session.add_all(JobInput(job_id=job_id, input_id=input_id) for input_id in inputs)
-        next_step = "Waiting for a worker." if is_quick else "Checking its files."
+        next_step = "Waiting for a worker." if is_checked else "Checking its files."
         lifecycle.add_event(session, job, f"Created {job_id}. {next_step}", data={"status": job.status})
     service.doorbell.ring()
     return job
@@ -121,6 +114,15 @@ def queue_positions(session: Session, jobs: Sequence[Job]) -> dict[str, int]:
     ahead = session.scalar(select(func.count()).where(Job.status == Status.QUEUED, Job.id < min(queued))) or 0
     among = select(Job.id).where(Job.status == Status.QUEUED, Job.id.between(min(queued), max(queued)))
     return {job_id: place for place, job_id in enumerate(session.scalars(among.order_by(Job.id)), ahead + 1)}
+
+
+def _check_if_quick(service: Service, recipe: Recipe) -> bool:
+    """Returns whether it did."""
+    with service.scratch() as folder:
+        files = Fetcher(service, folder).files(recipe)
+        if is_quick := all(validation.is_quick(file.path) for file in files.values()):
+            validation.check_data(recipe, files)
+    return is_quick
 
 
 def _require_room(service: Service, session: Session, project: str) -> None:

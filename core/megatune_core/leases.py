@@ -73,10 +73,19 @@ def lapse(session: Session, job: Job) -> None:
 
 
 def pass_on(session: Session, job: Job, code: str, message: str, param: str | None) -> None:
-    """The job is too large for its worker. It fails only when no live worker is left to try."""
+    """The job is too large for its worker. It fails only when no other is left to try, or to wait for."""
     session.merge(Misfit(job_id=job.id, worker_id=job.worker_id))
     tried = select(Misfit.worker_id).where(Misfit.job_id == job.id)
-    if session.scalar(select(Worker.id).where(workers.ALIVE, Worker.id.not_in(tried)).limit(1)):
+    untried = session.scalar(select(Worker.id).where(workers.ALIVE, Worker.id.not_in(tried)).limit(1))
+    if untried or _has_run_on_a_larger_machine(session, job):
         lifecycle.release(session, job, f"Too large for {job.worker_id}: {message}", "warn")
     else:
         lifecycle.fail(session, job, code, message, param)
+
+
+def _has_run_on_a_larger_machine(session: Session, job: Job) -> bool:
+    """That machine's worker may only be restarting."""
+    worker, planned = session.get(Worker, job.worker_id), job.memory or {}
+    return bool(
+        worker and any(planned.get(kind, 0) > worker.machine[kind] for kind in ("gpu_bytes", "host_bytes"))
+    )

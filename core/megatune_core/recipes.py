@@ -74,6 +74,9 @@ class Fetcher:
     def model(self, ref: ModelRef) -> ModelSource:
         return models.source_of(ref, self.service.settings, self._checkpoint)
 
+    def files(self, recipe: Recipe) -> dict[str, DataFile]:
+        return {param: self.file(file_id) for param, file_id in recipe.file_ids.items()}
+
     def file(self, file_id: str) -> DataFile:
         with self.service.db.read() as session:
             file = session.get(File, file_id)

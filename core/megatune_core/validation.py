@@ -1,6 +1,7 @@
 """Checks of users' data: a small file while its request waits, a large one afterwards, in a child."""
 
 from collections.abc import Collection
+from pathlib import Path
 
 from sqlalchemy import select
 
@@ -10,7 +11,7 @@ from megatune_core.lifecycle import Status
 from megatune_core.recipes import Fetcher, Recipe
 from megatune_core.service import Service
 from megatune_core.tables import File, Job
-from megatune_engine.data.formats import check_syntax
+from megatune_engine.data.formats import check_syntax, is_packed
 from megatune_engine.data.layouts import check_layout
 from megatune_engine.errors import DataError, EngineError
 from megatune_engine.graders import parse_grader
@@ -19,6 +20,10 @@ from megatune_engine.spec import DataFile
 QUICK_BYTES = 8 * 2**20
 
 _TIMEOUT_SECONDS = 4 * 3600
+
+
+def is_quick(path: Path) -> bool:
+    return path.stat().st_size <= QUICK_BYTES and not is_packed(path)
 
 
 def syntax_problem(file: DataFile) -> str | None:
@@ -83,12 +88,19 @@ def check_next_job(service: Service) -> bool:
         waiting = session.scalar(select(Job).filter_by(status=Status.VALIDATING).order_by(Job.id).limit(1))
     if waiting is None:
         return False
+
+    def is_waiting() -> bool:
+        with service.db.read() as session:
+            return session.scalar(select(Job.status).filter_by(id=waiting.id)) == Status.VALIDATING
+
     recipe = Recipe.from_json(waiting.recipe)
     problem = None
     try:
         with service.scratch() as folder:
-            files = {param: Fetcher(service, folder).file(id_) for param, id_ in recipe.file_ids.items()}
-            children.call(f"{__name__}:check_data", recipe, files, timeout=_TIMEOUT_SECONDS)
+            files = Fetcher(service, folder).files(recipe)
+            children.call(
+                f"{__name__}:check_data", recipe, files, timeout=_TIMEOUT_SECONDS, wanted=is_waiting
+            )
     except (children.ChildError, ServiceError) as error:
         problem = error
     with service.db.write() as session:

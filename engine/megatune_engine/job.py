@@ -14,6 +14,9 @@ from megatune_engine.models.hub import ModelFiles, locate
 from megatune_engine.models.skeleton import Skeleton, build_skeleton
 from megatune_engine.reports import Reporter
 from megatune_engine.spec import DataFile, JobSpec, Lora, Method
+from megatune_engine.streaming.routers import temper_balancing
+
+_HEAVIEST_BALANCING = 0.02  # Mixtral's. GPT-OSS states 0.9
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ def prepare_job(spec: JobSpec, dtype: torch.dtype, scratch: Path, report: Report
 
 
 def skeleton_for(files: ModelFiles, method: Method, lora: Lora | None, dtype: torch.dtype) -> Skeleton:
-    return build_skeleton(
+    skeleton = build_skeleton(
         files.config,
         dtype,
         lora=lora,
@@ -70,3 +73,6 @@ def skeleton_for(files: ModelFiles, method: Method, lora: Lora | None, dtype: to
         scalar_head=method == "reward_model",
         trust_remote_code=files.source.trust_remote_code,
     )
+    # The gradient of a preference or a reward can be faint, and the routers' would drown it.
+    temper_balancing(skeleton.model, _HEAVIEST_BALANCING if method == "supervised" else 0.0)
+    return skeleton

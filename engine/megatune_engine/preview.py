@@ -27,7 +27,8 @@ def preview(spec: JobSpec, *, folder: Path, machine: Machine | None = None) -> d
     METHODS[spec.method].check(job)
     planner, warnings, memory = planner_for_job(job, machine), job.warnings, None
     try:
-        memory = planner.describe(planner.plan())
+        memory = planner.describe(plan := planner.plan())
+        warnings += planner.warnings(plan)
     except CapacityError as error:
         warnings.append(str(error))
     counts = ("examples", "tokens", "trained_tokens", "truncated", "dropped")

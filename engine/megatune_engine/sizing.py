@@ -1,5 +1,6 @@
 """From a job, or from a model alone, to the planner's question."""
 
+import dataclasses
 import math
 
 import torch
@@ -19,12 +20,14 @@ def compute_dtype(machine: Machine) -> torch.dtype:
 
 
 def planner_for_job(job: Job, machine: Machine) -> Planner:
-    summary, batch_size = job.training.summary, job.hyperparameters.batch_size
+    summary = job.training.summary
+    batch_size = min(job.hyperparameters.batch_size, summary.examples)
     # A heavy step, not the heaviest possible: activations past the plan spill, and the rest does not grow.
     heavy = math.ceil(1.1 * summary.tokens / summary.examples * (batch_size - 1)) + summary.longest_example
     tokens = min(heavy, batch_size * summary.longest_example)
     longest_row = max(data.summary.longest_row for data in (job.training, job.validation) if data)
-    needs = Needs(job.skeleton, job.hyperparameters, job.spec.grader_models.values())
+    settings = dataclasses.replace(job.hyperparameters, batch_size=batch_size)
+    needs = Needs(job.skeleton, settings, job.spec.grader_models.values())
     return planner_for(job.spec.method, needs, machine, tokens_per_step=tokens, longest_row=longest_row)
 
 

@@ -80,8 +80,8 @@ class _Planning:
         self._planner = planner_for_job(job, machine)
         self.plan = self._planner.plan()
         self._announce()
-        if job.hyperparameters.optimizer_state is None and self.plan.layout != "full":
-            report(Message(f"Full optimizer state does not fit, so it is kept {self.plan.layout}.", "warn"))
+        for warning in self._planner.warnings(self.plan):
+            report(Message(warning, "warn"))
 
     def shrink(self, _: StepPlan) -> StepPlan:
         self.plan = self._planner.shrink(self.plan)

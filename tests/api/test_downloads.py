@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from megatune_api import downloads, signatures
 from megatune_core import keys
+from megatune_core.service import Service
+from megatune_core.settings import Settings
 from tests.client import CHECKPOINTS, chat_rows, error_of, jsonl
 
 
@@ -85,7 +87,7 @@ def test_a_lost_file_is_an_error_and_not_a_short_download(client):
     assert error_of(client.http.get(f"/v1/files/{file['id']}/content"), 500)["code"] == "storage_error"
 
 
-def test_a_link_opens_one_path_for_a_while(owner, checkpoint, service_on_sqlite):
+def test_a_link_opens_one_path_for_a_while(owner, checkpoint, service_on_sqlite, tmp_path):
     service, path = service_on_sqlite, f"{checkpoint}/files/config.json"
     url = owner.post("/v1/links", {"path": path})["url"]
     assert owner.api_key not in url
@@ -94,7 +96,11 @@ def test_a_link_opens_one_path_for_a_while(owner, checkpoint, service_on_sqlite)
         assert browser.get(url).content == b"{}"
         assert browser.get(url.replace("config.json", "model.safetensors")).status_code == 401
         assert browser.delete(url).status_code == 401
-        assert browser.get(signatures.signed_url(caller, path, int(time.time()) - 1)).status_code == 401
+        here, elsewhere = Service(service.settings), Service(Settings(data_dir=tmp_path))
+        elsewhere.settings.scratch_dir.mkdir()
+        for signer, lifetime, status in ((here, 60, 200), (here, -1, 401), (elsewhere, 60, 401)):
+            signed = signatures.signed_url(signer, caller, path, int(time.time()) + lifetime)
+            assert browser.get(signed).status_code == status
     assert error_of(owner.http.post("/v1/links", json={"path": "/v1/files"}), 400)["param"] == "path"
 
 

@@ -1,3 +1,4 @@
+import gzip
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,6 +99,22 @@ def test_a_large_file_is_checked_after_its_request(client):
     assert (error["code"], error["param"]) == ("invalid_data", "training_file")
     details = wait_until(lambda: client.get(f"/v1/files/{bad['id']}")["status_details"], "the verdict")
     assert f"line {len(rows) + 1}" in details.lower()
+
+
+def test_a_packed_file_is_never_unpacked_while_its_request_waits(client):
+    file = client.upload(gzip.compress(jsonl(chat_rows())), "train.jsonl.gz")
+    job = client.post(JOBS, {"model": "toy", "training_file": file["id"], "method": {"type": "dpo"}})
+    assert (file["status"], job["status"]) == ("uploaded", "validating_files")
+    assert "chosen" in client.wait_for(job["id"], "failed")["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"), [({}, 1), ({"learning_rate_multiplier": 3}, 3), ({"learning_rate": 0.1}, "auto")]
+)
+def test_a_planned_job_shows_the_multiplier_in_force(client, given, shown):
+    job = client.train(max_steps=1, **given)
+    assert job["hyperparameters"]["learning_rate_multiplier"] == shown
+    assert job["method"]["supervised"]["hyperparameters"]["learning_rate_multiplier"] == shown
 
 
 def test_an_idempotency_key_makes_one_job_however_the_tries_race(client_on_each):

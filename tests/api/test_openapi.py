@@ -28,25 +28,18 @@ def test_schemathesis_finds_no_server_error(postgresql, tmp_path):
         (tmp_path / "schemathesis.toml").write_text(
             "\n".join(lines + [f'"path.{k}" = "{v}"' for k, v in known.items()])
         )
+        flags = (
+            "--checks not_a_server_error,response_schema_conformance --phases examples,fuzzing --max-examples 15 "
+            "--seed 1 --suppress-health-check all --exclude-path /v1/chat/completions"
+        )
         command = [
-            *(sys.executable, "-m", "schemathesis.cli", "run", f"{service.url}/openapi.json"),
-            *(
-                "--header",
-                f"Authorization: Bearer {service.api_key}",
-                "--exclude-path",
-                "/v1/chat/completions",
-            ),
-            *("--checks", "not_a_server_error,response_schema_conformance", "--phases", "examples,fuzzing"),
-            *(
-                "--exclude-method",
-                "DELETE",
-                "--max-examples",
-                "15",
-                "--seed",
-                "1",
-                "--suppress-health-check",
-                "all",
-            ),
+            sys.executable,
+            "-m",
+            "schemathesis.cli",
+            "run",
+            f"{service.url}/openapi.json",
+            *flags.split(),
         ]
+        command += ["--header", f"Authorization: Bearer {service.api_key}"]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

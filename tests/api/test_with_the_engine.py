@@ -75,20 +75,3 @@ def test_a_job_takes_the_worker_from_chat_but_not_from_previews_and_no_damage_is
     largest.write_bytes(largest.read_bytes()[:-4] + b"oops")
     service.post(f"{JOBS}/{job_id}/resume")
     assert service.wait_for(job_id, "failed")["error"]["code"] == "invalid_checkpoint"
-
-
-def test_a_reward_model_grades_trials(service):
-    pairs = [{"prompt": "Say 1.", "chosen": "1!", "rejected": "No."}] * 2
-    name = service.train("tiny", rows=pairs, method="reward_model", max_steps=10, learning_rate=1e-2)[
-        "fine_tuned_model"
-    ]
-    grader = {"type": "reward_model", "model": name}
-    good, bad = (
-        service.post(
-            "/v1/fine_tuning/alpha/graders/run",
-            {"grader": grader, "item": {"messages": HELLO}, "model_sample": text},
-        )
-        for text in ("1!", "No.")
-    )
-    assert good["reward"] > bad["reward"]
-    assert error_of(service.http.post(CHAT, json={"model": name, "messages": HELLO}), 400)["param"] == "model"

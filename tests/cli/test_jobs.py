@@ -1,9 +1,11 @@
 import io
+import signal
 import sys
 
 from megatune_cli import client
 from tests.client import JOBS
 from tests.processes import wait_until
+from tests.servers import run_postgresql, run_service
 
 
 def test_jobs_are_paused_resumed_cancelled_and_deleted(megatune, project, data_file):
@@ -69,3 +71,27 @@ def test_text_that_the_locale_lacks_is_spelled_out(megatune, project, monkeypatc
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "ascii", write_through=True))
     megatune(f"jobs show {job_id}")
     assert rb"Caf\xe9" in shown.getvalue()
+
+
+def test_a_watch_outlasts_a_restart_of_the_database(terminal, tmp_path):
+    with (
+        run_postgresql() as postgresql,
+        run_service(tmp_path, toy=True, workers=0, database_url=postgresql.new_database()) as service,
+    ):
+        terminal.set(MEGATUNE_URL=service.url, MEGATUNE_API_KEY=service.api_key)
+        job_id = service.submit()
+        with terminal.process(f"jobs watch {job_id}", prints="Created") as command:
+            postgresql.stop(signal.SIGQUIT)
+            wait_until(lambda: "Trying again" in command.log.read_text(), command.log.read_text)
+            postgresql.start().wait_until_ready()
+            service.post(f"{JOBS}/{job_id}/cancel")
+            wait_until(lambda: not command.is_running, command.log.read_text)
+            assert command.stop() == 4
+
+
+def test_delete_asks_at_a_terminal_whatever_the_output(megatune, project, monkeypatch):
+    job_id = project.train(max_steps=1)["id"]
+    monkeypatch.setattr(sys, "stdin", keyboard := io.StringIO("n\n"))
+    monkeypatch.setattr(keyboard, "isatty", lambda: True)
+    assert "Delete" in megatune(f"jobs delete {job_id} --json", exits=1).err
+    assert project.job(job_id)["status"] == "succeeded"

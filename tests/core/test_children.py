@@ -30,6 +30,11 @@ def test_a_slow_child_is_given_up():
         children.call("time:sleep", 1000, timeout=0.1)
 
 
+def test_a_child_that_nobody_waits_for_is_given_up():
+    with pytest.raises(children.ChildError, match="Nobody waits"):
+        children.call("time:sleep", 1000, timeout=1000, wanted=iter([True, False]).__next__)
+
+
 def test_the_engine_gets_the_hub_token_and_no_other_secret(monkeypatch):
     secrets = ["HF_TOKEN", "MEGATUNE_DATABASE_URL", "MEGATUNE_API_KEY", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD"]
     for name in secrets:

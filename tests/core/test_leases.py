@@ -3,10 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import select
 
-from megatune_core import leases, lifecycle
+from megatune_core import leases, lifecycle, workers
 from megatune_core.errors import InvalidRequestError
 from megatune_core.lifecycle import CRASH_CAP, Status
 from megatune_core.tables import Event, Job, new_id
+from megatune_engine.planning.machine import Machine
 
 
 def queue_jobs(db, count=1):
@@ -107,3 +108,17 @@ def test_what_a_database_would_refuse_is_stored_in_a_safe_form(db):
         event = session.scalar(select(Event))
     assert (event.message, event.data) == ("a\ufffdb\ufffd", {"loss": [None], "k\ufffd": None})
     assert load(db, job_id).trained_tokens == 2**40
+
+
+@pytest.mark.parametrize(("planned", "status"), [(None, "failed"), (50, "failed"), (500, "queued")])
+def test_a_job_too_large_for_the_last_worker_waits_only_if_it_has_run_on_a_larger_one(db, planned, status):
+    (job_id,) = queue_jobs(db)
+    lease = leases.claim(db, "small", 60)
+    with db.write() as session:
+        workers.announce(session, "small", "cpu", Machine(None, 0, 100, 100, 1), 60)
+        job = leases.renew(session, lease)
+        job.memory = planned and {"gpu_bytes": 0, "host_bytes": planned}
+        leases.pass_on(session, job, "does_not_fit", "It does not fit.", None)
+    assert load(db, job_id).status == status
+    assert leases.claim(db, "small", 60) is None
+    assert bool(leases.claim(db, "large", 60)) == (status == "queued")

@@ -7,12 +7,14 @@ from transformers import AutoModelForCausalLM
 
 from megatune_engine.data_order import examples_at
 from megatune_engine.errors import CapacityError, CheckpointError, ConfigError, DataError, TrainingError
-from megatune_engine.job import prepare_job
+from megatune_engine.job import prepare_job, skeleton_for
 from megatune_engine.loop import SaveClock
+from megatune_engine.models.hub import locate
 from megatune_engine.planning.machine import Machine
 from megatune_engine.preview import preview
 from megatune_engine.reports import Metrics, Planned, Progress, Saved
-from megatune_engine.spec import Lora
+from megatune_engine.spec import Lora, ModelSource
+from megatune_engine.streaming.routers import balancing_weight
 from megatune_engine.training import train
 from tests.engine.jobs import run_job, sums, supervised_spec, write_jsonl
 from tests.plain_pytorch import plain_adamw, plain_scores
@@ -158,3 +160,28 @@ def test_the_preview_counts_what_one_epoch_then_trains(tiny_model_folder, tmp_pa
         last.trained_tokens,
     )
     assert [part["text"] for part in shown["samples"][1]["segments"] if part["trained"]] == ["2!<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("stated", "requested", "method", "applied"),
+    [
+        (0.001, False, "supervised", 0.001),
+        (0.9, False, "supervised", 0.02),
+        (0.9, False, "dpo", 0),
+        (0.9, True, "dpo", 0.9),
+    ],
+)
+def test_a_router_weight_that_the_config_does_not_request_is_tempered(
+    tmp_path, stated, requested, method, applied
+):
+    save_tiny_model(tmp_path, "gpt_oss", router_aux_loss_coef=stated, output_router_logits=requested)
+    skeleton = skeleton_for(locate(ModelSource(location=str(tmp_path))), method, None, torch.float32)
+    assert balancing_weight(skeleton.model) == applied
+
+
+def test_a_batch_larger_than_the_data_is_planned_as_the_data(tiny_model_folder, tmp_path):
+    whole, larger = (
+        preview(supervised_spec(tiny_model_folder, tmp_path, batch_size=size), folder=tmp_path)
+        for size in (10, 1000)
+    )
+    assert larger["memory"] == whole["memory"]

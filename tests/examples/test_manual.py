@@ -136,5 +136,5 @@ def test_links_lead_to_files_and_headings_that_exist(page):
 def test_the_engine_runs_alone_as_the_architecture_page_shows(checkout, monkeypatch):
     (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
     monkeypatch.chdir(checkout.folder)
-    exec(script.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny"), {})
+    exec(script.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(checkout.folder / "tiny")), {})
     assert (checkout.folder / "run/step-000002/model/model.safetensors").exists()

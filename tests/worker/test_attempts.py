@@ -56,6 +56,21 @@ def test_the_final_model_waits_for_storage_that_is_failing(client, unbroken, tmp
     assert client.outcome(job_id) == unbroken
 
 
+def test_a_job_waits_for_storage_that_cannot_be_read_and_counts_no_crash(client, unbroken, tmp_path):
+    first = client.submit(script={"hold_at": 1})
+    client.wait_for(first, "running", step=1)
+    job_id = client.submit()
+    obstacle = client.service.settings.data_dir / "storage/jobs" / job_id
+    obstacle.parent.mkdir(exist_ok=True)
+    obstacle.symlink_to(obstacle)
+    client.post(f"{JOBS}/{first}/cancel")
+    wait_until(lambda: "Cannot read the storage yet" in client.messages(job_id), "a warning")
+    obstacle.unlink()
+    client.wait_for(job_id, "succeeded")
+    assert "attempt 2" not in client.messages(job_id)
+    assert client.outcome(job_id) == unbroken
+
+
 def test_a_pause_frees_the_worker_and_loses_no_step(client_on_each, unbroken, tmp_path):
     client = client_on_each
     job_id = client.submit(script={"hold_at": 3, "release": str(tmp_path / "go")})

@@ -1,6 +1,7 @@
 """One attempt at a job, from its claim to whatever ends it."""
 
 import logging
+import shutil
 import threading
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from sqlalchemy.orm import Session
 
@@ -20,7 +22,9 @@ from megatune_core.service import Service
 from megatune_core.tables import Job
 from megatune_engine.errors import CapacityError
 from megatune_engine.reports import Metrics, Progress, Saved
+from megatune_engine.spec import JobSpec
 from megatune_worker import oom
+from megatune_worker.patience import keep_trying
 from megatune_worker.publisher import Publisher
 from megatune_worker.recorder import Recorder
 from megatune_worker.trainer import STOP
@@ -70,13 +74,13 @@ class Attempt:
 
     def _train(self, project: str, trainer: str, device: str) -> None:
         recipe, resume_key = self._recorder.write(self._begin)
-        checkpoints.tidy(self._service, project, self._lease.job_id)
         publisher = Publisher(self._service, self._recorder, project, self._stopping)
         with self._service.scratch() as folder:
-            fetcher = Fetcher(self._service, folder / "inputs", self._on_fetch)
-            fetcher.folder.mkdir()
-            spec = fetcher.spec(recipe)
-            resume_from = fetcher.stored(resume_key) if resume_key else None
+            fetch = partial(self._fetch, project, recipe, resume_key, folder / "inputs")
+            hopeless = (ServiceError, _StoppedError)
+            spec, resume_from = keep_trying(
+                fetch, "read the storage", self._recorder, self._stopping, unless=hopeless
+            )
             arguments = trainer, spec, folder / "job", device, resume_from
             try:
                 with children.running("megatune_worker.trainer:train", *arguments) as child:
@@ -84,6 +88,18 @@ class Attempt:
             finally:
                 publisher.wait()
             publisher.finish(final, folder)
+
+    def _fetch(
+        self, project: str, recipe: Recipe, resume_key: str | None, folder: Path
+    ) -> tuple[JobSpec, Path | None]:
+        self._on_fetch(0, None)
+        checkpoints.tidy(self._service, project, self._lease.job_id)
+        shutil.rmtree(folder, ignore_errors=True)  # an earlier try may have left half a copy
+        folder.mkdir()
+        fetcher = Fetcher(self._service, folder, self._on_fetch)
+        spec, resume_from = fetcher.spec(recipe), fetcher.stored(resume_key) if resume_key else None
+        self._recorder.show("starting", 0, None, "steps")
+        return spec, resume_from
 
     def _begin(self, session: Session, job: Job) -> tuple[Recipe, str | None]:
         checkpoint = checkpoints.resume_point(session, job.id)
@@ -140,7 +156,7 @@ class Attempt:
     def _should_stop(self) -> bool:
         return self._recorder.pause_requested or self._stopping.is_set()
 
-    def _on_fetch(self, done: int, total: int) -> None:
+    def _on_fetch(self, done: int, total: int | None) -> None:
         self._recorder.check()
         if self._should_stop():
             raise _StoppedError
@@ -156,9 +172,7 @@ class Attempt:
         match error:
             case _StoppedError():
                 reason = (
-                    "Training has stopped."
-                    if self._recorder.pause_requested
-                    else "The worker is shutting down."
+                    "The worker is shutting down." if self._stopping.is_set() else "Training has stopped."
                 )
                 return partial(lifecycle.release, reason=reason)
             case ChildDiedError(code="killed") if time.monotonic() >= self._allowed_until:

@@ -3,10 +3,10 @@
 import logging
 import shutil
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from pathlib import Path
 
 from sqlalchemy.orm import Session
@@ -18,13 +18,12 @@ from megatune_core.lifecycle import Status
 from megatune_core.service import Service
 from megatune_core.tables import File, Job, new_id
 from megatune_engine.reports import Message, Saved
+from megatune_worker.patience import LONGEST_OUTAGE_SECONDS, keep_trying
 from megatune_worker.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 60
-_FINAL_PATIENCE_SECONDS = 6 * 3600
-_SECONDS_BETWEEN_TRIES = 2
 
 
 class Publisher:
@@ -91,20 +90,6 @@ class Publisher:
             if is_final:
                 self._recorder.show("publishing", done, total)
 
-        patience = _FINAL_PATIENCE_SECONDS if is_final else _PATIENCE_SECONDS
-        give_up_at = None
-        while True:
-            self._recorder.check()
-            try:
-                self._service.storage.put(source, key, on_progress)
-                return
-            except LeaseLostError:
-                raise
-            except Exception as error:  # each storage driver has its own
-                if give_up_at is None:
-                    give_up_at = time.monotonic() + patience
-                    self._recorder.add(
-                        Message(f"Cannot store {key} yet, and will keep trying: {error}", "warn")
-                    )
-                if self._stopping.wait(_SECONDS_BETWEEN_TRIES) or time.monotonic() > give_up_at:
-                    raise
+        put = partial(self._service.storage.put, source, key, on_progress)
+        seconds = LONGEST_OUTAGE_SECONDS if is_final else _PATIENCE_SECONDS
+        keep_trying(put, f"store {key}", self._recorder, self._stopping, seconds)

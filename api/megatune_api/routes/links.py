@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from fastapi import APIRouter, Request
 from pydantic import Field
 
+from megatune_api.dependencies import ServiceDep
 from megatune_api.schemas.common import Body, Reply
 from megatune_api.signatures import signed_url
 from megatune_core.errors import InvalidRequestError
@@ -29,7 +30,7 @@ class Link(Reply):
 
 
 @router.post("/v1/links")
-async def create_link(request: Request, body: LinkRequest) -> Link:
+def create_link(request: Request, service: ServiceDep, body: LinkRequest) -> Link:
     """A URL that opens one download for an hour, without a key: for browsers, which cannot send one."""
     path = unquote(body.path)
     if not _DOWNLOAD.fullmatch(path):
@@ -37,4 +38,4 @@ async def create_link(request: Request, body: LinkRequest) -> Link:
             "path must be that of an archive, a checkpoint's file or a file's content.", param="path"
         )
     expires_at = int(time.time()) + _LIFETIME_SECONDS
-    return Link(url=signed_url(request.state.caller, path, expires_at), expires_at=expires_at)
+    return Link(url=signed_url(service, request.state.caller, path, expires_at), expires_at=expires_at)

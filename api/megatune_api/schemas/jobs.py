@@ -94,6 +94,8 @@ def _job_object(job: Job, queue_position: int | None) -> JobObject:
     recipe, method = job.recipe, job.recipe["method"]
     values = job.resolved_hyperparameters or recipe["hyperparameters"]
     hyperparameters = {name: value for name, value in values.items() if value is not None}
+    if job.resolved_hyperparameters and (asked := recipe["hyperparameters"]).get("learning_rate") is None:
+        hyperparameters["learning_rate_multiplier"] = asked.get("learning_rate_multiplier") or 1
     return JobObject.model_validate(
         {
             **{name: getattr(job, name) for name in _AS_STORED},

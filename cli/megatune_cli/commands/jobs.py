@@ -1,5 +1,6 @@
 """`megatune jobs ...`."""
 
+import sys
 from itertools import islice
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from megatune_cli import watching
 from megatune_cli.client import JOBS, Client, Json, job_path
 from megatune_cli.connection import connect
 from megatune_cli.display import jobs as display
-from megatune_cli.display.console import err, note, out, print_json
+from megatune_cli.display.console import note, out, print_json
 from megatune_cli.options import AsJson
 
 app = typer.Typer(help="List, follow and control jobs.", no_args_is_help=True)
@@ -92,7 +93,7 @@ def delete(
     as_json: AsJson = False,
 ) -> None:
     """Delete a job with its checkpoints and curves."""
-    if not (yes or as_json) and err.is_interactive:
+    if not yes and sys.stdin.isatty():
         typer.confirm(f"Delete {job_id} and the models that it made?", abort=True, err=True)
     with connect() as client:
         deleted = client.delete(job_path(job_id))

@@ -57,11 +57,20 @@ def _rouge(kind: str, text: str, reference: str) -> float:
     return scorer.score(reference, text)[kind].fmeasure
 
 
+def _rouge_l(text: str, reference: str) -> float:
+    from rapidfuzz.distance import Indel
+
+    # It equals the F-measure, for which rouge-score would hold a table of words x words.
+    ours, theirs = _words(text), _words(reference)
+    return Indel.normalized_similarity(ours, theirs) if ours else 0.0
+
+
 METRICS: dict[str, Callable[[str, str], float]] = {
     "cosine": _cosine,
     "fuzzy_match": _fuzzy_match,
     "bleu": _bleu,
     "gleu": _gleu,
     "meteor": _meteor,
-    **{f"rouge_{n}": partial(_rouge, f"rouge{n.upper()}") for n in "12345l"},
+    **{f"rouge_{n}": partial(_rouge, f"rouge{n}") for n in range(1, 6)},
+    "rouge_l": _rouge_l,
 }

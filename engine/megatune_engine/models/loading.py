@@ -21,15 +21,9 @@ _COPIES = 3  # of a tensor at worst: as it is read, and converted or in fp32
 
 
 def load_weights(
-    files: ModelFiles,
-    skeleton: Skeleton,
-    store: HostStore,
-    *,
-    seed: int,
-    report: Reporter,
-    frozen_only: bool = False,
+    files: ModelFiles, skeleton: Skeleton, store: HostStore, *, seed: int, report: Reporter
 ) -> None:
-    """`seed` decides a fresh adapter and scalar head. `frozen_only` skips what a checkpoint will restore."""
+    """`seed` decides a fresh adapter and scalar head."""
     inventory = take_inventory(files, skeleton, report)
     if inventory.carried:
         count, first = len(inventory.carried), next(iter(inventory.carried))
@@ -37,20 +31,14 @@ def load_weights(
     if skeleton.adapter:
         skeleton.adapter.check(_adaptable_names(skeleton))
 
-    def is_needed(item: Item) -> bool:
-        return not (frozen_only and all(skeleton.tensors[name].trainable for name in item.names.values()))
-
     def load(item: Item) -> None:
         for made, tensor in item.recipe.read().items():
             store.write(item.names[made], _with_adapter(skeleton, item.names[made], tensor))
         meter.advance(item.recipe.bytes)
 
-    if items := list(filter(is_needed, inventory.items)):
-        verify_weights(files.folder, report)
-    meter = Meter(report, "loading", sum(item.recipe.bytes for item in items))
-    run_tasks([Task(partial(load, item), _COPIES * item.recipe.bytes) for item in items])
-    if frozen_only:
-        return
+    verify_weights(files.folder, report)
+    meter = Meter(report, "loading", sum(item.recipe.bytes for item in inventory.items))
+    run_tasks([Task(partial(load, item), _COPIES * item.recipe.bytes) for item in inventory.items])
     for twin in inventory.twins:
         _check_tied(files, twin, store)
 

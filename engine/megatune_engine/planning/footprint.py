@@ -10,6 +10,7 @@ from megatune_engine.streaming.gradient_drain import outbox_bytes
 from megatune_engine.streaming.host_store import STATE_ARRAYS, array_dtypes, block_layout
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.projections import widening_projections
+from megatune_engine.streaming.routers import balancing_weight
 from megatune_engine.streaming.units import Unit, group_into_units
 
 # Values alive at the peak of a layer's backward pass, for each value that its matrix products touch.
@@ -38,6 +39,7 @@ class Footprint:
         self.logits = 1 if skeleton.scalar_head else config.vocab_size
         self._width = config.hidden_size
         self.hidden_bytes = self._width * self.units.dtype.itemsize  # of one token
+        self.can_tile = not balancing_weight(skeleton.model)  # the routers' loss needs whole rows
         layers = skeleton.model.get_submodule(skeleton.layers_path)
         widening = (widening_projections(layer, self._width).values() for layer in layers)
         widest = max(sum(module.out_features for module in modules) for modules in widening)
@@ -80,11 +82,12 @@ class Footprint:
         }
 
     def self_check_bytes(self) -> int:
-        """It holds the units around the layers, and one layer, in fp32."""
+        """The model's own pass holds the units around the layers in fp32; the streamed pass, one unit of any kind."""
         units = self.units
+        widening = torch.float32.itemsize // units.dtype.itemsize
         largest = max(unit.bytes for unit in units.layers)
-        widened = sum(unit.bytes for unit in {units.trunk, units.embedding, units.head}) + largest
-        return widened * torch.float32.itemsize // units.dtype.itemsize + 2 * largest
+        held = sum(unit.bytes for unit in {units.trunk, units.embedding, units.head}) + largest
+        return max(held * widening + 2 * largest, max(unit.bytes for unit in units.in_order) * (widening + 2))
 
     def _layer_work(self, plan: StepPlan, tokens: int) -> int:
         a_token = self.layer.values * self.units.dtype.itemsize

@@ -63,7 +63,9 @@ def _fastest_that_fits(footprint: Footprint, workload: Workload, budget: int) ->
             head_chunk_tokens=min(tokens // 2, 8192),
             compiled=flops >= _FLOPS_WORTH_COMPILING,
         )
-        options = [whole, dataclasses.replace(whole, tile_tokens=tokens)] if longest_row > tokens else [whole]
+        options = [whole]
+        if longest_row > tokens and footprint.can_tile:
+            options.append(dataclasses.replace(whole, tile_tokens=tokens))
         needs = [sum(footprint.transient_bytes(option, longest_row).values()) for option in options]
         # A large micro-batch is not worth all the room for activations and cache; a decent one is.
         allowed = budget if tokens <= 4096 else 0.6 * budget

@@ -13,6 +13,7 @@ import psutil
 from megatune_engine.errors import ConfigError
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_AMPERE = (8, 0)
 _GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # Linux's, and WSL's
 
 
@@ -32,6 +33,12 @@ class Machine:
             import torch
 
             gpu_name = torch.cuda.get_device_name(device)
+            if torch.cuda.get_device_capability(device) < _AMPERE:
+                raise ConfigError(
+                    f"{gpu_name} has no bf16 kernels: MegaTune needs an Ampere GPU or a newer one. To train on the "
+                    "CPU, set CUDA_VISIBLE_DEVICES to nothing.",
+                    param="device",
+                )
             gpu_bytes = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         folder = folder.absolute()
         existing = next(path for path in (folder, *folder.parents) if path.exists())

@@ -55,6 +55,20 @@ class Planner:
             )
         return smaller
 
+    def warnings(self, plan: Plan) -> list[str]:
+        found = []
+        if self._workload.layout is None and plan.layout != "full":
+            found.append(f"Full optimizer state does not fit, so it is kept {plan.layout}.")
+        # A job that ends before its second checkpoint, or sends them to another machine, needs no more than one.
+        two = sum(plan.disk.values()) + sum(self._checkpoints(plan.layout).values())
+        if self._workload.resumable and two > self._machine.disk_bytes:
+            found.append(
+                f"The disk has room for only one checkpoint: two need {gigabytes(two)}, and "
+                f"{gigabytes(self._machine.disk_bytes)} is free. If they are kept on this disk, the job will fail at "
+                "its second. Free some, or set resumable to false."
+            )
+        return found
+
     def describe(self, plan: Plan) -> dict[str, Any]:
         kept, spilled = plan.gpu.get("activations"), plan.host.get("activations")
         return {

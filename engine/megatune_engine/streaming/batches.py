@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from megatune_engine.data.examples import Row
 
@@ -28,10 +29,25 @@ class MicroBatch:
     order: Tensor  # where each one's score goes among the step's scores
 
 
+def rotary_divide(config: PreTrainedConfig) -> int:
+    """LongRoPE turns every position another way once the longest row in a call is past this length."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+
+
 def make_micro_batches(
-    rows: Sequence[Row], *, capacity: int, packing: bool, last_token_only: bool, device: torch.device
+    rows: Sequence[Row],
+    *,
+    capacity: int,
+    packing: bool,
+    last_token_only: bool,
+    device: torch.device,
+    divide: int = 0,
 ) -> list[MicroBatch]:
-    """`capacity` counts tokens. A longer row is a micro-batch of its own."""
+    """`capacity` counts tokens. A longer row is a micro-batch of its own.
+
+    Rows longer than `divide` never share one with the others.
+    """
     scored = [
         np.array([len(row) - 1]) if last_token_only else np.flatnonzero(row.trained[1:]) for row in rows
     ]
@@ -66,17 +82,17 @@ def make_micro_batches(
     def move(array: NDArray) -> Tensor:
         return torch.from_numpy(array).to(device, non_blocking=True)
 
-    return [build(members) for members in _group(lengths, capacity, packing)]
+    return [build(members) for members in _group(lengths, capacity, packing, divide)]
 
 
-def _group(lengths: list[int], capacity: int, packing: bool) -> list[list[int]]:
+def _group(lengths: list[int], capacity: int, packing: bool, divide: int) -> list[list[int]]:
     """First fit, longest first. A padded row costs as much as the first of its group."""
     groups: list[list[int]] = []
     room: list[int] = []
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         for index, group in enumerate(groups):
             cost = lengths[row if packing else group[0]]
-            if cost <= room[index]:
+            if cost <= room[index] and (lengths[row] > divide) == (lengths[group[0]] > divide):
                 group.append(row)
                 room[index] -= cost
                 break

@@ -15,7 +15,7 @@ from megatune_engine.data.examples import Row
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.reports import Phase, Progress, Reporter
 from megatune_engine.streaming.activations import Activations
-from megatune_engine.streaming.batches import make_micro_batches
+from megatune_engine.streaming.batches import make_micro_batches, rotary_divide
 from megatune_engine.streaming.compiler import Compiler
 from megatune_engine.streaming.device_cache import DeviceCache
 from megatune_engine.streaming.gradient_drain import GradientDrain
@@ -166,6 +166,7 @@ class Engine:
             packing=self._verdict.packing,
             last_token_only=head.kind == "scalar",
             device=self.device,
+            divide=rotary_divide(head.skeleton.model.config),
         )
         feed = WeightFeed(self.store, self._filled_cache(), self.optimizer, self.streams, snapshot or {})
         return Step(

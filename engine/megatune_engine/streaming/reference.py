@@ -1,5 +1,6 @@
 """The model's own forward pass, untouched but for weights that arrive as each layer is reached."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -72,7 +73,8 @@ def observe(skeleton: Skeleton, feed: WeightFeed, row: Row) -> Observed:
 
     tokens = torch.from_numpy(row.tokens).long().to(device)
     asked = {"output_router_logits": True} if balancing_weight(model) else {}
-    output = call_model(model, skeleton, outer, input_ids=tokens[None], **asked)
+    with contextlib.closing(arrivals):  # the layers refer to it in a cycle, and it holds two buffers
+        output = call_model(model, skeleton, outer, input_ids=tokens[None], **asked)
     if len(signatures) != len(units.layers) or len(head_outputs) != 1:
         raise NotImplementedError("it does not call each layer and then its head, once each")
     if not head_outputs[0].isfinite().all():

@@ -17,6 +17,13 @@ def balancing_weight(model: PreTrainedModel) -> float:
     return getattr(model.config.get_text_config(), "router_aux_loss_coef", None) or 0.0
 
 
+def temper_balancing(model: PreTrainedModel, most: float) -> None:
+    """transformers applies the weight only on request, so a config that makes none may state a wild one."""
+    config = model.config.get_text_config()
+    if balancing_weight(model) > most and not getattr(config, "output_router_logits", False):
+        config.router_aux_loss_coef = most
+
+
 @dataclass(frozen=True)
 class Routing:
     router_class: type[nn.Module]

@@ -1,6 +1,7 @@
 """Stateless layers: transformers' own modules on the meta device, bound to weights for one call at a time."""
 
-from collections.abc import Hashable, Sequence
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -63,7 +64,8 @@ class Template:
         self, compiler: Compiler, weights: Weights, call: Call, keep: tuple[str, ...]
     ) -> tuple[list[Any], Tensor | None, dict[str, list[Tensor]]]:
         """The leaves of its signature, its routers' load, and the output of each projection in `keep` that ran."""
-        return compiler.run(_forward, self.module, self._parts, self._own(weights), call, keep)
+        with self._forgetting_on_failure():
+            return compiler.run(_forward, self.module, self._parts, self._own(weights), call, keep)
 
     def backward(
         self,
@@ -75,11 +77,22 @@ class Template:
         wanted: Sequence[Tensor],
     ) -> Sequence[Tensor | None]:
         """Recompute the layer, and return the gradients of `wanted`: weights, or tensors in `call`."""
-        return compiler.run(
-            _recompute,
-            *(self.module, self._parts, self._own(weights), call, recalled, cotangents),
-            then=lambda anchor: torch.autograd.grad(anchor, wanted, allow_unused=True),
-        )
+        with self._forgetting_on_failure():
+            return compiler.run(
+                _recompute,
+                *(self.module, self._parts, self._own(weights), call, recalled, cotangents),
+                then=lambda anchor: torch.autograd.grad(anchor, wanted, allow_unused=True),
+            )
+
+    @contextlib.contextmanager
+    def _forgetting_on_failure(self) -> Iterator[None]:
+        """A step that ran out of memory is repeated, and must not meet what was meant for the broken call."""
+        try:
+            yield
+        except Exception:
+            for path in self.projections:
+                Projection.adopt(self.module.get_submodule(path))
+            raise
 
     def _own(self, weights: Weights) -> Weights:
         return {name.removeprefix(self._prefix): weight for name, weight in weights.items()}

@@ -39,7 +39,6 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    name: str
     blocks: tuple[Block, ...]
 
     @property
@@ -91,7 +90,7 @@ def group_into_units(skeleton: Skeleton) -> Units:
         members[owner][name] = spec
 
     def unit(name: str) -> Unit:
-        return Unit(name, _blocks(members[name]))
+        return Unit(_blocks(members[name]))
 
     embedding = unit("embedding")
     layers = tuple(unit(f"layer {index}") for index in range(len(model.get_submodule(skeleton.layers_path))))

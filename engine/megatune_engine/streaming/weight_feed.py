@@ -1,7 +1,7 @@
 """Weights on their way up: while one buffer is computed from, the next unit arrives in the other."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -42,7 +42,7 @@ class WeightFeed:
         """A unit's weights in memory of their own, for as long as the caller keeps them within a step."""
         return self._receive(self._request(unit, self._buffers([unit], 1)))
 
-    def stream(self, units: Sequence[Unit]) -> Iterator[Weights]:
+    def stream(self, units: Sequence[Unit]) -> Generator[Weights, None, None]:
         """Each unit's weights in turn, valid until the next are asked for."""
         buffers = self._buffers(units, 2)
         ahead: _Delivery | None = None

@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from megatune_engine.spec import Lora
 from tests.engine.loaded_models import load, logits_of, stored_tensors
-from tests.tiny_models import FAMILIES, save_tiny_model
+from tests.tiny_models import LORA_FAMILIES, save_tiny_model
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gemma3", "llama4", "qwen3_5"])
+@pytest.mark.parametrize("family", [*LORA_FAMILIES, "gemma3", "llama4", "qwen3_5"])
 def test_an_adapter_and_its_merged_model_give_the_logits_that_were_trained(tmp_path, family):
     source = save_tiny_model(tmp_path / "source", family)
     loaded = load(source, lora=Lora(rank=4, alpha=6))

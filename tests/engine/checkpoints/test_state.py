@@ -45,7 +45,7 @@ def test_a_restored_store_is_the_saved_one_bit_for_bit(tmp_path, monkeypatch, la
     saved.save(tmp_path / "step", progress=PROGRESS)
 
     store = HostStore(saved.skeleton, layout)
-    load_weights(saved.files, saved.skeleton, store, seed=9, report=ignore, frozen_only=True)
+    load_weights(saved.files, saved.skeleton, store, seed=9, report=ignore)
     open_checkpoint(tmp_path / "step").restore(store, ignore)
     for restored, original in zip(store.arrays.values(), saved.store.arrays.values(), strict=True):
         assert_same_bits(restored.present, original.present)

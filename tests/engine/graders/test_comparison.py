@@ -40,6 +40,7 @@ def test_similarity_orders_replies_in_any_alphabet(metric, answer):
 def test_similarity_gives_the_textbook_values():
     assert similarity("rouge_1", "the cat sat", "the cat ran away") == pytest.approx(4 / 7)
     assert similarity("rouge_l", "a c b", "a b c") == pytest.approx(2 / 3)
+    assert similarity("rouge_l", "a c " * 25_000, "a b c d " * 25_000) == pytest.approx(2 / 3)
     assert similarity("cosine", "a a b", "a c") == pytest.approx(2 / 10**0.5)
     assert similarity("fuzzy_match", "a x", "A bcdef") == pytest.approx(4 / 10)
     assert similarity("bleu", "yes", "Yes") == pytest.approx(1)

@@ -127,3 +127,24 @@ def test_every_cgroup_limit_above_the_process_counts_and_page_cache_is_free(tmp_
 def test_a_device_that_is_not_there_is_refused(device, cause):
     with pytest.raises(ConfigError, match=cause):
         resolve_device(device)
+
+
+def test_a_gpu_without_bf16_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    with pytest.raises(ConfigError, match="Tesla T4 has no bf16"):
+        Machine.detect("cuda")
+
+
+@pytest.mark.parametrize(
+    ("disk", "resumable", "warned"), [(150, True, True), (250, True, False), (20, False, False)]
+)
+def test_a_disk_with_room_for_only_one_checkpoint_gets_a_warning(disk, resumable, warned):
+    it = planner(disk=disk, resumable=resumable)
+    assert any("two need 213.2 GB" in text for text in it.warnings(it.plan())) == warned
+
+
+def test_experts_that_cannot_be_tiled_are_not_planned_as_if_they_could():
+    with pytest.raises(CapacityError, match="of GPU memory"):
+        planner("30b-a3b", layers=2, gpu=40, tokens=2**18, row=2**18).plan()

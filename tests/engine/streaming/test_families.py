@@ -8,7 +8,7 @@ from megatune_engine.spec import Lora
 from tests.engine.gradient_parity import LONG_WINDOWS, ROWS, assert_matches_autograd, streamed_step
 from tests.engine.loaded_models import load
 from tests.plain_pytorch import plain_scores
-from tests.tiny_models import FAMILIES, MULTIMODAL_FAMILIES, save_tiny_model
+from tests.tiny_models import FAMILIES, LORA_FAMILIES, MULTIMODAL_FAMILIES, save_tiny_model
 
 # Their layers carry a state, or count positions, from one token to the next.
 PADDED = ("llama4", "qwen3_5", "qwen3_next")
@@ -18,7 +18,7 @@ PADDED = ("llama4", "qwen3_5", "qwen3_next")
     ("family", "lora"),
     [
         *itertools.product(FAMILIES + MULTIMODAL_FAMILIES, [None]),
-        *itertools.product(FAMILIES, [Lora(rank=2)]),
+        *itertools.product(LORA_FAMILIES, [Lora(rank=2)]),
     ],
     ids=lambda value: value if isinstance(value, str) else "lora" if value else "full",
 )

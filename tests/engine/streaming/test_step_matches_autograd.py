@@ -7,6 +7,7 @@ from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.seeds import derive_seed
 from megatune_engine.streaming.objectives import RowObjective
 from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.streaming.projections import Projection
 from megatune_engine.streaming.trace import EMBEDDING
 from tests.plain_pytorch import (
     as_defined,
@@ -184,3 +185,27 @@ def test_running_out_of_memory_repeats_the_step_under_a_smaller_plan():
         (-plain_scores(model, rows).mean()).backward()
         assert engine.plan.micro_batch_tokens == 20
         assert_same_gradients(engine, model)
+
+
+def test_a_repeated_step_meets_no_projection_that_was_kept_for_the_broken_one(monkeypatch):
+    def starve_the_first_recompute(module, hidden):
+        if module.recalled is not None and engine.plan.layers_keeping_projections:
+            raise torch.OutOfMemoryError
+        return project(module, hidden)
+
+    project = Projection.forward
+    monkeypatch.setattr(Projection, "forward", starve_the_first_recompute)
+    model, rows = tiny_model(), random_rows([9, 9, 9])
+    first = StepPlan(micro_batch_tokens=9, layers_keeping_projections=1)
+    with engine_for(model, first, shrink=lambda plan: StepPlan(micro_batch_tokens=18)) as engine:
+        engine.step(rows, CrossEntropy(rows), learning_rate=0)
+        (-plain_scores(model, rows).mean()).backward()
+        assert engine.plan.micro_batch_tokens == 18
+        assert_same_gradients(engine, model)
+
+
+def test_under_longrope_a_short_row_is_not_turned_like_the_long_one_beside_it():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    model = tiny_model("phi3", original_max_position_embeddings=20, rope_parameters=rope, window=64)
+    with engine_for(model) as engine:
+        train_beside(engine, model, lengths=[30, 20, 21, 9], steps=1)

@@ -4,15 +4,17 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from megatune_engine.data.formats.json_rows import PADDING, read_json_document, read_json_lines
 from megatune_engine.data.formats.parquet import read_parquet
 from megatune_engine.data.formats.plain_text import read_plain_text
 from megatune_engine.data.formats.record import Record
-from megatune_engine.data.formats.source import Source
+from megatune_engine.data.formats.source import GZIP_MAGIC, Source
 from megatune_engine.data.formats.tables import Table, find_table, read_table
 
 _HEAD_CHARS = 2**18
+_PARQUET_MAGIC = b"PAR1"
 _JSON_EXTENSIONS = {"json", "jsonl", "ndjson"}
 _TABLE_EXTENSIONS = {"csv", "tsv", "tab"}
 _TEXT_EXTENSIONS = {"txt", "text", "md"}
@@ -22,7 +24,7 @@ _FOREIGN = {
     b"PK\x03\x04": "a ZIP archive or an Excel or Word file",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
     b"%PDF-": "a PDF",
-    b"\x1f\x8b": "packed with gzip twice",
+    GZIP_MAGIC: "packed with gzip twice",
     b"BZh9": "packed with bzip2",
     b"\xfd7zXZ": "packed with xz",
     b"\x28\xb5\x2f\xfd": "packed with zstd",
@@ -30,10 +32,16 @@ _FOREIGN = {
 }
 
 
+def is_packed(path: Path) -> bool:
+    """Whether the file's size says little of how much it holds."""
+    with path.open("rb") as stream:
+        return stream.read(len(_PARQUET_MAGIC)).startswith((GZIP_MAGIC, _PARQUET_MAGIC))
+
+
 def read_records(source: Source, names: Collection[str]) -> Iterator[Record]:
     """Faults go to `source.findings`. `names` are the plain field names that mark a table's header."""
     magic = next(source.chunks(), b"")
-    if magic.startswith(b"PAR1"):
+    if magic.startswith(_PARQUET_MAGIC):
         return read_parquet(source)
     for signature, kind in _FOREIGN.items():
         if magic.startswith(signature):

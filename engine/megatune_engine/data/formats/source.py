@@ -13,7 +13,7 @@ from megatune_engine.data.formats.encodings import detect_encoding
 from megatune_engine.data.limits import MAX_BLANK_LINES, MAX_ROW_CHARS, ROW_TOO_LONG, unpacked_limit
 from megatune_engine.spec import DataFile
 
-_GZIP_MAGIC = b"\x1f\x8b"
+GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK_BYTES = 2**20
 
 
@@ -24,7 +24,7 @@ class Source:
         self.findings = findings
         self.size = stream.seek(0, io.SEEK_END)
         stream.seek(0)
-        self.packed = stream.read(2) == _GZIP_MAGIC
+        self.packed = stream.read(2) == GZIP_MAGIC
         self.extension = file.name.strip().lower().removesuffix(".gz").rpartition(".")[2]
         self._stream = stream
 
