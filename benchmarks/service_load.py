@@ -22,7 +22,8 @@ from sqlalchemy import insert, select
 
 from benchmarks.record import Figures, Result, Results
 from megatune_core import curves
-from megatune_core.tables import Job, Metric, new_id
+from megatune_core.tables import Job, new_id
+from megatune_engine.reports import Metrics
 from tests.client import JOBS, Client
 from tests.servers import RunningService, run_postgresql, run_redis, run_service
 
@@ -57,9 +58,9 @@ def fill(service: RunningService, jobs: int, steps: int) -> list[str]:
                 "learning_rate": 1e-5,
                 "tokens_per_second": 9e3,
             }
-            rows.append(curves.as_row(job_id, step, values | ({} if step % 1000 else {"valid_loss": 1.0})))
+            rows.append(Metrics(step, values | ({} if step % 1000 else {"valid_loss": 1.0}), 0))
         with service.db.write() as session:
-            session.connection().execute(insert(Metric), rows)
+            curves.record(session, session.get_one(Job, job_id), rows)
     return ids
 
 
@@ -175,6 +176,7 @@ def main() -> None:
         results.add("stored", {"jobs": jobs, "metric_rows": 10 * steps})
         results.add("job start", start_delays(service))
         writing = service.submit(script={"pace": 0.1}, max_steps=10**6)  # a job writes while the clients read
+        results.add("status, once a second", poll(client, ids, 15, pause=1))
         results.add("status, twice a second", poll(client, ids, 15, pause=0.5))
         results.add("status, without pause", poll(client, ids, 5, pause=0))
         results.add("thinned curve", thinned_curve(client, ids) | {"steps": steps})

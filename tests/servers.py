@@ -219,7 +219,7 @@ def run_service(folder, *, toy=False, trainer=None, workers=1, environment=None,
     with ExitStack() as stack:
         service = RunningService(folder, trainer, environment, settings, stack)
         stack.callback(service.http.close)
-        stack.callback(service.db.engine.dispose)
+        stack.callback(service.db.close)
         service.api.start().wait_until_ready()
         for worker in [service.add_worker() for _ in range(workers)]:
             worker.wait_until_ready()

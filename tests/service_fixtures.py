@@ -22,7 +22,7 @@ def empty_db(request, tmp_path):
     url = request.getfixturevalue("postgresql").new_database() if request.param == "postgresql" else None
     db = Database(Settings(data_dir=tmp_path, database_url=url))
     yield db
-    db.engine.dispose()
+    db.close()
 
 
 @pytest.fixture

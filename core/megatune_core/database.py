@@ -1,14 +1,16 @@
 """Sessions on SQLite or PostgreSQL, and the look-ups that keep projects apart."""
 
+import math
 import re
 import sqlite3
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from sqlalchemy import URL, Engine, create_engine, event, func, make_url, select, text
-from sqlalchemy.exc import ArgumentError, InterfaceError, InternalError, OperationalError
+from sqlalchemy.exc import ArgumentError, DisconnectionError, InterfaceError, InternalError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.orm import Session
 
@@ -20,6 +22,8 @@ Row = TypeVar("Row", bound=Owned)
 
 OUTAGES = (OperationalError, InterfaceError, InternalError, PoolTimeoutError)  # worth trying again
 
+_TRUSTED_SECONDS = 0.2  # too short for a server to have restarted
+
 # Older releases can corrupt a write-ahead log that several processes share.
 _WAL_IS_SAFE = sqlite3.sqlite_version_info >= (3, 51, 3)
 
@@ -29,9 +33,19 @@ class Database:
         url = _parse(settings.database)
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self.engine = _open_sqlite(url) if self.is_sqlite else _open_postgresql(url, settings.lease_seconds)
+        # Each read sees the newest commits either way, so a transaction would only add two round trips.
+        self.reader = (
+            self.engine
+            if self.is_sqlite
+            else _open_postgresql(url, settings.lease_seconds, isolation_level="AUTOCOMMIT")
+        )
 
     def read(self) -> Session:
-        return Session(self.engine)
+        return Session(self.reader)
+
+    def close(self) -> None:
+        self.engine.dispose()
+        self.reader.dispose()
 
     @contextmanager
     def write(self, lock: str | None = None) -> Iterator[Session]:
@@ -85,14 +99,16 @@ def _open_sqlite(url: URL) -> Engine:
     return engine
 
 
-def _open_postgresql(url: URL, lease_seconds: float) -> Engine:
+def _open_postgresql(url: URL, lease_seconds: float, **options: Any) -> Engine:
     try:
         engine = create_engine(
             url,
             connect_args={"connect_timeout": 10, "tcp_user_timeout": 30_000},
             pool_size=10,
-            pool_pre_ping=True,
+            max_overflow=5,
+            pool_use_lifo=True,
             hide_parameters=True,
+            **options,
         )
     except ImportError:
         raise ServiceError("PostgreSQL needs its driver: pip install 'megatune[postgres]'.") from None
@@ -102,5 +118,18 @@ def _open_postgresql(url: URL, lease_seconds: float) -> Engine:
         # A worker that freezes inside a transaction must not keep its job's row locked.
         connection.execute(f"SET idle_in_transaction_session_timeout = {int(lease_seconds * 1000)}")
         connection.commit()
+
+    @event.listens_for(engine, "checkin")
+    def note_use(connection: Any, record: Any) -> None:
+        record.info["trusted_until"] = time.monotonic() + _TRUSTED_SECONDS
+
+    @event.listens_for(engine, "checkout")
+    def ping(connection: Any, record: Any, _: Any) -> None:
+        """As `pool_pre_ping`, which would double the round trips of a busy service."""
+        if time.monotonic() > record.info.get("trusted_until", math.inf):
+            try:
+                engine.dialect.do_ping(connection)
+            except engine.dialect.loaded_dbapi.Error as error:
+                raise DisconnectionError from error
 
     return engine

@@ -106,7 +106,7 @@ def caller_with_key_id(db: Database, settings: Settings, key_id: str) -> Caller 
 
 
 def _stored_caller(db: Database, query: Select[str, str, str], value: str) -> Caller | None:
-    with db.engine.connect() as connection:
+    with db.reader.connect() as connection:
         row = connection.execute(query, {"value": value}).first()
     return Caller(*row) if row else None
 

@@ -175,13 +175,14 @@ class Metric(Table):
     """`loss`, `grad_norm` and `landmark` repeat `values`, so that thinning a curve reads only an index."""
 
     __tablename__ = "metrics"
-    __table_args__ = (Index("ix_metrics_outline", "job_id", "step", "loss", "grad_norm", "landmark"),)
+    __table_args__ = (Index("ix_metrics_outline", "job_id", "step", "loss", "grad_norm", "landmark", "peak"),)
 
     job_id: Mapped[str] = _job_id(primary_key=True)
     step: Mapped[int] = mapped_column(primary_key=True)
     loss: Mapped[float | None]
     grad_norm: Mapped[float | None]
     landmark: Mapped[bool]
+    peak: Mapped[bool] = mapped_column(default=False)  # an extreme of its stretch: see `curves`
     values: Mapped[Json]
 
 

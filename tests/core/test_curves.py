@@ -1,6 +1,7 @@
 import csv
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -46,6 +47,31 @@ def test_a_thinned_curve_keeps_spikes_validations_and_divergences(db):
     assert 30 < len(rows) <= 50
     assert {1, 777, 1234, 2001, 2500, 3000} <= {row["step"] for row in rows}
     assert {"step": 777, **values[777]} in rows
+
+
+@pytest.mark.parametrize("batch", [1, 100])
+def test_a_spike_is_kept_beside_a_greater_one_outside_the_range_and_after_a_rewind(db, batch):
+    def report(steps, spikes):
+        reports = [Metrics(step, {"train_loss": spikes.get(step, 1 / step)}, step) for step in steps]
+        with db.write() as session:
+            for start in range(0, len(reports), batch):
+                curves.record(session, session.get(Job, "j"), reports[start : start + batch])
+
+    def thinned(after=-1):
+        with db.read() as session:
+            return {
+                row["step"]
+                for row in curves.read_thinned(session, "j", after=after, before=None, max_points=10)
+            }
+
+    add_job(db, [])
+    report(range(1, 700), {5: 99, 20: 50, 390: 7, 400: 8})
+    assert {20, 400} <= thinned(after=10)
+    with db.write() as session:
+        curves.rewind(session, session.get(Job, "j"), 395)
+    assert 390 in thinned()
+    report(range(396, 700), {})
+    assert {5, 390} <= thinned()
 
 
 def test_a_step_reported_twice_has_one_row(db):

@@ -166,11 +166,14 @@ def upgrade() -> None:
         sa.Column("loss", sa.Double(), nullable=True),
         sa.Column("grad_norm", sa.Double(), nullable=True),
         sa.Column("landmark", sa.Boolean(), nullable=False),
+        sa.Column("peak", sa.Boolean(), nullable=False),
         sa.Column("values", sa.JSON(), nullable=False),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_metrics_job_id", ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("job_id", "step", name="pk_metrics"),
     )
-    op.create_index("ix_metrics_outline", "metrics", ["job_id", "step", "loss", "grad_norm", "landmark"])
+    op.create_index(
+        "ix_metrics_outline", "metrics", ["job_id", "step", "loss", "grad_norm", "landmark", "peak"]
+    )
     op.create_table(
         "misfits",
         sa.Column("job_id", sa.Text(), nullable=False),

@@ -145,17 +145,18 @@ CREATE TABLE metrics (
 	loss DOUBLE,
 	grad_norm DOUBLE,
 	landmark BOOLEAN NOT NULL,
+	peak BOOLEAN NOT NULL,
 	"values" JSON NOT NULL,
 	CONSTRAINT pk_metrics PRIMARY KEY (job_id, step),
 	CONSTRAINT fk_metrics_job_id FOREIGN KEY(job_id) REFERENCES jobs (id) ON DELETE CASCADE
 );
-INSERT INTO "metrics" VALUES('ftjob-06636e482f13c13142209e1b',0,NULL,NULL,1,'{"valid_loss": 2.0}');
-INSERT INTO "metrics" VALUES('ftjob-06636e482f13c13142209e1b',1,1.000522,1.0,0,'{"train_loss": 1.000522, "grad_norm": 1.0, "tokens_per_second": 100.0}');
-INSERT INTO "metrics" VALUES('ftjob-06636e482f13c13142209e1b',2,0.541755,1.0,0,'{"train_loss": 0.541755, "grad_norm": 1.0, "tokens_per_second": 100.0}');
-INSERT INTO "metrics" VALUES('ftjob-06636e482f13c13142209e1b',3,3.7713833333333329767e-01,1.0,1,'{"train_loss": 0.3771383333333333, "grad_norm": 1.0, "tokens_per_second": 100.0, "valid_loss": 0.5}');
-INSERT INTO "metrics" VALUES('ftjob-06636e4863c91d040395138c',0,NULL,NULL,1,'{"valid_loss": 2.0}');
-INSERT INTO "metrics" VALUES('ftjob-06636e4863c91d040395138c',1,1.000522,1.0,0,'{"train_loss": 1.000522, "grad_norm": 1.0, "tokens_per_second": 100.0}');
-INSERT INTO "metrics" VALUES('ftjob-06636e4863c91d040395138c',2,0.541755,1.0,0,'{"train_loss": 0.541755, "grad_norm": 1.0, "tokens_per_second": 100.0}');
+INSERT INTO "metrics" VALUES('ftjob-06636e482f13c13142209e1b',0,NULL,NULL,1,0,'{"valid_loss": 2.0}');
+INSERT INTO "metrics" VALUES('ftjob-06636e482f13c13142209e1b',1,1.000522,1.0,0,0,'{"train_loss": 1.000522, "grad_norm": 1.0, "tokens_per_second": 100.0}');
+INSERT INTO "metrics" VALUES('ftjob-06636e482f13c13142209e1b',2,0.541755,1.0,0,0,'{"train_loss": 0.541755, "grad_norm": 1.0, "tokens_per_second": 100.0}');
+INSERT INTO "metrics" VALUES('ftjob-06636e482f13c13142209e1b',3,3.7713833333333329767e-01,1.0,1,0,'{"train_loss": 0.3771383333333333, "grad_norm": 1.0, "tokens_per_second": 100.0, "valid_loss": 0.5}');
+INSERT INTO "metrics" VALUES('ftjob-06636e4863c91d040395138c',0,NULL,NULL,1,0,'{"valid_loss": 2.0}');
+INSERT INTO "metrics" VALUES('ftjob-06636e4863c91d040395138c',1,1.000522,1.0,0,0,'{"train_loss": 1.000522, "grad_norm": 1.0, "tokens_per_second": 100.0}');
+INSERT INTO "metrics" VALUES('ftjob-06636e4863c91d040395138c',2,0.541755,1.0,0,0,'{"train_loss": 0.541755, "grad_norm": 1.0, "tokens_per_second": 100.0}');
 CREATE TABLE misfits (
 	job_id TEXT NOT NULL,
 	worker_id TEXT NOT NULL,
@@ -206,7 +207,7 @@ CREATE INDEX ix_checkpoints_base_id ON checkpoints (base_id);
 CREATE INDEX ix_checkpoints_job_id ON checkpoints (job_id);
 CREATE INDEX ix_events_job_id_id ON events (job_id, id);
 CREATE INDEX ix_job_inputs_input_id ON job_inputs (input_id);
-CREATE INDEX ix_metrics_outline ON metrics (job_id, step, loss, grad_norm, landmark);
+CREATE INDEX ix_metrics_outline ON metrics (job_id, step, loss, grad_norm, landmark, peak);
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('events',19);
 COMMIT;
