@@ -57,7 +57,9 @@ def zero_3(config: PreTrainedConfig, sizes: Sequence[int]) -> BySize:
         },
     }
     with tempfile.TemporaryDirectory() as folder:
-        deepspeed.init_distributed(init_method=f"file://{folder}/group", rank=0, world_size=1)
+        deepspeed.init_distributed(
+            init_method=f"file://{folder}/group", rank=0, world_size=1, auto_mpi_discovery=False
+        )
         model = _tuned_model(config, torch.bfloat16, checkpointing=True)
         engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=settings)[0]
 
