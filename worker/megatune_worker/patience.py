@@ -29,9 +29,9 @@ def keep_trying(
         recorder.check()
         try:
             return action()
-        except (LeaseLostError, *unless):
-            raise
         except Exception as error:  # each storage driver has its own
+            if isinstance(error, (LeaseLostError, *unless)):
+                raise
             if give_up_at is None:
                 give_up_at = time.monotonic() + seconds
                 recorder.add(Message(f"Cannot {what} yet, and will keep trying: {error}", "warn"))
