@@ -19,7 +19,7 @@ lint: install
 test: lint pytest
 
 pytest: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 demo: install
 	$(BIN)/python examples/demo.py
