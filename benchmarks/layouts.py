@@ -30,7 +30,8 @@ from tests.engine.loaded_models import ignore
 from tests.plain_pytorch import CPU, plain_scores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SETTINGS = Hyperparameters(max_steps=30, batch_size=2, learning_rate=1e-5, lr_schedule="constant")
+SETTINGS = Hyperparameters(max_steps=200, batch_size=2, learning_rate=1e-5, lr_schedule="constant")
+_VALIDATE_EVERY = 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ def fine_tune(job: Job, model: PreTrainedModel, variant: Variant) -> Figures:
     store, settings = HostStore(job.skeleton, variant.layout), job.hyperparameters
     load_weights(job.files, job.skeleton, store, seed=0, report=ignore)
     optimizer, no_cache = Optimizer(store, CPU, seed=0), DeviceCache(store, 0, Streams(CPU))
-    losses = []
+    losses = {0: _validation_loss(model, store, job.validation)}
     for step in range(1, settings.max_steps + 1):
         chosen = examples_at(step, examples=len(job.training), batch_size=settings.batch_size, seed=0)
         loss = _loss(model, store, [job.training[index] for index in chosen])
@@ -66,9 +67,14 @@ def fine_tune(job: Job, model: PreTrainedModel, variant: Variant) -> Figures:
         if variant.rounds_to_nearest:
             for arrays in store.arrays.values():
                 arrays.present["residual"].zero_()
-        losses.append(round(loss.item(), 4))
-    with torch.no_grad():
-        return {"valid_loss": round(_loss(model, store, job.validation).item(), 4), "train_loss": losses}
+        if step % _VALIDATE_EVERY == 0:
+            losses[step] = _validation_loss(model, store, job.validation)
+    return {"valid_loss": losses}
+
+
+@torch.no_grad()
+def _validation_loss(model: PreTrainedModel, store: HostStore, examples: Sequence[Example]) -> float:
+    return round(_loss(model, store, examples).item(), 4)
 
 
 def _loss(model: PreTrainedModel, store: HostStore, examples: Sequence[Example]) -> torch.Tensor:
