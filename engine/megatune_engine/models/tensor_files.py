@@ -18,6 +18,7 @@ from torch import Tensor
 
 from megatune_engine.errors import ModelError
 from megatune_engine.reports import SavedFile
+from megatune_engine.streaming import host_memory
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -55,7 +56,8 @@ class StoredTensor(TensorHeader):
     offset: int
 
     def read(self) -> Tensor:
-        tensor = torch.empty(self.shape, dtype=self.dtype)
+        # On ordinary pages, faulting the tensor in costs about as much as reading it.
+        tensor = host_memory.allocate(self.shape.numel(), self.dtype).view(self.shape)
         with self.path.open("rb") as file:
             file.seek(self.offset)
             if file.readinto(_raw(tensor)) != self.bytes:
