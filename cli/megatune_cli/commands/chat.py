@@ -11,7 +11,7 @@ from typer import Argument, Option
 from megatune_cli import names
 from megatune_cli.client import Client, Json
 from megatune_cli.connection import connect
-from megatune_cli.display.console import err, literal, note, out, print_json
+from megatune_cli.display.console import err, literal, note, out, print_json, print_verbatim
 from megatune_cli.errors import CommandError, InputError
 from megatune_cli.options import AsJson
 
@@ -67,7 +67,7 @@ def _print_reply(client: Client, request: Json) -> str:
     reply, finish_reason = "", None
     while choice is not None:
         text, finish_reason = choice["delta"].get("content") or "", choice["finish_reason"]
-        out.print(literal(text), end="", soft_wrap=True)
+        print_verbatim(literal(text), end="")
         reply += text
         choice = next(chunks, None)
     out.print()

@@ -5,7 +5,7 @@ from rich.text import Text
 
 from megatune_cli.client import JOBS, Json
 from megatune_cli.connection import connect
-from megatune_cli.display.console import err, facts, literal, out, print_json
+from megatune_cli.display.console import err, facts, literal, out, print_json, print_verbatim
 from megatune_cli.display.memory import memory_plan
 from megatune_cli.options import AsJson, JobFlags, with_flags
 from megatune_cli.uploads import uploaded
@@ -32,7 +32,7 @@ def preview(flags: JobFlags, as_json: AsJson = False) -> None:
         out.print("Each example shows the chosen reply, then the rejected one.")
     for number, sample in enumerate(result["samples"], start=1):
         out.print(Rule(f"Example {number}", align="left", style="dim"))
-        out.print(Text().join(map(_segment, sample["segments"])), soft_wrap=True)
+        print_verbatim(*map(_segment, sample["segments"]))
     out.print(Rule("Data", align="left", style="dim"), facts(_counts(result)))
     if result["memory"]:
         out.print(Rule("Memory", align="left", style="dim"), memory_plan(result["memory"]))

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from rich.console import Console
+from rich.segment import Segments
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -18,6 +19,11 @@ _SHOWN_CONTROLS = {code: ascii(chr(code)).strip("'") for code in _CONTROLS}
 def literal(text: str, style: str = "") -> Text:
     """Text from a file or a model, with the characters that would steer the terminal spelled out."""
     return Text(text.translate(_SHOWN_CONTROLS), style)
+
+
+def print_verbatim(*parts: Text, end: str = "\n") -> None:
+    """With no layout, which would turn tabs into spaces."""
+    out.print(Segments(Text().join(parts).render(out, end)), crop=False)
 
 
 def note(text: str, style: str = "") -> None:
