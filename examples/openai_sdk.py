@@ -29,6 +29,7 @@ def main() -> None:
         model=model,
         training_file=file.id,
         suffix="pirate",
+        seed=1,
         method={"type": "supervised", "supervised": {"hyperparameters": hyperparameters}},
     )
 

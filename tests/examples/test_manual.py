@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from megatune_cli.display.console import literal
 from tests.client import Client
 from tests.processes import ROOT, Process, free_ports, program
 from tests.terminal import Terminal
@@ -42,9 +43,9 @@ class Checkout:
             ":8000", f":{self.port}"
         )
         shell = ["bash", "-euo", "pipefail", "-c", script]
-        result = subprocess.run(shell, capture_output=True, text=True, **self.options)
-        assert result.returncode == 0, result.stdout + result.stderr
-        return result.stdout
+        result = subprocess.run(shell, capture_output=True, **self.options)
+        assert result.returncode == 0, (result.stdout + result.stderr).decode()
+        return result.stdout.decode()  # text mode would rewrite a reply's carriage returns
 
 
 @pytest.fixture(scope="module")
@@ -105,8 +106,9 @@ def test_a_script_for_openai_runs_to_its_first_reply(checkout, service, tmp_path
     assert megatune(f"{chat} '{question}' --json").json["choices"][0]["message"]["content"] + "\n" == reply
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"{question}\n\nAnd of Spain?\n"))
     conversation = megatune(chat).out
-    assert conversation.startswith(reply)
-    assert len(conversation) > len(reply)
+    shown = literal(reply).plain  # a tiny model says any byte, control characters too
+    assert conversation.startswith(shown)
+    assert len(conversation) > len(shown)
 
 
 def test_the_make_targets_exist():
