@@ -14,6 +14,7 @@ from fastapi.staticfiles import StaticFiles
 from megatune_api import errors
 from megatune_api.gate import Gate
 from megatune_api.monitoring import Monitor, Observer
+from megatune_api.openapi import DescribedApp
 from megatune_api.routes import (
     chat,
     checkpoints,
@@ -36,7 +37,7 @@ _GRADERS_AT_ONCE = 4
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(
+    app = DescribedApp(
         title="MegaTune",
         summary="Self-hosted fine-tuning, compatible with OpenAI's fine-tuning API.",
         version="1",

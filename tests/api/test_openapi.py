@@ -12,6 +12,16 @@ def test_every_operation_has_a_distinct_id_and_typed_errors(client):
     assert all("default" in each["responses"] and "422" not in each["responses"] for each in operations)
 
 
+def test_no_choice_is_a_const_which_generated_clients_would_take_for_the_only_one(client):
+    schemas = client.get("/openapi.json")["components"]["schemas"]
+    assert schemas["ShownHyperparameters"]["properties"]["batch_size"]["anyOf"] == [
+        {"type": "integer"},
+        {"type": "string", "enum": ["auto"]},
+    ]
+    fields = [field for schema in schemas.values() for field in schema.get("properties", {}).values()]
+    assert not [choice for field in fields for choice in field.get("anyOf", []) if "const" in choice]
+
+
 @pytest.mark.timeout(900)
 def test_schemathesis_finds_no_server_error(postgresql, tmp_path):
     """On PostgreSQL, the stricter database. With no worker, chat has only its 503 to give, so it is left out."""
