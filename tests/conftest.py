@@ -18,6 +18,11 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Every process must name a test alike, and bytes can hold the time, as a gzip header does."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_collection_modifyitems(items):
     """The engine's tests go last: they are many and short, so the processes end together."""
     items.sort(key=lambda item: item.nodeid.startswith("tests/engine/"))
