@@ -22,18 +22,18 @@ from transformers import Qwen2Config
 
 from benchmarks.disk import disk_bandwidth
 from benchmarks.record import Figures, Results
-from megatune_engine.checkpoints import open_checkpoint
+from megatune_engine.checkpoints import open_state
+from megatune_engine.checkpoints.loading import load_weights
 from megatune_engine.checkpoints.shards import Group, deal
 from megatune_engine.models.hub import INDEX_NAME, locate
 from megatune_engine.models.json_files import write_json
-from megatune_engine.models.loading import load_weights
-from megatune_engine.models.parallel import Meter, run_tasks
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.models.tensor_files import TensorHeader
 from megatune_engine.spec import ModelSource
-from megatune_engine.streaming.host_store import HostStore
-from tests.engine.loaded_models import Loaded, ignore
-from tests.tiny_models import tiny_tokenizer
+from megatune_engine.store.host_store import HostStore
+from megatune_engine.system.threads import ProgressCounter, run_tasks
+from testkit.loaded_models import Loaded, ignore
+from testkit.tiny_models import tiny_tokenizer
 
 
 def random_tensor(shape: torch.Size) -> torch.Tensor:
@@ -50,7 +50,7 @@ def write_source(folder: Path, config: Qwen2Config) -> None:
         for name, spec in build_skeleton(config, torch.bfloat16).tensors.items()
     ]
     shards = deal("model", groups)
-    run_tasks([shard.writing(folder, Meter(ignore, "saving", 0)) for shard in shards])
+    run_tasks([shard.writing(folder, ProgressCounter(ignore, "saving", 0)) for shard in shards])
     write_json(
         folder / INDEX_NAME, {"weight_map": {key: shard.name for shard in shards for key in shard.headers}}
     )
@@ -99,7 +99,7 @@ def measure(folder: Path, config: Qwen2Config) -> dict[str, Figures]:
         Loaded(files, skeleton, store).save(step, progress={}, tokenizer=tiny_tokenizer())
     sizes |= {"save": forget(step), "restore": forget(step / "state")}
     with measured() as restore:
-        open_checkpoint(step).restore(store, ignore)
+        open_state(step).restore(store, ignore)
 
     rows = {"load": load, "save": save, "restore": restore}
     for name, row in rows.items():

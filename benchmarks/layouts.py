@@ -16,18 +16,18 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks.record import Figures, Results
+from megatune_engine.checkpoints.loading import load_weights
 from megatune_engine.data.examples import Example
-from megatune_engine.data_order import examples_at
-from megatune_engine.job import Job, prepare_job
-from megatune_engine.models.loading import load_weights
+from megatune_engine.data.order import examples_at
+from megatune_engine.optimizer.overlapped import Optimizer
+from megatune_engine.planning.job import Job, prepare_job
 from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, ModelSource, StateLayout
-from megatune_engine.streaming.compiler import UNCOMPILED
-from megatune_engine.streaming.device_cache import DeviceCache
-from megatune_engine.streaming.host_store import HostStore
-from megatune_engine.streaming.optimizer import Optimizer
-from megatune_engine.streaming.streams import Streams
-from tests.engine.loaded_models import ignore
-from tests.plain_pytorch import CPU, plain_scores
+from megatune_engine.store.device_cache import DeviceCache
+from megatune_engine.store.host_store import HostStore
+from megatune_engine.system.compiler import UNCOMPILED
+from megatune_engine.system.streams import Streams
+from testkit.loaded_models import ignore
+from testkit.plain_pytorch import CPU, plain_scores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = Hyperparameters(max_steps=200, batch_size=2, learning_rate=1e-5, lr_schedule="constant")

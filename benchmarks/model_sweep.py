@@ -27,10 +27,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from benchmarks.record import Results
 from megatune_engine.errors import EngineError
 from megatune_engine.spec import Lora
-from tests.engine.gradient_parity import LONG_WINDOWS, ROWS, assert_matches_autograd
-from tests.engine.loaded_models import assert_same_bits, load, stored_tensors
-from tests.plain_pytorch import plain_scores
-from tests.tiny_models import save_tiny_model, tiny_config, tiny_tokenizer
+from testkit.gradient_parity import LONG_WINDOWS, ROWS, assert_matches_autograd
+from testkit.loaded_models import assert_same_bits, load, stored_tensors
+from testkit.plain_pytorch import plain_scores
+from testkit.tiny_models import save_tiny_model, tiny_config, tiny_tokenizer
 
 MOST_PARAMETERS = 15_000_000
 MOST_BYTES = 8 * 2**30

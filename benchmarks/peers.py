@@ -17,10 +17,10 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from benchmarks.record import Figures, Results, in_fresh_process
 from benchmarks.rig import DEVICE, Rig, even_rows, time_steps
-from benchmarks.shapes import shape
 from benchmarks.speed import LARGE_STEP, SMALL_STEP
 from megatune_engine.data.examples import Row
 from megatune_engine.models.skeleton import build_skeleton
+from testkit.shapes import shape
 
 Step = Callable[[Sequence[Row]], None]
 BySize = dict[int, Figures]

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from megatune_engine.planning.machine import Machine
+from megatune_engine.system.machine import Machine
 
 Figures = dict[str, Any]
 Result = TypeVar("Result")

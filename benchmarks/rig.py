@@ -14,19 +14,19 @@ import torch
 from transformers import PreTrainedConfig
 
 from benchmarks.record import Figures
-from benchmarks.shapes import training_flops
 from megatune_engine.data.examples import Row
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.models.skeleton import Skeleton, build_skeleton
-from megatune_engine.planning.machine import Machine, resolve_device
 from megatune_engine.planning.planner import Plan, Planner
 from megatune_engine.planning.workload import Workload
 from megatune_engine.reports import Message, Report
-from megatune_engine.sizing import compute_dtype
 from megatune_engine.spec import Lora, StateLayout
+from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.engine import Engine
-from megatune_engine.streaming.host_store import HostStore
-from megatune_engine.streaming.streams import open_streams
+from megatune_engine.system.machine import Machine, resolve_device
+from megatune_engine.system.streams import open_streams
+from megatune_engine.training.sizing import compute_dtype
+from testkit.shapes import training_flops
 
 os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # as `train` does
 

@@ -23,19 +23,19 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedT
 
 from benchmarks.record import Figures, Results
 from benchmarks.rig import DEVICE, ROW, Rig, time_steps
-from benchmarks.shapes import shape, training_flops
 from megatune_engine.data.examples import Example, Row
 from megatune_engine.generation.decoder import Decoder
 from megatune_engine.generation.loan import forward_only, lend
 from megatune_engine.generation.sampler import Reply, Request, Sampler, decode
 from megatune_engine.generation.sampling import Sampling
 from megatune_engine.generation.stored_model import stored_model
-from megatune_engine.hyperparameters import settle
-from megatune_engine.job import Job
 from megatune_engine.methods.dpo import dpo_objective, pair_sums
 from megatune_engine.methods.reinforcement import Reinforcement
+from megatune_engine.planning.hyperparameters import settle
+from megatune_engine.planning.job import Job
 from megatune_engine.reports import Message, Report
 from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, ModelSource
+from testkit.shapes import shape, training_flops
 
 UPDATE = {"learning_rate": 1e-6, "max_grad_norm": 1.0}
 PATIENCE_SECONDS = 45

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from benchmarks.rig import DEVICE
-from tests.tiny_models import tiny_tokenizer
+from testkit.tiny_models import tiny_tokenizer
 
 
 def save_random_model(config: PreTrainedConfig, folder: Path) -> Path:

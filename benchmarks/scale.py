@@ -17,13 +17,13 @@ from transformers import PreTrainedConfig
 from benchmarks.disk import disk_bandwidth
 from benchmarks.record import Figures, Results, in_fresh_process
 from benchmarks.rig import ROW, Rig, even_rows
-from benchmarks.shapes import shape, training_flops
 from benchmarks.speed import LARGE_STEP, SMALL_STEP
 from megatune_engine.models.skeleton import build_skeleton
-from megatune_engine.planning.footprint import Footprint
-from megatune_engine.planning.machine import Machine
 from megatune_engine.planning.planner import Plan, Planner
+from megatune_engine.planning.training_memory import InferenceMemory
 from megatune_engine.planning.workload import Workload
+from megatune_engine.system.machine import Machine
+from testkit.shapes import shape, training_flops
 
 _SMALL_CARD = 14 * 10**9  # activations spill at either depth
 _LARGE_MACHINE = Machine("H200", gpu_bytes=141 * 10**9, host_bytes=1500 * 10**9, disk_bytes=10**13, cores=16)
@@ -95,7 +95,7 @@ def disk_tier(results: Results, size: Size) -> None:
         disk = disk_bandwidth(Path(name))
         rig = Rig(size.shape("3b"), state_folder=Path(name), compiled=False)
         figures = rig.measure_even(size.tokens(SMALL_STEP), timed=1, cache=False)
-    state = Footprint(rig.skeleton).store_bytes("full")["optimizer state"]
+    state = InferenceMemory(rig.skeleton).store_bytes("full")["optimizer state"]
     figures |= {
         "state_gb": round(state / 1e9, 1),
         "disk_gb_a_second": {way: round(rate / 1e9, 2) for way, rate in disk._asdict().items()},

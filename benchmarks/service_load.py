@@ -21,11 +21,11 @@ import psutil
 from sqlalchemy import insert, select
 
 from benchmarks.record import Figures, Result, Results
-from megatune_core import curves
-from megatune_core.tables import Job, new_id
+from megatune_core.db.tables import Job, new_id
+from megatune_core.jobs import curves
 from megatune_engine.reports import Metrics
-from tests.client import JOBS, Client
-from tests.servers import RunningService, run_postgresql, run_redis, run_service
+from testkit.client import JOBS, Client
+from testkit.servers import RunningService, run_postgresql, run_redis, run_service
 
 CLIENTS = 50
 

@@ -14,9 +14,9 @@ from typing import Any
 from benchmarks.record import Results
 from benchmarks.rig import ROW, Rig, even_rows
 from benchmarks.saved_model import save_random_model
-from benchmarks.shapes import shape
 from megatune_cli.embedded import running_service
-from tests.client import CHECKPOINTS, Client
+from testkit.client import CHECKPOINTS, Client
+from testkit.shapes import shape
 
 WARM_UP, TIMED = 2, 5
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from benchmarks.record import RESULTS, Results
 from benchmarks.rig import ROW, Rig, even_rows
-from benchmarks.shapes import shape
 from benchmarks.timeline import profile_step
 from megatune_engine.data.examples import Row
 from megatune_engine.spec import Lora
+from testkit.shapes import shape
 
 LARGE_STEP, SMALL_STEP = 65_536, 16_384
 

@@ -38,6 +38,6 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def tiny_model_folder(tmp_path_factory):
-    from tests.tiny_models import save_tiny_model
+    from testkit.tiny_models import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("models") / "tiny")

@@ -10,7 +10,7 @@ import pytest
 
 from megatune_cli.display import console
 from megatune_cli.main import main
-from tests.processes import Process
+from testkit.processes import Process
 
 
 @dataclass

@@ -13,7 +13,7 @@ from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 
 from megatune_core.errors import ServiceError
-from megatune_core.storage import Storage
+from megatune_core.storage.backend import Storage
 
 BINARY: dict[int | str, dict] = {
     status: {"description": text, "content": {"application/octet-stream": {}}}

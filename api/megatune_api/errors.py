@@ -8,12 +8,12 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from megatune_core.children import ChildError
-from megatune_core.columns import storable
-from megatune_core.database import OUTAGES, describe_outage
+from megatune_core.db.columns import storable
+from megatune_core.db.database import OUTAGES, describe_outage
+from megatune_core.db.tables import Json
 from megatune_core.errors import DiskFullError, InvalidRequestError, ServiceError, UnavailableError
-from megatune_core.redaction import redact
-from megatune_core.tables import Json
+from megatune_core.processes.children import ChildError
+from megatune_core.processes.redaction import redact
 from megatune_engine.errors import EngineError
 
 log = logging.getLogger(__name__)

@@ -14,11 +14,11 @@ from starlette.concurrency import run_in_threadpool
 from megatune_api import errors
 from megatune_api.schemas.jobs import job_objects
 from megatune_api.schemas.progress import EventObject
-from megatune_core import curves
-from megatune_core.database import Database
+from megatune_core.db.database import Database
+from megatune_core.db.tables import Event, Job
 from megatune_core.errors import InvalidRequestError
-from megatune_core.lifecycle import FINISHED
-from megatune_core.tables import Event, Job
+from megatune_core.jobs import curves
+from megatune_core.jobs.lifecycle import FINISHED
 
 _POLL_SECONDS = 0.25
 _KEEPALIVE_SECONDS = 15

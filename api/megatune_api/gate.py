@@ -12,10 +12,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from megatune_api import signatures
 from megatune_core import keys
-from megatune_core.columns import UNSTORABLE
+from megatune_core.db.columns import UNSTORABLE
 from megatune_core.errors import AuthenticationError, InvalidRequestError, TooLargeError
-from megatune_core.scratch import require_space
 from megatune_core.service import Service
+from megatune_core.storage.scratch import require_space
 
 MAX_JSON_BYTES = 2**20
 MAX_JSON_DEPTH = 32

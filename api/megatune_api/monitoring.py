@@ -14,11 +14,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from megatune_api import errors
-from megatune_core import workers
-from megatune_core.database import Database
-from megatune_core.lifecycle import Status
-from megatune_core.logs import log_context
-from megatune_core.tables import Job
+from megatune_core.db.database import Database
+from megatune_core.db.tables import Job
+from megatune_core.jobs import workers
+from megatune_core.jobs.lifecycle import Status
+from megatune_core.processes.logs import log_context
 
 log = logging.getLogger(__name__)
 

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from megatune_api.schemas.job_requests import JobRequest, wire_param
-from megatune_core import children, jobs, models, workers
-from megatune_core.children import ChildError
+from megatune_core.db.tables import Json
 from megatune_core.errors import InvalidRequestError
-from megatune_core.hub import require_on_hub
-from megatune_core.models import ModelRef
-from megatune_core.recipes import Fetcher, Recipe
+from megatune_core.jobs import actions, workers
+from megatune_core.jobs.recipes import Fetcher, Recipe
+from megatune_core.models import lookup
+from megatune_core.models.hub import require_on_hub
+from megatune_core.models.lookup import ModelRef
+from megatune_core.processes import children
+from megatune_core.processes.children import ChildError
 from megatune_core.service import Service
-from megatune_core.tables import Json
 from megatune_engine.errors import EngineError
 from megatune_engine.graders import Grader, parse_grader
 
@@ -52,7 +54,7 @@ def recipe_of(service: Service, project: str, body: JobRequest) -> Recipe:
 
 def find_model(service: Service, project: str, name: str, param: str = "model") -> ModelRef:
     with service.db.read() as session:
-        ref = models.resolve(session, service.settings, project, name, param)
+        ref = lookup.resolve(session, service.settings, project, name, param)
     require_on_hub(ref, param)
     return ref
 
@@ -71,8 +73,8 @@ def preview(service: Service, project: str, body: JobRequest) -> Json:
     with naming_fields_of(body), service.scratch() as folder:
         recipe = recipe_of(service, project, body)
         with service.db.read() as session:
-            jobs.usable_files(session, project, recipe)
+            actions.usable_files(session, project, recipe)
             machine = workers.largest_machine(session)
         spec = Fetcher(service, folder, weights=False).spec(recipe)
-        function = "megatune_engine.preview:preview"
+        function = "megatune_engine.training.preview:preview"
         return children.call(function, spec, folder=folder, machine=machine, timeout=_PREVIEW_SECONDS)

@@ -8,11 +8,11 @@ from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from megatune_core import inferences
+from megatune_core.db.tables import Inference, Json
 from megatune_core.errors import ServiceError
-from megatune_core.models import ModelRef
+from megatune_core.jobs import inferences
+from megatune_core.models.lookup import ModelRef
 from megatune_core.service import Service
-from megatune_core.tables import Inference, Json
 
 _POLL_SECONDS = 0.05
 

@@ -16,10 +16,12 @@ from pathlib import Path
 
 import httpx
 
-from megatune_core import children, keys, schema
-from megatune_core.database import Database
+from megatune_core import keys
+from megatune_core.db import schema
+from megatune_core.db.database import Database
 from megatune_core.errors import ServiceError
-from megatune_core.logs import configure_logging
+from megatune_core.processes import children
+from megatune_core.processes.logs import configure_logging
 from megatune_core.settings import Settings, load_settings
 
 log = logging.getLogger(__name__)

@@ -6,11 +6,11 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from megatune_cli.errors import InputError
-from megatune_core.models import local_models
+from megatune_core.models.lookup import local_models
 from megatune_core.settings import Settings, load_settings
-from megatune_engine.planning.machine import Machine
-from megatune_engine.preview import plan_model
 from megatune_engine.spec import Hyperparameters, Method, ModelSource
+from megatune_engine.system.machine import Machine
+from megatune_engine.training.preview import plan_model
 
 AMPLE_DISK = 10**15
 

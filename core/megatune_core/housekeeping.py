@@ -6,11 +6,13 @@ from contextlib import suppress
 
 from sqlalchemy import delete, select
 
-from megatune_core import files, inferences, leases, scratch, validation, workers
-from megatune_core.background import repeat
+from megatune_core.data import files
+from megatune_core.db.tables import File, Upload
 from megatune_core.errors import ConflictError, NotFoundError
+from megatune_core.jobs import inferences, leases, validation, workers
+from megatune_core.processes.background import repeat
 from megatune_core.service import Service
-from megatune_core.tables import File, Upload
+from megatune_core.storage import scratch
 
 _UPLOADS_REMEMBERED_SECONDS = 24 * 3600
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from sqlalchemy import Select, bindparam, select
 
-from megatune_core.database import Database
+from megatune_core.db.database import Database
+from megatune_core.db.tables import ApiKey, new_id
 from megatune_core.errors import ConflictError, InvalidRequestError, NotFoundError
 from megatune_core.settings import Settings
-from megatune_core.tables import ApiKey, new_id
 
 DEFAULT_PROJECT = "default"
 

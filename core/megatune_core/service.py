@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from megatune_core.database import Database
-from megatune_core.scratch import scratch_folder
+from megatune_core.db.database import Database
 from megatune_core.settings import Settings
-from megatune_core.storage import Storage
+from megatune_core.storage.backend import Storage
+from megatune_core.storage.scratch import scratch_folder
 from megatune_core.wakeups import Doorbell
 
 

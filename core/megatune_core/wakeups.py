@@ -10,10 +10,10 @@ import threading
 from celery import Celery
 from sqlalchemy import select
 
-from megatune_core import workers
-from megatune_core.database import Database
+from megatune_core.db.database import Database
+from megatune_core.db.tables import Worker
+from megatune_core.jobs import workers
 from megatune_core.settings import Settings
-from megatune_core.tables import Worker
 
 log = logging.getLogger(__name__)
 

@@ -1,16 +1,20 @@
 """What to train: the whole input of a job, as plain data."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
 
+from megatune_engine.catalog import DEFAULT_METHOD, METHODS, OWN_HYPERPARAMETERS
 from megatune_engine.errors import ConfigError
+from megatune_engine.rules import FRACTION, NOT_NEGATIVE, POSITIVE, Rule, between, one_of
 
-Method = Literal["supervised", "dpo", "reinforcement", "reward_model"]
+if TYPE_CHECKING:
+    Method = str
+else:
+    Method = Literal[tuple(METHODS)]
 Schedule = Literal["cosine", "linear", "constant"]
 StateLayout = Literal["full", "lean", "compact"]
+_Class = TypeVar("_Class", bound=type)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,15 +26,26 @@ class Lora:
     merge: bool = False  # the final checkpoint is a whole model, not an adapter
 
     def __post_init__(self) -> None:
-        _require(self, _between(1, 4096), "rank", prefix="lora.")
-        _require(self, _POSITIVE, "alpha", prefix="lora.")
-        _require(self, _Rule("at least 0 and below 1", lambda p: 0 <= p < 1), "dropout", prefix="lora.")
-        _require(self, _Rule("a list of at least one name", bool), "target_modules", prefix="lora.")
+        between(1, 4096).require(self, "rank", prefix="lora.")
+        POSITIVE.require(self, "alpha", prefix="lora.")
+        Rule("at least 0 and below 1", lambda p: 0 <= p < 1).require(self, "dropout", prefix="lora.")
+        Rule("a list of at least one name", bool).require(self, "target_modules", prefix="lora.")
+
+
+def _with_own_hyperparameters(cls: _Class) -> _Class:
+    for name, settings in OWN_HYPERPARAMETERS.items():
+        cls.__annotations__[name] = type(next(iter(settings.values())).default) | None
+        setattr(cls, name, None)
+    return cls
 
 
 @dataclass(frozen=True, kw_only=True)
+@_with_own_hyperparameters
 class Hyperparameters:
-    """`None` means `auto`, except that no `lora` is a full fine-tune."""
+    """`None` means `auto`, except that no `lora` is a full fine-tune.
+
+    It also has a field for each hyperparameter that a method describes as its own, such as `beta`.
+    """
 
     n_epochs: int | None = None
     max_steps: int | None = None
@@ -48,23 +63,23 @@ class Hyperparameters:
     resumable: bool = True
     lora: Lora | None = None
     optimizer_state: StateLayout | None = None
-    beta: float | None = None
-    group_size: int | None = None
-    max_new_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
 
     def __post_init__(self) -> None:
-        _require(self, _COUNT, "n_epochs", "max_steps", "batch_size", "max_new_tokens")
-        _require(self, _COUNT, "eval_interval", "checkpoint_interval")
-        _require(self, _between(2, _LARGEST_COUNT), "max_seq_len", "group_size")
-        _require(self, _between(0, _LARGEST_COUNT), "eval_samples")
-        _require(self, _POSITIVE, "learning_rate_multiplier", "temperature")
-        _require(self, _NOT_NEGATIVE, "weight_decay", "max_grad_norm", "beta")
-        _require(self, _between(0, 1), "warmup_ratio")
-        _require(self, _Rule("above 0 and at most 1", lambda x: 0 < x <= 1), "learning_rate", "top_p")
-        _require(self, _one_of(get_args(Schedule)), "lr_schedule")
-        _require(self, _one_of(get_args(StateLayout)), "optimizer_state")
+        between(1).require(
+            self, "n_epochs", "max_steps", "batch_size", "eval_interval", "checkpoint_interval"
+        )
+        between(2).require(self, "max_seq_len")
+        between(0).require(self, "eval_samples")
+        POSITIVE.require(self, "learning_rate_multiplier")
+        NOT_NEGATIVE.require(self, "weight_decay", "max_grad_norm")
+        between(0, 1).require(self, "warmup_ratio")
+        FRACTION.require(self, "learning_rate")
+        one_of(*get_args(Schedule)).require(self, "lr_schedule")
+        one_of(*get_args(StateLayout)).require(self, "optimizer_state")
+        for name, settings in OWN_HYPERPARAMETERS.items():  # the method is not known yet, so any will do
+            value, rules = getattr(self, name), [setting.rule for setting in settings.values()]
+            if value is not None and not any(rule.holds(value) for rule in rules):
+                rules[-1].require(self, name)
         if self.learning_rate is not None and self.learning_rate_multiplier is not None:
             raise ConfigError(
                 "learning_rate_multiplier scales the automatic rate: give it or learning_rate, not both.",
@@ -73,15 +88,15 @@ class Hyperparameters:
 
     def check_for(self, method: Method) -> None:
         """Refuse settings that `method` would ignore or cannot use."""
-        for name, methods in _ONLY_FOR.items():
-            if getattr(self, name) is not None and method not in methods:
-                raise ConfigError(f"{name} applies to {' and '.join(methods)}, not to {method}.", param=name)
-        if method == "dpo":
-            _require(self, _POSITIVE, "beta")
+        for name, settings in OWN_HYPERPARAMETERS.items():
+            if method in settings:
+                settings[method].rule.require(self, name)
+            elif getattr(self, name) is not None:
+                raise ConfigError(f"{name} applies to {' and '.join(settings)}, not to {method}.", param=name)
 
     def only_for(self, method: Method) -> Self:
-        unused: dict[str, Any] = {name: None for name, methods in _ONLY_FOR.items() if method not in methods}
-        return replace(self, **unused)
+        unused = [name for name, settings in OWN_HYPERPARAMETERS.items() if method not in settings]
+        return replace(self, **dict.fromkeys(unused))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +117,7 @@ class ModelSource:
 class DataFile:
     path: Path
     name: str  # as the user knows it: errors cite it, and its extension hints at the format
+    encoding: str | None = None  # of its text. None has it detected
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +125,7 @@ class JobSpec:
     model: ModelSource
     training_file: DataFile
     validation_file: DataFile | None = None
-    method: Method = "supervised"
+    method: Method = DEFAULT_METHOD
     hyperparameters: Hyperparameters = field(default_factory=Hyperparameters)
     columns: dict[str, str] = field(default_factory=dict)
     grader: dict[str, Any] | None = None  # in its wire form
@@ -118,42 +134,8 @@ class JobSpec:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        one_of(*METHODS).require(self, "method")
         self.hyperparameters.check_for(self.method)
-        if (self.grader is None) == (self.method == "reinforcement"):
-            raise ConfigError(
-                "A reinforcement job needs a grader, and no other job takes one.", param="grader"
-            )
-
-
-@dataclass(frozen=True)
-class _Rule:
-    wanted: str
-    holds: Callable[[Any], bool]
-
-
-def _between(low: int, high: int) -> _Rule:
-    return _Rule(f"between {low} and {high}", lambda value: low <= value <= high)
-
-
-def _one_of(choices: tuple[str, ...]) -> _Rule:
-    return _Rule(f"one of {', '.join(choices)}", lambda value: value in choices)
-
-
-def _require(settings: object, rule: _Rule, *names: str, prefix: str = "") -> None:
-    for name in names:
-        value = getattr(settings, name)
-        if value is not None and not rule.holds(value):
-            raise ConfigError(f"{prefix}{name} must be {rule.wanted}, not {value!r}.", param=prefix + name)
-
-
-_LARGEST_COUNT = 2**31 - 1
-_COUNT = _between(1, _LARGEST_COUNT)
-_POSITIVE = _Rule("above 0", lambda value: 0 < value < math.inf)
-_NOT_NEGATIVE = _Rule("0 or more", lambda value: 0 <= value < math.inf)
-_ONLY_FOR: dict[str, tuple[Method, ...]] = {
-    "beta": ("dpo", "reinforcement"),
-    "group_size": ("reinforcement",),
-    "max_new_tokens": ("reinforcement",),
-    "temperature": ("reinforcement",),
-    "top_p": ("reinforcement",),
-}
+        if (self.grader is None) == METHODS[self.method].takes_grader:
+            graded = " or ".join(name for name, method in METHODS.items() if method.takes_grader)
+            raise ConfigError(f"A {graded} job needs a grader, and no other job takes one.", param="grader")

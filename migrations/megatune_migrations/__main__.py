@@ -6,8 +6,8 @@ from tempfile import TemporaryDirectory
 from alembic import command
 from alembic.script import ScriptDirectory
 
-from megatune_core.database import Database
-from megatune_core.schema import alembic_config, migrate
+from megatune_core.db.database import Database
+from megatune_core.db.schema import alembic_config, migrate
 from megatune_core.settings import Settings
 
 

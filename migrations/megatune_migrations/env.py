@@ -1,11 +1,11 @@
-"""Alembic's entry point. `megatune_core.schema` supplies the connection, already in a transaction."""
+"""Alembic's entry point. `megatune_core.db.schema` supplies the connection, already in a transaction."""
 
 from typing import Any, Literal
 
 from alembic import context
 from sqlalchemy import TypeDecorator
 
-from megatune_core.tables import Table
+from megatune_core.db.tables import Table
 
 
 def render_plain_types(kind: str, item: Any, _: Any) -> str | Literal[False]:

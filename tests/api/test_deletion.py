@@ -1,4 +1,4 @@
-from tests.client import CHECKPOINTS, JOBS, error_of
+from testkit.client import CHECKPOINTS, JOBS, error_of
 
 
 def stored(client, job_id):

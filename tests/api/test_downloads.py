@@ -12,7 +12,7 @@ from megatune_api import downloads, signatures
 from megatune_core import keys
 from megatune_core.service import Service
 from megatune_core.settings import Settings
-from tests.client import CHECKPOINTS, chat_rows, error_of, jsonl
+from testkit.client import CHECKPOINTS, chat_rows, error_of, jsonl
 
 
 @pytest.fixture(scope="module")

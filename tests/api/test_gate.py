@@ -6,8 +6,8 @@ import pytest
 
 from megatune_api.gate import MAX_JSON_BYTES, MAX_JSON_DEPTH
 from megatune_core import keys
-from tests.client import CHECKPOINTS, JOBS, Client, error_of
-from tests.servers import run_service
+from testkit.client import CHECKPOINTS, JOBS, Client, error_of
+from testkit.servers import run_service
 
 
 def status_without_sending_the_body(client, path, size, key):

@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from megatune_core.retries import Submission
-from megatune_core.tables import Job
-from megatune_core.validation import QUICK_BYTES
-from tests.client import JOBS, chat_rows, error_of, jsonl
-from tests.processes import wait_until
+from megatune_core.db.tables import Job
+from megatune_core.jobs.idempotency import Submission
+from megatune_core.jobs.validation import QUICK_BYTES
+from testkit.client import JOBS, chat_rows, error_of, jsonl
+from testkit.processes import wait_until
 
 HYPERPARAMETERS = "method.supervised.hyperparameters"
 

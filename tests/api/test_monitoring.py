@@ -2,8 +2,8 @@ import json
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.client import JOBS
-from tests.processes import wait_until
+from testkit.client import JOBS
+from testkit.processes import wait_until
 
 
 def records(process):

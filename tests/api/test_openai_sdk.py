@@ -7,7 +7,7 @@ import io
 import openai
 import pytest
 
-from tests.client import chat_rows, jsonl
+from testkit.client import chat_rows, jsonl
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # of the hosted service
 

@@ -1,6 +1,6 @@
 import json
 
-from tests.client import JOBS, error_of
+from testkit.client import JOBS, error_of
 
 
 def frames(client, job_id, **options):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.client import error_of
+from testkit.client import error_of
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.client import JOBS, chat_rows, error_of
-from tests.servers import run_service
+from testkit.client import JOBS, chat_rows, error_of
+from testkit.servers import run_service
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.processes import free_ports
+from testkit.processes import free_ports
 
 
 def test_starting_imports_nothing_slow():

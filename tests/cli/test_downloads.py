@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import pytest
 
-from tests.client import CHECKPOINTS
+from testkit.client import CHECKPOINTS
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ import pytest
 
 from megatune_cli import embedded
 from megatune_core.settings import Settings
-from tests.client import JOBS, Client
-from tests.processes import Process, is_alive, wait_until
-from tests.servers import answers
+from testkit.client import JOBS, Client
+from testkit.processes import Process, is_alive, wait_until
+from testkit.servers import answers
 
 
 @pytest.fixture

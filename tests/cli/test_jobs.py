@@ -3,9 +3,9 @@ import signal
 import sys
 
 from megatune_cli import client
-from tests.client import JOBS
-from tests.processes import wait_until
-from tests.servers import run_postgresql, run_service
+from testkit.client import JOBS
+from testkit.processes import wait_until
+from testkit.servers import run_postgresql, run_service
 
 
 def test_jobs_are_paused_resumed_cancelled_and_deleted(megatune, project, data_file):

@@ -4,7 +4,7 @@ import re
 import signal
 
 from megatune_core.settings import Settings
-from tests.client import chat_rows, jsonl
+from testkit.client import chat_rows, jsonl
 
 
 def test_ctrl_c_pauses_the_job_and_other_commands_borrow_or_wait(terminal, tiny_model_folder, tmp_path):

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from megatune_cli import uploads
-from tests.client import JOBS, chat_rows, jsonl
+from testkit.client import JOBS, chat_rows, jsonl
 
 
 def test_train_shows_progress_and_downloads_into_the_folder_itself(megatune, project, data_file, tmp_path):

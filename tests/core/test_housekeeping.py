@@ -4,9 +4,9 @@ import pytest
 from sqlalchemy import update
 
 from megatune_core import housekeeping
+from megatune_core.db.tables import File, Upload
 from megatune_core.service import Service
-from megatune_core.tables import File, Upload
-from tests.client import JOBS, error_of
+from testkit.client import JOBS, error_of
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 import pytest
 
-from megatune_core.database import Database
+from megatune_core.db.database import Database
 from megatune_core.errors import ServiceError
-from megatune_core.redaction import redact
+from megatune_core.processes.redaction import redact
 from megatune_core.settings import Settings, read_settings
 
 

@@ -1,8 +1,8 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.processes import program
-from tests.servers import run_service
+from testkit.processes import program
+from testkit.servers import run_service
 
 CHROMIUM_FLAGS = [
     "--disable-background-networking",

@@ -3,10 +3,10 @@ import math
 import pytest
 from playwright.sync_api import expect
 
-from megatune_core import curves
-from megatune_core.tables import Job
+from megatune_core.db.tables import Job
+from megatune_core.jobs import curves
 from megatune_engine.reports import Metrics
-from tests.processes import wait_until
+from testkit.processes import wait_until
 
 SPIKE_AT = 61_803
 

@@ -3,7 +3,7 @@ import re
 from playwright.sync_api import expect
 
 from megatune_core import keys
-from tests.client import JOBS, chat_rows, jsonl
+from testkit.client import JOBS, chat_rows, jsonl
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;</b>"
 

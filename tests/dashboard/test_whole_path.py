@@ -4,8 +4,8 @@ import tarfile
 import pytest
 from playwright.sync_api import expect
 
-from tests.client import CHECKPOINTS, JOBS, jsonl
-from tests.servers import run_service
+from testkit.client import CHECKPOINTS, JOBS, jsonl
+from testkit.servers import run_service
 
 QUESTION, ANSWER = "<b>Who?</b>", "  <img src=x>\nMe."
 

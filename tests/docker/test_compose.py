@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.client import Client
-from tests.processes import ROOT, Process, free_ports, program, wait_until
-from tests.servers import answers, run_postgresql, run_redis
+from testkit.client import Client
+from testkit.processes import ROOT, Process, free_ports, program, wait_until
+from testkit.servers import answers, run_postgresql, run_redis
 
 SECRETS = {
     "MEGATUNE_API_KEY": "key-for-compose",

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from megatune_cli.display.console import literal
-from tests.client import Client
-from tests.processes import ROOT, Process, free_ports, program
+from testkit.client import Client
+from testkit.processes import ROOT, Process, free_ports, program
 from tests.terminal import Terminal
 
 README = (ROOT / "README.md").read_text()

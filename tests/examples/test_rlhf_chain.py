@@ -3,8 +3,8 @@ import subprocess
 import sys
 from functools import partial
 
-from tests.client import error_of
-from tests.servers import ROOT, run_service
+from testkit.client import error_of
+from testkit.servers import ROOT, run_service
 
 
 def test_the_chain_runs_its_three_jobs_through_the_service(tiny_model_folder, tmp_path):

@@ -21,7 +21,7 @@ def main():
     folder, models_dir, began = Path(tempfile.mkdtemp(prefix="megatune-faults-")), None, time.monotonic()
     print(f"Logs are in {folder}, and stay there if a check fails.", flush=True)
     if not options.toy:
-        from tests.tiny_models import save_tiny_model
+        from testkit.tiny_models import save_tiny_model
 
         models_dir = save_tiny_model(folder / "models/tiny", attention_dropout=0.1).parent
     with start_campaign(folder, options.seed, lease_seconds=6, models_dir=models_dir) as campaign:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import psutil
 
-from megatune_core.lifecycle import CRASH_CAP
+from megatune_core.jobs.lifecycle import CRASH_CAP
 from megatune_worker.app import TRAINER
-from tests.client import JOBS, chat_rows
+from testkit.client import JOBS, chat_rows
+from testkit.processes import Process, is_alive, wait_until
+from testkit.servers import TOY_TRAINER, run_postgresql, run_redis, run_service
 from tests.faults.faults import FAULTS, LEASE_RAN_OUT
-from tests.processes import Process, is_alive, wait_until
-from tests.servers import TOY_TRAINER, run_postgresql, run_redis, run_service
 
 _PAIRS = [{"prompt": f"Say {n}.", "chosen": f"{n}!", "rejected": "No."} for n in range(6)]
 _SCHEDULE = {"max_steps": 30, "batch_size": 2, "checkpoint_interval": 3, "learning_rate": 1e-3}

@@ -9,7 +9,7 @@ import psutil
 import redis
 
 from megatune_core import wakeups
-from tests.processes import is_alive, wait_until
+from testkit.processes import is_alive, wait_until
 
 FAULTS = []
 

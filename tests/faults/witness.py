@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from megatune_core.children import load
+from megatune_core.processes.children import load
 from megatune_engine.reports import Metrics, Progress
 
 _SECONDS_A_STEP = 0.25

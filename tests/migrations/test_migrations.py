@@ -11,10 +11,10 @@ from alembic import command
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
 
+from megatune_core.db.schema import alembic_config, migrate
 from megatune_core.errors import ServiceError
-from megatune_core.schema import alembic_config, migrate
-from tests.client import CHECKPOINTS, JOBS, Client
-from tests.servers import run_service
+from testkit.client import CHECKPOINTS, JOBS, Client
+from testkit.servers import run_service
 
 RELEASE = Path(__file__).with_name("release_0_1")
 RELEASE_KEY = "the-key-of-release-0.1"

@@ -3,10 +3,10 @@ import signal
 import psutil
 import pytest
 
-from megatune_core.lifecycle import CRASH_CAP
-from tests.client import JOBS, error_of
-from tests.processes import is_alive, wait_until
-from tests.servers import run_service
+from megatune_core.jobs.lifecycle import CRASH_CAP
+from testkit.client import JOBS, error_of
+from testkit.processes import is_alive, wait_until
+from testkit.servers import run_service
 from tests.service_fixtures import HF_TOKEN
 
 

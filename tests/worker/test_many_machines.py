@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from megatune_core.recipes import Fetcher, Recipe
+from megatune_core.db.tables import Job
+from megatune_core.jobs.recipes import Fetcher, Recipe
 from megatune_core.service import Service
-from megatune_core.tables import Job
-from tests.client import CHECKPOINTS, JOBS
-from tests.processes import wait_until
-from tests.servers import run_redis, run_s3, run_service
+from testkit.client import CHECKPOINTS, JOBS
+from testkit.processes import wait_until
+from testkit.servers import run_redis, run_s3, run_service
 
 
 @pytest.fixture(scope="module")

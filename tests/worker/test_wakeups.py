@@ -1,6 +1,6 @@
 import pytest
 
-from tests.servers import run_redis, run_service
+from testkit.servers import run_redis, run_service
 
 NEVER_LOOKS = "import megatune_worker.agent as agent; agent._SECONDS_BETWEEN_LOOKS = 10**4"
 

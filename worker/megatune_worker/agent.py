@@ -7,11 +7,12 @@ import socket
 import threading
 from dataclasses import replace
 
-from megatune_core import inferences, leases, scratch, workers
-from megatune_core.background import persist, repeat
-from megatune_core.logs import log_context
+from megatune_core.jobs import inferences, leases, workers
+from megatune_core.processes.background import persist, repeat
+from megatune_core.processes.logs import log_context
 from megatune_core.service import Service
-from megatune_engine.planning.machine import Machine
+from megatune_core.storage import scratch
+from megatune_engine.system.machine import Machine
 from megatune_worker.attempt import Attempt
 from megatune_worker.responder import Responder
 

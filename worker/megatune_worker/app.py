@@ -8,10 +8,11 @@ import signal
 import threading
 from types import FrameType
 
-from megatune_core import children, wakeups
-from megatune_core.background import repeat
+from megatune_core import wakeups
 from megatune_core.errors import ServiceError
-from megatune_core.logs import configure_logging
+from megatune_core.processes import children
+from megatune_core.processes.background import repeat
+from megatune_core.processes.logs import configure_logging
 from megatune_core.service import Service
 from megatune_core.settings import load_settings
 from megatune_worker.agent import Agent
@@ -27,7 +28,7 @@ def run(device: str = "auto", trainer: str = TRAINER) -> None:
     service = Service(load_settings())
     try:
         machine = children.call(
-            "megatune_engine.planning.machine:Machine.detect",
+            "megatune_engine.system.machine:Machine.detect",
             device,
             service.settings.scratch_dir,
             timeout=600,

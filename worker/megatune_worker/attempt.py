@@ -13,13 +13,14 @@ from pathlib import Path
 
 from sqlalchemy.orm import Session
 
-from megatune_core import checkpoints, children, curves, leases, lifecycle
-from megatune_core.children import ChildDiedError, ChildError, Returned
+from megatune_core.db.tables import Job
 from megatune_core.errors import DiskFullError, ServiceError
-from megatune_core.leases import Lease, LeaseLostError
-from megatune_core.recipes import Fetcher, Recipe
+from megatune_core.jobs import checkpoints, curves, leases, lifecycle
+from megatune_core.jobs.leases import Lease, LeaseLostError
+from megatune_core.jobs.recipes import Fetcher, Recipe
+from megatune_core.processes import children
+from megatune_core.processes.children import ChildDiedError, ChildError, Returned
 from megatune_core.service import Service
-from megatune_core.tables import Job
 from megatune_engine.errors import CapacityError
 from megatune_engine.reports import Metrics, Progress, Saved
 from megatune_engine.spec import JobSpec

@@ -5,10 +5,10 @@ import sys
 
 from sqlalchemy import select
 
-from megatune_core import workers
-from megatune_core.database import Database
+from megatune_core.db.database import Database
+from megatune_core.db.tables import Worker
+from megatune_core.jobs import workers
 from megatune_core.settings import read_settings
-from megatune_core.tables import Worker
 
 if __name__ == "__main__":
     with Database(read_settings()).read() as session:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from megatune_core.leases import LeaseLostError
+from megatune_core.jobs.leases import LeaseLostError
 from megatune_engine.reports import Message
 from megatune_worker.recorder import Recorder
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from sqlalchemy.orm import Session
 
-from megatune_core import checkpoints, curves, lifecycle
-from megatune_core.background import persist
-from megatune_core.leases import LeaseLostError
-from megatune_core.lifecycle import Status
+from megatune_core.db.tables import File, Job, new_id
+from megatune_core.jobs import checkpoints, curves, lifecycle
+from megatune_core.jobs.leases import LeaseLostError
+from megatune_core.jobs.lifecycle import Status
+from megatune_core.processes.background import persist
 from megatune_core.service import Service
-from megatune_core.tables import File, Job, new_id
 from megatune_engine.reports import Message, Saved
 from megatune_worker.patience import LONGEST_OUTAGE_SECONDS, keep_trying
 from megatune_worker.recorder import Recorder

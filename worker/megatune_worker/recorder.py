@@ -14,10 +14,10 @@ from typing import TypeVar
 
 from sqlalchemy.orm import Session
 
-from megatune_core import curves, leases, lifecycle
-from megatune_core.database import OUTAGES, Database, describe_outage
-from megatune_core.leases import Lease, LeaseLostError
-from megatune_core.tables import Job, Json, SampleSet
+from megatune_core.db.database import OUTAGES, Database, describe_outage
+from megatune_core.db.tables import Job, Json, SampleSet
+from megatune_core.jobs import curves, leases, lifecycle
+from megatune_core.jobs.leases import Lease, LeaseLostError
 from megatune_engine.reports import Message, Metrics, Planned, Samples
 
 log = logging.getLogger(__name__)

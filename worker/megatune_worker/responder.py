@@ -6,14 +6,15 @@ from contextlib import ExitStack
 
 from sqlalchemy import update
 
-from megatune_core import children, inferences
-from megatune_core.background import persist
-from megatune_core.children import ChildDiedError, ChildError
+from megatune_core.db.tables import Inference, Json, Worker
 from megatune_core.errors import ServiceError, UnavailableError
-from megatune_core.models import ModelRef
-from megatune_core.recipes import Fetcher
+from megatune_core.jobs import inferences
+from megatune_core.jobs.recipes import Fetcher
+from megatune_core.models.lookup import ModelRef
+from megatune_core.processes import children
+from megatune_core.processes.background import persist
+from megatune_core.processes.children import ChildDiedError, ChildError
 from megatune_core.service import Service
-from megatune_core.tables import Inference, Json, Worker
 
 _WARM_SECONDS = 300
 _WRITE_SECONDS = 0.05

@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 
-from megatune_core.children import load
+from megatune_core.processes.children import load
 from megatune_engine.reports import Progress, Report
 from megatune_engine.spec import JobSpec
 

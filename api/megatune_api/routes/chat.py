@@ -13,8 +13,8 @@ from megatune_api import errors, replies
 from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.planning import find_model
 from megatune_api.schemas.chat import ChatCompletion, ChatMessage, ChatRequest, Choice, Usage
+from megatune_core.db.tables import Inference, Json
 from megatune_core.errors import InvalidRequestError
-from megatune_core.tables import Inference, Json
 from megatune_engine.generation.parsing import parse_tool_calls
 
 router = APIRouter(tags=["Models"])

@@ -6,11 +6,11 @@ from megatune_api.dependencies import PagingDep, Project, ServiceDep
 from megatune_api.downloads import BINARY, Stored, download, tar_of
 from megatune_api.schemas.common import Deleted, Page, page_of
 from megatune_api.schemas.progress import CheckpointFile, CheckpointObject
-from megatune_core import checkpoints
-from megatune_core.database import find
+from megatune_core.db.database import find
+from megatune_core.db.tables import Checkpoint, Job
 from megatune_core.errors import NotFoundError
+from megatune_core.jobs import checkpoints
 from megatune_core.service import Service
-from megatune_core.tables import Checkpoint, Job
 
 router = APIRouter(prefix="/v1/fine_tuning", tags=["Checkpoints"])
 

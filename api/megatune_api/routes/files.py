@@ -11,10 +11,10 @@ from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.downloads import BINARY, Stored, download
 from megatune_api.schemas.common import Deleted, Page, page_of
 from megatune_api.schemas.files import LIFETIMES, LONGEST_FILENAME, FileObject
-from megatune_core import files
-from megatune_core.database import find
+from megatune_core.data import files
+from megatune_core.db.database import find
+from megatune_core.db.tables import File
 from megatune_core.errors import InvalidRequestError, TooLargeError
-from megatune_core.tables import File
 
 router = APIRouter(prefix="/v1/files", tags=["Files"])
 

@@ -13,7 +13,7 @@ from megatune_api import replies
 from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.planning import checked_grader
 from megatune_api.schemas.common import Body, Reply
-from megatune_core.columns import storable
+from megatune_core.db.columns import storable
 from megatune_engine.graders import Grade, run_grader
 
 router = APIRouter(prefix="/v1/fine_tuning/alpha/graders", tags=["Graders"])

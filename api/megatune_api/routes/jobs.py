@@ -14,13 +14,13 @@ from megatune_api.dependencies import PagingDep, Project, ServiceDep
 from megatune_api.schemas.common import Deleted, Page
 from megatune_api.schemas.job_requests import JobRequest
 from megatune_api.schemas.jobs import JobObject, Preview, job_objects
-from megatune_core import jobs
-from megatune_core.columns import storable
-from megatune_core.database import find
-from megatune_core.lifecycle import Status
-from megatune_core.retries import Submission
+from megatune_core.db.columns import storable
+from megatune_core.db.database import find
+from megatune_core.db.tables import Job
+from megatune_core.jobs import actions
+from megatune_core.jobs.idempotency import Submission
+from megatune_core.jobs.lifecycle import Status
 from megatune_core.service import Service
-from megatune_core.tables import Job
 
 router = APIRouter(prefix="/v1/fine_tuning/jobs", tags=["Jobs"])
 
@@ -47,7 +47,7 @@ def create_job(
         job = submission.earlier_job(session)
     if job is None:
         with planning.naming_fields_of(body):
-            job = jobs.submit(
+            job = actions.submit(
                 service, submission, planning.recipe_of(service, project, body), body.suffix, body.metadata
             )
     return _show(service, job)
@@ -96,25 +96,25 @@ async def get_job(service: ServiceDep, project: Project, job_id: str) -> JobObje
 
 @router.post("/{job_id}/cancel")
 def cancel_job(service: ServiceDep, project: Project, job_id: str) -> JobObject:
-    return _show(service, jobs.cancel(service, project, job_id))
+    return _show(service, actions.cancel(service, project, job_id))
 
 
 @router.post("/{job_id}/pause")
 def pause_job(service: ServiceDep, project: Project, job_id: str) -> JobObject:
     """A running job saves a checkpoint first, and then frees its worker."""
-    return _show(service, jobs.pause(service, project, job_id))
+    return _show(service, actions.pause(service, project, job_id))
 
 
 @router.post("/{job_id}/resume")
 def resume_job(service: ServiceDep, project: Project, job_id: str) -> JobObject:
     """Queue a paused or failed job again. It goes on from its newest resumable checkpoint."""
-    return _show(service, jobs.resume(service, project, job_id))
+    return _show(service, actions.resume(service, project, job_id))
 
 
 @router.delete("/{job_id}")
 def delete_job(service: ServiceDep, project: Project, job_id: str) -> Deleted:
     """Delete a job with its checkpoints, curves and results."""
-    jobs.delete(service, project, job_id)
+    actions.delete(service, project, job_id)
     return Deleted(id=job_id, object="fine_tuning.job")
 
 

@@ -8,10 +8,11 @@ from sqlalchemy import select
 
 from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.schemas.common import Deleted, Page, Reply
-from megatune_core import checkpoints, models
+from megatune_core.db.tables import Checkpoint
 from megatune_core.errors import NotFoundError
+from megatune_core.jobs import checkpoints
+from megatune_core.models import lookup
 from megatune_core.service import Service
-from megatune_core.tables import Checkpoint
 
 router = APIRouter(prefix="/v1/models", tags=["Models"])
 
@@ -27,7 +28,7 @@ class ModelObject(Reply):
 @router.get("")
 def list_models(service: ServiceDep, project: Project) -> Page[ModelObject]:
     """The operator's local models, then this project's finished ones, newest first."""
-    local = [_of_folder(folder) for folder in models.local_models(service.settings).values()]
+    local = [_of_folder(folder) for folder in lookup.local_models(service.settings).values()]
     finals = select(Checkpoint).filter_by(project=project, final=True).order_by(Checkpoint.id.desc())
     with service.db.read() as session:
         return Page(data=local + [_of_checkpoint(checkpoint) for checkpoint in session.scalars(finals)])
@@ -36,7 +37,7 @@ def list_models(service: ServiceDep, project: Project) -> Page[ModelObject]:
 @router.get("/{name}")
 def get_model(service: ServiceDep, project: Project, name: str) -> ModelObject:
     """`name` may also be that of a checkpoint."""
-    if folder := models.local_models(service.settings).get(name):
+    if folder := lookup.local_models(service.settings).get(name):
         return _of_folder(folder)
     return _of_checkpoint(_named(service, project, name))
 
@@ -50,7 +51,7 @@ def delete_model(service: ServiceDep, project: Project, name: str) -> Deleted:
 
 def _named(service: Service, project: str, name: str) -> Checkpoint:
     with service.db.read() as session:
-        if checkpoint := models.checkpoint_named(session, project, name):
+        if checkpoint := lookup.checkpoint_named(session, project, name):
             return checkpoint
     raise NotFoundError(f"This project has no fine-tuned model named {name!r}.", code="model_not_found")
 

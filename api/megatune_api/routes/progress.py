@@ -10,9 +10,9 @@ from megatune_api.dependencies import Project, ServiceDep, Step
 from megatune_api.event_stream import JobStream
 from megatune_api.schemas.common import Page, page_of
 from megatune_api.schemas.progress import EVENT_PREFIX, EventObject, MetricRow, SamplesOfStep
-from megatune_core import curves
-from megatune_core.database import find
-from megatune_core.tables import Event, Job, SampleSet
+from megatune_core.db.database import find
+from megatune_core.db.tables import Event, Job, SampleSet
+from megatune_core.jobs import curves
 
 router = APIRouter(prefix="/v1/fine_tuning/jobs/{job_id}", tags=["Jobs"])
 

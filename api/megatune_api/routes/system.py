@@ -9,8 +9,8 @@ from sqlalchemy import select
 
 from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.schemas.common import Page, Reply, Seconds
-from megatune_core import workers
-from megatune_core.tables import Worker
+from megatune_core.db.tables import Worker
+from megatune_core.jobs import workers
 
 router = APIRouter(tags=["System"])
 open_router = APIRouter(tags=["System"])

@@ -7,9 +7,9 @@ from fastapi import APIRouter, UploadFile
 from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.routes.files import copy_to
 from megatune_api.schemas.files import CompletionOfUpload, FileObject, PartObject, UploadObject, UploadRequest
-from megatune_core import uploads
-from megatune_core.database import find
-from megatune_core.tables import File
+from megatune_core.data import uploads
+from megatune_core.db.database import find
+from megatune_core.db.tables import File
 
 router = APIRouter(prefix="/v1/uploads", tags=["Files"])
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from megatune_api.schemas.common import Body, Reply
-from megatune_core.tables import Json
+from megatune_core.db.tables import Json
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 

@@ -8,9 +8,9 @@ from sqlalchemy.orm import Session
 
 from megatune_api.schemas.common import Reply, Seconds
 from megatune_api.schemas.job_requests import wire_param
-from megatune_core import jobs
-from megatune_core.lifecycle import Status
-from megatune_core.tables import Job
+from megatune_core.db.tables import Job
+from megatune_core.jobs import actions
+from megatune_core.jobs.lifecycle import Status
 from megatune_engine.spec import Method
 
 
@@ -86,7 +86,7 @@ class JobObject(Reply):
 
 
 def job_objects(session: Session, rows: Sequence[Job]) -> list[JobObject]:
-    positions = jobs.queue_positions(session, rows)
+    positions = actions.queue_positions(session, rows)
     return [_job_object(job, positions.get(job.id)) for job in rows]
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict
 
 from megatune_api.schemas.common import Reply, Seconds
-from megatune_core.tables import Checkpoint, Event
+from megatune_core.db.tables import Checkpoint, Event
 
 EVENT_PREFIX = "ftevent-"
 

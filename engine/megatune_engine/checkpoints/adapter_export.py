@@ -11,7 +11,7 @@ from megatune_engine.models.json_files import write_json
 from megatune_engine.models.lora import is_transposed, last_name
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.models.tensor_files import TensorHeader
-from megatune_engine.streaming.host_store import HostStore
+from megatune_engine.store.host_store import HostStore
 
 
 def adapter_shard(skeleton: Skeleton, store: HostStore) -> Shard:

@@ -9,7 +9,7 @@ from megatune_engine.spec import Method
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelCard:
+class TrainingSummary:
     """What only the training loop knows. The base model and its revision come from the model's files."""
 
     method: Method
@@ -30,7 +30,7 @@ class Lineage:
     pad_token_id: int | None
 
 
-def render_card(card: ModelCard, lineage: Lineage) -> str:
+def render_card(card: TrainingSummary, lineage: Lineage) -> str:
     kind = "LoRA adapter" if lineage.is_adapter else "fine-tune"
     origin = {
         "Base model": lineage.base_name,
@@ -52,7 +52,7 @@ def render_card(card: ModelCard, lineage: Lineage) -> str:
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _front_matter(card: ModelCard, lineage: Lineage) -> str:
+def _front_matter(card: TrainingSummary, lineage: Lineage) -> str:
     fields = {
         "base_model": lineage.base_name if lineage.is_on_hub else None,  # the hub refuses any other
         "library_name": "peft" if lineage.is_adapter else "transformers",

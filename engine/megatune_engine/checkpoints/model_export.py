@@ -11,20 +11,20 @@ from torch import Tensor
 
 from megatune_engine.checkpoints.shards import Group, Shard, deal
 from megatune_engine.models.hub import COMPANIONS, INDEX_NAME, ModelFiles
-from megatune_engine.models.inventory import Item, take_inventory
+from megatune_engine.models.inventory import InventoryEntry, take_inventory
 from megatune_engine.models.json_files import read_json, write_json
 from megatune_engine.models.lora import factor_names, fold, is_transposed
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.models.tensor_files import TensorHeader
 from megatune_engine.reports import Reporter
-from megatune_engine.streaming.host_store import HostStore
+from megatune_engine.store.host_store import HostStore
 
 
 def model_shards(files: ModelFiles, skeleton: Skeleton, store: HostStore, report: Reporter) -> list[Shard]:
     """LoRA, if there is any, is merged."""
     inventory = take_inventory(files, skeleton, report)
     groups = [
-        Group(item.recipe.sources, partial(_revert, item, skeleton, store))
+        Group(item.conversion.sources, partial(_revert, item, skeleton, store))
         for item in inventory.items + inventory.twins
     ]
     groups += [Group.of_one(key, source, source.read) for key, source in inventory.carried.items()]
@@ -86,9 +86,9 @@ def write_generation_config(
     return settings["eos_token_id"]
 
 
-def _revert(item: Item, skeleton: Skeleton, store: HostStore) -> Iterable[Tensor]:
+def _revert(item: InventoryEntry, skeleton: Skeleton, store: HostStore) -> Iterable[Tensor]:
     if _was_rounded_untrained(item, skeleton):
-        weights = item.recipe.read()
+        weights = item.conversion.read()
     else:
         weights = {made: store.read(name) for made, name in item.names.items()}
     for made, name in item.names.items():
@@ -96,12 +96,12 @@ def _revert(item: Item, skeleton: Skeleton, store: HostStore) -> Iterable[Tensor
             a, b = map(store.read, factor_names(path))
             transposed = is_transposed(skeleton.model.get_submodule(path))
             weights[made] = fold(weights[made], a, b, skeleton.lora, transposed=transposed)
-    return item.recipe.revert(weights).values()
+    return item.conversion.revert(weights).values()
 
 
-def _was_rounded_untrained(item: Item, skeleton: Skeleton) -> bool:
+def _was_rounded_untrained(item: InventoryEntry, skeleton: Skeleton) -> bool:
     """A frozen tensor is held in the dtype that it computes in, so its file may know it better."""
-    dtypes = {source.dtype for source in item.recipe.sources.values()}
+    dtypes = {source.dtype for source in item.conversion.sources.values()}
     specs = [skeleton.tensors[name] for name in item.names.values()]
     return all(not spec.trainable and spec.dtype not in {*dtypes, torch.float32} for spec in specs)
 

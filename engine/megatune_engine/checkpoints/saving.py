@@ -12,17 +12,17 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from megatune_engine.checkpoints import adapter_export, model_export, state
-from megatune_engine.checkpoints.card import Lineage, ModelCard, render_card
+from megatune_engine.checkpoints.card import Lineage, TrainingSummary, render_card
 from megatune_engine.checkpoints.shards import Shard
 from megatune_engine.errors import CheckpointError
 from megatune_engine.models.checksums import file_sum, write_sums
 from megatune_engine.models.hub import ModelFiles
-from megatune_engine.models.parallel import Meter, run_tasks
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.reports import Reporter, SavedFile
 from megatune_engine.spec import StateLayout
-from megatune_engine.streaming.host_store import HostStore, block_layout
-from megatune_engine.streaming.units import group_into_units
+from megatune_engine.store.host_store import HostStore, block_layout
+from megatune_engine.store.units import group_into_units
+from megatune_engine.system.threads import ProgressCounter, run_tasks
 
 _SMALL_FILES_BYTES = 64 * 2**20  # the tokenizer, mostly
 
@@ -55,7 +55,7 @@ def save_checkpoint(
     store: HostStore,
     tokenizer: PreTrainedTokenizerBase,
     stop_token_ids: Sequence[int],
-    card: ModelCard,
+    card: TrainingSummary,
     progress: dict[str, Any] | None,
     attachments: Mapping[str, Path],
     merge: bool,
@@ -105,7 +105,7 @@ def save_checkpoint(
             state_folder.mkdir()
             state.write_records(state_folder, progress, attachments)
 
-        meter = Meter(report, "saving", sum(shard.bytes for shard in weights + tensors))
+        meter = ProgressCounter(report, "saving", sum(shard.bytes for shard in weights + tensors))
         tasks = [shard.writing(model_folder, meter) for shard in weights]
         written = run_tasks(tasks + [shard.writing(state_folder, meter) for shard in tensors])
         if progress is not None:
@@ -140,7 +140,7 @@ def _staged(folder: Path) -> Iterator[Path]:
         staging.rename(folder)
         _sync(folder.parent)
     except OSError as error:
-        raise CheckpointError(f"Checkpoint {folder.name} cannot be written: {error.strerror}.") from error
+        raise CheckpointError(f"ResumableState {folder.name} cannot be written: {error.strerror}.") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from megatune_engine.models.parallel import Meter, Task
 from megatune_engine.models.tensor_files import TensorHeader, write_tensors
 from megatune_engine.reports import SavedFile
+from megatune_engine.system.threads import IoTask, ProgressCounter
 
 SHARD_BYTES = 2**30  # small enough that even a small model keeps several threads busy
 
@@ -47,11 +47,11 @@ class Shard:
     def headers(self) -> dict[str, TensorHeader]:
         return {key: header for group in self.groups for key, header in group.headers.items()}
 
-    def writing(self, folder: Path, meter: Meter) -> Task[SavedFile]:
+    def writing(self, folder: Path, meter: ProgressCounter) -> IoTask[SavedFile]:
         write = partial(write_tensors, folder / self.name, self.headers, self._tensors(meter))
-        return Task(write, peak_bytes=max(group.fp32_bytes for group in self.groups))
+        return IoTask(write, peak_bytes=max(group.fp32_bytes for group in self.groups))
 
-    def _tensors(self, meter: Meter) -> Iterator[Tensor]:
+    def _tensors(self, meter: ProgressCounter) -> Iterator[Tensor]:
         for group in self.groups:
             yield from group.make()
             meter.advance(group.bytes)

@@ -20,12 +20,12 @@ from megatune_engine.checkpoints.shards import SHARD_BYTES, Group, Shard, deal
 from megatune_engine.errors import CheckpointError
 from megatune_engine.models.checksums import file_sum
 from megatune_engine.models.json_files import write_json
-from megatune_engine.models.parallel import Meter, Task, run_tasks
 from megatune_engine.models.tensor_files import StoredTensor, TensorHeader, list_tensors
 from megatune_engine.reports import Reporter, SavedFile
 from megatune_engine.spec import StateLayout
-from megatune_engine.streaming.host_store import HostStore, array_dtypes
-from megatune_engine.streaming.units import Block
+from megatune_engine.store.host_store import HostStore, array_dtypes
+from megatune_engine.store.units import Block
+from megatune_engine.system.threads import IoTask, ProgressCounter, run_tasks
 
 FORMAT_VERSION = 1
 
@@ -36,7 +36,7 @@ _TENSORS = "tensors"
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ResumableState:
     folder: Path  # of the state
     progress: dict[str, Any]
     attachments: dict[str, Path]
@@ -45,7 +45,7 @@ class Checkpoint:
     def restore(self, store: HostStore, report: Reporter) -> None:
         """Fills in every trainable tensor. No byte of a file reaches `store` before its sum is checked."""
         wanted = state_headers(store.layouts)
-        meter = Meter(report, "loading", 2 * sum(shard.bytes for shard in self.shards))
+        meter = ProgressCounter(report, "loading", 2 * sum(shard.bytes for shard in self.shards))
 
         def load(shard: SavedFile) -> list[str]:
             _verify_sum(self.folder, shard, meter)
@@ -61,16 +61,18 @@ class Checkpoint:
             """Only a shard of one tensor is ever large. The others are taken to hold several."""
             return shard.bytes if shard.bytes > SHARD_BYTES else shard.bytes // 4
 
-        loaded = run_tasks([Task(partial(load, shard), peak_bytes(shard)) for shard in self.shards])
+        loaded = run_tasks([IoTask(partial(load, shard), peak_bytes(shard)) for shard in self.shards])
         if missing := set(wanted).difference(*loaded):
             raise CheckpointError(f"The checkpoint belongs to another model: it has no {min(missing)}.")
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
+def open_state(folder: Path) -> ResumableState:
     """Checks all but the tensors' sums, which `restore` checks as it reads them."""
     state = folder / "state"
     if not state.is_dir():
-        raise CheckpointError(f"Checkpoint {folder.name} holds no optimizer state, so it cannot be resumed.")
+        raise CheckpointError(
+            f"ResumableState {folder.name} holds no optimizer state, so it cannot be resumed."
+        )
     listed = _read_manifest(state)
     shards = [file for file in listed if file.name.startswith(_TENSORS)]
     for file in listed:
@@ -83,7 +85,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
             _verify_sum(state, file)
     paths = [state / file.name for file in listed]
     attachments = {path.name: path for path in paths if path.parent.name == _ATTACHMENTS}
-    return Checkpoint(state, json.loads((state / _PROGRESS).read_bytes()), attachments, shards)
+    return ResumableState(state, json.loads((state / _PROGRESS).read_bytes()), attachments, shards)
 
 
 def state_headers(layouts: Mapping[Block, StateLayout]) -> dict[str, TensorHeader]:
@@ -124,7 +126,7 @@ def _read_manifest(state: Path) -> list[SavedFile]:
         manifest = json.loads((state / _MANIFEST).read_bytes())
         if manifest["version"] > FORMAT_VERSION:
             raise CheckpointError(
-                f"Checkpoint {state.parent.name} has format version {manifest['version']}, and this release "
+                f"ResumableState {state.parent.name} has format version {manifest['version']}, and this release "
                 f"reads up to {FORMAT_VERSION}. Upgrade MegaTune to resume it."
             )
         files = [SavedFile(**entry) for entry in manifest["files"]]
@@ -135,7 +137,7 @@ def _read_manifest(state: Path) -> list[SavedFile]:
     return files
 
 
-def _verify_sum(state: Path, file: SavedFile, meter: Meter | None = None) -> None:
+def _verify_sum(state: Path, file: SavedFile, meter: ProgressCounter | None = None) -> None:
     try:
         found = file_sum(state / file.name, meter)
     except OSError as error:
@@ -155,4 +157,4 @@ def _check_fit(key: str, stored: StoredTensor, wanted: TensorHeader | None) -> N
 
 
 def _damaged(state: Path, cause: str) -> CheckpointError:
-    return CheckpointError(f"Checkpoint {state.parent.name} is damaged: {cause}.")
+    return CheckpointError(f"ResumableState {state.parent.name} is damaged: {cause}.")

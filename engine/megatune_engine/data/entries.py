@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from megatune_engine.data.messages import Message, Tool
+from megatune_engine.data.messages import ChatMessage, Tool
 
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[Message]
+    messages: list[ChatMessage]
     tools: list[Tool] | None = None
 
 
@@ -21,16 +21,16 @@ class Document:
 @dataclass(frozen=True)
 class Preference:
     prompt: Conversation
-    chosen: list[Message]
-    rejected: list[Message]
+    chosen: list[ChatMessage]
+    rejected: list[ChatMessage]
 
 
 @dataclass(frozen=True)
-class Task:
+class GradedPrompt:
     """A prompt to sample replies for, and the source row, for the grader."""
 
     prompt: Conversation
     item: dict[str, Any]
 
 
-Entry = Conversation | Document | Preference | Task
+Entry = Conversation | Document | Preference | GradedPrompt

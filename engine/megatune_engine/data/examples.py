@@ -22,9 +22,9 @@ class Row:
 class Example:
     """What one row of the user's file became; `batch_size` counts these.
 
-    - supervised: one row, or several where the template rewrites history or a document is long.
-    - dpo and reward_model: the chosen row, then the rejected one.
-    - reinforcement: the prompt, ready for a reply, and in `item` the source row's fields for the grader.
+    - demonstrations: one row, or several where the template rewrites history or a document is long.
+    - pairs: the chosen row, then the rejected one.
+    - prompts: the prompt, ready for a reply, and in `item` the source row's fields for the grader.
     """
 
     rows: tuple[Row, ...]

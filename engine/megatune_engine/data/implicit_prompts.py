@@ -5,19 +5,19 @@ import re
 from typing import NamedTuple
 
 from megatune_engine.data.findings import Note
-from megatune_engine.data.messages import Message, read_messages
+from megatune_engine.data.messages import ChatMessage, read_messages
 from megatune_engine.errors import DataError
 
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 
 
 class Split(NamedTuple):
-    prompt: list[Message]
-    chosen: list[Message]
-    rejected: list[Message]
+    prompt: list[ChatMessage]
+    chosen: list[ChatMessage]
+    rejected: list[ChatMessage]
 
 
-def split_messages(chosen: list[Message], rejected: list[Message]) -> Split:
+def split_messages(chosen: list[ChatMessage], rejected: list[ChatMessage]) -> Split:
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
@@ -43,7 +43,7 @@ def split_texts(chosen: str, rejected: str, note: Note) -> Split:
     )
 
 
-def _transcript(text: str) -> list[Message]:
+def _transcript(text: str) -> list[ChatMessage]:
     _, *pieces = _TRANSCRIPT_TURN.split(text)
     turns = zip(pieces[::2], pieces[1::2], strict=True)
     return read_messages([{"role": role, "content": content} for role, content in turns])

@@ -8,14 +8,15 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from megatune_engine.catalog import METHODS
 from megatune_engine.data.columns import Columns, Parts, listing
-from megatune_engine.data.entries import Conversation, Document, Entry, Preference, Task
+from megatune_engine.data.entries import Conversation, Document, Entry, GradedPrompt, Preference
 from megatune_engine.data.findings import Note
 from megatune_engine.data.formats import Record, Source, open_source, records
 from megatune_engine.data.implicit_prompts import split_messages, split_texts
 from megatune_engine.data.json_values import as_text, decode_embedded
 from megatune_engine.data.messages import (
-    Message,
+    ChatMessage,
     holds_messages,
     link_tool_results,
     read_messages,
@@ -37,7 +38,7 @@ def check_layout(file: DataFile, method: Method, columns: Mapping[str, str]) -> 
     common: set[str] | None = None
     with open_source(file) as source:
         for record, entry in entries(source, method, columns):
-            fields = entry.item if isinstance(entry, Task) else record.fields
+            fields = entry.item if isinstance(entry, GradedPrompt) else record.fields
             common = set(fields) if common is None else common.intersection(fields)
     return common or set()
 
@@ -53,7 +54,9 @@ def entries(source: Source, method: Method, columns: Mapping[str, str]) -> Itera
         except DataError as error:
             source.findings.error(record.place, str(error))
             continue
-        if not isinstance(entry, Task) and len(unused) < _MAX_UNUSED_FIELDS:  # a grader sees every field
+        if (
+            not isinstance(entry, GradedPrompt) and len(unused) < _MAX_UNUSED_FIELDS
+        ):  # a grader sees every field
             unused.update(parts.unused())
         yield record, entry
     if unused := unused - _SETTINGS:
@@ -61,9 +64,9 @@ def entries(source: Source, method: Method, columns: Mapping[str, str]) -> Itera
 
 
 def _entry(record: Record, parts: Parts, method: Method, note: Note) -> Entry:
-    if method == "reinforcement":
+    if METHODS[method].data == "prompts":
         return _task(parts, record.fields, note)
-    if method != "supervised":
+    if METHODS[method].data == "pairs":
         return _preference(parts, note)
     if _is_raw_text(parts):
         return Document(_text(parts.take("text"), "text", note), ends=not record.continues)
@@ -92,8 +95,9 @@ def _conversation(parts: Parts, note: Note) -> Conversation:
     if messages and "completion" in parts and ("messages" not in parts or not _is_reply(messages[-1])):
         messages = _completed(messages, parts, note)
     elif "chosen" in parts and not any(map(_is_reply, messages[-1:])):
+        for_pairs = " or ".join(name for name, method in METHODS.items() if method.data == "pairs")
         raise DataError(
-            "the row is a preference pair. Use the method dpo or reward_model, or train on the better reply "
+            f"the row is a preference pair. Use the method {for_pairs}, or train on the better reply "
             'with columns {"completion": "chosen"}'
         )
     elif "messages" not in parts:
@@ -105,7 +109,7 @@ def _conversation(parts: Parts, note: Note) -> Conversation:
     return _with_tools(parts, messages, note)
 
 
-def _completed(prompt: list[Message], parts: Parts, note: Note) -> list[Message]:
+def _completed(prompt: list[ChatMessage], parts: Parts, note: Note) -> list[ChatMessage]:
     """Replies inside the prompt carry no loss, except in Alpaca's `history`, which is there to be learned."""
     completion = _turns(parts.take("completion"), "assistant", "completion", note)
     if reasoning := parts.take("reasoning"):
@@ -138,7 +142,7 @@ def _preference(parts: Parts, note: Note) -> Preference:
     )
 
 
-def _task(parts: Parts, fields: dict[str, Any], note: Note) -> Task:
+def _task(parts: Parts, fields: dict[str, Any], note: Note) -> GradedPrompt:
     messages = _prompt(parts, note)
     while messages and _is_reply(messages[-1]):
         note("the final assistant message is left out of the prompt, since the model writes its own")
@@ -148,10 +152,10 @@ def _task(parts: Parts, fields: dict[str, Any], note: Note) -> Task:
     prompt = _with_tools(parts, messages, note)
     item = {**{plain_name(name): value for name, value in fields.items()}, **fields}
     item["messages"] = prompt.messages  # in every layout, for a reward model to render in its own way
-    return Task(prompt, {**item, "tools": prompt.tools} if prompt.tools else item)
+    return GradedPrompt(prompt, {**item, "tools": prompt.tools} if prompt.tools else item)
 
 
-def _prompt(parts: Parts, note: Note) -> list[Message]:
+def _prompt(parts: Parts, note: Note) -> list[ChatMessage]:
     """All that comes before the reply; for a chat layout, the whole conversation."""
     if "messages" in parts:
         return _with_system(parts, read_messages(parts.take("messages")), note)
@@ -164,20 +168,20 @@ def _prompt(parts: Parts, note: Note) -> list[Message]:
     return _with_system(parts, _history(parts.take("history")) + turns, note)
 
 
-def _with_system(parts: Parts, messages: list[Message], note: Note) -> list[Message]:
+def _with_system(parts: Parts, messages: list[ChatMessage], note: Note) -> list[ChatMessage]:
     if "system" not in parts or not messages or messages[0]["role"] == "system":
         return messages
     system = _text(parts.take("system"), "system", note)
     return [{"role": "system", "content": system}, *messages] if system.strip() else messages
 
 
-def _with_tools(parts: Parts, messages: list[Message], note: Note) -> Conversation:
+def _with_tools(parts: Parts, messages: list[ChatMessage], note: Note) -> Conversation:
     if any(message["role"] == "user" and not message["content"].strip() for message in messages):
         note("a prompt is empty")
     return Conversation(link_tool_results(messages), read_tools(parts.take("tools")))
 
 
-def _history(value: Any) -> list[Message]:
+def _history(value: Any) -> list[ChatMessage]:
     """Alpaca's earlier turns, as [prompt, reply] pairs."""
     if isinstance(value, str) and value.strip():
         value = decode_embedded(value, "history")
@@ -187,7 +191,7 @@ def _history(value: Any) -> list[Message]:
     return read_messages(value, "history")
 
 
-def _turns(value: Any, role: str, what: str, note: Note) -> list[Message]:
+def _turns(value: Any, role: str, what: str, note: Note) -> list[ChatMessage]:
     """A field that holds either messages, or the text of one message in `role`."""
     if holds_messages(value):
         return read_messages(value, what)
@@ -202,7 +206,7 @@ def _text(value: Any, what: str, note: Note) -> str:
     return as_text(value)
 
 
-def _is_reply(message: Message) -> bool:
+def _is_reply(message: ChatMessage) -> bool:
     return bool(message["role"] == "assistant")
 
 

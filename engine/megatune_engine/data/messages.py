@@ -13,7 +13,7 @@ from megatune_engine.data.limits import MAX_MESSAGES
 from megatune_engine.data.names import plain_name
 from megatune_engine.errors import DataError
 
-Message = dict[str, Any]
+ChatMessage = dict[str, Any]
 Tool = dict[str, Any]
 
 _ROLES = {
@@ -28,7 +28,7 @@ _TEXT_PARTS = {"text", "input_text", "output_text", "refusal"}
 _REASONING_PARTS = {"thinking", "reasoning"}
 
 
-def read_messages(value: Any, what: str = "messages") -> list[Message]:
+def read_messages(value: Any, what: str = "messages") -> list[ChatMessage]:
     """Tool results may answer calls in another field, so `link_tool_results` comes later."""
     entries = _listed(value, what)
     if len(entries) > MAX_MESSAGES:
@@ -58,7 +58,7 @@ def holds_messages(value: Any) -> bool:
     )
 
 
-def link_tool_results(messages: list[Message]) -> list[Message]:
+def link_tool_results(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Give each call an id, and each result its call's id and name, as some templates need."""
     linked = []
     waiting: dict[str, str] = {}
@@ -83,7 +83,7 @@ def read_tools(value: Any) -> list[Tool] | None:
     return [{"type": "function", "function": function} for function in functions] or None
 
 
-def _message(fields: dict[str, Any]) -> Message:
+def _message(fields: dict[str, Any]) -> ChatMessage:
     role = _role(fields.get("role", fields.get("from")))
     body = _first(fields, "content", "value", "text", "refusal")
     calls = _listed(_first(fields, "tool_calls", "function_call"), "tool_calls")
@@ -93,7 +93,7 @@ def _message(fields: dict[str, Any]) -> Message:
     if body is None and not calls and not reasoning:
         raise DataError("it has no content")
     content, reasoning_parts = _content(body, role)
-    message: Message = {"role": role, "content": content}
+    message: ChatMessage = {"role": role, "content": content}
     for key in ("name", "tool_call_id"):
         if fields.get(key):
             message[key] = as_text(fields[key])

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatune_engine.catalog import METHODS
 from megatune_engine.data import fitting
-from megatune_engine.data.entries import Conversation, Document, Entry, Preference, Task
+from megatune_engine.data.entries import Conversation, Document, Entry, GradedPrompt, Preference
 from megatune_engine.data.examples import Row
 from megatune_engine.data.findings import Findings, Note
 from megatune_engine.data.fitting import Dropped, Kept
@@ -58,9 +59,9 @@ def _draft(entry: Entry, method: Method, renderer: Renderer, note: Note) -> _Dra
             return _Drafted(renderer.draft_conversation(entry, note), fitting.fit_conversation)
         case Document():
             return _Drafted([renderer.draft_document(entry) if entry.text.strip() else []], _fit_document)
-        case Task():
+        case GradedPrompt():
             return _Drafted([renderer.draft_prompt(entry.prompt)], partial(_fit_task, entry))
-        case Preference() if method == "dpo":
+        case Preference() if METHODS[method].head == "logits":
             return _Drafted(renderer.draft_preference(entry, note), fitting.fit_pair)
         case Preference():
             return _draft_for_scoring(entry, renderer, note)
@@ -92,7 +93,7 @@ def _fit_document(rows: list[Row], max_seq_len: int) -> Kept | Dropped:
     return fitting.fit_document(rows[0], max_seq_len)
 
 
-def _fit_task(task: Task, rows: list[Row], max_seq_len: int) -> Kept | Dropped:
+def _fit_task(task: GradedPrompt, rows: list[Row], max_seq_len: int) -> Kept | Dropped:
     return fitting.fit_prompt(rows[0], task.item, max_seq_len)
 
 

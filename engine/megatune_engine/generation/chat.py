@@ -9,22 +9,22 @@ from typing import Any, Literal
 import torch
 from transformers import PreTrainedModel
 
+from megatune_engine.checkpoints.loading import load_weights
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.errors import CapacityError, ConfigError
 from megatune_engine.generation.decoder import Decoder
-from megatune_engine.generation.footprint import Footprint, context_length
+from megatune_engine.generation.inference_memory import InferenceMemory, context_length
 from megatune_engine.generation.loan import choose_terms, device_and_dtype, lend
 from megatune_engine.generation.sampler import Reply, Request, decode
 from megatune_engine.generation.sampling import Sampling
 from megatune_engine.generation.stored_model import stored_model
 from megatune_engine.models.adapter import Adapter
 from megatune_engine.models.hub import ModelFiles, locate
-from megatune_engine.models.loading import load_weights
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.reports import Reporter
-from megatune_engine.seeds import derive_seed
 from megatune_engine.spec import ModelSource
-from megatune_engine.streaming.host_store import HostStore
+from megatune_engine.store.host_store import HostStore
+from megatune_engine.system.seeds import derive_seed
 
 DEFAULT_MAX_TOKENS = 2048
 _ROOM_FOR_TOKENS = 4096  # a conversation of this length always fits beside the weights
@@ -47,7 +47,7 @@ class ChatModel:
         self._renderer = Renderer(files.load_tokenizer())
         self._model = _load(files, dtype, report)
         self._context = context_length(files.config)
-        room = Footprint.of(self._model.config, self._model.dtype.itemsize).generating(
+        room = InferenceMemory.of(self._model.config, self._model.dtype.itemsize).generating(
             prompts=1, prompt_length=min(self._context, _ROOM_FOR_TOKENS), replies=1, reply_length=0
         )
         terms = choose_terms(self._model, self._device, least=room, wanted=room, budget=None)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatune_engine.errors import CapacityError
-from megatune_engine.planning.machine import resolve_device
-from megatune_engine.streaming.streams import Event, open_streams
+from megatune_engine.system.machine import resolve_device
+from megatune_engine.system.streams import StreamEvent, open_streams
 
 _ALIGNMENT = 256
 _BUFFERS = 2
@@ -117,7 +117,7 @@ def _streaming(layers: list[nn.Module], device: torch.device) -> Iterator[None]:
     buffers = torch.empty((_BUFFERS, size), dtype=torch.uint8, device=device)
     copies = [_bind_to_buffer(layer, buffers[index % _BUFFERS]) for index, layer in enumerate(layers)]
     tenants: list[int | None] = [None] * _BUFFERS
-    arrivals: list[Event] = [None] * _BUFFERS
+    arrivals: list[StreamEvent] = [None] * _BUFFERS
 
     def fetch(index: int) -> None:
         tenants[index % _BUFFERS] = index

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from megatune_engine.errors import CapacityError
 from megatune_engine.generation.decoder import Decoder, GraphedDecoder
-from megatune_engine.generation.footprint import Footprint
+from megatune_engine.generation.inference_memory import InferenceMemory
 from megatune_engine.generation.loan import Terms, choose_terms, lend
 from megatune_engine.generation.sampling import Sampling
 from megatune_engine.reports import Message, Progress, Reporter
@@ -43,7 +43,7 @@ class Sampler:
         self._device = device
         self._report = report
         self._budget = budget
-        self._footprint = Footprint.of(model.config, model.dtype.itemsize)
+        self._footprint = InferenceMemory.of(model.config, model.dtype.itemsize)
         self._said: set[str] = set()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:

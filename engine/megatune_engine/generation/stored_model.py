@@ -5,7 +5,7 @@ import copy
 from transformers import PreTrainedModel
 
 from megatune_engine.models.skeleton import Skeleton
-from megatune_engine.streaming.host_store import HostStore
+from megatune_engine.store.host_store import HostStore
 
 
 def stored_model(skeleton: Skeleton, store: HostStore) -> PreTrainedModel:

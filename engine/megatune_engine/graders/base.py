@@ -36,7 +36,7 @@ class Grade:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Completion:
     """A reply, and the row of the data that it answers."""
 
     item: dict[str, Any]
@@ -56,8 +56,8 @@ class Grader(ABC):
     name: str
 
     @abstractmethod
-    def grade(self, attempts: Sequence[Attempt], context: Context) -> list[Grade]:
-        """One grade for each attempt, in order."""
+    def grade(self, completions: Sequence[Completion], context: Context) -> list[Grade]:
+        """One grade for each completion, in order."""
 
     @property
     @abstractmethod
@@ -79,21 +79,21 @@ class Grader(ABC):
         """Raise GradingError if `item` lacks something that grading will read, however deeply nested."""
         for variable in self.variables:
             if variable.namespace == "item":
-                variable.read(Attempt(item, ""))
+                variable.read(Completion(item, ""))
 
 
 def grade_readable(
-    attempts: Sequence[Attempt],
-    read: Callable[[Attempt], Request],
+    completions: Sequence[Completion],
+    read: Callable[[Completion], Request],
     grade: Callable[[list[Request]], list[Grade]],
 ) -> list[Grade]:
-    """Grade in one batch the attempts that `read` can read. The others get the error that it raised."""
+    """Grade in one batch the completions that `read` can read. The others get the error that it raised."""
     unreadable: dict[int, Grade] = {}
     requests = []
-    for index, attempt in enumerate(attempts):
+    for index, completion in enumerate(completions):
         try:
-            requests.append(read(attempt))
+            requests.append(read(completion))
         except GradingError as error:
             unreadable[index] = error.as_grade()
     grades = iter(grade(requests) if requests else [])
-    return [unreadable.get(index) or next(grades) for index in range(len(attempts))]
+    return [unreadable.get(index) or next(grades) for index in range(len(completions))]

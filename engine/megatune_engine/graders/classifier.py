@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.errors import ConfigError, DataError, ModelError
-from megatune_engine.generation.footprint import Footprint, context_length
+from megatune_engine.generation.inference_memory import InferenceMemory, context_length
 from megatune_engine.generation.loan import choose_terms, device_and_dtype, forward_only, lend
 from megatune_engine.graders.base import GradingError
 from megatune_engine.models.adapter import Adapter
@@ -30,7 +30,7 @@ class Classifier:
         if source.adapter:  # the base model's own padding may be the token that ends a turn
             self._model.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
         self._longest = min(context_length(self._model.config), self._tokenizer.model_max_length)
-        self._footprint = Footprint.of(self._model.config, self._model.dtype.itemsize)
+        self._footprint = InferenceMemory.of(self._model.config, self._model.dtype.itemsize)
 
     def encode_text(self, text: str) -> list[int]:
         if tokens := self._tokenizer(text, truncation=True, max_length=self._longest)["input_ids"]:

@@ -5,11 +5,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from megatune_engine.graders.base import Attempt, Grade, Grader, grade_readable
+from megatune_engine.graders.base import Completion, Grade, Grader, grade_readable
 from megatune_engine.graders.context import Context
 from megatune_engine.graders.sandbox import call_in_sandbox
 from megatune_engine.graders.similarity import METRICS
-from megatune_engine.graders.templates import Template, Variable
+from megatune_engine.graders.templates import TextTemplate, Variable
 
 OPERATIONS: dict[str, Callable[[str, str], bool]] = {
     "eq": operator.eq,
@@ -21,18 +21,18 @@ OPERATIONS: dict[str, Callable[[str, str], bool]] = {
 
 @dataclass(frozen=True)
 class Comparison(Grader):
-    input: Template
-    reference: Template
+    input: TextTemplate
+    reference: TextTemplate
 
     @property
     def variables(self) -> list[Variable]:
         return self.input.variables + self.reference.variables
 
-    def grade(self, attempts: Sequence[Attempt], context: Context) -> list[Grade]:
-        def render(attempt: Attempt) -> tuple[str, str]:
-            return self.input.render(attempt), self.reference.render(attempt)
+    def grade(self, completions: Sequence[Completion], context: Context) -> list[Grade]:
+        def render(completion: Completion) -> tuple[str, str]:
+            return self.input.render(completion), self.reference.render(completion)
 
-        return grade_readable(attempts, render, lambda pairs: self.compare(pairs, context))
+        return grade_readable(completions, render, lambda pairs: self.compare(pairs, context))
 
     @abstractmethod
     def compare(self, pairs: list[tuple[str, str]], context: Context) -> list[Grade]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megatune_engine.graders.base import Attempt, Grade, Grader, GradingError
+from megatune_engine.graders.base import Completion, Grade, Grader, GradingError
 from megatune_engine.graders.context import Context
 from megatune_engine.graders.formula import Formula
 from megatune_engine.graders.templates import Variable
@@ -26,8 +26,8 @@ class Multi(Grader):
         for grader in self.graders.values():
             grader.prepare(context)
 
-    def grade(self, attempts: Sequence[Attempt], context: Context) -> list[Grade]:
-        columns = [grader.grade(attempts, context) for grader in self.graders.values()]
+    def grade(self, completions: Sequence[Completion], context: Context) -> list[Grade]:
+        columns = [grader.grade(completions, context) for grader in self.graders.values()]
         rows = zip(*columns, strict=True)
         return [self._join(dict(zip(self.graders, grades, strict=True))) for grades in rows]
 

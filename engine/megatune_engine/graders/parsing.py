@@ -12,7 +12,7 @@ from megatune_engine.graders.multi import Multi
 from megatune_engine.graders.python import Python, Script
 from megatune_engine.graders.reward_model import RewardModel
 from megatune_engine.graders.similarity import METRICS
-from megatune_engine.graders.templates import Template
+from megatune_engine.graders.templates import TextTemplate
 
 Parsed = TypeVar("Parsed")
 
@@ -48,13 +48,16 @@ def _parse(fields: "_Fields", allow_python: bool, kinds: Collection[str]) -> Gra
             )
         return Python(name, fields.parsed("source", Script.parse))
     if kind == "reward_model":
-        text = fields.parsed("input", Template.parse) if "input" in fields else None
+        text = fields.parsed("input", TextTemplate.parse) if "input" in fields else None
         return RewardModel(
             name, fields.text("model"), text, fields.text("label") if "label" in fields else None
         )
 
     default_input = "{{sample.output_text}}" if kind == "math_answer" else None
-    texts = fields.parsed("input", Template.parse, default_input), fields.parsed("reference", Template.parse)
+    texts = (
+        fields.parsed("input", TextTemplate.parse, default_input),
+        fields.parsed("reference", TextTemplate.parse),
+    )
     if kind == "string_check":
         return StringCheck(name, *texts, fields.choice("operation", OPERATIONS))
     if kind == "text_similarity":

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from megatune_engine.errors import ConfigError
-from megatune_engine.graders.base import Attempt, Grade, Grader
+from megatune_engine.graders.base import Completion, Grade, Grader
 from megatune_engine.graders.context import Context
 from megatune_engine.graders.sandbox import call_in_sandbox, loading_error
 from megatune_engine.graders.templates import Variable
@@ -48,8 +48,8 @@ class Python(Grader):
         if error := loading_error(self.script.source):
             raise ConfigError(f"The grader {self.name} cannot be loaded. {error}", param="grader.source")
 
-    def grade(self, attempts: Sequence[Attempt], context: Context) -> list[Grade]:
-        calls = [(attempt.sample, attempt.item) for attempt in attempts]
+    def grade(self, completions: Sequence[Completion], context: Context) -> list[Grade]:
+        calls = [(completion.sample, completion.item) for completion in completions]
         return call_in_sandbox(self.script.source, calls, context, failure="python_runtime")
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megatune_engine.graders.base import Attempt, Grade, Grader, GradingError, grade_readable
+from megatune_engine.graders.base import Completion, Grade, Grader, GradingError, grade_readable
 from megatune_engine.graders.context import Context
-from megatune_engine.graders.templates import Template, Variable
+from megatune_engine.graders.templates import TextTemplate, Variable
 
 
 @dataclass(frozen=True)
 class RewardModel(Grader):
     model: str
-    input: Template | None  # without one, the model reads the whole conversation
+    input: TextTemplate | None  # without one, the model reads the whole conversation
     label: str | None  # of a classifier with several, whose probability is the reward
 
     @property
@@ -25,19 +25,19 @@ class RewardModel(Grader):
     def prepare(self, context: Context) -> None:
         context.model(self.model).column_of(self.label)
 
-    def grade(self, attempts: Sequence[Attempt], context: Context) -> list[Grade]:
+    def grade(self, completions: Sequence[Completion], context: Context) -> list[Grade]:
         classifier = context.model(self.model)
 
-        def encode(attempt: Attempt) -> list[int]:
+        def encode(completion: Completion) -> list[int]:
             if self.input:
-                return classifier.encode_text(self.input.render(attempt))
-            messages = attempt.item.get("messages")
+                return classifier.encode_text(self.input.render(completion))
+            messages = completion.item.get("messages")
             if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
                 raise GradingError(
                     "A reward model reads item.messages, a list of messages.", "invalid_variable"
                 )
-            return classifier.encode_reply(messages, attempt.item.get("tools"), attempt.output_text)
+            return classifier.encode_reply(messages, completion.item.get("tools"), completion.output_text)
 
         return grade_readable(
-            attempts, encode, lambda rows: list(map(Grade, classifier.score(rows, self.label)))
+            completions, encode, lambda rows: list(map(Grade, classifier.score(rows, self.label)))
         )

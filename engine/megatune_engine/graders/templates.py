@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from megatune_engine.graders.base import Attempt, Failure, GradingError
+from megatune_engine.graders.base import Completion, Failure, GradingError
 
 _SAMPLE_FIELDS = ("output_text", "output_json", "output_tools")
 # A placeholder holds no braces, so JSON may enclose one: {"answer": {"value": {{ item.value }}}}.
@@ -37,8 +37,8 @@ class Variable:
     def field(self) -> str:
         return str(self.path[0])
 
-    def read(self, attempt: Attempt) -> Any:
-        value: Any = attempt.item if self.namespace == "item" else attempt.sample
+    def read(self, completion: Completion) -> Any:
+        value: Any = completion.item if self.namespace == "item" else completion.sample
         if self.namespace == "sample" and value[self.field] is None:
             raise GradingError(f"The reply is not JSON, so it has no {self}.", "sample_parse")
         for step in self.path:
@@ -53,11 +53,11 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Template:
+class TextTemplate:
     parts: tuple[str | Variable, ...]
 
     @classmethod
-    def parse(cls, text: str) -> "Template":
+    def parse(cls, text: str) -> "TextTemplate":
         """Raises ValueError, which says what is wrong with the text."""
         pieces = _PLACEHOLDER.split(text)
         for literal in pieces[::2]:
@@ -69,9 +69,9 @@ class Template:
     def variables(self) -> list[Variable]:
         return [part for part in self.parts if isinstance(part, Variable)]
 
-    def render(self, attempt: Attempt) -> str:
+    def render(self, completion: Completion) -> str:
         """Strings go in as they are, and other values as JSON."""
-        values = (part.read(attempt) if isinstance(part, Variable) else part for part in self.parts)
+        values = (part.read(completion) if isinstance(part, Variable) else part for part in self.parts)
         return "".join(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from torch import Tensor
 
 from megatune_engine.data.examples import Example, Row
-from megatune_engine.hyperparameters import Settled
-from megatune_engine.job import Job
 from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.planning.hyperparameters import ResolvedHyperparameters
+from megatune_engine.planning.job import PreparedJob
 from megatune_engine.planning.workload import Workload
 from megatune_engine.reports import Reporter
 from megatune_engine.spec import ModelSource
@@ -22,7 +22,7 @@ _TOKENS_A_PASS = 65_536
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingBatch:
     """What one step trains on."""
 
     rows: Sequence[Row]
@@ -31,18 +31,20 @@ class Lesson:
 
 
 @dataclass(frozen=True)
-class Needs:
+class PlanningInputs:
     """What is known of a job when it is planned, which `megatune plan` does without any data."""
 
     skeleton: Skeleton
-    hyperparameters: Settled
+    hyperparameters: ResolvedHyperparameters
     grader_models: Collection[ModelSource] = ()
 
 
 class Method(ABC):
     uses_dropout = False
 
-    def __init__(self, job: Job, engine: Engine, report: Reporter, attachments: dict[str, Path]) -> None:
+    def __init__(
+        self, job: PreparedJob, engine: Engine, report: Reporter, attachments: dict[str, Path]
+    ) -> None:
         """The engine still holds the weights that the job starts from, even if it is being resumed.
 
         `attachments` are the files that the checkpoint kept. The method may add its own, under `job.scratch`.
@@ -50,16 +52,16 @@ class Method(ABC):
         self.job, self.engine, self.report, self.attachments = job, engine, report, attachments
 
     @classmethod  # noqa: B027
-    def check(cls, job: Job) -> None:
+    def check(cls, job: PreparedJob) -> None:
         """Refuse, before any weights load, a job that would fail later."""
 
     @classmethod
-    def adjust_workload(cls, workload: Workload, needs: Needs) -> Workload:
+    def adjust_workload(cls, workload: Workload, needs: PlanningInputs) -> Workload:
         """Tell the planner what this method needs beyond training on the examples' own rows."""
         return workload
 
     @abstractmethod
-    def lesson(self, step: int, examples: Sequence[int]) -> Lesson:
+    def lesson(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         """`examples` index the training set."""
 
     @abstractmethod

@@ -9,22 +9,33 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from megatune_engine.catalog import MethodDescription, Setting
 from megatune_engine.data.examples import Example, Row
-from megatune_engine.data_order import examples_at
-from megatune_engine.job import Job
-from megatune_engine.methods.base import Lesson, Method
+from megatune_engine.data.order import examples_at
+from megatune_engine.methods.base import Method, TrainingBatch
 from megatune_engine.methods.preference import BradleyTerry, validation_curves
 from megatune_engine.methods.replies import report_sample_replies
+from megatune_engine.planning.job import PreparedJob
 from megatune_engine.reports import Message, Reporter
+from megatune_engine.rules import POSITIVE
 from megatune_engine.streaming.engine import Engine
 
+DESCRIPTION = MethodDescription(
+    title="DPO",
+    summary="Prefer each pair's chosen reply to its rejected one.",
+    data="pairs",
+    hyperparameters={"beta": Setting(0.1, POSITIVE)},
+    learning_rate=1e-6,
+)
 _REFERENCE = "reference_log_probs.safetensors"
 
 
 class DirectPreference(Method):
     """The reference is two numbers for each pair, found before the first update and kept with every checkpoint."""
 
-    def __init__(self, job: Job, engine: Engine, report: Reporter, attachments: dict[str, Path]) -> None:
+    def __init__(
+        self, job: PreparedJob, engine: Engine, report: Reporter, attachments: dict[str, Path]
+    ) -> None:
         super().__init__(job, engine, report, attachments)
         if _REFERENCE not in attachments:
             report(Message("Scoring the pairs under the starting model, which is the reference."))
@@ -32,12 +43,12 @@ class DirectPreference(Method):
             save_file(self._score_reference(), attachments[_REFERENCE])
         self._reference = {name: sums.clone() for name, sums in load_file(attachments[_REFERENCE]).items()}
 
-    def lesson(self, step: int, examples: Sequence[int]) -> Lesson:
+    def lesson(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         rows = self._rows(examples)
         objective = dpo_objective(
             rows, self._reference["training"][list(examples)], self.job.hyperparameters.beta
         )
-        return Lesson(rows, objective, objective.describe)
+        return TrainingBatch(rows, objective, objective.describe)
 
     def validate(self, step: int) -> dict[str, float]:
         assert self.job.validation is not None

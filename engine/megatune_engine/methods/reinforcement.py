@@ -10,20 +10,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatune_engine.catalog import MethodDescription, Setting
 from megatune_engine.data.examples import Example, Row
 from megatune_engine.errors import DataError
 from megatune_engine.generation.sampler import Reply, Request
-from megatune_engine.graders import Attempt, Context, Grade, Grader, GradingError, parse_grader
-from megatune_engine.job import Job
-from megatune_engine.methods.base import Lesson, Method, Needs
+from megatune_engine.graders import Completion, Context, Grade, Grader, GradingError, parse_grader
+from megatune_engine.methods.base import Method, PlanningInputs, TrainingBatch
 from megatune_engine.methods.grpo import ClippedPolicy, group_advantages, has_spread
 from megatune_engine.methods.replies import Replier
 from megatune_engine.methods.rollout_memory import with_rollouts
+from megatune_engine.planning.job import PreparedJob
 from megatune_engine.planning.workload import Workload
 from megatune_engine.reports import Message, Reporter, Samples
-from megatune_engine.seeds import derive_seed
+from megatune_engine.rules import FRACTION, NOT_NEGATIVE, POSITIVE, between
 from megatune_engine.streaming.engine import Engine
+from megatune_engine.system.seeds import derive_seed
 
+DESCRIPTION = MethodDescription(
+    title="Reinforcement",
+    summary="Sample replies, grade them, and favour the better ones.",
+    data="prompts",
+    hyperparameters={
+        "beta": Setting(0.02, NOT_NEGATIVE),
+        "group_size": Setting(8, between(2)),
+        "max_new_tokens": Setting(256, between(1)),
+        "temperature": Setting(1.0, POSITIVE),
+        "top_p": Setting(1.0, FRACTION),
+    },
+    learning_rate=1e-6,
+    lr_schedule="constant",
+    eval_samples=64,
+    max_batch_size=16,
+)
 _KEPT_REPLIES = 8
 _ALARMING_GAP = 0.1  # nats a token, several times what bf16 rounding gives
 _WARN_AT = (1, 10, 100, 1000)  # occurrences
@@ -44,7 +62,9 @@ class Rollout:
 class Reinforcement(Method):
     """Every step samples from the newest weights and makes one update, so nothing is carried between steps."""
 
-    def __init__(self, job: Job, engine: Engine, report: Reporter, attachments: dict[str, Path]) -> None:
+    def __init__(
+        self, job: PreparedJob, engine: Engine, report: Reporter, attachments: dict[str, Path]
+    ) -> None:
         super().__init__(job, engine, report, attachments)
         self._grader = _grader_of(job)
         self._grading = Context(job.spec.grader_models, str(engine.device), report)
@@ -54,11 +74,11 @@ class Reinforcement(Method):
         self._occurrences: Counter[str] = Counter()
 
     @classmethod
-    def adjust_workload(cls, workload: Workload, needs: Needs) -> Workload:
+    def adjust_workload(cls, workload: Workload, needs: PlanningInputs) -> Workload:
         return with_rollouts(workload, needs)
 
     @classmethod
-    def check(cls, job: Job) -> None:
+    def check(cls, job: PreparedJob) -> None:
         """Every row must hold what the grader reads."""
         grader = _grader_of(job)
         for param, dataset in {"training_file": job.training, "validation_file": job.validation}.items():
@@ -70,7 +90,7 @@ class Reinforcement(Method):
                     message = f"{name}, example {number}, lacks a field that the grader reads. {error}"
                     raise DataError(message, param=param) from None
 
-    def lesson(self, step: int, examples: Sequence[int]) -> Lesson:
+    def lesson(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         settings = self.job.hyperparameters
         prompts = [self.job.training[index] for index in examples for _ in range(settings.group_size)]
         rollouts = self._roll_out(prompts, derive_seed(self.job.spec.seed, "rollout", step))
@@ -104,7 +124,7 @@ class Reinforcement(Method):
             "train_reward_std": rewards.std(1).mean().item(),
             "train_no_spread_share": 1 - has_spread(rewards).double().mean().item(),
         }
-        return Lesson(
+        return TrainingBatch(
             rows, objective, lambda scores: curves | self._checked(step, objective.describe(scores))
         )
 
@@ -128,10 +148,10 @@ class Reinforcement(Method):
             for number, prompt in enumerate(prompts)
         ]
         replies = self._replier.reply(requests, temperature=settings.temperature, top_p=settings.top_p)
-        attempts = [
-            Attempt(_item(p), reply.text(tokenizer)) for p, reply in zip(prompts, replies, strict=True)
+        completions = [
+            Completion(_item(p), reply.text(tokenizer)) for p, reply in zip(prompts, replies, strict=True)
         ]
-        grades = self._grader.grade(attempts, self._grading)
+        grades = self._grader.grade(completions, self._grading)
         if errors := [grade.error for grade in grades if grade.error]:
             self._warn(
                 "grader",
@@ -158,7 +178,7 @@ class Reinforcement(Method):
             self.report(Message(text if count == 1 else f"{text} (This has happened {count} times.)", "warn"))
 
 
-def _grader_of(job: Job) -> Grader:
+def _grader_of(job: PreparedJob) -> Grader:
     assert job.spec.grader is not None
     return parse_grader(job.spec.grader, allow_python=job.spec.allow_python_graders)
 

@@ -8,7 +8,7 @@ import numpy as np
 from megatune_engine.generation.sampler import Reply, Request, Sampler
 from megatune_engine.generation.sampling import Sampling
 from megatune_engine.generation.stored_model import stored_model
-from megatune_engine.job import Job
+from megatune_engine.planning.job import PreparedJob
 from megatune_engine.reports import Message, Reporter, Sample, Samples
 from megatune_engine.streaming.engine import Engine
 
@@ -17,7 +17,7 @@ _SHOWN_PROMPT_TOKENS = 1024
 
 
 class Replier:
-    def __init__(self, job: Job, engine: Engine, report: Reporter) -> None:
+    def __init__(self, job: PreparedJob, engine: Engine, report: Reporter) -> None:
         self._job, self._engine = job, engine
         self._sampler = Sampler(stored_model(job.skeleton, engine.store), engine.device, report)
 
@@ -40,7 +40,7 @@ class Replier:
         return Sample(cut + prompt.strip(), reply.text(tokenizer), reward)
 
 
-def report_sample_replies(job: Job, engine: Engine, step: int, report: Reporter) -> None:
+def report_sample_replies(job: PreparedJob, engine: Engine, step: int, report: Reporter) -> None:
     """Greedy replies to the first validation prompts, so that any change in them comes from training."""
     rows = (example.rows[0] for example in job.validation or ())
     # Plain text is trained from its second token on, and so has no prompt.

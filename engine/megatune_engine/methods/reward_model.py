@@ -5,15 +5,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megatune_engine.methods.base import Lesson, Method
+from megatune_engine.catalog import MethodDescription
+from megatune_engine.methods.base import Method, TrainingBatch
 from megatune_engine.methods.preference import BradleyTerry, validation_curves
+
+DESCRIPTION = MethodDescription(
+    title="Reward model",
+    summary="Learn to score replies, from chosen and rejected pairs.",
+    data="pairs",
+    head="scalar",
+    learning_rate=5e-6,
+)
 
 
 class RewardModelling(Method):
-    def lesson(self, step: int, examples: Sequence[int]) -> Lesson:
+    def lesson(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         rows = [row for index in examples for row in self.job.training[index].rows]
         objective = BradleyTerry(in_pairs)
-        return Lesson(rows, objective, objective.describe)
+        return TrainingBatch(rows, objective, objective.describe)
 
     def validate(self, step: int) -> dict[str, float]:
         assert self.job.validation is not None

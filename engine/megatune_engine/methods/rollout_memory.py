@@ -2,28 +2,28 @@
 
 import dataclasses
 
-from megatune_engine.generation.footprint import Footprint
+from megatune_engine.generation.inference_memory import InferenceMemory
 from megatune_engine.generation.loan import CPU_WORKING_BYTES
 from megatune_engine.graders.classifier import classifier_bytes
-from megatune_engine.methods.base import Needs
+from megatune_engine.methods.base import PlanningInputs
 from megatune_engine.planning.workload import Workload
-from megatune_engine.streaming.units import group_into_units
+from megatune_engine.store.units import group_into_units
 
 
-def with_rollouts(workload: Workload, needs: Needs) -> Workload:
+def with_rollouts(workload: Workload, needs: PlanningInputs) -> Workload:
     """`workload` counts the prompts alone. Generation takes turns with training, so only its least counts."""
     settings, units = needs.hyperparameters, group_into_units(needs.skeleton)
     longest_row = min(
         workload.longest_row + settings.max_new_tokens, max(settings.max_seq_len, workload.longest_row)
     )
     tokens = workload.tokens_per_step + settings.batch_size * settings.max_new_tokens
-    one_reply = Footprint.of(needs.skeleton.model.config, units.dtype.itemsize).generating(
+    one_reply = InferenceMemory.of(needs.skeleton.model.config, units.dtype.itemsize).generating(
         prompts=1,
         prompt_length=workload.longest_row,
         replies=1,
         reply_length=longest_row - workload.longest_row,
     )
-    resident = sum(unit.bytes for unit in {units.trunk, units.embedding, units.head})
+    resident = sum(unit.bytes for unit in {units.root, units.embedding, units.head})
     trained = sum(block.bytes for unit in units.in_order for block in unit.trained_blocks)
     extras = {
         "reference weights": trained if settings.beta else 0,

@@ -4,10 +4,21 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from megatune_engine.catalog import MethodDescription
 from megatune_engine.data.examples import Row
-from megatune_engine.methods.base import Lesson, Method
+from megatune_engine.methods.base import Method, TrainingBatch
 from megatune_engine.methods.replies import report_sample_replies
 from megatune_engine.streaming.objectives import TokenObjective
+
+DESCRIPTION = MethodDescription(
+    title="Supervised",
+    summary="Imitate the replies in the data.",
+    data="demonstrations",
+    learning_rate=1e-5,
+    max_epochs=3,
+    dropout=True,
+    max_router_loss_weight=0.02,  # Mixtral's. GPT-OSS states 0.9
+)
 
 
 class CrossEntropy(TokenObjective):
@@ -21,9 +32,9 @@ class CrossEntropy(TokenObjective):
 class Supervised(Method):
     uses_dropout = True
 
-    def lesson(self, step: int, examples: Sequence[int]) -> Lesson:
+    def lesson(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         rows = [row for index in examples for row in self.job.training[index].rows]
-        return Lesson(rows, CrossEntropy(rows))
+        return TrainingBatch(rows, CrossEntropy(rows))
 
     def validate(self, step: int) -> dict[str, float]:
         assert self.job.validation is not None

@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 
 from megatune_engine.errors import ModelError
-from megatune_engine.models.parallel import Meter, Task, run_tasks
 from megatune_engine.reports import Reporter, SavedFile
+from megatune_engine.system.threads import IoTask, ProgressCounter, run_tasks
 
 SUMS_NAME = "SHA256SUMS"
 _READ_BYTES = 16 * 2**20
 
 
-def file_sum(path: Path, meter: Meter | None = None) -> str:
+def file_sum(path: Path, meter: ProgressCounter | None = None) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while piece := file.read(_READ_BYTES):
@@ -34,7 +34,7 @@ def verify_weights(folder: Path, report: Reporter = lambda _: None) -> None:
     lines = (line.partition("  ") for line in (folder / SUMS_NAME).read_text(errors="replace").splitlines())
     sums = {name: expected for expected, _, name in lines}
     paths = [path for path in folder.glob("*.safetensors") if path.name in sums]
-    meter = Meter(report, "loading", sum(path.stat().st_size for path in paths))
+    meter = ProgressCounter(report, "loading", sum(path.stat().st_size for path in paths))
 
     def verify(path: Path) -> None:
         if file_sum(path, meter) != sums[path.name]:
@@ -42,4 +42,4 @@ def verify_weights(folder: Path, report: Reporter = lambda _: None) -> None:
                 f"{path.name} is damaged: it does not match its sum in {SUMS_NAME}.", param="model"
             )
 
-    run_tasks([Task(partial(verify, path), _READ_BYTES) for path in paths])
+    run_tasks([IoTask(partial(verify, path), _READ_BYTES) for path in paths])

@@ -24,7 +24,7 @@ from megatune_engine.models.quantization import SourceTensor
 
 
 @dataclass
-class Recipe:
+class Conversion:
     """How a few of the files' tensors become a few of the model's. Most are one tensor under a new name."""
 
     model: PreTrainedModel
@@ -85,9 +85,9 @@ class Recipe:
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
-def find_recipes(
+def find_conversions(
     model: PreTrainedModel, sources: Mapping[str, SourceTensor]
-) -> tuple[list[Recipe], dict[str, SourceTensor]]:
+) -> tuple[list[Conversion], dict[str, SourceTensor]]:
     """Matches keys as `from_pretrained` does. Also returns the tensors that `model` has no place for."""
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
@@ -95,7 +95,7 @@ def find_recipes(
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     places, prefix = model.state_dict(), model.base_model_prefix
 
-    recipes: dict[str, Recipe] = {}
+    conversions: dict[str, Conversion] = {}
     placeless: dict[str, SourceTensor] = {}
     for key in sorted(sources, key=dot_natural_key):
         renamed, _ = rename_source_key(key, renamings, [])
@@ -105,6 +105,10 @@ def find_recipes(
         if name not in places:
             placeless[key] = sources[key]
             continue
-        recipe = recipes.setdefault(name, Recipe(model, name, by_pattern.get(pattern)))
-        recipe.sources[key], recipe.patterns[key], recipe.renamed[key] = sources[key], pattern, renamed
-    return list(recipes.values()), placeless
+        conversion = conversions.setdefault(name, Conversion(model, name, by_pattern.get(pattern)))
+        conversion.sources[key], conversion.patterns[key], conversion.renamed[key] = (
+            sources[key],
+            pattern,
+            renamed,
+        )
+    return list(conversions.values()), placeless

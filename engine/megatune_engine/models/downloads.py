@@ -13,9 +13,9 @@ from huggingface_hub import errors
 from huggingface_hub.utils import tqdm
 
 from megatune_engine.errors import CapacityError, ModelError
-from megatune_engine.models.parallel import Meter, Task, run_tasks
 from megatune_engine.reports import Reporter
 from megatune_engine.spec import ModelSource
+from megatune_engine.system.threads import IoTask, ProgressCounter, run_tasks
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class Snapshot:
                 f"cache has {free / 1e9:.1f} GB free. Free some, or point HF_HOME at a larger disk.",
                 param="model",
             )
-        meter = Meter(report, "downloading", total)
+        meter = ProgressCounter(report, "downloading", total)
         with _explained(self.source):
-            run_tasks([Task(partial(self._fetch_file, name, meter), peak_bytes=0) for name in absent])
+            run_tasks([IoTask(partial(self._fetch_file, name, meter), peak_bytes=0) for name in absent])
 
-    def _fetch_file(self, name: str, meter: Meter) -> None:
+    def _fetch_file(self, name: str, meter: ProgressCounter) -> None:
         counted = 0
 
         def reach(position: int) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from megatune_engine.errors import ModelError
 from megatune_engine.models.architecture import empty_model, is_within
-from megatune_engine.models.conversion import Recipe, find_recipes
+from megatune_engine.models.conversion import Conversion, find_conversions
 from megatune_engine.models.hub import ModelFiles
 from megatune_engine.models.lora import is_factor, plain_name
 from megatune_engine.models.quantization import SourceTensor
@@ -15,15 +15,15 @@ from megatune_engine.reports import Reporter
 
 
 @dataclass(frozen=True)
-class Item:
-    recipe: Recipe
-    names: dict[str, str]  # the skeleton's name for each tensor that the recipe makes
+class InventoryEntry:
+    conversion: Conversion
+    names: dict[str, str]  # the skeleton's name for each tensor that the conversion makes
 
 
 @dataclass(frozen=True)
 class Inventory:
-    items: list[Item]
-    twins: list[Item]  # tied tensors that the files hold a second time
+    items: list[InventoryEntry]
+    twins: list[InventoryEntry]  # tied tensors that the files hold a second time
     carried: dict[str, SourceTensor]  # by key: of no use to text, and exported as they came
     new_head: list[str]  # the tensors of a scalar head that the files lack
 
@@ -37,23 +37,23 @@ def take_inventory(files: ModelFiles, skeleton: Skeleton, report: Reporter) -> I
         scalar_head=skeleton.scalar_head,
         trust_remote_code=files.source.trust_remote_code,
     )
-    recipes, placeless = find_recipes(model, files.open_weights(report))
+    conversions, placeless = find_conversions(model, files.open_weights(report))
     names = {plain_name(name): name for name in skeleton.tensors if not is_factor(name)}
     names |= {plain_name(alias): name for alias, name in skeleton.aliases.items()}
 
-    items: list[Item] = []
-    twins: list[Item] = []
+    items: list[InventoryEntry] = []
+    twins: list[InventoryEntry] = []
     found: set[str] = set()
     # A reward model leaves behind what it has no place for, the language head above all.
     carried = {} if skeleton.scalar_head else dict(placeless)
-    for recipe in recipes:
-        if recipe.first_name not in names:
-            carried |= recipe.sources
+    for conversion in conversions:
+        if conversion.first_name not in names:
+            carried |= conversion.sources
             continue
-        shapes = recipe.rehearse()
-        item = Item(recipe, {made: names[made] for made in shapes})
+        shapes = conversion.rehearse()
+        item = InventoryEntry(conversion, {made: names[made] for made in shapes})
         for made, name in item.names.items():
-            _check_fit(files, skeleton, recipe, name, shapes[made])
+            _check_fit(files, skeleton, conversion, name, shapes[made])
         (twins if found.issuperset(item.names.values()) else items).append(item)
         found.update(item.names.values())
 
@@ -68,7 +68,9 @@ def take_inventory(files: ModelFiles, skeleton: Skeleton, report: Reporter) -> I
     return Inventory(items, twins, carried, new_head)
 
 
-def _check_fit(files: ModelFiles, skeleton: Skeleton, recipe: Recipe, name: str, shape: torch.Size) -> None:
+def _check_fit(
+    files: ModelFiles, skeleton: Skeleton, conversion: Conversion, name: str, shape: torch.Size
+) -> None:
     spec = skeleton.tensors[name]
     if shape != spec.shape:
         raise ModelError(
@@ -76,6 +78,6 @@ def _check_fit(files: ModelFiles, skeleton: Skeleton, recipe: Recipe, name: str,
             f"but its config calls for {list(spec.shape)}.",
             param="model",
         )
-    for key, source in recipe.sources.items():
+    for key, source in conversion.sources.items():
         if spec.dtype.is_floating_point and not source.dtype.is_floating_point:
             raise ModelError(f"In {files.name}, {key} is quantized to {source.dtype}.", param="model")

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from megatune_engine.errors import ModelError
 from megatune_engine.reports import SavedFile
-from megatune_engine.streaming import host_memory
+from megatune_engine.system import host_memory
 
 _DTYPES = {
     "BOOL": torch.bool,

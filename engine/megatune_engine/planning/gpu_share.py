@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 
-from megatune_engine.planning.footprint import Footprint
+from megatune_engine.planning.training_memory import TrainingMemory
 from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import StateLayout
 from megatune_engine.streaming.plan import StepPlan
@@ -21,7 +21,7 @@ _GPU_FLOPS, _BUS_BYTES, _UPDATES_A_CORE, _MOST_UPDATES = 7e14, 3.5e10, 1.7e8, 2.
 
 
 def share_out_gpu(
-    footprint: Footprint, workload: Workload, layout: StateLayout, budget: int, cores: int
+    footprint: TrainingMemory, workload: Workload, layout: StateLayout, budget: int, cores: int
 ) -> tuple[StepPlan, dict[str, int]]:
     units, tokens = footprint.units, workload.tokens_per_step
     step = _fastest_that_fits(footprint, workload, budget)
@@ -49,7 +49,7 @@ def share_out_gpu(
     return step, footprint.transient_bytes(step, workload.longest_row) | shares
 
 
-def _fastest_that_fits(footprint: Footprint, workload: Workload, budget: int) -> StepPlan:
+def _fastest_that_fits(footprint: TrainingMemory, workload: Workload, budget: int) -> StepPlan:
     layer, longest_row = footprint.layer, workload.longest_row
     flops = (
         6 * layer.active_parameters * len(footprint.units.layers) * workload.tokens_per_step * workload.steps
@@ -76,7 +76,7 @@ def _fastest_that_fits(footprint: Footprint, workload: Workload, budget: int) ->
         tokens //= 2
 
 
-def _units_to_hide_the_host(footprint: Footprint, tokens: int, cores: int) -> int:
+def _units_to_hide_the_host(footprint: TrainingMemory, tokens: int, cores: int) -> int:
     """How many must be cached for the rest to be updated and sent up within the forward pass."""
     units = footprint.units
     forward = 2 * footprint.layer.active_parameters * len(units.layers) * tokens / _GPU_FLOPS

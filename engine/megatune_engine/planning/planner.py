@@ -7,13 +7,13 @@ from typing import Any, get_args
 from megatune_engine.checkpoints import checkpoint_bytes
 from megatune_engine.errors import CapacityError
 from megatune_engine.models.skeleton import Skeleton
-from megatune_engine.planning.footprint import Footprint
 from megatune_engine.planning.gpu_share import share_out_gpu
-from megatune_engine.planning.machine import Machine
+from megatune_engine.planning.training_memory import TrainingMemory
 from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import StateLayout
-from megatune_engine.streaming.disk_state import STAGING_BYTES
+from megatune_engine.store.disk_state import STAGING_BYTES
 from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.system.machine import Machine
 
 _GPU_RESERVE = 0.04  # for library workspaces and the allocator's slack
 _PROCESS_BYTES = {True: 2 * 2**30, False: 2**28}  # what it may still grow by: with a GPU, and without
@@ -32,7 +32,7 @@ class Plan:
 class Planner:
     def __init__(self, skeleton: Skeleton, workload: Workload, machine: Machine) -> None:
         self._skeleton, self._workload, self._machine = skeleton, workload, machine
-        self._footprint = Footprint(skeleton)
+        self._footprint = TrainingMemory(skeleton)
         self._on_gpu = machine.gpu_name is not None
         self._gpu_budget = int(machine.gpu_bytes * (1 - _GPU_RESERVE))
 

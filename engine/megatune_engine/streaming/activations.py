@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatune_engine.streaming import host_memory
-from megatune_engine.streaming.streams import Event, Streams
+from megatune_engine.system import host_memory
+from megatune_engine.system.streams import StreamEvent, Streams
 
 # Host memory is lent in pages, so that tensors of any size can reuse it.
 PAGE_BYTES = 2**22
@@ -22,7 +22,7 @@ class _Spilled:
     pages: list[Tensor]
     shape: torch.Size
     dtype: torch.dtype
-    stored: Event
+    stored: StreamEvent
 
 
 class Activations:
@@ -31,8 +31,8 @@ class Activations:
         self._resident: dict[Hashable, Tensor] = {}
         self._resident_bytes = 0
         self._spilled: dict[Hashable, _Spilled] = {}
-        self._arriving: dict[Hashable, tuple[Tensor, Event]] = {}
-        self._leaving: tuple[Tensor, Event] | None = None
+        self._arriving: dict[Hashable, tuple[Tensor, StreamEvent]] = {}
+        self._leaving: tuple[Tensor, StreamEvent] | None = None
         self._free_pages: list[Tensor] = []
 
     def __contains__(self, key: Hashable) -> bool:

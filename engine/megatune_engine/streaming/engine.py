@@ -12,21 +12,21 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatune_engine.data.examples import Row
+from megatune_engine.layers.batches import make_micro_batches, rotary_divide
 from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.optimizer.overlapped import Optimizer
 from megatune_engine.reports import Phase, Progress, Reporter
+from megatune_engine.store.device_cache import DeviceCache
+from megatune_engine.store.host_store import FrozenWeights, HostStore
 from megatune_engine.streaming.activations import Activations
-from megatune_engine.streaming.batches import make_micro_batches, rotary_divide
-from megatune_engine.streaming.compiler import Compiler
-from megatune_engine.streaming.device_cache import DeviceCache
 from megatune_engine.streaming.gradient_drain import GradientDrain
-from megatune_engine.streaming.host_store import HostStore, Snapshot
 from megatune_engine.streaming.objectives import Objective
-from megatune_engine.streaming.optimizer import Optimizer
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.self_check import check_streaming
 from megatune_engine.streaming.step import Step
-from megatune_engine.streaming.streams import Streams
 from megatune_engine.streaming.weight_feed import WeightFeed
+from megatune_engine.system.compiler import Compiler
+from megatune_engine.system.streams import Streams
 
 Result = TypeVar("Result")
 
@@ -106,14 +106,14 @@ class Engine:
         return result
 
     def score(
-        self, rows: Sequence[Row], *, temperature: float = 1.0, snapshot: Snapshot | None = None
+        self, rows: Sequence[Row], *, temperature: float = 1.0, snapshot: FrozenWeights | None = None
     ) -> Tensor:
         """The rows' scores on the CPU, under today's weights or under those of a `snapshot`."""
         return self._within_memory(
             lambda: self._begin(rows, "validating", temperature, None, snapshot).score().cpu()
         )
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> FrozenWeights:
         self.settle()
         snapshot = self.store.snapshot()
         for weights in snapshot.values():
@@ -157,7 +157,7 @@ class Engine:
         phase: Phase,
         temperature: float,
         dropout_seed: int | None,
-        snapshot: Snapshot | None = None,
+        snapshot: FrozenWeights | None = None,
     ) -> Step:
         head, plan, visits = self._verdict.head, self.plan, itertools.count(1)
         batches = make_micro_batches(

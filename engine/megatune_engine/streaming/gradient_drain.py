@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatune_engine.streaming.compiler import UNCOMPILED, Compiler
-from megatune_engine.streaming.device_cache import DeviceCache
-from megatune_engine.streaming.host_store import HostStore
-from megatune_engine.streaming.streams import Event, Streams
-from megatune_engine.streaming.units import ALIGNMENT, Block, Unit, Units
+from megatune_engine.store.device_cache import DeviceCache
+from megatune_engine.store.host_store import HostStore
+from megatune_engine.store.units import ALIGNMENT, Block, Unit, Units
+from megatune_engine.system.compiler import UNCOMPILED, Compiler
+from megatune_engine.system.streams import StreamEvent, Streams
 
 # In elements. torch's own kernel for adding bf16 to fp32 reaches about half of the memory's speed.
 _WORTH_COMPILING = 2**23
@@ -20,7 +20,7 @@ _WORTH_COMPILING = 2**23
 @dataclass
 class _Outbox:
     memory: Tensor
-    sent: Event = None
+    sent: StreamEvent = None
 
 
 def outbox_bytes(units: Units) -> int:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
+from megatune_engine.layers.batches import MicroBatch
+from megatune_engine.layers.outer_model import OuterModel
 from megatune_engine.models.skeleton import Skeleton
-from megatune_engine.streaming.batches import MicroBatch
-from megatune_engine.streaming.compiler import Compiler
 from megatune_engine.streaming.gradient_drain import GradientDrain
 from megatune_engine.streaming.objectives import TokenObjective
-from megatune_engine.streaming.shell import Shell
 from megatune_engine.streaming.weight_feed import Weights
+from megatune_engine.system.compiler import Compiler
 
 # "finished": the model caps, scales or cuts its logits after the head.
 HeadKind = Literal["logits", "finished", "scalar"]
@@ -24,7 +24,7 @@ HeadKind = Literal["logits", "finished", "scalar"]
 class Head:
     kind: HeadKind
     skeleton: Skeleton
-    shell: Shell
+    shell: OuterModel
 
     def __call__(self, weights: Weights, features: Tensor) -> Tensor:
         if self.kind == "finished":

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from megatune_engine.data.examples import Row
+from megatune_engine.layers.outer_model import call_model, working_copy
+from megatune_engine.layers.routers import balancing_weight
+from megatune_engine.layers.templates import Signature, gather_arguments, outline
+from megatune_engine.layers.trees import MAPPINGS
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.streaming.head import HeadKind
-from megatune_engine.streaming.routers import balancing_weight
-from megatune_engine.streaming.shell import call_model, working_copy
-from megatune_engine.streaming.templates import Signature, gather_arguments, outline
-from megatune_engine.streaming.trees import MAPPINGS
 from megatune_engine.streaming.weight_feed import WeightFeed
 
 
@@ -36,7 +36,7 @@ def observe(skeleton: Skeleton, feed: WeightFeed, row: Row) -> Observed:
     model = working_copy(skeleton, "eager", device).eval()
     outer = {
         name: weight
-        for unit in {units.trunk, units.embedding, units.head}
+        for unit in {units.root, units.embedding, units.head}
         for name, weight in feed.hold(unit).items()
     }
     arrivals = feed.stream(units.layers)

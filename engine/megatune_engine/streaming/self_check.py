@@ -17,19 +17,19 @@ from torch.overrides import TorchFunctionMode
 
 from megatune_engine.data.examples import Row
 from megatune_engine.errors import ModelError
+from megatune_engine.layers import attention
+from megatune_engine.layers.batches import make_micro_batches
+from megatune_engine.layers.outer_model import OuterModel, working_copy
+from megatune_engine.layers.routers import Routing
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.reports import Message, Reporter
-from megatune_engine.streaming import attention
 from megatune_engine.streaming.activations import Activations
-from megatune_engine.streaming.batches import make_micro_batches
-from megatune_engine.streaming.compiler import UNCOMPILED
 from megatune_engine.streaming.head import Head
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.reference import Observed, observe
-from megatune_engine.streaming.routers import Routing
-from megatune_engine.streaming.shell import Shell, working_copy
 from megatune_engine.streaming.step import Step
 from megatune_engine.streaming.weight_feed import WeightFeed
+from megatune_engine.system.compiler import UNCOMPILED
 
 # The two rows share a micro-batch, packed or padded, and a copy of the second makes another micro-batch.
 _LENGTHS, _CAPACITY = (11, 8), 22
@@ -40,12 +40,12 @@ _DRAWS = (0, 1)
 
 
 @dataclass(frozen=True)
-class Verdict:
+class StreamingMode:
     head: Head
     packing: bool
 
 
-def check_streaming(skeleton: Skeleton, feed: WeightFeed, report: Reporter) -> Verdict:
+def check_streaming(skeleton: Skeleton, feed: WeightFeed, report: Reporter) -> StreamingMode:
     try:
         return _decide(_Check(skeleton, feed), lambda text: report(Message(text, "warn")))
     except torch.OutOfMemoryError:
@@ -59,7 +59,7 @@ def check_streaming(skeleton: Skeleton, feed: WeightFeed, report: Reporter) -> V
         feed.streams.drain()
 
 
-def _decide(check: "_Check", warn: Callable[[str], None]) -> Verdict:
+def _decide(check: "_Check", warn: Callable[[str], None]) -> StreamingMode:
     implementation: str | None = attention.IMPLEMENTATION
     if objection := _objection(check.require_same_scores, implementation):
         implementation = check.own_attention
@@ -72,7 +72,7 @@ def _decide(check: "_Check", warn: Callable[[str], None]) -> Verdict:
     if balanced and (cause := _objection(check.require_same_router_loss, implementation)):
         warn(f"The routers' auxiliary loss is left out: {cause}.")
         balanced = False
-    return Verdict(check.head(implementation, balanced), packing=not objection)
+    return StreamingMode(check.head(implementation, balanced), packing=not objection)
 
 
 class _Check:
@@ -132,7 +132,9 @@ class _Check:
         model = working_copy(self._skeleton, implementation, self._feed.streams.device)
         if implementation not in (None, model.config.get_text_config()._attn_implementation):
             raise NotImplementedError("its attention cannot be replaced")
-        shell = Shell(self._skeleton, model, self._first.signatures, Routing.of(model) if balanced else None)
+        shell = OuterModel(
+            self._skeleton, model, self._first.signatures, Routing.of(model) if balanced else None
+        )
         return Head(self._first.head, self._skeleton, shell)
 
     def _measure_error(self, implementation: str | None, draw: int, *, packing: bool) -> float:
@@ -187,6 +189,6 @@ def _objection(require: Callable[[str | None], None], implementation: str | None
 
 def _cause(failure: Exception) -> str:
     text = str(failure).strip().partition("\n")[0].rstrip(".")
-    if any(stand_in.__name__ in text for stand_in in (attention.Reach, attention.RowMask)):
+    if any(stand_in.__name__ in text for stand_in in (attention.AttentionSpan, attention.RowMask)):
         return "it computes with a dense mask"
     return text if type(failure) is NotImplementedError else f"{type(failure).__name__}: {text}"

@@ -11,19 +11,19 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from megatune_engine.seeds import derive_seed
+from megatune_engine.layers.batches import MicroBatch
+from megatune_engine.layers.templates import Cotangents
+from megatune_engine.layers.tiles import in_tiles
+from megatune_engine.layers.trace import EMBEDDING
 from megatune_engine.streaming.activations import Activations
-from megatune_engine.streaming.batches import MicroBatch
-from megatune_engine.streaming.compiler import UNCOMPILED, Compiler
-from megatune_engine.streaming.flow import Flow
 from megatune_engine.streaming.gradient_drain import GradientDrain
 from megatune_engine.streaming.head import Head, HeadPass
+from megatune_engine.streaming.micro_batch_state import MicroBatchState
 from megatune_engine.streaming.objectives import Objective, RowObjective, TokenObjective, TokenWeights
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.templates import Cotangents
-from megatune_engine.streaming.tiles import in_tiles
-from megatune_engine.streaming.trace import EMBEDDING
 from megatune_engine.streaming.weight_feed import WeightFeed, Weights
+from megatune_engine.system.compiler import UNCOMPILED, Compiler
+from megatune_engine.system.seeds import derive_seed
 
 
 @dataclass(frozen=True)
@@ -47,52 +47,52 @@ class Step:
     dropout_seed: int | None = None
     on_layer: Callable[[], None] = lambda: None
     router_load: Tensor | None = field(default=None, init=False)
-    _flows: list[Flow] = field(default_factory=list, init=False)
+    _flows: list[MicroBatchState] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         self._shell, self._units = self.head.shell, self.feed.store.units
         self._depth = len(self._units.layers)
         self._shell.set_dropout(self.dropout_seed is not None)
-        self._trunk = self.feed.hold(self._units.trunk)
+        self._root = self.feed.hold(self._units.root)
 
     @torch.no_grad()
     def score(self) -> Tensor:
         """The forward pass alone."""
         units = self._units
         arrivals = self.feed.stream([units.embedding, *units.layers, units.head])
-        self._embed(self._trunk | next(arrivals))
+        self._embed(self._root | next(arrivals))
         for layer in range(self._depth):
             self._forward(layer, next(arrivals), training=False)
-        return self._score(self._trunk | next(arrivals))
+        return self._score(self._root | next(arrivals))
 
     def train(self, objective: Objective, drain: GradientDrain) -> Outcome:
         units = self._units
-        trains_embedding = bool(units.embedding.trained_blocks or units.trunk.trained_blocks)
+        trains_embedding = bool(units.embedding.trained_blocks or units.root.trained_blocks)
         back = [*reversed(units.layers), *([units.embedding] if trains_embedding else [])]
         arrivals = self.feed.stream([units.embedding, *units.layers, units.head, *back])
 
-        self._embed(self._trunk | next(arrivals))
+        self._embed(self._root | next(arrivals))
         for layer in range(self._depth):
             self._forward(layer, next(arrivals), training=True)
         router_loss, load_gradient = self._balance_routers()
 
-        loss, scores = self._apply_objective(self._trunk | next(arrivals), objective, drain)
+        loss, scores = self._apply_objective(self._root | next(arrivals), objective, drain)
         if units.head is not units.embedding:
             drain.send(units.head)
         for layer in reversed(range(self._depth)):
             self._backward(layer, next(arrivals), load_gradient, drain)
             drain.send(units.layers[layer])
         if trains_embedding:
-            self._backward_embedding(self._trunk | next(arrivals), drain)
+            self._backward_embedding(self._root | next(arrivals), drain)
         drain.send(units.embedding)
-        drain.send(units.trunk)
+        drain.send(units.root)
         return Outcome(loss, scores, router_loss)
 
     def _embed(self, weights: Weights) -> None:
         for number, batch in enumerate(self.batches):
             self._seed(number, EMBEDDING)
             trace, embedded = self._shell.embed(batch, weights)  # with grad on, it finds what needs gradients
-            self._flows.append(Flow(number, batch, trace, self.kept, self.compiler))
+            self._flows.append(MicroBatchState(number, batch, trace, self.kept, self.compiler))
             self._flows[-1].put_outputs(EMBEDDING, list(embedded.values()))
 
     @torch.no_grad()
@@ -155,7 +155,7 @@ class Step:
             self.head, weights, self.batches, self.compiler, self.plan.head_chunk_tokens, self.temperature
         )
 
-    def _features(self, flow: Flow, weights: Weights, hidden: Tensor) -> Tensor:
+    def _features(self, flow: MicroBatchState, weights: Weights, hidden: Tensor) -> Tensor:
         """The head's input at the tokens that are scored."""
         with self._turn(flow, self._depth, self._shell.decoder, next_layer=self._depth):
             return self._shell.features(flow.batch, weights, hidden).index_select(0, flow.batch.scored)
@@ -192,7 +192,9 @@ class Step:
                 drain.backward([embedded[i] for i in trained], [gradients[i] for i in trained], weights)
 
     @contextlib.contextmanager
-    def _turn(self, flow: Flow, layer: int, module: nn.Module, next_layer: int) -> Iterator[Compiler]:
+    def _turn(
+        self, flow: MicroBatchState, layer: int, module: nn.Module, next_layer: int
+    ) -> Iterator[Compiler]:
         """Around one micro-batch's work on one layer, whichever way the step is going."""
         self.on_layer()
         following = self._flows[(flow.number + 1) % len(self._flows)]

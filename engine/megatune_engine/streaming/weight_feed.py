@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from megatune_engine.streaming.device_cache import DeviceCache
-from megatune_engine.streaming.host_store import HostStore, Snapshot
-from megatune_engine.streaming.optimizer import Optimizer
-from megatune_engine.streaming.streams import Event, Streams
-from megatune_engine.streaming.units import Block, Unit
+from megatune_engine.optimizer.overlapped import Optimizer
+from megatune_engine.store.device_cache import DeviceCache
+from megatune_engine.store.host_store import FrozenWeights, HostStore
+from megatune_engine.store.units import Block, Unit
+from megatune_engine.system.streams import StreamEvent, Streams
 
 Weights = dict[str, Tensor]
 
@@ -19,13 +19,13 @@ Weights = dict[str, Tensor]
 @dataclass
 class _Buffer:
     memory: Tensor
-    free: Event  # its last reader is done
+    free: StreamEvent  # its last reader is done
 
 
 @dataclass(frozen=True)
 class _Delivery:
     blocks: dict[Block, Tensor]
-    arrived: Event = None
+    arrived: StreamEvent = None
     buffer: _Buffer | None = None
 
 
@@ -35,7 +35,7 @@ class WeightFeed:
     cache: DeviceCache
     optimizer: Optimizer
     streams: Streams
-    snapshot: Snapshot = field(default_factory=dict)  # streams in place of the blocks that it has
+    snapshot: FrozenWeights = field(default_factory=dict)  # streams in place of the blocks that it has
     widen: bool = False  # to fp32, on arrival
 
     def hold(self, unit: Unit) -> Weights:

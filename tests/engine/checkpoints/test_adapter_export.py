@@ -7,8 +7,8 @@ from peft import PeftModel, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from megatune_engine.spec import Lora
-from tests.engine.loaded_models import load, logits_of, stored_tensors
-from tests.tiny_models import LORA_FAMILIES, save_tiny_model
+from testkit.loaded_models import load, logits_of, stored_tensors
+from testkit.tiny_models import LORA_FAMILIES, save_tiny_model
 
 
 @pytest.mark.parametrize("family", [*LORA_FAMILIES, "gemma3", "llama4", "qwen3_5"])

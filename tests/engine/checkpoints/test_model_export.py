@@ -11,8 +11,8 @@ from transformers import (
 
 from megatune_engine.checkpoints import shards
 from megatune_engine.spec import Lora
-from tests.engine.loaded_models import assert_same_bits, load, logits_of, store_tensors, stored_tensors
-from tests.tiny_models import FAMILIES, MULTIMODAL_FAMILIES, save_tiny_model, tiny_model, tiny_tokenizer
+from testkit.loaded_models import assert_same_bits, load, logits_of, store_tensors, stored_tensors
+from testkit.tiny_models import FAMILIES, MULTIMODAL_FAMILIES, save_tiny_model, tiny_model, tiny_tokenizer
 
 
 @pytest.mark.parametrize("family", FAMILIES)

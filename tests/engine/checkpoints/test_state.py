@@ -7,13 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatune_engine.checkpoints import open_checkpoint, shards
+from megatune_engine.checkpoints import open_state, shards
+from megatune_engine.checkpoints.loading import load_weights
 from megatune_engine.errors import CheckpointError
-from megatune_engine.models.loading import load_weights
 from megatune_engine.spec import Lora
-from megatune_engine.streaming.host_store import HostStore
-from tests.engine.loaded_models import Loaded, assert_same_bits, ignore, load
-from tests.tiny_models import save_tiny_model
+from megatune_engine.store.host_store import HostStore
+from testkit.loaded_models import Loaded, assert_same_bits, ignore, load
+from testkit.tiny_models import save_tiny_model
 
 PROGRESS = {"step": 7, "position": [1, 40], "note": "naïve"}
 
@@ -46,14 +46,14 @@ def test_a_restored_store_is_the_saved_one_bit_for_bit(tmp_path, monkeypatch, la
 
     store = HostStore(saved.skeleton, layout)
     load_weights(saved.files, saved.skeleton, store, seed=9, report=ignore)
-    open_checkpoint(tmp_path / "step").restore(store, ignore)
+    open_state(tmp_path / "step").restore(store, ignore)
     for restored, original in zip(store.arrays.values(), saved.store.arrays.values(), strict=True):
         assert_same_bits(restored.present, original.present)
 
 
 def test_progress_and_attachments_come_back_with_the_state_alone(folder):
     shutil.rmtree(folder / "model")
-    checkpoint = open_checkpoint(folder)
+    checkpoint = open_state(folder)
     assert checkpoint.progress == PROGRESS
     attached = {name: path.read_bytes() for name, path in checkpoint.attachments.items()}
     assert attached == {"scores.bin": b"reference scores"}
@@ -79,7 +79,7 @@ def test_no_damage_is_ever_loaded(intact, trained, name, place, flip):
 
     resumed = Loaded(trained.files, trained.skeleton, HostStore(trained.skeleton))
     try:
-        checkpoint = open_checkpoint(intact)
+        checkpoint = open_state(intact)
         checkpoint.restore(resumed.store, ignore)
     except CheckpointError:
         assert not any(tensor.any() for tensor in resumed.state().values())
@@ -93,13 +93,13 @@ def test_no_damage_is_ever_loaded(intact, trained, name, place, flip):
 def test_a_newer_format_is_refused_by_name(folder):
     (folder / "state/manifest.json").write_text('{"version": 2}')
     with pytest.raises(CheckpointError, match="format version 2, and this release reads up to 1"):
-        open_checkpoint(folder)
+        open_state(folder)
 
 
 def test_a_model_without_its_state_cannot_be_resumed(folder):
     shutil.rmtree(folder / "state")
     with pytest.raises(CheckpointError, match="holds no optimizer state"):
-        open_checkpoint(folder)
+        open_state(folder)
 
 
 @pytest.mark.parametrize(
@@ -109,18 +109,18 @@ def test_a_model_without_its_state_cannot_be_resumed(folder):
 )
 def test_another_models_state_is_refused(intact, tiny_model_folder, lora):
     with pytest.raises(CheckpointError, match="belongs to another model"):
-        open_checkpoint(intact).restore(load(tiny_model_folder, lora=lora).store, ignore)
+        open_state(intact).restore(load(tiny_model_folder, lora=lora).store, ignore)
 
 
 def test_state_is_not_rounded_to_fit_a_smaller_layout(intact, trained):
     with pytest.raises(CheckpointError, match="more exactly than"):
-        open_checkpoint(intact).restore(HostStore(trained.skeleton, "lean"), ignore)
+        open_state(intact).restore(HostStore(trained.skeleton, "lean"), ignore)
 
 
 def test_a_checkpoint_of_format_1_still_opens(tiny_model_folder):
     """The folder was written by the first release. Never write it again: add one for each new format."""
     resumed = load(tiny_model_folder, lora=Lora(rank=1, target_modules=("0.self_attn.k_proj",)))
-    checkpoint = open_checkpoint(Path(__file__).parent / "format_1")
+    checkpoint = open_state(Path(__file__).parent / "format_1")
     checkpoint.restore(resumed.store, ignore)
     assert checkpoint.progress == {"step": 7}
     assert checkpoint.attachments["scores.bin"].read_bytes() == b"reference scores"

@@ -6,7 +6,7 @@ from megatune_engine.errors import ConfigError
 from megatune_engine.generation.chat import ChatModel
 from megatune_engine.generation.sampling import Sampling
 from megatune_engine.spec import ModelSource
-from tests.tiny_models import tiny_model, tiny_tokenizer
+from testkit.tiny_models import tiny_model, tiny_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

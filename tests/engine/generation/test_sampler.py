@@ -6,7 +6,7 @@ from megatune_engine.generation.decoder import Decoder, GraphedDecoder
 from megatune_engine.generation.sampler import Reply, Request, Sampler, decode
 from megatune_engine.generation.sampling import Sampling
 from megatune_engine.reports import Message
-from tests.tiny_models import FAMILIES, tiny_model
+from testkit.tiny_models import FAMILIES, tiny_model
 
 CPU = torch.device("cpu")
 SAMPLING = Sampling(stop_token_ids=tuple(range(4, 30)), temperature=0.7)

@@ -3,9 +3,9 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from megatune_engine.errors import ConfigError, ModelError
-from megatune_engine.graders import Attempt, Context, parse_grader, run_grader
+from megatune_engine.graders import Completion, Context, parse_grader, run_grader
 from megatune_engine.spec import ModelSource
-from tests.tiny_models import seeded_model, tiny_config, tiny_tokenizer
+from testkit.tiny_models import seeded_model, tiny_config, tiny_tokenizer
 
 MOOD = {"type": "reward_model", "model": "mood", "input": "{{item.topic}}: {{sample.output_text}}"}
 
@@ -24,9 +24,9 @@ def encoder(tmp_path_factory):
 def test_a_classifier_gives_its_labels_probability(encoder, device):
     model, sources = encoder
     replies = ["fine", "", "far too long for this model, which reads only its start"]
-    attempts = [Attempt({"topic": "tea"}, reply) for reply in replies] + [Attempt({}, "no topic")]
+    completions = [Completion({"topic": "tea"}, reply) for reply in replies] + [Completion({}, "no topic")]
     grader = parse_grader(MOOD | {"label": "glad"}, allow_python=False)
-    *grades, unreadable = grader.grade(attempts, Context(sources, device))
+    *grades, unreadable = grader.grade(completions, Context(sources, device))
     with torch.no_grad():
         rows = [torch.tensor([tiny_tokenizer().encode(f"tea: {reply}")[:32]]) for reply in replies]
         expected = [model(row).logits.softmax(-1)[0, 1].item() for row in rows]

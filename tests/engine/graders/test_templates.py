@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatune_engine.graders import Attempt, GradingError
-from megatune_engine.graders.templates import Template
+from megatune_engine.graders import Completion, GradingError
+from megatune_engine.graders.templates import TextTemplate
 
 ITEM = {"answer": "Köln", "facts": {"years": [1, 2]}, "odd key": True}
 CALL = 'On it. <tool_call>{"name": "price", "arguments": {"of": "tea"}}</tool_call>'
@@ -28,7 +28,7 @@ CALL = 'On it. <tool_call>{"name": "price", "arguments": {"of": "tea"}}</tool_ca
     ],
 )
 def test_variables_are_filled_in(text, reply, rendered):
-    assert Template.parse(text).render(Attempt(ITEM, reply)) == rendered
+    assert TextTemplate.parse(text).render(Completion(ITEM, reply)) == rendered
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_variables_are_filled_in(text, reply, rendered):
 )
 def test_a_missing_value_says_whose_fault_it_is(text, reply, failure):
     with pytest.raises(GradingError) as caught:
-        Template.parse(text).render(Attempt(ITEM, reply))
+        TextTemplate.parse(text).render(Completion(ITEM, reply))
     assert caught.value.failure == failure
 
 
@@ -56,9 +56,9 @@ PIECES = ["{{", "}}", "{", "item", "sample", ".", "answer", "output_json", "[0]"
 @given(st.lists(st.sampled_from(PIECES)).map("".join), st.text())
 def test_any_template_is_refused_or_renders_or_fails_cleanly(text, reply):
     try:
-        template = Template.parse(text)
+        template = TextTemplate.parse(text)
     except ValueError:
         return
     with contextlib.suppress(GradingError):
-        rendered = template.render(Attempt(ITEM, reply))
+        rendered = template.render(Completion(ITEM, reply))
         assert template.variables or rendered == text

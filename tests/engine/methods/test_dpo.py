@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from megatune_engine.job import prepare_job
+from megatune_engine.planning.job import prepare_job
 from megatune_engine.spec import Lora, ModelSource
 from tests.engine.jobs import run_job
 from tests.engine.methods.jobs import (

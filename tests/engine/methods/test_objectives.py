@@ -10,12 +10,12 @@ from megatune_engine.methods.grpo import ClippedPolicy, group_advantages
 from megatune_engine.methods.preference import BradleyTerry
 from megatune_engine.methods.reward_model import in_pairs
 from megatune_engine.models.skeleton import build_skeleton
+from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.engine import Engine
-from megatune_engine.streaming.host_store import HostStore
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.streams import open_streams
-from tests.plain_pytorch import CPU, assert_same_gradients, engine_for, plain_scores, random_rows
-from tests.tiny_models import seeded_model, tiny_config, tiny_model
+from megatune_engine.system.streams import open_streams
+from testkit.plain_pytorch import CPU, assert_same_gradients, engine_for, plain_scores, random_rows
+from testkit.tiny_models import seeded_model, tiny_config, tiny_model
 
 ROWS = random_rows([17, 5, 9, 22, 12, 12])
 SPLITS = {

@@ -5,6 +5,7 @@ from megatune_engine.methods import replies
 from megatune_engine.reports import Planned, Progress
 from megatune_engine.spec import Lora
 from megatune_engine.training import train
+from testkit.tiny_models import save_tiny_model, tiny_model
 from tests.engine.methods.jobs import (
     LIKENESS,
     rows_for,
@@ -12,7 +13,6 @@ from tests.engine.methods.jobs import (
     samples_of,
     spec_for,
 )
-from tests.tiny_models import save_tiny_model, tiny_model
 
 LETTERS = {
     "type": "python",

@@ -3,7 +3,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from megatune_engine.graders import Attempt, Context, parse_grader
+from megatune_engine.graders import Completion, Context, parse_grader
 from megatune_engine.reports import Planned
 from megatune_engine.spec import Lora, ModelSource
 from tests.engine.methods.jobs import (
@@ -53,7 +53,7 @@ def test_the_download_and_the_grader_give_the_trainers_scores(trained):
             for c in conversations
         ]
         assert sum(scores) / len(scores) == pytest.approx(job.curve(curve)[8], abs=1e-5)
-        grades = grader.grade([Attempt(pair["input"], pair[side][0]["content"]) for pair in PAIRS], models)
+        grades = grader.grade([Completion(pair["input"], pair[side][0]["content"]) for pair in PAIRS], models)
         assert [grade.reward for grade in grades] == pytest.approx(scores, abs=1e-5)
 
 

@@ -12,9 +12,9 @@ from megatune_engine.errors import CapacityError, ModelError
 from megatune_engine.models.hub import locate
 from megatune_engine.reports import Progress
 from megatune_engine.spec import Lora, ModelSource
-from tests.engine.loaded_models import assert_same_bits, edit_json, ignore, load, load_files, stored_tensors
+from testkit.loaded_models import assert_same_bits, edit_json, ignore, load, load_files, stored_tensors
+from testkit.tiny_models import save_tiny_model, tiny_model
 from tests.engine.models.local_hub import TOKEN, LocalHub
-from tests.tiny_models import save_tiny_model, tiny_model
 
 MODEL = ModelSource(location="org/model")
 
@@ -84,7 +84,7 @@ def test_an_adapter_and_its_card_name_the_base_and_its_revision(hub, tmp_path):
     adapter = load_files(locate(MODEL), lora=Lora()).save(tmp_path / "step")
     config = json.loads((adapter / "adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("org/model", hub.first_commit)
-    card = huggingface_hub.ModelCard.load(adapter / "README.md")
+    card = huggingface_hub.TrainingSummary.load(adapter / "README.md")
     assert card.data.base_model == "org/model"
     assert hub.first_commit in card.text
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from megatune_engine.errors import ModelError
-from tests.engine.loaded_models import (
+from testkit.loaded_models import (
     assert_same_bits,
     edit_json,
     load,
@@ -15,7 +15,7 @@ from tests.engine.loaded_models import (
     store_tensors,
     stored_tensors,
 )
-from tests.tiny_models import save_tiny_model
+from testkit.tiny_models import save_tiny_model
 
 
 def quantize_to_fp8(weight, rows, columns):

@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from megatune_engine.errors import ConfigError, ModelError
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.spec import Lora
-from tests.tiny_models import save_tiny_model, tiny_config
+from testkit.tiny_models import save_tiny_model, tiny_config
 
 
 def adapted(family, lora=None):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from megatune_engine.errors import ModelError
 from megatune_engine.models import tensor_files
 from megatune_engine.models.tensor_files import TensorHeader, list_tensors, write_tensors
-from tests.engine.loaded_models import assert_same_bits
+from testkit.loaded_models import assert_same_bits
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool]
 TENSORS = st.builds(

@@ -3,14 +3,14 @@ import functools
 import pytest
 import torch
 
-from benchmarks.shapes import shape
 from megatune_engine.errors import CapacityError, ConfigError
 from megatune_engine.models.skeleton import build_skeleton
-from megatune_engine.planning.machine import Machine, cgroup_headroom, resolve_device
 from megatune_engine.planning.planner import Planner
 from megatune_engine.planning.workload import Workload
-from megatune_engine.streaming.host_store import HostStore
-from tests.tiny_models import tiny_config
+from megatune_engine.store.host_store import HostStore
+from megatune_engine.system.machine import Machine, cgroup_headroom, resolve_device
+from testkit.shapes import shape
+from testkit.tiny_models import tiny_config
 
 GB = 10**9
 

@@ -7,9 +7,9 @@ from torch._dynamo.backends.debugging import aot_eager
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.reports import Message
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.streams import open_streams
-from tests.plain_pytorch import assert_same_gradients, engine_for, plain_scores, random_rows
-from tests.tiny_models import tiny_model
+from megatune_engine.system.streams import open_streams
+from testkit.plain_pytorch import assert_same_gradients, engine_for, plain_scores, random_rows
+from testkit.tiny_models import tiny_model
 
 
 @pytest.fixture(autouse=True)

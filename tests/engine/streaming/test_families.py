@@ -5,10 +5,10 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM
 
 from megatune_engine.spec import Lora
-from tests.engine.gradient_parity import LONG_WINDOWS, ROWS, assert_matches_autograd, streamed_step
-from tests.engine.loaded_models import load
-from tests.plain_pytorch import plain_scores
-from tests.tiny_models import FAMILIES, LORA_FAMILIES, MULTIMODAL_FAMILIES, save_tiny_model
+from testkit.gradient_parity import LONG_WINDOWS, ROWS, assert_matches_autograd, streamed_step
+from testkit.loaded_models import load
+from testkit.plain_pytorch import plain_scores
+from testkit.tiny_models import FAMILIES, LORA_FAMILIES, MULTIMODAL_FAMILIES, save_tiny_model
 
 # Their layers carry a state, or count positions, from one token to the next.
 PADDED = ("llama4", "qwen3_5", "qwen3_next")

@@ -1,13 +1,20 @@
 import pytest
 import torch
 
+from megatune_engine.layers.tiles import in_tiles
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.streaming.activations import Activations
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.streams import Streams
-from megatune_engine.streaming.tiles import in_tiles
-from tests.plain_pytorch import CPU, as_defined, assert_same_gradients, engine_for, plain_scores, random_rows
-from tests.tiny_models import tiny_model
+from megatune_engine.system.streams import Streams
+from testkit.plain_pytorch import (
+    CPU,
+    as_defined,
+    assert_same_gradients,
+    engine_for,
+    plain_scores,
+    random_rows,
+)
+from testkit.tiny_models import tiny_model
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "gemma3n_text", "mixtral", "gpt_oss", "qwen3_next"])

@@ -12,14 +12,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.shapes import shape
 from megatune_engine.methods.supervised import CrossEntropy
+from megatune_engine.optimizer import overlapped
 from megatune_engine.reports import Message
-from megatune_engine.streaming import optimizer
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.streams import CudaStreams
-from tests.plain_pytorch import as_defined, engine_for, plain_adamw, plain_scores, random_rows
-from tests.tiny_models import FAMILIES, tiny_model
+from megatune_engine.system.streams import CudaStreams
+from testkit.plain_pytorch import as_defined, engine_for, plain_adamw, plain_scores, random_rows
+from testkit.shapes import shape
+from testkit.tiny_models import FAMILIES, tiny_model
 
 pytestmark = pytest.mark.cuda
 
@@ -165,9 +165,9 @@ def test_a_slow_stream_changes_nothing(yardstick, plan, slow):
 
 
 def test_a_slow_optimizer_changes_nothing(yardstick, monkeypatch):
-    update = optimizer.update_on_host
+    update = overlapped.update_on_host
     monkeypatch.setattr(
-        optimizer, "update_on_host", lambda *args, **kwargs: time.sleep(0.1) or update(*args, **kwargs)
+        overlapped, "update_on_host", lambda *args, **kwargs: time.sleep(0.1) or update(*args, **kwargs)
     )
     assert worst_excess(yardstick, STREAMED, CudaStreams(GPU)) < 1
 

@@ -3,15 +3,15 @@ import torch
 
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.models.skeleton import build_skeleton
-from megatune_engine.streaming import bits, disk_state
-from megatune_engine.streaming.compiler import Compiler
-from megatune_engine.streaming.device_cache import DeviceCache
-from megatune_engine.streaming.host_store import HostStore
-from megatune_engine.streaming.optimizer import Optimizer
+from megatune_engine.optimizer.overlapped import Optimizer
+from megatune_engine.store import bits, disk_state
+from megatune_engine.store.device_cache import DeviceCache
+from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.streams import Streams
-from tests.plain_pytorch import CPU, engine_for, plain_adamw, random_rows
-from tests.tiny_models import tiny_config, tiny_model
+from megatune_engine.system.compiler import Compiler
+from megatune_engine.system.streams import Streams
+from testkit.plain_pytorch import CPU, engine_for, plain_adamw, random_rows
+from testkit.tiny_models import tiny_config, tiny_model
 
 NAME = "model.layers.0.mlp.up_proj.weight"
 LAYOUTS = ["full", "lean", "compact"]

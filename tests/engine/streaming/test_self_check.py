@@ -10,10 +10,10 @@ from transformers.models.mixtral import modeling_mixtral
 from megatune_engine.errors import ModelError
 from megatune_engine.reports import Message
 from megatune_engine.streaming import self_check
-from tests.engine.gradient_parity import assert_matches_autograd
-from tests.engine.loaded_models import load
-from tests.plain_pytorch import engine_for
-from tests.tiny_models import save_tiny_model, tiny_model
+from testkit.gradient_parity import assert_matches_autograd
+from testkit.loaded_models import load
+from testkit.plain_pytorch import engine_for
+from testkit.tiny_models import save_tiny_model, tiny_model
 
 
 def warnings_of(model):

@@ -3,13 +3,13 @@ import pytest
 import torch
 
 from megatune_engine.data.examples import Row
+from megatune_engine.layers.projections import Projection
+from megatune_engine.layers.trace import EMBEDDING
 from megatune_engine.methods.supervised import CrossEntropy
-from megatune_engine.seeds import derive_seed
 from megatune_engine.streaming.objectives import RowObjective
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.projections import Projection
-from megatune_engine.streaming.trace import EMBEDDING
-from tests.plain_pytorch import (
+from megatune_engine.system.seeds import derive_seed
+from testkit.plain_pytorch import (
     as_defined,
     assert_same_gradients,
     assert_same_weights,
@@ -18,7 +18,7 @@ from tests.plain_pytorch import (
     plain_scores,
     random_rows,
 )
-from tests.tiny_models import tiny_model
+from testkit.tiny_models import tiny_model
 
 RAGGED = [17, 5, 9, 2, 30, 9, 12]
 PLANS = {

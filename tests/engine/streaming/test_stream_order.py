@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from megatune_engine.methods.supervised import CrossEntropy
-from megatune_engine.streaming import optimizer
+from megatune_engine.optimizer import overlapped
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.streams import Streams
-from tests.plain_pytorch import CPU, engine_for, random_rows
-from tests.tiny_models import tiny_model
+from megatune_engine.system.streams import Streams
+from testkit.plain_pytorch import CPU, engine_for, random_rows
+from testkit.tiny_models import tiny_model
 
 PLAN = StepPlan(micro_batch_tokens=20, activation_bytes=3000)
 
@@ -76,8 +76,8 @@ def test_a_missing_wait_for_a_download_would_show(expected):
 
 
 def test_the_next_step_waits_for_a_slow_optimizer(expected, monkeypatch):
-    update = optimizer.update_on_host
+    update = overlapped.update_on_host
     monkeypatch.setattr(
-        optimizer, "update_on_host", lambda *args, **kwargs: time.sleep(0.02) or update(*args, **kwargs)
+        overlapped, "update_on_host", lambda *args, **kwargs: time.sleep(0.02) or update(*args, **kwargs)
     )
     assert torch.equal(trained_weights(), expected)

@@ -11,7 +11,7 @@ from megatune_engine.data.formats.parquet import read_parquet
 from megatune_engine.data.formats.plain_text import read_plain_text
 from megatune_engine.data.formats.record import Record
 from megatune_engine.data.formats.source import GZIP_MAGIC, Source
-from megatune_engine.data.formats.tables import Table, find_table, read_table
+from megatune_engine.data.formats.tables import CsvTable, find_table, read_table
 
 _HEAD_CHARS = 2**18
 _PARQUET_MAGIC = b"PAR1"
@@ -58,7 +58,7 @@ def read_records(source: Source, names: Collection[str]) -> Iterator[Record]:
     return read_plain_text(source)
 
 
-def _is_table(table: Table, extension: str) -> bool:
+def _is_table(table: CsvTable, extension: str) -> bool:
     if extension in _TEXT_EXTENSIONS:  # Excel names its TSV files .txt
         return table.known_names > 1 and table.regularity > 0.9
     return extension in _TABLE_EXTENSIONS or table.regularity > 0.9

@@ -23,7 +23,7 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
 
 
 @dataclass(frozen=True)
-class Table:
+class CsvTable:
     delimiter: str
     header_line: int
     titled: bool  # there is text above the header
@@ -33,13 +33,13 @@ class Table:
     quoted: bool = True
 
 
-def find_table(head: str, names: Collection[str]) -> Table | None:
+def find_table(head: str, names: Collection[str]) -> CsvTable | None:
     """The delimiter and header row that make most sense of a file's head. `names` mark a header."""
     tables = [table for delimiter in _DELIMITERS if (table := _table_with(delimiter, head, names))]
     return max(tables, key=lambda table: (table.known_names, table.regularity), default=None)
 
 
-def read_table(source: Source, table: Table) -> Iterator[Record]:
+def read_table(source: Source, table: CsvTable) -> Iterator[Record]:
     if table.delimiter == "\t" and _quotes_are_text(source, table):
         table = replace(table, quoted=False)
     rows = _Rows(source.lines(), table)
@@ -71,7 +71,7 @@ def read_table(source: Source, table: Table) -> Iterator[Record]:
 class _Rows:
     """The rows that are not blank, from the header on."""
 
-    def __init__(self, lines: Iterable[str], table: Table) -> None:
+    def __init__(self, lines: Iterable[str], table: CsvTable) -> None:
         self.line = table.header_line
         self._first_line = table.header_line
         self._reader = csv.reader(
@@ -97,7 +97,7 @@ class _Rows:
                 return cells
 
 
-def _table_with(delimiter: str, head: str, names: Collection[str]) -> Table | None:
+def _table_with(delimiter: str, head: str, names: Collection[str]) -> CsvTable | None:
     reader = csv.reader(io.StringIO(head), delimiter=delimiter)
     rows: dict[int, list[str]] = {}
     line = 1
@@ -111,7 +111,7 @@ def _table_with(delimiter: str, head: str, names: Collection[str]) -> Table | No
     header = rows[header_line]
     body = [cells for line, cells in rows.items() if line >= header_line]
     regularity = sum(len(cells) == len(header) for cells in body) / len(body)
-    return Table(
+    return CsvTable(
         delimiter,
         header_line,
         titled=header_line > min(rows),
@@ -138,10 +138,10 @@ def _count_known(cells: list[str], names: Collection[str]) -> int:
     return len({plain_name(cell.strip(_BLANK + '"')) for cell in cells}.intersection(names))
 
 
-def _quotes_are_text(source: Source, table: Table) -> bool:
+def _quotes_are_text(source: Source, table: CsvTable) -> bool:
     """Spreadsheets quote the cells of a TSV file and most programs do not. Only one reading tends to fit."""
 
-    def fits(reading: Table) -> bool:
+    def fits(reading: CsvTable) -> bool:
         with suppress(csv.Error):
             return len({len(cells) for cells in _Rows(source.lines(), reading)}) == 1
         return False

@@ -15,7 +15,7 @@ _WORD_GAP = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
 _LONGEST_MARKER = 128
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     """`anchor` is tokenized ahead of `text` and then discarded; `end` is a token that follows it."""
 
     text: str
@@ -24,7 +24,7 @@ class Piece(NamedTuple):
     end: int | None = None
 
 
-Draft = list[Piece]
+Draft = list[TextPiece]
 """A row before it is tokenized."""
 
 
@@ -75,15 +75,15 @@ class Encoder:
             trained[0] = False  # nothing predicts the first token
         return Row(np.array(tokens, dtype=np.int32), np.array(trained, dtype=np.bool_))
 
-    def _slices(self, piece: Piece) -> Iterator[Piece]:
+    def _slices(self, piece: TextPiece) -> Iterator[TextPiece]:
         """A long text is cut between two words, where tokenizers cut anyway."""
         start, anchor = 0, piece.anchor
         while len(piece.text) - start > 4 * _SLICE_CHARS:
             gap = _WORD_GAP.search(piece.text, start + _SLICE_CHARS, start + 4 * _SLICE_CHARS)
             stop = gap.start() if gap else start + 4 * _SLICE_CHARS
-            yield Piece(piece.text[start:stop], piece.trained, anchor)
+            yield TextPiece(piece.text[start:stop], piece.trained, anchor)
             start, anchor = stop, self.mid_text
-        yield Piece(piece.text[start:], piece.trained, anchor, piece.end) if start else piece
+        yield TextPiece(piece.text[start:], piece.trained, anchor, piece.end) if start else piece
 
     def _anchor_length(self, anchor: str) -> int:
         if anchor not in self._anchor_lengths:

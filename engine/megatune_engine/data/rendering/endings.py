@@ -11,7 +11,7 @@ from megatune_engine.errors import ModelError
 
 
 @dataclass(frozen=True)
-class Ending:
+class EndToken:
     token: str
     written: bool = True  # false where the template leaves it out, and training must add it
     trailer: str = ""  # what the template writes after it, which carries no loss
@@ -22,7 +22,7 @@ class Ending:
         return (self.token if self.written else "") + self.trailer
 
 
-def reply_ending(template: ChatTemplate, encoder: Encoder, eos_token: str | None) -> Ending:
+def reply_ending(template: ChatTemplate, encoder: Encoder, eos_token: str | None) -> EndToken:
     exchange = [probes.USER, probes.REPLY]
     at_end = between(template.render(exchange), probes.ANSWER)
     before_next = between(template.probe([*exchange, probes.NEXT_USER]), probes.ANSWER, probes.FOLLOW_UP)
@@ -33,18 +33,18 @@ def reply_ending(template: ChatTemplate, encoder: Encoder, eos_token: str | None
         closing = [marker for marker in markers if marker.end() <= shared]
         opens_reply = at_end == between(template.render([probes.USER], prompting=True), probes.QUESTION)
         last = closing[-1] if closing and not opens_reply else markers[0]
-        return Ending(last.group(), trailer=at_end[last.end() :])
+        return EndToken(last.group(), trailer=at_end[last.end() :])
     if opener := encoder.marker_pattern.match(before_next, len(at_end)):
-        return Ending(opener.group(), written=False)  # such a model stops by opening the next turn
+        return EndToken(opener.group(), written=False)  # such a model stops by opening the next turn
     if eos_token is None:
         raise ModelError(
             "Neither the chat template nor the tokenizer has an end token, so replies could never stop.",
             param="model",
         )
-    return Ending(eos_token, written=False, trailer=at_end[len(at_end.rstrip()) :])
+    return EndToken(eos_token, written=False, trailer=at_end[len(at_end.rstrip()) :])
 
 
-def call_ending(template: ChatTemplate, encoder: Encoder, reply: Ending) -> Ending:
+def call_ending(template: ChatTemplate, encoder: Encoder, reply: EndToken) -> EndToken:
     """Some models stop for a tool's result with a token of its own."""
     exchange = [probes.USER, probes.CALL]
     text = template.probe(exchange, probes.TOOLS)
@@ -54,8 +54,8 @@ def call_ending(template: ChatTemplate, encoder: Encoder, reply: Ending) -> Endi
     if reply.written:
         markers = list(encoder.marker_pattern.finditer(at_end))
         if markers and not (trailer := at_end[markers[-1].end() :]).strip():
-            return Ending(markers[-1].group(), trailer=trailer)
-        return Ending(reply.token, written=False)
+            return EndToken(markers[-1].group(), trailer=trailer)
+        return EndToken(reply.token, written=False)
     before_result = between(template.probe([*exchange, probes.TOOL_RESULT], probes.TOOLS), probes.ARGUMENT)
     opener = encoder.marker_pattern.match(before_result, len(at_end))
-    return Ending(opener.group(), written=False) if opener else reply
+    return EndToken(opener.group(), written=False) if opener else reply

@@ -1,6 +1,6 @@
 """A tiny conversation whose every part is recognisable, for learning what a template does with each."""
 
-from megatune_engine.data.messages import Message, Tool
+from megatune_engine.data.messages import ChatMessage, Tool
 
 QUESTION = "qz7question"
 FOLLOW_UP = "qz7followup"
@@ -11,18 +11,18 @@ RESULT = "qz7result"
 FUNCTION = "qz7function"
 _CALL_ID = "qz7callid"
 
-USER: Message = {"role": "user", "content": QUESTION}
-NEXT_USER: Message = {"role": "user", "content": FOLLOW_UP}
-REPLY: Message = {"role": "assistant", "content": ANSWER}
-REASONED_REPLY: Message = {**REPLY, "reasoning_content": REASONING}
-CALL: Message = {
+USER: ChatMessage = {"role": "user", "content": QUESTION}
+NEXT_USER: ChatMessage = {"role": "user", "content": FOLLOW_UP}
+REPLY: ChatMessage = {"role": "assistant", "content": ANSWER}
+REASONED_REPLY: ChatMessage = {**REPLY, "reasoning_content": REASONING}
+CALL: ChatMessage = {
     "role": "assistant",
     "content": "",
     "tool_calls": [
         {"id": _CALL_ID, "type": "function", "function": {"name": FUNCTION, "arguments": {"key": ARGUMENT}}}
     ],
 }
-TOOL_RESULT: Message = {"role": "tool", "content": RESULT, "name": FUNCTION, "tool_call_id": _CALL_ID}
+TOOL_RESULT: ChatMessage = {"role": "tool", "content": RESULT, "name": FUNCTION, "tool_call_id": _CALL_ID}
 TOOLS: list[Tool] = [
     {
         "type": "function",

@@ -7,8 +7,8 @@ from typing import Any
 from megatune_engine.data.entries import Conversation, Document, Preference
 from megatune_engine.data.findings import Note
 from megatune_engine.data.limits import MAX_RENDERED_CHARS
-from megatune_engine.data.messages import Message, Tool, link_tool_results, read_messages, read_tools
-from megatune_engine.data.rendering.encoder import Draft, Encoder, Piece
+from megatune_engine.data.messages import ChatMessage, Tool, link_tool_results, read_messages, read_tools
+from megatune_engine.data.rendering.encoder import Draft, Encoder, TextPiece
 from megatune_engine.data.rendering.template import ChatTemplate, default_template
 from megatune_engine.data.rendering.turns import Turn, Turns
 from megatune_engine.errors import DataError, ModelError
@@ -41,33 +41,33 @@ class Renderer:
         """Every token that training puts at an end. The first one ends an ordinary reply."""
         return tuple(self._stop_ids.values())
 
-    def prompt(self, messages: list[Message], tools: list[Tool] | None = None) -> list[int]:
+    def prompt(self, messages: list[ChatMessage], tools: list[Tool] | None = None) -> list[int]:
         """The tokens to generate a reply from. Takes messages and tools in OpenAI's form."""
         return self.encoder.encode(self._text(_read(messages, tools), prompting=True))
 
-    def conversation(self, messages: list[Message], tools: list[Tool] | None = None) -> list[int]:
+    def conversation(self, messages: list[ChatMessage], tools: list[Tool] | None = None) -> list[int]:
         """The tokens that a reward model scores: exactly those of `apply_chat_template`."""
         return self.encoder.encode(self._text(_read(messages, tools), prompting=False))
 
     def draft_prompt(self, prompt: Conversation) -> Draft:
-        return [Piece(self._text(prompt, prompting=True), trained=False)]
+        return [TextPiece(self._text(prompt, prompting=True), trained=False)]
 
     def draft_whole(self, conversation: Conversation, note: Note) -> Draft:
         text = self._text(conversation, prompting=False)
         reply = conversation.messages[-1]
         if any(reply.get(key, "").strip() not in text for key in ("content", "reasoning_content")):
             note("the chat template rewrites or drops part of a reply, and the score is of what it leaves")
-        return [Piece(text, trained=False)]
+        return [TextPiece(text, trained=False)]
 
     def draft_document(self, document: Document) -> Draft:
         """One start token if the model uses one, and one end token, whether or not the text has them."""
         text, bos, eos = document.text, self.tokenizer.bos_token, self.tokenizer.eos_token
-        start = Piece("", trained=False, end=self.tokenizer.bos_token_id if self._adds_bos else None)
+        start = TextPiece("", trained=False, end=self.tokenizer.bos_token_id if self._adds_bos else None)
         end = self._stop_ids.get(eos, self.stop_token_ids[0]) if document.ends else None
         text = text.removeprefix(bos) if self._adds_bos else text
         if eos and document.ends and text.rstrip().endswith(eos):
             text = text.rstrip().removesuffix(eos)
-        return [start, Piece(text, trained=True, end=end)]
+        return [start, TextPiece(text, trained=True, end=end)]
 
     def draft_conversation(self, conversation: Conversation, note: Note) -> list[Draft]:
         """One draft, or more where the template rewrites history, so that each reply has its true prompt."""
@@ -106,22 +106,22 @@ class Renderer:
                 note(f"reasoning is trained with the template's {switches}, so use that at inference too")
             turn = self._turns.turn(messages[:index], messages[index], tools, thinks)
             if last and turn.prompt.startswith(seen := last.prompt + last.reply + last.ending.token):
-                drafts[-1][-1] = Piece(turn.prompt[len(seen) :], trained=False, anchor=last.ending.token)
+                drafts[-1][-1] = TextPiece(turn.prompt[len(seen) :], trained=False, anchor=last.ending.token)
             else:
-                drafts.append([Piece(turn.prompt, trained=False)])
+                drafts.append([TextPiece(turn.prompt, trained=False)])
                 if sum(len(draft[0].text) for draft in drafts) > MAX_RENDERED_CHARS:
                     raise DataError(
                         "this model's chat template repeats the history for each reply, which takes over "
                         f"the limit of {MAX_RENDERED_CHARS:,} characters here. Split the conversation"
                     )
             drafts[-1] += self._reply_pieces(turn, messages[index])
-            drafts[-1].append(Piece(turn.ending.trailer, trained=False, anchor=turn.ending.token))
+            drafts[-1].append(TextPiece(turn.ending.trailer, trained=False, anchor=turn.ending.token))
             last, history = turn, messages[:index]
         if last:
             self._template.check_nothing_dropped(last.prompt, history, tools)
         return drafts
 
-    def _reply_pieces(self, turn: Turn, message: Message) -> Draft:
+    def _reply_pieces(self, turn: Turn, message: ChatMessage) -> Draft:
         """A stop token's text inside a reply is spelled out, or the model would learn to stop there."""
         texts = [turn.reply]
         if any(stop in message["content"] for stop in self._stop_ids):
@@ -129,17 +129,17 @@ class Renderer:
             for stop in self._stop_ids:  # one at the very end is the end token, given twice
                 reply = reply.removesuffix(stop)
             texts = self._inside_stop.split(reply)
-        pieces = [Piece(text, trained=True, anchor=self.encoder.mid_text) for text in texts]
+        pieces = [TextPiece(text, trained=True, anchor=self.encoder.mid_text) for text in texts]
         pieces[0] = pieces[0]._replace(anchor=self.encoder.anchor_for(turn.prompt, turn.reply))
         pieces[-1] = pieces[-1]._replace(end=self._stop_ids[turn.ending.token])
         return pieces
 
 
-def is_empty(message: Message) -> bool:
+def is_empty(message: ChatMessage) -> bool:
     return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
 
 
-def _trained_replies(messages: list[Message], start: int, note: Note) -> Iterator[int]:
+def _trained_replies(messages: list[ChatMessage], start: int, note: Note) -> Iterator[int]:
     for index, message in enumerate(messages[start:], start):
         if message["role"] != "assistant" or "weight" in message:
             continue
@@ -151,5 +151,5 @@ def _trained_replies(messages: list[Message], start: int, note: Note) -> Iterato
             yield index
 
 
-def _read(messages: list[Message], tools: list[Tool] | None) -> Conversation:
+def _read(messages: list[ChatMessage], tools: list[Tool] | None) -> Conversation:
     return Conversation(link_tool_results(read_messages(messages)), read_tools(tools))

@@ -5,7 +5,7 @@ from importlib import resources
 from typing import Any
 
 from megatune_engine.data.findings import excerpt
-from megatune_engine.data.messages import Message, Tool
+from megatune_engine.data.messages import ChatMessage, Tool
 from megatune_engine.data.rendering import probes
 from megatune_engine.errors import DataError, ModelError
 
@@ -38,7 +38,7 @@ class ChatTemplate:
 
     def render(
         self,
-        messages: list[Message],
+        messages: list[ChatMessage],
         tools: list[Tool] | None = None,
         *,
         prompting: bool = False,
@@ -49,7 +49,7 @@ class ChatTemplate:
         return self._apply(messages, tools=tools, add_generation_prompt=prompting, **switches)
 
     def probe(
-        self, messages: list[Message], tools: list[Tool] | None = None, *, thinking: bool = False
+        self, messages: list[ChatMessage], tools: list[Tool] | None = None, *, thinking: bool = False
     ) -> str:
         """As `render`, but empty where the template refuses."""
         try:
@@ -57,7 +57,7 @@ class ChatTemplate:
         except DataError:
             return ""
 
-    def check_nothing_dropped(self, text: str, messages: list[Message], tools: list[Tool] | None) -> None:
+    def check_nothing_dropped(self, text: str, messages: list[ChatMessage], tools: list[Tool] | None) -> None:
         """Refuse a rendering that lacks a message, a tool call or a tool."""
         if not self._shows_calls and any("tool_calls" in message for message in messages):
             raise DataError(_DROPS_CALLS)
@@ -77,7 +77,7 @@ class ChatTemplate:
                         f"this model's chat template drops message {index + 1} ({message['role']})"
                     )
 
-    def _apply(self, messages: list[Message], **options: Any) -> str:
+    def _apply(self, messages: list[ChatMessage], **options: Any) -> str:
         if self._content_as_parts or self._arguments_as_text:
             messages = [self._adapted(message) for message in messages]
         try:
@@ -85,7 +85,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             raise DataError(f"this model's chat template refuses it: {excerpt(str(error), 300)}") from error
 
-    def _adapted(self, message: Message) -> Message:
+    def _adapted(self, message: ChatMessage) -> ChatMessage:
         message = dict(message)
         if self._content_as_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
@@ -112,7 +112,7 @@ class ChatTemplate:
         self._arguments_as_text = probes.ARGUMENT not in text or f"{{'key': '{probes.ARGUMENT}'}}" in text
 
 
-def check_calls_shown(reply: str, message: Message) -> None:
+def check_calls_shown(reply: str, message: ChatMessage) -> None:
     """Each call counts, as some templates write only the first."""
     names = [call["function"]["name"] for call in message.get("tool_calls", ())]
     if any(reply.count(name) < names.count(name) for name in names):

@@ -7,10 +7,10 @@ may itself contain.
 import re
 from typing import NamedTuple
 
-from megatune_engine.data.messages import Message, Tool
+from megatune_engine.data.messages import ChatMessage, Tool
 from megatune_engine.data.rendering import probes
 from megatune_engine.data.rendering.encoder import Encoder
-from megatune_engine.data.rendering.endings import Ending, call_ending, reply_ending
+from megatune_engine.data.rendering.endings import EndToken, call_ending, reply_ending
 from megatune_engine.data.rendering.template import ChatTemplate, check_calls_shown
 from megatune_engine.errors import DataError
 
@@ -22,7 +22,7 @@ _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 class Turn(NamedTuple):
     prompt: str
     reply: str  # without its end token
-    ending: Ending
+    ending: EndToken
 
 
 class Turns:
@@ -37,11 +37,11 @@ class Turns:
         if self._writes_reasoning:
             self._end_think = probes.between(reasoned, probes.REASONING, probes.ANSWER)
 
-    def has_reasoning(self, message: Message) -> bool:
+    def has_reasoning(self, message: ChatMessage) -> bool:
         return "reasoning_content" in self._with_reasoning_apart(message)
 
     def turn(
-        self, history: list[Message], message: Message, tools: list[Tool] | None, thinking: bool
+        self, history: list[ChatMessage], message: ChatMessage, tools: list[Tool] | None, thinking: bool
     ) -> Turn:
         message = self._with_reasoning_apart(message)
         reasoning = message.get("reasoning_content", "")
@@ -58,9 +58,9 @@ class Turns:
         for ending in endings:
             if reply.endswith(ending.suffix):
                 return Turn(prompt, reply.removesuffix(ending.suffix), ending)
-        return Turn(prompt, reply, Ending(endings[0].token, written=False))
+        return Turn(prompt, reply, EndToken(endings[0].token, written=False))
 
-    def _with_reasoning_apart(self, message: Message) -> Message:
+    def _with_reasoning_apart(self, message: ChatMessage) -> ChatMessage:
         """Templates that know think tags cut them out of the content, each in its own way."""
         inline = self._uses_think_tags and _INLINE_REASONING.match(message["content"])
         if not inline or "reasoning_content" in message:
@@ -69,7 +69,7 @@ class Turns:
         return {**message, "content": inline[2], **({"reasoning_content": reasoning} if reasoning else {})}
 
     def _rejoined(
-        self, history: list[Message], message: Message, tools: list[Tool] | None, thinking: bool
+        self, history: list[ChatMessage], message: ChatMessage, tools: list[Tool] | None, thinking: bool
     ) -> tuple[str, str]:
         """For templates that open a new reply unlike an old one, as by starting its thought for it."""
         # Rendered again, since a template that prints the date may only have crossed midnight.
@@ -95,7 +95,7 @@ class Turns:
         )
 
 
-def _check_whole(reply: str, message: Message) -> None:
+def _check_whole(reply: str, message: ChatMessage) -> None:
     check_calls_shown(reply, message)
     if message.get("reasoning_content", "").strip() not in reply:
         raise _dropped_reasoning()

@@ -1,0 +1,37 @@
+"""Taking in and deleting the files that users upload."""
+
+import time
+from pathlib import Path
+
+from megatune_core.db.database import find
+from megatune_core.db.tables import File, new_id
+from megatune_core.jobs import validation
+from megatune_core.jobs.dependents import require_unneeded
+from megatune_core.service import Service
+from megatune_engine.spec import DataFile
+
+
+def store(service: Service, project: str, path: Path, filename: str, lifetime: int | None) -> File:
+    """Move `path` into storage. Returns its row, for the caller to commit."""
+    file = File(
+        id=new_id("file-"),
+        project=project,
+        created_at=time.time(),
+        filename=filename,
+        purpose="fine-tune",
+        bytes=path.stat().st_size,
+        status="uploaded",
+        expires_at=time.time() + lifetime if lifetime else None,
+    )
+    if validation.is_quick(path):
+        validation.set_verdict(file, validation.syntax_problem(DataFile(path, filename)))
+    service.storage.put(path, file.key)
+    return file
+
+
+def delete(service: Service, project: str, file_id: str) -> None:
+    with service.db.write(lock=project) as session:
+        file = find(session, File, project, file_id)
+        require_unneeded(session, [file.id], file.id)
+        session.delete(file)
+    service.storage.delete(file.key)

@@ -1,0 +1,104 @@
+"""A large file that arrives in parts."""
+
+import hashlib
+import time
+from pathlib import Path
+
+from sqlalchemy.orm import Session
+
+from megatune_core.data import files
+from megatune_core.db.database import find
+from megatune_core.db.tables import Upload, new_id
+from megatune_core.errors import InvalidRequestError, TooLargeError
+from megatune_core.service import Service
+from megatune_core.storage.scratch import require_space
+
+_IDLE_SECONDS = 3600
+_MOST_PARTS = 10_000
+
+
+def begin(service: Service, project: str, filename: str, size: int, file_lifetime: int | None) -> Upload:
+    if size > service.settings.max_upload_bytes:
+        raise TooLargeError(
+            f"A file may have at most {service.settings.max_upload_bytes} bytes.", param="bytes"
+        )
+    require_space(service.settings.scratch_dir, 2 * size, "this upload's parts and the file that they make")
+    upload = Upload(
+        id=new_id("upload_"),
+        project=project,
+        filename=filename,
+        bytes=size,
+        status="pending",
+        expires_at=time.time() + _IDLE_SECONDS,
+        file_lifetime=file_lifetime,
+    )
+    with service.db.write() as session:
+        session.add(upload)
+    return upload
+
+
+def add_part(service: Service, project: str, upload_id: str, path: Path) -> str:
+    part_id, size = new_id("part_"), path.stat().st_size
+    with service.db.read() as session:
+        upload = _pending(session, project, upload_id)
+    # Twice the size leaves room for parts that were sent again after a lost reply.
+    if sum(upload.parts.values()) + size > 2 * upload.bytes or len(upload.parts) >= _MOST_PARTS:
+        raise TooLargeError(f"The parts are too many, or too large for the {upload.bytes} bytes announced.")
+    service.storage.put(path, f"{upload.key}/{part_id}")
+    with service.db.write() as session:
+        upload = _pending(session, project, upload_id, lock=True)
+        upload.parts = {**upload.parts, part_id: size}
+        upload.expires_at = time.time() + _IDLE_SECONDS
+    return part_id
+
+
+def complete(service: Service, project: str, upload_id: str, part_ids: list[str], md5: str | None) -> Upload:
+    with service.db.read() as session:
+        upload = find(session, Upload, project, upload_id)
+        if upload.status == "completed":
+            return upload
+        _pending(session, project, upload_id)
+    with service.scratch() as folder:
+        _join(service, upload, part_ids, md5, folder / "whole")
+        file = files.store(service, project, folder / "whole", upload.filename, upload.file_lifetime)
+    with service.db.write() as session:
+        upload = find(session, Upload, project, upload_id, lock=True)
+        if upload.status == "pending":
+            upload.status, upload.file_id = "completed", file.id
+            session.add(file)
+    service.storage.delete(upload.key if upload.file_id == file.id else file.key)
+    return upload
+
+
+def cancel(service: Service, project: str, upload_id: str) -> Upload:
+    with service.db.write() as session:
+        upload = find(session, Upload, project, upload_id, lock=True)
+        if upload.status != "cancelled":
+            _pending(session, project, upload_id).status = "cancelled"
+    service.storage.delete(upload.key)
+    return upload
+
+
+def _pending(session: Session, project: str, upload_id: str, lock: bool = False) -> Upload:
+    upload = find(session, Upload, project, upload_id, lock=lock)
+    if upload.status != "pending":
+        raise InvalidRequestError(f"Upload {upload.id} is {upload.status}.", code="invalid_status")
+    return upload
+
+
+def _join(service: Service, upload: Upload, part_ids: list[str], md5: str | None, target: Path) -> None:
+    if unknown := [part_id for part_id in part_ids if part_id not in upload.parts]:
+        raise InvalidRequestError(f"{unknown[0]!r} is not a part of this upload.", param="part_ids")
+    if (size := sum(upload.parts[part_id] for part_id in part_ids)) != upload.bytes:
+        raise InvalidRequestError(
+            f"The parts have {size} bytes, not the {upload.bytes} announced.", param="part_ids"
+        )
+    require_space(target.parent, size, "the whole file")
+    digest = hashlib.md5(usedforsecurity=False)
+    with target.open("wb") as whole:
+        for part_id in part_ids:
+            for chunk in service.storage.read(f"{upload.key}/{part_id}", 0, upload.parts[part_id]):
+                whole.write(chunk)
+                digest.update(chunk)
+    if md5 is not None and md5.lower() != digest.hexdigest():
+        raise InvalidRequestError(f"The parts have the MD5 {digest.hexdigest()}, not {md5}.", param="md5")

@@ -1,0 +1,1 @@
+"""The tables, and sessions on SQLite or PostgreSQL."""

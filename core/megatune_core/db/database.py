@@ -1,0 +1,135 @@
+"""Sessions on SQLite or PostgreSQL, and the look-ups that keep projects apart."""
+
+import math
+import re
+import sqlite3
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from sqlalchemy import URL, Engine, create_engine, event, func, make_url, select, text
+from sqlalchemy.exc import ArgumentError, DisconnectionError, InterfaceError, InternalError, OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
+from sqlalchemy.orm import Session
+
+from megatune_core.db.tables import Owned
+from megatune_core.errors import NotFoundError, ServiceError
+from megatune_core.settings import Settings
+
+Row = TypeVar("Row", bound=Owned)
+
+OUTAGES = (OperationalError, InterfaceError, InternalError, PoolTimeoutError)  # worth trying again
+
+_TRUSTED_SECONDS = 0.2  # too short for a server to have restarted
+
+# Older releases can corrupt a write-ahead log that several processes share.
+_WAL_IS_SAFE = sqlite3.sqlite_version_info >= (3, 51, 3)
+
+
+class Database:
+    def __init__(self, settings: Settings) -> None:
+        url = _parse(settings.database)
+        self.is_sqlite = url.get_backend_name() == "sqlite"
+        self.engine = _open_sqlite(url) if self.is_sqlite else _open_postgresql(url, settings.lease_seconds)
+        # Each read sees the newest commits either way, so a transaction would only add two round trips.
+        self.reader = (
+            self.engine
+            if self.is_sqlite
+            else _open_postgresql(url, settings.lease_seconds, isolation_level="AUTOCOMMIT")
+        )
+
+    def read(self) -> Session:
+        return Session(self.reader)
+
+    def close(self) -> None:
+        self.engine.dispose()
+        self.reader.dispose()
+
+    @contextmanager
+    def write(self, lock: str | None = None) -> Iterator[Session]:
+        """One transaction. Those that name the same `lock` take turns; on SQLite, all do."""
+        with Session(self.engine, expire_on_commit=False) as session, session.begin():
+            if self.is_sqlite:
+                # A deferred transaction that reads and then writes can lose an update.
+                session.execute(text("BEGIN IMMEDIATE"))
+            elif lock is not None:
+                session.execute(select(func.pg_advisory_xact_lock(zlib.crc32(lock.encode()))))
+            yield session
+
+
+def find(session: Session, table: type[Row], project: str, row_id: str, *, lock: bool = False) -> Row:
+    """Another project's row looks exactly like a missing one."""
+    row = session.get(table, row_id, with_for_update=lock or None)
+    if row is None or row.project != project:
+        raise NotFoundError(f"No {table.__name__.lower()} has the id {row_id!r}.")
+    return row
+
+
+def describe_outage(error: Exception) -> str:
+    """The driver's own first line, without the statement and its parameters."""
+    return str(getattr(error, "orig", error)).partition("\n")[0]
+
+
+def _parse(address: str) -> URL:
+    try:
+        url = make_url(re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", address))
+    except (ArgumentError, ValueError):
+        url = None
+    if url is None or url.get_backend_name() not in ("sqlite", "postgresql"):
+        raise ServiceError("MEGATUNE_DATABASE_URL must be a postgresql:// or sqlite:/// URL.")
+    return url
+
+
+def _open_sqlite(url: URL) -> Engine:
+    engine = create_engine(
+        url,
+        connect_args={"timeout": 30, "isolation_level": None},
+        pool_size=10,
+        max_overflow=-1,
+        hide_parameters=True,
+    )
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        connection.execute("PRAGMA foreign_keys=ON")
+        connection.execute(f"PRAGMA journal_mode={'WAL' if _WAL_IS_SAFE else 'TRUNCATE'}")
+
+    return engine
+
+
+def _open_postgresql(url: URL, lease_seconds: float, **options: Any) -> Engine:
+    try:
+        engine = create_engine(
+            url,
+            connect_args={"connect_timeout": 10, "tcp_user_timeout": 30_000},
+            pool_size=10,
+            max_overflow=5,
+            pool_use_lifo=True,
+            hide_parameters=True,
+            **options,
+        )
+    except ImportError:
+        raise ServiceError("PostgreSQL needs its driver: pip install 'megatune[postgres]'.") from None
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        # A worker that freezes inside a transaction must not keep its job's row locked.
+        connection.execute(f"SET idle_in_transaction_session_timeout = {int(lease_seconds * 1000)}")
+        connection.commit()
+
+    @event.listens_for(engine, "checkin")
+    def note_use(connection: Any, record: Any) -> None:
+        record.info["trusted_until"] = time.monotonic() + _TRUSTED_SECONDS
+
+    @event.listens_for(engine, "checkout")
+    def ping(connection: Any, record: Any, _: Any) -> None:
+        """As `pool_pre_ping`, which would double the round trips of a busy service."""
+        if time.monotonic() > record.info.get("trusted_until", math.inf):
+            try:
+                engine.dialect.do_ping(connection)
+            except engine.dialect.loaded_dbapi.Error as error:
+                raise DisconnectionError from error
+
+    return engine

@@ -1,0 +1,1 @@
+"""Queued work: its lifecycle, who runs it, and what it leaves behind."""

@@ -1,0 +1,108 @@
+"""Publishing, keeping and deleting checkpoints. A row goes before its files, and comes after them."""
+
+from dataclasses import asdict
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from megatune_core.db.database import find
+from megatune_core.db.tables import Checkpoint, Job, new_id
+from megatune_core.errors import ConflictError
+from megatune_core.jobs import lifecycle
+from megatune_core.jobs.dependents import dependent_of, require_unneeded
+from megatune_core.jobs.leases import Lease
+from megatune_core.jobs.lifecycle import FINISHED, Status
+from megatune_core.models.lookup import ModelRef, checkpoint_named
+from megatune_core.service import Service
+from megatune_engine.reports import Saved
+
+
+def key_for(lease: Lease, saved: Saved) -> str:
+    """Each attempt has keys of its own, so that a stale one can overwrite nothing."""
+    return f"{Job.key_of(lease.job_id)}/{lease.attempt}-{'final' if saved.final else saved.step}"
+
+
+def publish(session: Session, job: Job, saved: Saved, key: str) -> None:
+    """The one step that makes stored files a checkpoint. The caller has passed the fence."""
+    if session.scalar(select(Checkpoint.id).filter_by(job_id=job.id, key=key)):
+        return  # a commit that seemed to fail had gone through
+    name = job.name if saved.final else f"{job.name}:ckpt-step-{saved.step}"
+    if checkpoint_named(session, job.project, name):
+        name += f"-attempt-{job.attempt}"
+    checkpoint = Checkpoint(
+        id=new_id("ftckpt_"),
+        project=job.project,
+        job_id=job.id,
+        name=name,
+        step=saved.step,
+        key=key,
+        kind=saved.kind,
+        base_id=ModelRef(**job.recipe["model"]).base_id if saved.kind == "adapter" else None,
+        final=saved.final,
+        resumable=saved.resumable,
+        files=[asdict(file) for file in saved.files],
+        metrics=saved.metrics,
+    )
+    session.add(checkpoint)
+    if saved.resumable:
+        job.crashes = 0
+    lifecycle.add_event(
+        session, job, f"Saved step {saved.step} as {name}.", data={"checkpoint_id": checkpoint.id}
+    )
+
+
+def of_job(session: Session, job_id: str) -> list[Checkpoint]:
+    """Newest first."""
+    query = select(Checkpoint).filter_by(job_id=job_id)
+    return list(session.scalars(query.order_by(Checkpoint.id.desc())))
+
+
+def resume_point(session: Session, job_id: str) -> Checkpoint | None:
+    return next((checkpoint for checkpoint in of_job(session, job_id) if checkpoint.resumable), None)
+
+
+def tidy(service: Service, project: str, job_id: str) -> None:
+    """Keep the newest models and one resumable state. Drop what dead attempts stored but never published."""
+    stored = service.storage.children(Job.key_of(job_id))
+    with service.db.write(lock=project) as session:
+        job = session.get(Job, job_id, with_for_update=True)
+        if job is None:
+            unwanted = [Job.key_of(job_id)]
+        else:
+            stale_states = _retire(session, job, service.settings.keep_checkpoints)
+            published = {checkpoint.key for checkpoint in of_job(session, job_id)}
+            on_their_way = {key for key in stored if _is_of_live_attempt(job, key)} - published
+            unwanted = [*stale_states, *(set(stored) - published - on_their_way)]
+    service.storage.delete(*unwanted)
+
+
+def delete(service: Service, project: str, checkpoint_id: str) -> None:
+    with service.db.write(lock=project) as session:
+        checkpoint = find(session, Checkpoint, project, checkpoint_id)
+        job = session.get_one(Job, checkpoint.job_id, with_for_update=True)
+        if job.status not in FINISHED and checkpoint is resume_point(session, job.id):
+            raise ConflictError(f"Job {job.id} is {job.status}, and would resume from this checkpoint.")
+        require_unneeded(session, [checkpoint.id], checkpoint.name)
+        session.delete(checkpoint)
+        lifecycle.add_event(session, job, f"Deleted {checkpoint.name}.")
+    service.storage.delete(checkpoint.key)
+
+
+def _retire(session: Session, job: Job, keep: int) -> list[str]:
+    """Apply the retention rule to the rows. Returns the keys that they no longer cover."""
+    needed = None if job.status in (Status.SUCCEEDED, Status.CANCELLED) else resume_point(session, job.id)
+    keys = []
+    for age, checkpoint in enumerate(of_job(session, job.id)):
+        if checkpoint is needed:
+            continue
+        if age >= keep and not dependent_of(session, [checkpoint.id]):
+            session.delete(checkpoint)
+            keys.append(checkpoint.key)
+        elif checkpoint.resumable:
+            checkpoint.resumable = False
+            keys.append(f"{checkpoint.key}/state")
+    return keys
+
+
+def _is_of_live_attempt(job: Job, key: str) -> bool:
+    return job.status == Status.RUNNING and key.startswith(f"{Job.key_of(job.id)}/{job.attempt}-")

@@ -1,0 +1,160 @@
+"""A job's metrics, one row a step: writing, rewinding, thinning and exporting them."""
+
+import csv
+import math
+from collections.abc import Iterator, Sequence
+from itertools import groupby, product
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import ColumnElement, delete, func, insert, select, update
+from sqlalchemy.orm import Session
+
+from megatune_core.db.columns import storable
+from megatune_core.db.database import Database
+from megatune_core.db.tables import Event, Job, Json, Metric, SampleSet
+from megatune_engine.reports import Metrics
+
+Point = Sequence[Any]  # step, loss, grad_norm, landmark
+
+_PAGE = 5000
+# Once a stretch of this many steps is whole, its extremes are marked, and a long curve is thinned from those alone.
+_STRETCH = 128
+_EXTREMES = 4  # the highest and lowest loss and gradient norm
+
+
+def record(session: Session, job: Job, reports: Sequence[Metrics]) -> None:
+    """A step that is reported twice, as when it is validated, keeps one row with both sets of values."""
+    first = min(report.step for report in reports)
+    steps = Metric.job_id == job.id, Metric.step >= first
+    rows = dict(session.execute(select(Metric.step, Metric.values).where(*steps)).all())
+    if rows:
+        session.execute(delete(Metric).where(*steps))
+    latest = dict(job.latest_metrics)
+    for report in reports:
+        rows[report.step] = rows.get(report.step, {}) | report.values
+        latest |= report.values
+    session.connection().execute(
+        insert(Metric), [_as_row(job.id, step, values) for step, values in rows.items()]
+    )
+    _mark_peaks(session, job.id, first, max(rows))
+    job.step, job.trained_tokens, job.latest_metrics = reports[-1].step, reports[-1].trained_tokens, latest
+
+
+def _mark_peaks(session: Session, job_id: str, first: int, last: int) -> None:
+    start, stop = first - first % _STRETCH, (last + 1) - (last + 1) % _STRETCH
+    if start < stop:
+        stretches = groupby(
+            _outline(session, _between(job_id, start - 1, stop)), lambda point: point[0] // _STRETCH
+        )
+        for page in _pages([step for _, points in stretches for step in _extremes(list(points))]):
+            session.connection().execute(
+                update(Metric).where(Metric.job_id == job_id, Metric.step.in_(page)).values(peak=True)
+            )
+
+
+def _as_row(job_id: str, step: int, values: Json) -> Json:
+    values = storable(values)
+    is_validated = any(name.startswith("valid_") for name in values)
+    has_diverged = values.get("train_loss", 0) is None or values.get("grad_norm", 0) is None
+    return {
+        "job_id": job_id,
+        "step": step,
+        "loss": values.get("train_loss"),
+        "grad_norm": values.get("grad_norm"),
+        "landmark": is_validated or has_diverged,
+        "values": values,
+    }
+
+
+def rewind(session: Session, job: Job, to_step: int | None) -> None:
+    """Forget the steps that a new attempt is about to repeat: all of them, if it has no checkpoint."""
+    last_kept = -1 if to_step is None else to_step
+    for table in (Metric, SampleSet, Event):
+        session.execute(delete(table).where(table.job_id == job.id, table.step > last_kept))
+    job.step = to_step or 0
+
+
+def read(
+    session: Session, job_id: str, *, after: int = -1, before: int | None = None, limit: int | None = None
+) -> list[Json]:
+    return _read(session, _between(job_id, after, before), limit)
+
+
+def read_thinned(
+    session: Session, job_id: str, *, after: int, before: int | None, max_points: int
+) -> list[Json]:
+    where = _between(job_id, after, before)
+    ends = (select(end(Metric.step)).where(*where).scalar_subquery() for end in (func.min, func.max))
+    first, last = session.execute(select(*ends)).one()
+    if first is None or last - first < max_points:
+        return read(session, job_id, after=after, before=before, limit=max_points)
+    if (last - first) // _STRETCH * _EXTREMES >= max_points:
+        # The range may cut the stretch at either end, or that stretch may not be whole yet.
+        at_the_ends = ~Metric.step.between(first + _STRETCH, last - _STRETCH)
+        where.append(Metric.peak | Metric.landmark | at_the_ends)
+    pages = _pages(thin(_outline(session, where), max_points))
+    return [row for page in pages for row in _read(session, [Metric.job_id == job_id, Metric.step.in_(page)])]
+
+
+def thin(points: Sequence[Point], max_points: int) -> list[int]:
+    """The steps worth drawing. Averages would hide spikes."""
+    landmarks = [point[0] for point in points if point[3]]
+    landmarks = landmarks[:: math.ceil(len(landmarks) / max(1, max_points // 2)) or 1]
+    first, last = points[0][0], points[-1][0]
+    width = math.ceil((last - first + 1) / max(1, (max_points - 2 - len(landmarks)) // _EXTREMES))
+    buckets = groupby(points, lambda point: (point[0] - first) // width)
+    extremes = (step for _, bucket in buckets for step in _extremes(list(bucket)))
+    return sorted(list(dict.fromkeys([last, first, *extremes, *landmarks]))[:max_points])  # by importance
+
+
+def _extremes(points: Sequence[Point]) -> Iterator[int]:
+    for choose, column in product((max, min), (1, 2)):
+        if known := [point for point in points if point[column] is not None]:
+            yield choose(known, key=itemgetter(column))[0]
+
+
+def _outline(session: Session, where: list[ColumnElement[bool]]) -> Sequence[Point]:
+    query = (
+        select(Metric.step, Metric.loss, Metric.grad_norm, Metric.landmark)
+        .where(*where)
+        .order_by(Metric.step)
+    )
+    # Plain tuples from the driver: building result rows would take most of the time.
+    with session.connection().execute(query) as result:
+        return result.cursor.fetchall()
+
+
+def _pages(steps: list[int]) -> Iterator[list[int]]:
+    return (steps[start : start + _PAGE] for start in range(0, len(steps), _PAGE))
+
+
+def write_csv(db: Database, job_id: str, path: Path) -> None:
+    names = list(dict.fromkeys(name for row in _all(db, job_id) for name in row)) or ["step"]
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        # A curve can be named after a user's grader, and a spreadsheet runs what starts like a formula.
+        writer.writerow(name if name[:1].isalnum() else f"'{name}" for name in names)
+        writer.writerows([row.get(name) for name in names] for row in _all(db, job_id))
+
+
+def _all(db: Database, job_id: str) -> Iterator[Json]:
+    """In short reads, since on SQLite a long one would hold up every writer."""
+    after = -1
+    while True:
+        with db.read() as session:
+            page = read(session, job_id, after=after, limit=_PAGE)
+        if not page:
+            return
+        yield from page
+        after = page[-1]["step"]
+
+
+def _between(job_id: str, after: int, before: int | None) -> list[ColumnElement[bool]]:
+    return [Metric.job_id == job_id, Metric.step > after, *([] if before is None else [Metric.step < before])]
+
+
+def _read(session: Session, where: list[ColumnElement[bool]], limit: int | None = None) -> list[Json]:
+    query = select(Metric.step, Metric.values).where(*where).order_by(Metric.step).limit(limit)
+    return [{"step": step, **values} for step, values in session.execute(query).all()]

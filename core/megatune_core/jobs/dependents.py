@@ -1,0 +1,27 @@
+"""What still needs a file or checkpoint. Whoever adds a need, or deletes, holds the project's lock."""
+
+from collections.abc import Collection
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from megatune_core.db.tables import Checkpoint, Job, JobInput
+from megatune_core.errors import ConflictError
+from megatune_core.jobs.lifecycle import FINISHED
+
+
+def dependent_of(session: Session, input_ids: Collection[str]) -> str | None:
+    """The first thing that would be stranded without them, in words."""
+    unfinished = (
+        select(Job.id).join(JobInput).where(JobInput.input_id.in_(input_ids), Job.status.not_in(FINISHED))
+    )
+    if job_id := session.scalar(unfinished.limit(1)):
+        return f"job {job_id}, which has not finished. Cancel it, or wait"
+    if name := session.scalar(select(Checkpoint.name).where(Checkpoint.base_id.in_(input_ids)).limit(1)):
+        return f"the adapter {name}, as its base. Delete that first"
+    return None
+
+
+def require_unneeded(session: Session, input_ids: Collection[str], what: str) -> None:
+    if dependent := dependent_of(session, input_ids):
+        raise ConflictError(f"{what} is needed by {dependent}.")

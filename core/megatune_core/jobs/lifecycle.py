@@ -1,0 +1,115 @@
+"""The one place where a job's status changes. Callers hold the job's row lock."""
+
+import logging
+import time
+from enum import StrEnum
+from typing import Any
+
+from sqlalchemy import delete
+from sqlalchemy.orm import Session
+
+from megatune_core.db.tables import CapacityFailure, Event, Job
+from megatune_core.errors import InvalidRequestError
+from megatune_core.processes.redaction import redact
+
+log = logging.getLogger(__name__)
+
+CRASH_CAP = 3
+
+
+class Status(StrEnum):
+    VALIDATING = "validating_files"
+    QUEUED = "queued"
+    RUNNING = "running"
+    PAUSED = "paused"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+TRANSITIONS: dict[str, set[Status]] = {
+    Status.VALIDATING: {Status.QUEUED, Status.FAILED, Status.CANCELLED},
+    Status.QUEUED: {Status.RUNNING, Status.PAUSED, Status.CANCELLED},
+    Status.RUNNING: {Status.SUCCEEDED, Status.FAILED, Status.CANCELLED, Status.PAUSED, Status.QUEUED},
+    Status.PAUSED: {Status.QUEUED, Status.CANCELLED},
+    Status.FAILED: {Status.QUEUED},
+    Status.SUCCEEDED: set(),
+    Status.CANCELLED: set(),
+}
+FINISHED = (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED)
+
+
+def add_event(
+    session: Session,
+    job: Job,
+    message: str,
+    level: str = "info",
+    data: dict[str, Any] | None = None,
+    step: int | None = None,
+) -> None:
+    session.add(Event(job_id=job.id, level=level, message=redact(message), data=data or {}, step=step))
+
+
+def move(session: Session, job: Job, status: Status, message: str, level: str = "info") -> None:
+    if status not in TRANSITIONS[job.status]:
+        raise _refusal(f"Job {job.id} is {job.status}, so it cannot become {status}.")
+    job.status = status
+    job.finished_at = time.time() if status in FINISHED else None
+    job.worker_id = job.lease_expires_at = job.progress = job.estimated_finish = job.error = None
+    job.pause_requested = False
+    add_event(session, job, message, level, {"status": status})
+    log.info(message, extra={"fields": {"job_id": job.id, "status": status}})
+
+
+def fail(session: Session, job: Job, code: str, message: str, param: str | None = None) -> None:
+    move(session, job, Status.FAILED, message, "error")
+    job.error = {"code": code, "message": redact(message), "param": param}
+
+
+def cancel(session: Session, job: Job) -> None:
+    """Takes the lease away, which is what makes a worker kill the training process."""
+    if job.status != Status.CANCELLED:
+        move(session, job, Status.CANCELLED, "Cancelled.")
+
+
+def pause(session: Session, job: Job) -> None:
+    if job.status == Status.PAUSED or job.pause_requested:
+        return
+    if job.status != Status.RUNNING:
+        move(session, job, Status.PAUSED, "Paused.")
+    elif job.recipe["hyperparameters"].get("resumable", True):
+        job.pause_requested = True
+        add_event(session, job, "Pausing once this step is done and saved.")
+    else:
+        raise _refusal(f"Job {job.id} has resumable: false, so pausing would lose its training.")
+
+
+def resume(session: Session, job: Job) -> None:
+    if job.pause_requested:
+        job.pause_requested = False
+        add_event(session, job, "The pause was called off.")
+    elif job.status not in (Status.VALIDATING, Status.QUEUED, Status.RUNNING):
+        move(session, job, Status.QUEUED, "Resumed, and waiting for a worker.")
+        job.crashes = 0
+        session.execute(delete(CapacityFailure).where(CapacityFailure.job_id == job.id))
+
+
+def release(session: Session, job: Job, reason: str, level: str = "info") -> None:
+    """A running job has stopped short: it waits for a worker, or for `resume` if a pause was asked for."""
+    if job.pause_requested:
+        move(session, job, Status.PAUSED, f"{reason} The job is paused.", level)
+    else:
+        move(session, job, Status.QUEUED, f"{reason} The job is back in the queue.", level)
+
+
+def crash(session: Session, job: Job, code: str, cause: str) -> None:
+    """An attempt died in a way that may not be the job's fault, so it gets a few more."""
+    job.crashes += 1
+    if job.crashes < CRASH_CAP:
+        release(session, job, cause, "warn")
+    else:
+        fail(session, job, code, f"{cause} That makes {CRASH_CAP} crashes with no checkpoint between them.")
+
+
+def _refusal(message: str) -> InvalidRequestError:
+    return InvalidRequestError(message, code="invalid_status")

@@ -1,0 +1,162 @@
+"""Runs engine code in a fresh interpreter, which keeps torch out of the service and frees all its memory.
+
+Invariant: neither a child nor anything that it starts outlives its `Child` object, its parent process or its
+deadline. See `child_main` for the other end.
+"""
+
+import contextvars
+import gc
+import logging
+import os
+import pkgutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from typing import Any
+
+from megatune_core.processes.redaction import environment_for_engine
+
+log = logging.getLogger(__name__)
+
+
+class ChildError(Exception):
+    """The child's function raised. `by_input` says that the request is to blame."""
+
+    def __init__(self, message: str, code: str, param: str | None = None, by_input: bool = False) -> None:
+        super().__init__(message, code, param, by_input)
+        self.message, self.code, self.param, self.by_input = message, code, param, by_input
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class ChildDiedError(ChildError):
+    """The child ended without a word."""
+
+
+@dataclass(frozen=True)
+class Returned:
+    value: Any
+
+
+class Child:
+    """Calls `function(connection, *arguments)`, named as `module:function`."""
+
+    def __init__(self, function: str, *arguments: Any) -> None:
+        self._connection, theirs = Pipe()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "megatune_core.processes.child_main", str(theirs.fileno())],
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            env=environment_for_engine(),
+            start_new_session=True,
+        )
+        theirs.close()
+        self._last_lines: deque[str] = deque(maxlen=3)
+        self._relay = threading.Thread(
+            target=contextvars.copy_context().run, args=[self._log_output], daemon=True
+        )
+        self._relay.start()
+        self.send((function, arguments))
+
+    def send(self, message: Any) -> None:
+        with suppress(OSError):  # `receive` will say how it died
+            self._connection.send(message)
+
+    def receive(self, timeout: float) -> Any:
+        """The next message, or None after `timeout`. The function's result comes as `Returned`."""
+        has_exited = self._process.poll() is not None
+        try:
+            message = self._connection.recv() if self._connection.poll(timeout) else None
+        except (EOFError, OSError):
+            raise self._death() from None
+        if isinstance(message, ChildError):
+            raise message
+        if message is None and has_exited:
+            raise self._death()
+        return message
+
+    def allow_until(self, deadline: float) -> None:
+        """The child kills itself at this `time.monotonic()`, even if this process is frozen by then."""
+        assert self._process.stdin is not None
+        with suppress(OSError, ValueError):
+            print(deadline, file=self._process.stdin, flush=True)
+
+    def close(self) -> None:
+        assert self._process.stdin is not None
+        if self._process.stdin.closed:
+            return
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        with suppress(OSError):
+            self._process.stdin.close()
+        self._connection.close()
+        self._relay.join(timeout=2)
+
+    def _death(self) -> ChildDiedError:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=5)
+        self.close()
+        status = self._process.returncode
+        if status == -signal.SIGKILL:
+            return ChildDiedError("was killed by SIGKILL.", "killed")
+        how = (
+            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        )
+        last_words = f" Its last output: {' | '.join(self._last_lines)}" if self._last_lines else ""
+        return ChildDiedError(f"{how}.{last_words}", "crashed")
+
+    def _log_output(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as output:
+            for line in filter(None, map(str.rstrip, output)):
+                self._last_lines.append(line[:300])
+                log.info(line)
+
+
+def load(function: str) -> Any:
+    """For a process's main function. What it imports never dies, and sweeping that would slow its start by a fifth."""
+    gc.disable()
+    try:
+        return pkgutil.resolve_name(function)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@contextmanager
+def running(function: str, *arguments: Any) -> Iterator[Child]:
+    child = Child(function, *arguments)
+    try:
+        yield child
+    finally:
+        child.close()
+
+
+def call(
+    function: str, *arguments: Any, timeout: float, wanted: Callable[[], bool] = lambda: True, **keywords: Any
+) -> Any:
+    """The result of an ordinary function, which knows nothing of being in a child."""
+    deadline = time.monotonic() + timeout
+    with running("megatune_core.processes.child_main:call", function, arguments, keywords) as child:
+        while time.monotonic() < deadline:
+            if not wanted():
+                raise ChildError("Nobody waits for the child process any more.", "cancelled")
+            try:
+                if returned := child.receive(timeout=1):
+                    return returned.value
+            except ChildDiedError as death:
+                raise ChildError(f"The child process {death}", death.code) from None
+    raise ChildError(f"The child process did not finish in {timeout:.0f} seconds.", "timeout")

@@ -1,0 +1,1 @@
+"""Where bytes are kept: shared storage, and scratch folders on local disk."""

@@ -1,0 +1,46 @@
+"""How much working memory a forward pass over a batch takes, estimated from a model's configuration."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
+
+_SAMPLING_BYTES = 48  # for each word of the vocabulary: logits, probabilities, their order and their totals
+_UNKNOWN_CONTEXT = 1 << 20
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNKNOWN_CONTEXT
+
+
+@dataclass(frozen=True)
+class InferenceMemory:
+    cache_bytes: int  # a token
+    activation_bytes: int  # a token, in the one layer that is running
+    attention_bytes: int  # a pair of tokens, likewise
+    vocabulary: int
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig, itemsize: int) -> "InferenceMemory":
+        text = config.get_text_config()
+        cached = widest = heads = 0
+        for layer in text.per_layer_config:
+            heads = getattr(layer, "num_attention_heads", 1)
+            key_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+            cached += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * key_size
+            inner = getattr(layer, "intermediate_size", None)
+            widest = max(
+                widest,
+                8 * layer.hidden_size + 3 * (inner if isinstance(inner, int) else 4 * layer.hidden_size),
+            )
+        # Fused attention holds only its mask. Eager attention holds every head's scores, in fp32 too.
+        attention = 1 + itemsize if text._attn_implementation == "sdpa" else heads * (4 + 2 * itemsize)
+        return cls(cached * itemsize, widest * itemsize, attention, getattr(text, "vocab_size", 0))
+
+    def reading(self, rows: int, length: int) -> int:
+        """One pass over whole rows, with no cache."""
+        return rows * length * (self.activation_bytes + length * self.attention_bytes)
+
+    def generating(self, *, prompts: int, prompt_length: int, replies: int, reply_length: int) -> int:
+        """`replies` in all, to `prompts` distinct prompts."""
+        cache = replies * (prompt_length + reply_length) * self.cache_bytes
+        return cache + self.reading(prompts, prompt_length) + replies * self.vocabulary * _SAMPLING_BYTES

@@ -1,0 +1,131 @@
+"""The model around its layers. Its own forward pass runs, with stand-ins in the layer list.
+
+So embeddings, masks, rotary tables, the final norm and any cap on the logits all stay the model's own code.
+"""
+
+import contextlib
+import copy
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from transformers import PreTrainedModel
+
+from megatune_engine.layers.batches import MicroBatch
+from megatune_engine.layers.routers import Routing
+from megatune_engine.layers.templates import Arguments, LayerTemplate, Signature, gather_arguments
+from megatune_engine.layers.trace import Reached, Slot, Trace, Tracer, hidden_state
+from megatune_engine.layers.trees import map_leaves
+from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.store.units import group_into_units
+from megatune_engine.streaming.weight_feed import Weights
+
+
+def working_copy(skeleton: Skeleton, attention: str | None, device: torch.device) -> PreTrainedModel:
+    """A model to take apart. With no `attention`, it keeps transformers' choice."""
+    model = copy.deepcopy(skeleton.model)
+    if attention:
+        model.set_attn_implementation(attention)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if not buffer.is_meta:
+                module._buffers[name] = buffer.to(device)
+    return model
+
+
+def call_model(model: PreTrainedModel, skeleton: Skeleton, weights: Weights, **inputs: Any) -> Any:
+    tied = {alias: weights[name] for alias, name in skeleton.aliases.items() if name in weights}
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        inputs.setdefault("output_router_logits", False)
+    return functional_call(model, weights | tied, (), inputs | {"use_cache": False}, tie_weights=False)
+
+
+class OuterModel:
+    def __init__(
+        self, skeleton: Skeleton, model: PreTrainedModel, signatures: list[Signature], routing: Routing | None
+    ) -> None:
+        self.routing = routing
+        self.head = model.get_submodule(skeleton.head_path)
+        self._skeleton, self._model = skeleton, model
+        embedding = group_into_units(skeleton).embedding
+        self._tables = {
+            name: shape for block in embedding.blocks for name, (_, shape) in block.places.items()
+        }
+        self._on_layer: Callable[[int, Arguments], Any]
+        self.decoder = model.get_submodule(skeleton.layers_path.rpartition(".")[0])
+        width = model.config.get_text_config().hidden_size
+        stack = model.get_submodule(skeleton.layers_path)
+        self.layers = [
+            LayerTemplate(module, f"{skeleton.layers_path}.{index}", signatures[index], routing, width)
+            for index, module in enumerate(stack)
+        ]
+        for index, layer in enumerate(self.layers):
+            stack[index] = _StandIn(layer.module, functools.partial(self._visit, index))
+
+    def set_dropout(self, on: bool) -> None:
+        for module in (self._model, *(layer.module for layer in self.layers)):
+            if module.training != on:
+                module.train(on)
+
+    def embed(self, batch: MicroBatch, weights: Weights) -> tuple[Trace, dict[Slot, Tensor]]:
+        """Run up to the layers. Returns their arguments, and the tensors that flow into them from here."""
+        tracer = Tracer(batch, [layer.signature for layer in self.layers])
+        with contextlib.suppress(Reached):
+            self._run(batch.tokens, batch.positions, weights, tracer.record)
+        return tracer.trace(), tracer.embedded
+
+    def features(self, batch: MicroBatch, weights: Weights, hidden: Tensor) -> Tensor:
+        """Run on from the last layer's output to the head's input."""
+        found: list[Tensor] = []
+
+        def stop(_: nn.Module, args: tuple[Tensor]) -> NoReturn:
+            found.append(args[0])
+            raise Reached
+
+        with self.head.register_forward_pre_hook(stop), contextlib.suppress(Reached):
+            self._run(batch.tokens, batch.positions, weights, lambda layer, _: self._echo(layer, hidden))
+        return found[0].flatten(0, 1)
+
+    def finish(self, weights: Weights, features: Tensor) -> Tensor:
+        """Logits of `features`, through whatever the model does after its head."""
+        one = torch.zeros((1, 1), dtype=torch.long, device=features.device)
+        with self.head.register_forward_pre_hook(lambda *_: (features[None],)):
+            return self._run(
+                one, one, weights, lambda layer, call: self._echo(layer, hidden_state(call))
+            ).logits[0]
+
+    def _run(self, tokens: Tensor, positions: Tensor, weights: Weights, on_layer: Callable) -> Any:
+        self._on_layer = on_layer
+        # At the head's turn the embedding is not on the GPU, and has no bearing on the result.
+        zero = next(iter(weights.values())).new_zeros(())
+        absent = {name: zero.expand(shape) for name, shape in self._tables.items() if name not in weights}
+        # Rows are padded on the right, so no token sees padding. With no mask at all, transformers would
+        # search the positions for packed rows, and wait for the GPU to answer.
+        inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
+        try:
+            return call_model(self._model, self._skeleton, absent | weights, **inputs)
+        finally:
+            del self._on_layer
+
+    def _visit(self, layer: int, arguments: Arguments) -> Any:
+        return self._on_layer(layer, arguments)
+
+    def _echo(self, layer: int, hidden: Tensor) -> Any:
+        values = itertools.chain([hidden], (hidden.new_full((), torch.nan) for _ in itertools.count()))
+        return map_leaves(lambda is_tensor: is_tensor and next(values), self.layers[layer].signature.output)
+
+
+class _StandIn(nn.Module):
+    def __init__(self, layer: nn.Module, visit: Callable[[Arguments], Any]) -> None:
+        super().__init__()
+        self.__dict__.update(layer=layer, visit=visit)  # not as a submodule
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["layer"], name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.visit(gather_arguments(args, kwargs))

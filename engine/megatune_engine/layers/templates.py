@@ -1,0 +1,164 @@
+"""Stateless layers: transformers' own modules on the meta device, bound to weights for one call at a time."""
+
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from megatune_engine.layers.projections import Projection, widening_projections
+from megatune_engine.layers.routers import Routing
+from megatune_engine.layers.trees import leaves, map_leaves
+from megatune_engine.streaming.weight_feed import Weights
+from megatune_engine.system.compiler import Compiler
+
+Arguments = dict[int | str, Any]  # of one call, by position or by keyword
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a layer hands on, with `True` for each tensor."""
+
+    output: Any
+    # It may also put tensors in a mapping that it was given, for later layers: (argument, key) to value.
+    writes: dict[tuple[int | str, Hashable], Any]
+
+
+def gather_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+    return {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+
+
+def outline(tree: Any) -> Any:
+    """`tree` as a `Signature` holds it."""
+    return map_leaves(lambda leaf: True if isinstance(leaf, Tensor) else None, tree)
+
+
+class Call(NamedTuple):
+    arguments: Arguments
+    real: Tensor  # which tokens are not padding
+
+
+class Cotangents(NamedTuple):
+    """The loss's gradients with respect to what a layer produced."""
+
+    outputs: dict[int, Tensor]
+    router_load: Tensor | None
+
+
+class LayerTemplate:
+    def __init__(
+        self, module: nn.Module, path: str, signature: Signature, routing: Routing | None, width: int
+    ) -> None:
+        self.module, self.signature = module, signature
+        self._prefix = f"{path}."
+        self._parts = _Parts(tuple(signature.writes), routing.listen(module) if routing else (), routing)
+        projections = widening_projections(module, width)
+        self.projections = tuple(projections)
+        for projection in projections.values():
+            Projection.adopt(projection)
+
+    def forward(
+        self, compiler: Compiler, weights: Weights, call: Call, keep: tuple[str, ...]
+    ) -> tuple[list[Any], Tensor | None, dict[str, list[Tensor]]]:
+        """The leaves of its signature, its routers' load, and the output of each projection in `keep` that ran."""
+        with self._forgetting_on_failure():
+            return compiler.run(_forward, self.module, self._parts, self._own(weights), call, keep)
+
+    def backward(
+        self,
+        compiler: Compiler,
+        weights: Weights,
+        call: Call,
+        recalled: dict[str, Tensor],
+        cotangents: Cotangents,
+        wanted: Sequence[Tensor],
+    ) -> Sequence[Tensor | None]:
+        """Recompute the layer, and return the gradients of `wanted`: weights, or tensors in `call`."""
+        with self._forgetting_on_failure():
+            return compiler.run(
+                _recompute,
+                *(self.module, self._parts, self._own(weights), call, recalled, cotangents),
+                then=lambda anchor: torch.autograd.grad(anchor, wanted, allow_unused=True),
+            )
+
+    @contextlib.contextmanager
+    def _forgetting_on_failure(self) -> Iterator[None]:
+        """A step that ran out of memory is repeated, and must not meet what was meant for the broken call."""
+        try:
+            yield
+        except Exception:
+            for path in self.projections:
+                Projection.adopt(self.module.get_submodule(path))
+            raise
+
+    def _own(self, weights: Weights) -> Weights:
+        return {name.removeprefix(self._prefix): weight for name, weight in weights.items()}
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """The same for like layers, so that one compiled graph serves them all."""
+
+    writes: tuple[tuple[int | str, Hashable], ...]
+    routers: tuple[str, ...]
+    routing: Routing | None
+
+
+def _forward(module: Any, parts: _Parts, weights: Weights, call: Call, keep: tuple[str, ...]) -> Any:
+    kept: dict[str, list[Tensor]] = {path: [] for path in keep}
+    for path in keep:
+        module.get_submodule(path).keep_in = kept[path]
+    outputs, load = _apply(module, parts, weights, call)
+    for path in keep:
+        module.get_submodule(path).keep_in = None  # an expert that got no tokens has not run
+    return outputs, load, kept
+
+
+def _recompute(
+    module: Any,
+    parts: _Parts,
+    weights: Weights,
+    call: Call,
+    recalled: dict[str, Tensor],
+    cotangents: Cotangents,
+) -> Any:
+    for path, output in recalled.items():
+        module.get_submodule(path).recalled = output
+    outputs, load = _apply(module, parts, weights, call)
+    anchors = [_Anchor.apply(outputs[index], gradient) for index, gradient in cotangents.outputs.items()]
+    return sum(anchors) if load is None else sum(anchors) + _Anchor.apply(load, cotangents.router_load)
+
+
+def _apply(module: nn.Module, parts: _Parts, weights: Weights, call: Call) -> tuple[list[Any], Any]:
+    # Some layers work in place on their input, which the backward pass still needs. Compiled, the copy is free.
+    arguments = {
+        key: value.clone() if key in (0, "hidden_states") else value for key, value in call.arguments.items()
+    }
+    args = tuple(value for key, value in arguments.items() if isinstance(key, int))
+    kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
+    output = functional_call(module, weights, args, kwargs)
+    outputs = leaves([output, *(arguments[argument][key] for argument, key in parts.writes)])
+    if parts.routing and parts.routers:
+        return outputs, sum(
+            parts.routing.load(module.get_submodule(path), call.real) for path in parts.routers
+        )
+    return outputs, None
+
+
+class _Anchor(torch.autograd.Function):
+    """A zero whose backward pass hands `output` its gradient.
+
+    It never reads `output`, so the compiler drops the layer's last projection: a quarter of the recompute.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return torch.zeros((), device=gradient.device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0], None

@@ -1,0 +1,116 @@
+"""The model's home: weights, gradients and optimizer state in host memory, one flat array a block."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.spec import StateLayout
+from megatune_engine.store import bits
+from megatune_engine.store.disk_state import DiskState
+from megatune_engine.store.units import Block, Units, group_into_units
+from megatune_engine.system import host_memory
+
+FrozenWeights = dict[Block, Tensor]
+STATE_ARRAYS = ("residual", "mean", "variance")  # no step moves these over the bus, so they may live on disk
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """All that is kept for one block. An array that its layout does not need is absent."""
+
+    weight: Tensor
+    gradient: Tensor | None = None
+    residual: Tensor | None = None  # the 16 bits that make a bf16 weight an exact fp32 one
+    mean: Tensor | None = None
+    variance: Tensor | None = None
+
+    @property
+    def present(self) -> dict[str, Tensor]:
+        return {part.name: array for part in fields(self) if (array := getattr(self, part.name)) is not None}
+
+    def __getitem__(self, elements: slice) -> Self:
+        return type(self)(**{part: array[elements] for part, array in self.present.items()})
+
+
+def block_layout(block: Block, layout: StateLayout, model_dtype: torch.dtype) -> StateLayout:
+    """A tensor that the model keeps wider than the rest is sensitive, so its state is never rounded."""
+    return layout if block.dtype == model_dtype else "full"
+
+
+def array_dtypes(block: Block, layout: StateLayout) -> dict[str, torch.dtype]:
+    if not block.trainable:
+        return {"weight": block.dtype}
+    moments = torch.float32 if layout == "full" else torch.bfloat16
+    dtypes = {"weight": block.dtype, "gradient": block.dtype, "mean": moments, "variance": moments}
+    if block.dtype == torch.bfloat16 and layout != "compact":
+        dtypes["residual"] = torch.int16
+    return dtypes
+
+
+class HostStore:
+    """Read or write it only while no `Engine` is working on it: see `Engine.settle`."""
+
+    state_parts = ("weight", "mean", "variance")
+
+    def __init__(
+        self, skeleton: Skeleton, layout: StateLayout = "full", state_folder: Path | None = None
+    ) -> None:
+        """With a `state_folder`, only weights and gradients stay in RAM."""
+        self.disk = DiskState(state_folder) if state_folder else None
+        self.units: Units = group_into_units(skeleton)
+        blocks = [block for unit in self.units.in_order for block in unit.blocks]
+        self.layouts = {block: block_layout(block, layout, self.units.dtype) for block in blocks}
+        self.arrays = {block: self._allocate(block) for block in blocks}
+        self._homes = {name: block for block in blocks for name in block.places}
+
+    def block_of(self, name: str) -> Block:
+        return self._homes[name]
+
+    def read(self, name: str, part: str = "weight") -> Tensor:
+        """The exact value, which may be a view of the store."""
+        block = self.block_of(name)
+        arrays = self.arrays[block]
+        value = block.view(arrays.present[part], name)
+        if part == "weight" and arrays.residual is not None:
+            return bits.join(value, block.view(arrays.residual, name))
+        return value.float() if block.trainable else value
+
+    def write(self, name: str, value: Tensor, part: str = "weight") -> None:
+        block = self.block_of(name)
+        arrays = self.arrays[block]
+        target = block.view(arrays.present[part], name)
+        if value.shape != target.shape:
+            raise ValueError(f"{name} has the shape {tuple(target.shape)}, not {tuple(value.shape)}")
+        if part != "weight" or arrays.residual is None:
+            target.copy_(value.detach())
+        elif value.dtype == torch.bfloat16:
+            target.copy_(value.detach())
+            block.view(arrays.residual, name).zero_()
+        else:
+            bits.split(value.detach().to("cpu", torch.float32), target, block.view(arrays.residual, name))
+
+    def weights(self) -> dict[str, Tensor]:
+        """Views of every tensor as it streams."""
+        return {name: block.view(self.arrays[block].weight, name) for name, block in self._homes.items()}
+
+    def snapshot(self) -> FrozenWeights:
+        """A copy of the weights that training will change, as they stream."""
+        return {
+            block: host_memory.allocate(block.size, block.dtype).copy_(arrays.weight)
+            for block, arrays in self.arrays.items()
+            if block.trainable
+        }
+
+    def _allocate(self, block: Block) -> Arrays:
+        dtypes = array_dtypes(block, self.layouts[block])
+        arrays = {}
+        for part, dtype in dtypes.items():
+            if self.disk and part in STATE_ARRAYS:
+                arrays[part] = self.disk.allocate(block, part, dtype)
+            else:
+                arrays[part] = host_memory.allocate(block.size, dtype)
+        return Arrays(**arrays)

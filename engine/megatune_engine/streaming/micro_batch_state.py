@@ -1,0 +1,77 @@
+"""One micro-batch on its way through the layers: the tensors that it has between them, and their gradients."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from megatune_engine.layers.attention import RowMask
+from megatune_engine.layers.batches import MicroBatch
+from megatune_engine.layers.templates import Call
+from megatune_engine.layers.trace import Slot, Trace
+from megatune_engine.layers.trees import map_leaves
+from megatune_engine.streaming.activations import Activations
+from megatune_engine.system.compiler import Compiler
+
+
+class MicroBatchState:
+    """Layers are numbered from 0, and the head counts as one more after them."""
+
+    def __init__(
+        self, number: int, batch: MicroBatch, trace: Trace, kept: Activations, compiler: Compiler
+    ) -> None:
+        self.number, self.batch = number, batch
+        self._trace, self._kept, self._compiler = trace, kept, compiler
+
+    def put_outputs(self, source: int, outputs: Any) -> None:
+        """Of `outputs`, indexed as slots are, only those that something will read."""
+        for slot in self._trace.outputs_of(source):
+            self._kept.put((self, slot), outputs[slot.index])
+
+    def inputs(self, layer: int) -> dict[Slot, Tensor]:
+        return {slot: self._kept.get((self, slot)) for slot in self._trace.inputs[layer]}
+
+    def drop_inputs(self, layer: int, *, going_back: bool) -> None:
+        """Those that no layer further on in that direction reads."""
+        for slot in self._trace.inputs[layer]:
+            if self._trace.readers[slot][0 if going_back else -1] == layer:
+                self._kept.drop((self, slot))
+
+    def call(self, layer: int, inputs: dict[Slot, Tensor]) -> Call:
+        arguments = map_leaves(
+            lambda leaf: inputs[leaf] if isinstance(leaf, Slot) else leaf, self._trace.calls[layer]
+        )
+        return Call(map_leaves(self._vary, arguments), self._vary(self.batch.real))
+
+    def put_projections(self, layer: int, outputs: dict[str, list[Tensor]]) -> None:
+        for path, produced in outputs.items():
+            for output in produced:
+                self._kept.put((self, layer, path), output)
+
+    def take_projections(self, layer: int, paths: Iterable[str]) -> dict[str, Tensor]:
+        return self._take({path: (self, layer, path) for path in paths})
+
+    def add_gradient(self, slot: Slot, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            key = (self, slot, "gradient")
+            self._kept.put(key, gradient + self._kept.take(key) if key in self._kept else gradient)
+
+    def take_gradients(self, source: int) -> dict[int, Tensor]:
+        """Of its outputs, by index."""
+        return self._take({slot.index: (self, slot, "gradient") for slot in self._trace.outputs_of(source)})
+
+    def prefetch(self, layer: int) -> None:
+        """Start to bring back whatever of this layer's has been spilled."""
+        self._kept.prefetch((self, slot) for slot in self._trace.inputs[layer])
+        self._kept.prefetch((self, slot, "gradient") for slot in self._trace.outputs_of(layer))
+
+    def _take(self, keys: dict[Any, Any]) -> dict[Any, Tensor]:
+        return {name: self._vary(self._kept.take(key)) for name, key in keys.items() if key in self._kept}
+
+    def _vary(self, leaf: Any) -> Any:
+        """Tell the compiler that packed micro-batches differ in their counts of tokens and of rows."""
+        if self.batch.packed and isinstance(leaf, Tensor):
+            self._compiler.vary(leaf, len(self.batch.real))
+        elif isinstance(leaf, RowMask) and leaf.boundaries is not None:
+            self._compiler.vary(leaf.boundaries, len(leaf.boundaries))
+        return leaf

@@ -1,0 +1,1 @@
+"""The machine: its memory, CUDA streams, compiler, threads and random numbers."""

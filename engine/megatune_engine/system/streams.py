@@ -1,0 +1,106 @@
+"""The three streams: weights up, compute, gradients down. Nothing else in the engine touches a stream.
+
+Invariant: memory that crosses streams travels with an event. Whoever reads what a transfer wrote, or reuses
+what it read, first waits for the event that the transfer returned.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatune_engine.errors import CapacityError
+from megatune_engine.system import host_memory
+
+StreamEvent = Any  # opaque outside this module; None has always happened
+Copies = Iterable[tuple[Tensor, Tensor]]  # (to, from)
+
+
+class Streams:
+    """With no GPU the schedule is the same, and every copy is done by the time it returns."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def upload(self, copies: Copies, *after: StreamEvent) -> StreamEvent:
+        _copy(copies)
+
+    def download(self, copies: Copies, *after: StreamEvent) -> StreamEvent:
+        _copy(copies)
+
+    def mark(self) -> StreamEvent:
+        """An event that follows all the computation queued so far."""
+
+    def wait(self, event: StreamEvent) -> None:
+        """Hold later computation back until `event`. The calling thread goes on."""
+
+    def drain(self) -> None:
+        """Block the calling thread until all three streams are idle."""
+
+    def pin(self, tensor: Tensor) -> None:
+        """Let transfers to and from `tensor` run behind the calling thread's back, until `close`."""
+
+    def close(self) -> None:
+        """Drain, and unpin everything."""
+
+
+class CudaStreams(Streams):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        torch.cuda.set_device(device)
+        self.compute = torch.cuda.current_stream(device)
+        self.up = torch.cuda.Stream(device)
+        self.down = torch.cuda.Stream(device)
+        self._pinned: list[Tensor] = []
+
+    def upload(self, copies: Copies, *after: StreamEvent) -> StreamEvent:
+        return self._transfer(self.up, copies, after)
+
+    def download(self, copies: Copies, *after: StreamEvent) -> StreamEvent:
+        return self._transfer(self.down, copies, after)
+
+    def mark(self) -> StreamEvent:
+        return self.compute.record_event()
+
+    def wait(self, event: StreamEvent) -> None:
+        if event is not None:
+            self.compute.wait_event(event)
+
+    def drain(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def pin(self, tensor: Tensor) -> None:
+        if tensor.is_pinned() or not tensor.nbytes:
+            return
+        host_memory.touch(tensor)
+        if error := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
+            raise CapacityError(
+                f"CUDA could not pin {tensor.nbytes / 1e9:.1f} GB of host memory (error {error}). "
+                "Free some memory, or lift the worker's limit on locked memory (ulimit -l)."
+            )
+        self._pinned.append(tensor)
+
+    def close(self) -> None:
+        self.drain()
+        while self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().data_ptr())
+
+    def _transfer(
+        self, stream: torch.cuda.Stream, copies: Copies, after: Iterable[StreamEvent]
+    ) -> StreamEvent:
+        for event in after:
+            if event is not None:
+                stream.wait_event(event)
+        with torch.cuda.stream(stream):
+            _copy(copies)
+        return stream.record_event()
+
+
+def open_streams(device: torch.device) -> Streams:
+    return CudaStreams(device) if device.type == "cuda" else Streams(device)
+
+
+def _copy(copies: Copies) -> None:
+    for target, source in copies:
+        target.copy_(source, non_blocking=True)

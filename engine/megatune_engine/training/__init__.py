@@ -1,0 +1,113 @@
+"""A job from start to end: prepare, plan, load, and hand over to the loop."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from megatune_engine.checkpoints import open_state
+from megatune_engine.checkpoints.loading import load_weights
+from megatune_engine.methods import METHODS
+from megatune_engine.planning.job import PreparedJob, prepare_job
+from megatune_engine.planning.planner import gigabytes
+from megatune_engine.reports import Message, Planned, Reporter
+from megatune_engine.spec import JobSpec
+from megatune_engine.store.host_store import HostStore
+from megatune_engine.streaming.engine import Engine
+from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.system.machine import Machine, resolve_device
+from megatune_engine.system.streams import open_streams
+from megatune_engine.training.loop import Loop
+from megatune_engine.training.sizing import compute_dtype, planner_for_job
+
+
+def train(
+    spec: JobSpec,
+    *,
+    folder: Path,
+    report: Reporter = lambda report: None,
+    device: str = "auto",
+    resume_from: Path | None = None,
+    should_stop: Callable[[], bool] = lambda: False,
+) -> bool:
+    """Train, saving checkpoints as `folder/step-NNNNNN`. Returns False if `should_stop` ended it early.
+
+    `resume_from` is such a checkpoint of the same job.
+    """
+    # Rows of many lengths fragment a heap of fixed segments. It has no effect once CUDA has started.
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    device = resolve_device(device)
+    machine = Machine.detect(device, folder)
+    checkpoint = open_state(resume_from) if resume_from else None
+    if checkpoint:
+        layout = checkpoint.progress["layout"]
+        spec = dataclasses.replace(
+            spec, hyperparameters=dataclasses.replace(spec.hyperparameters, optimizer_state=layout)
+        )
+
+    job = prepare_job(spec, compute_dtype(machine), folder / "scratch", report)
+    METHODS[spec.method].check(job)
+    for warning in job.warnings:
+        report(Message(warning, "warn"))
+    planning = _Planning(job, machine, report)
+    plan = planning.plan
+
+    store = HostStore(job.skeleton, plan.layout, job.scratch if plan.state_on_disk else None)
+    load_weights(job.files, job.skeleton, store, seed=spec.seed, report=report)
+    streams = open_streams(torch.device(device))
+    with Engine(
+        job.skeleton, store, streams, plan.step, seed=spec.seed, report=report, shrink=planning.shrink
+    ) as engine:
+        # Copies, since the checkpoint may be deleted while the job goes on.
+        kept = checkpoint.attachments if checkpoint else {}
+        attachments = {name: Path(shutil.copy(path, job.scratch)) for name, path in kept.items()}
+        loop = Loop(
+            job, engine, METHODS[spec.method](job, engine, report, attachments), plan.layout, folder, report
+        )
+        if checkpoint:
+            loop.resume(checkpoint)
+        return loop.run(should_stop)
+
+
+class _Planning:
+    """Holds the plan in force, and tells the user whenever it changes."""
+
+    def __init__(self, job: PreparedJob, machine: Machine, report: Reporter) -> None:
+        self._job, self._report = job, report
+        self._planner = planner_for_job(job, machine)
+        self.plan = self._planner.plan()
+        self._announce()
+        for warning in self._planner.warnings(self.plan):
+            report(Message(warning, "warn"))
+
+    def shrink(self, _: StepPlan) -> StepPlan:
+        self.plan = self._planner.shrink(self.plan)
+        self._report(Message("The GPU ran out of memory. The step is repeated under a smaller plan.", "warn"))
+        self._announce()
+        return self.plan.step
+
+    def _announce(self) -> None:
+        job, plan, memory = self._job, self.plan, self._planner.describe(self.plan)
+        settled = dataclasses.replace(job.hyperparameters, optimizer_state=plan.layout)
+        self._report(
+            Planned(settled.as_given(job.spec.method), settled.max_steps, job.files.revision, memory)
+        )
+        choices = [
+            f"{plan.layout} optimizer state {'on disk' if plan.state_on_disk else 'in RAM'}",
+            f"micro-batches of {plan.step.micro_batch_tokens:,} tokens",
+            f"{gigabytes(memory['host_bytes'])} of host memory",
+        ]
+        if plan.gpu:
+            spilled = gigabytes(plan.host.get("activations", 0))
+            choices += [
+                f"{gigabytes(memory['gpu_bytes'])} of GPU memory",
+                f"{plan.step.cached_units} units cached there",
+                f"{spilled} of activations spilled"
+                if "activations" in plan.host
+                else "no activations spilled",
+            ]
+        text = f"Training {settled.max_steps:,} steps on {memory['device']}: {', '.join(choices)}."
+        self._report(Message(text, data=memory))

@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks share: tiny models, real shapes, plain PyTorch and real servers."""

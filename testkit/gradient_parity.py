@@ -1,0 +1,71 @@
+"""One streamed step on a model loaded from its files, held against autograd on `from_pretrained`'s."""
+
+import peft
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from megatune_engine.methods.supervised import CrossEntropy
+from megatune_engine.reports import Message
+from megatune_engine.streaming.engine import Engine
+from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.system.streams import open_streams
+from testkit.plain_pytorch import CPU, assert_same_gradients, plain_scores, random_rows
+
+# A real model's windows are too long for the start-up check to see. So are these, but not for these rows.
+LONG_WINDOWS = {"window": 20}
+ROWS = random_rows([31, 6, 25, 9, 17])
+PLAN = StepPlan(micro_batch_tokens=62, head_chunk_tokens=16)
+
+
+def streamed_step(loaded):
+    """Returns the engine, with the step's gradients in its store, the step's result, and any warnings."""
+    reports = []
+    with Engine(loaded.skeleton, loaded.store, open_streams(CPU), PLAN, report=reports.append) as engine:
+        result = engine.step(ROWS, CrossEntropy(ROWS), learning_rate=0, dropout_seed=0)
+    return engine, result, [report.text for report in reports if isinstance(report, Message)]
+
+
+def own_router_loss(model):
+    """Over all the rows at once, as the engine takes it."""
+    tokens = pad_sequence([torch.from_numpy(row.tokens).long() for row in ROWS], batch_first=True)
+    output = model(
+        input_ids=tokens, attention_mask=(tokens > 0).long(), use_cache=False, output_router_logits=True
+    )
+    return getattr(output, "aux_loss", None)
+
+
+def assert_matches_autograd(loaded, tolerance=2e-4):
+    """Returns the engine's warnings."""
+    config = loaded.skeleton.model.config.get_text_config()
+    if weight := 0.3 * bool(getattr(config, "router_aux_loss_coef", None)):
+        config.router_aux_loss_coef = weight  # large enough to show
+    model_class = type(loaded.skeleton.model)
+    model = model_class.from_pretrained(
+        loaded.files.folder, attn_implementation="eager", dtype=torch.float32
+    ).train()
+    if lora := loaded.skeleton.lora:
+        settings = peft.LoraConfig(
+            r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.target_modules)
+        )
+        peft.inject_adapter_in_model(settings, model)
+        loaded.disturb()
+        model.load_state_dict({name: loaded.store.read(name) for name in loaded.trainable}, strict=False)
+    engine, result, warnings = streamed_step(loaded)
+
+    loss = -plain_scores(model, ROWS).mean()
+    assert abs(result.loss - loss.item()) < tolerance, f"the loss is {result.loss}, not {loss.item()}"
+    left_out = any("auxiliary loss is left out" in warning for warning in warnings)
+    if weight and not left_out and (router_loss := own_router_loss(model)) is not None:
+        loss = loss + weight * router_loss
+    loss.backward()
+    with torch.device("meta"):  # loading forgets that a table of sines is fixed
+        fixed = {
+            name for name, each in model_class(model.config).named_parameters() if not each.requires_grad
+        }
+    for name, parameter in model.named_parameters():
+        if name not in loaded.trainable:
+            unused = parameter.grad is None or not parameter.grad.any()
+            assert unused or name in fixed, f"{name} is left untrained"
+            parameter.requires_grad_(False)
+    assert_same_gradients(engine, model, tolerance)
+    return warnings

@@ -1,0 +1,227 @@
+"""Real servers on loopback: Redis, PostgreSQL, S3, and the whole service."""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from megatune_core import keys
+from megatune_core.db.database import Database
+from megatune_core.settings import Settings
+from testkit.client import Client
+from testkit.processes import ROOT, Process, free_ports, program, wait_until
+
+TOY_TRAINER = "testkit.toy_trainer:train"
+
+
+def accepts_connections(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+        return True
+    return False
+
+
+def answers(url):
+    with suppress(httpx.TransportError):
+        return httpx.get(url, trust_env=False, verify=False).is_success  # plain HTTP: no certificates to load
+    return False
+
+
+@contextmanager
+def run_redis(folder, password=""):
+    (port,) = free_ports(1)
+    command = [
+        program("redis-server"),
+        "--bind",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--save",
+        "",
+        "--requirepass",
+        password,
+    ]
+    with Process(command, folder / "redis.log", lambda: accepts_connections(port), cwd=folder) as server:
+        server.url = f"redis://{password and f':{password}@'}127.0.0.1:{port}/0"
+        yield server
+
+
+@contextmanager
+def run_postgresql():
+    import psycopg
+
+    binaries = Path(program("initdb", *sorted(Path("/usr/lib/postgresql").glob("*/bin")))).parent
+    (port,) = free_ports(1)
+    address = f"postgresql://megatune@127.0.0.1:{port}"
+
+    def execute(statement):
+        with (
+            suppress(psycopg.OperationalError),
+            psycopg.connect(f"{address}/postgres", autocommit=True) as connection,
+        ):
+            return connection.execute(statement)
+
+    def new_database():
+        name = f"test_{secrets.token_hex(4)}"
+        assert execute(f"CREATE DATABASE {name}")
+        return f"{address}/{name}"
+
+    # It refuses to run as root, and another user cannot enter pytest's folders.
+    with tempfile.TemporaryDirectory(prefix="megatune-postgresql-") as name:
+        folder, options = Path(name), {"cwd": name}
+        if os.geteuid() == 0:
+            shutil.chown(folder, "nobody")
+            options["user"] = "nobody"
+        initdb = [
+            binaries / "initdb",
+            "-D",
+            "data",
+            "-U",
+            "megatune",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--no-sync",
+        ]
+        subprocess.run(initdb, check=True, capture_output=True, **options)
+        command = [binaries / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", port, "-k", ""]
+        with Process(command, folder / "log", lambda: execute("SELECT 1"), **options) as server:
+            server.new_database = new_database
+            try:
+                yield server
+            finally:
+                server.stop(signal.SIGQUIT)
+
+
+@contextmanager
+def run_s3(folder):
+    """SeaweedFS, with one bucket. Its `environment` points a process at it, and at nothing else."""
+    import s3fs
+
+    key, secret = "megatune", secrets.token_hex(16)
+    identity = {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    command = [
+        *(program("weed"), "server", "-s3", "-s3.config=s3.json", "-dir=.", "-ip=127.0.0.1"),
+        *("-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=256", "-volume.max=32"),
+        *("-s3.port.iceberg=0", "-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"),
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
+    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+    with Process(
+        command, folder / "s3.log", lambda: accepts_connections(ports["s3.port"]), cwd=folder
+    ) as server:
+        server.files = s3fs.S3FileSystem(
+            key=key,
+            secret=secret,
+            endpoint_url=endpoint,
+            client_kwargs={"region_name": "us-east-1"},
+            use_listings_cache=False,
+        )
+
+        def takes_writes():
+            with suppress(OSError):
+                server.files.makedirs("megatune", exist_ok=True)
+                server.files.pipe("megatune/ready", b"yes")
+                return True
+
+        wait_until(takes_writes, server.log.read_text, pause=0.5)
+        server.url = "s3://megatune/storage"
+        server.environment = {
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_ACCESS_KEY_ID": key,
+            "AWS_SECRET_ACCESS_KEY": secret,
+            "AWS_DEFAULT_REGION": "us-east-1",
+        }
+        yield server
+
+
+class RunningService(Client):
+    """The API and each worker as a process of its own."""
+
+    def __init__(self, folder, trainer, environment, settings, stack):
+        (port,) = free_ports(1)
+        super().__init__(f"http://127.0.0.1:{port}", f"test-{secrets.token_hex(16)}")
+        self.folder, self.workers = folder, []
+        self._trainer, self._stack = trainer, stack
+        settings = {"data_dir": folder / "data", "api_key": self.api_key, **settings}
+        self.settings = Settings(**settings)
+        self.db = Database(self.settings)
+        self.environment = {
+            **{
+                name: value
+                for name, value in os.environ.items()
+                if not name.startswith(("MEGATUNE_", "AWS_"))
+            },
+            **{
+                f"MEGATUNE_{name.upper()}": str(value)
+                for name, value in settings.items()
+                if value is not None
+            },
+            "MEGATUNE_URL": self.url,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "OMP_NUM_THREADS": "1",
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+            **environment,
+        }
+        serve = f"from megatune_cli.embedded import serve; serve(port={port}, worker=False)"
+        self.api = self._process(serve, "api", lambda: answers(f"{self.url}/healthz"))
+
+    def add_worker(self, trainer=None, setup="pass", **environment):
+        """`setup` is Python that runs in the worker before it starts."""
+        trainer = trainer or self._trainer
+        code = (
+            f"{setup}\nfrom megatune_worker.app import run\nrun('cpu'{f', {trainer!r}' if trainer else ''})"
+        )
+        log = self.folder / f"worker-{len(self.workers)}.log"
+        worker = self._process(code, log.stem, lambda: "is ready" in log.read_text(), **environment)
+        self.workers.append(worker)
+        return worker.start()
+
+    def new_project(self):
+        """A client that starts with nothing, and shares the workers."""
+        name = f"p{secrets.token_hex(4)}"
+        client = Client(self.url, keys.create_key(self.db, name, project=name))
+        client.project = name
+        self._stack.callback(client.http.close)
+        return client
+
+    def _process(self, code, name, is_ready, **environment):
+        command = [sys.executable, "-c", code]
+        process = Process(command, self.folder / f"{name}.log", is_ready, env=self.environment | environment)
+        self._stack.callback(process.stop)
+        return process
+
+
+@contextmanager
+def run_service(folder, *, toy=False, trainer=None, workers=1, environment=None, **settings):
+    """`settings` are those of `Settings`. With `toy`, jobs take a second and a model is named `toy`."""
+    environment = dict(environment or {})
+    folder.mkdir(parents=True, exist_ok=True)
+    if toy:
+        trainer = trainer or TOY_TRAINER
+        environment["HF_HUB_OFFLINE"] = "1"
+        if settings.get("models_dir") is None:
+            settings["models_dir"] = folder / "models"
+            (folder / "models/toy").mkdir(parents=True, exist_ok=True)
+            (folder / "models/toy/config.json").write_text("{}")
+    with ExitStack() as stack:
+        service = RunningService(folder, trainer, environment, settings, stack)
+        stack.callback(service.http.close)
+        stack.callback(service.db.close)
+        service.api.start().wait_until_ready()
+        for worker in [service.add_worker() for _ in range(workers)]:
+            worker.wait_until_ready()
+        wait_until(lambda: len(service.get("/v1/workers")["data"]) >= workers, "the workers to register")
+        yield service
