@@ -22,9 +22,9 @@ from transformers import Qwen2Config
 
 from benchmarks.disk import disk_bandwidth
 from benchmarks.record import Figures, Results
-from megatune_engine.checkpoints import open_state
 from megatune_engine.checkpoints.loading import load_weights
-from megatune_engine.checkpoints.shards import Group, deal
+from megatune_engine.checkpoints.shards import TensorGroup, split_into_shards
+from megatune_engine.checkpoints.state import open_state
 from megatune_engine.models.hub import INDEX_NAME, locate
 from megatune_engine.models.json_files import write_json
 from megatune_engine.models.skeleton import build_skeleton
@@ -44,12 +44,12 @@ def random_tensor(shape: torch.Size) -> torch.Tensor:
 def write_source(folder: Path, config: Qwen2Config) -> None:
     config.save_pretrained(folder)
     groups = [
-        Group.of_one(
+        TensorGroup.of_one(
             name, TensorHeader(spec.shape, spec.dtype), lambda shape=spec.shape: random_tensor(shape)
         )
         for name, spec in build_skeleton(config, torch.bfloat16).tensors.items()
     ]
-    shards = deal("model", groups)
+    shards = split_into_shards("model", groups)
     run_tasks([shard.writing(folder, ProgressCounter(ignore, "saving", 0)) for shard in shards])
     write_json(
         folder / INDEX_NAME, {"weight_map": {key: shard.name for shard in shards for key in shard.headers}}

@@ -20,12 +20,13 @@ from megatune_engine.checkpoints.loading import load_weights
 from megatune_engine.data.examples import Example
 from megatune_engine.data.order import examples_at
 from megatune_engine.optimizer.overlapped import Optimizer
-from megatune_engine.planning.job import Job, prepare_job
+from megatune_engine.planning.job import PreparedJob
 from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, ModelSource, StateLayout
 from megatune_engine.store.device_cache import DeviceCache
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.system.compiler import UNCOMPILED
 from megatune_engine.system.streams import Streams
+from megatune_engine.training.prepare import prepare_job
 from testkit.loaded_models import ignore
 from testkit.plain_pytorch import CPU, plain_scores
 
@@ -48,7 +49,7 @@ VARIANTS = {
 }
 
 
-def fine_tune(job: Job, model: PreTrainedModel, variant: Variant) -> Figures:
+def fine_tune(job: PreparedJob, model: PreTrainedModel, variant: Variant) -> Figures:
     assert job.validation is not None
     store, settings = HostStore(job.skeleton, variant.layout), job.hyperparameters
     load_weights(job.files, job.skeleton, store, seed=0, report=ignore)

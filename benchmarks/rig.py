@@ -24,8 +24,7 @@ from megatune_engine.spec import Lora, StateLayout
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.system.machine import Machine, resolve_device
-from megatune_engine.system.streams import open_streams
-from megatune_engine.training.sizing import compute_dtype
+from megatune_engine.system.streams import compute_dtype, open_streams
 from testkit.shapes import training_flops
 
 os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # as `train` does
@@ -65,29 +64,31 @@ class Rig:
         compiled: bool = True,
     ) -> None:
         self.config, self.layout, self.machine = config, layout, Machine.detect()
-        self.skeleton = build_skeleton(config, compute_dtype(self.machine), lora=lora)
+        self.skeleton = build_skeleton(config, compute_dtype(on_gpu=self.machine.has_gpu), lora=lora)
         self.warnings: list[str] = []
         self._on_disk = state_folder is not None
         self._steps = 10**6 if compiled else 1  # the planner compiles only for a job that is long enough
         store = HostStore(self.skeleton, layout, state_folder)
         fill_at_random(self.skeleton, store)
         self.plan = self._planner(ROW, ROW, None).plan_for(layout, self._on_disk)
-        self.engine = Engine(self.skeleton, store, open_streams(DEVICE), self.plan.step, report=self._note)
+        self.engine = Engine(
+            self.skeleton, store, open_streams(str(DEVICE)), self.plan.step, report=self._note
+        )
 
     def prepare(
         self, tokens: int, longest_row: int = ROW, *, gpu_bytes: int | None = None, cache: bool = True
     ) -> None:
         """Plan for steps of this size. `gpu_bytes` makes a smaller card of this one, CUDA's context included."""
-        self.engine.release()
+        self.engine.replan(self.plan.step)  # which empties the GPU
         if DEVICE.type == "cuda":
             free, total = torch.cuda.mem_get_info()
             gpu_bytes = gpu_bytes and gpu_bytes - (total - free - torch.cuda.memory_reserved())
             torch.cuda.set_per_process_memory_fraction((gpu_bytes or total) / total)
-        self.follow(self._planner(tokens, longest_row, gpu_bytes, cache).plan_for(self.layout, self._on_disk))
+        self.replan(self._planner(tokens, longest_row, gpu_bytes, cache).plan_for(self.layout, self._on_disk))
 
-    def follow(self, plan: Plan) -> None:
+    def replan(self, plan: Plan) -> None:
         self.plan = plan
-        self.engine.follow(plan.step)
+        self.engine.replan(plan.step)
 
     def step(self, rows: Sequence[Row]) -> None:
         result = self.engine.step(rows, CrossEntropy(rows), learning_rate=1e-5, max_grad_norm=1.0)

@@ -25,20 +25,20 @@ from benchmarks.record import Figures, Results
 from benchmarks.rig import DEVICE, ROW, Rig, time_steps
 from megatune_engine.data.examples import Example, Row
 from megatune_engine.generation.decoder import Decoder
-from megatune_engine.generation.loan import forward_only, lend
+from megatune_engine.generation.inference_model import InferenceModel, forward_only
 from megatune_engine.generation.sampler import Reply, Request, Sampler, decode
 from megatune_engine.generation.sampling import Sampling
-from megatune_engine.generation.stored_model import stored_model
 from megatune_engine.methods.dpo import dpo_objective, pair_sums
 from megatune_engine.methods.reinforcement import Reinforcement
-from megatune_engine.planning.hyperparameters import settle
-from megatune_engine.planning.job import Job
+from megatune_engine.planning.hyperparameters import resolve
+from megatune_engine.planning.job import PreparedJob
 from megatune_engine.reports import Message, Report
 from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, ModelSource
+from megatune_engine.streaming.weight_feed import WeightFeed
 from testkit.shapes import shape, training_flops
 
 UPDATE = {"learning_rate": 1e-6, "max_grad_norm": 1.0}
-PATIENCE_SECONDS = 45
+TIMEOUT_SECONDS = 45
 NEVER_STOPS = Sampling(stop_token_ids=())  # so every reply has its full length
 GRADER = {
     "type": "text_similarity",
@@ -68,7 +68,7 @@ class Bench:
     def __init__(self, name: str) -> None:
         self.sizes = TINY if name == "tiny" else Sizes()
         self.rig = Rig(shape(name, 12 if name == "tiny" else None))
-        self.engine, self.model = self.rig.engine, stored_model(self.rig.skeleton, self.rig.engine.store)
+        self.engine, self.model = self.rig.engine, InferenceModel(self.rig.skeleton, DEVICE)
         self.messages: list[str] = []
         self.draw = np.random.default_rng(0).integers
         self.prompts = [self._row(self.draw(64, 193), 0) for _ in range(self.sizes.prompts)]
@@ -108,10 +108,10 @@ class Bench:
         sizes = self.sizes
         method = Reinforcement(self._job(beta), self.engine, self._note, {})
         for step in (1, 2):  # the first warms up
-            _, waiting = timed(self.engine.release)
-            lesson, sampling = timed(lambda step=step: method.lesson(step, range(sizes.prompts)))
+            _, waiting = timed(self._wait_for_the_update)
+            batch, sampling = timed(lambda step=step: method.make_batch(step, range(sizes.prompts)))
             result, training = timed(
-                lambda lesson=lesson: self.engine.step(lesson.rows, lesson.objective, **UPDATE)
+                lambda batch=batch: self.engine.step(batch.rows, batch.objective, **UPDATE)
             )
         seconds = {"optimizer": waiting, "generation, grading and reference": sampling, "training": training}
         return {
@@ -120,38 +120,43 @@ class Bench:
             "mean_prompt_tokens": statistics.mean(map(len, self.prompts)),
             "seconds": {part: round(value, 2) for part, value in seconds.items()},
             "grad_norm": result.grad_norm,
-            "curves": lesson.describe(result.scores),
+            "curves": batch.metrics(result.scores),
         }
 
     def sampler(self) -> Figures:
-        sampler, requests = Sampler(self.model, DEVICE, self._note), self._requests(self.sizes.reply)
-        return self._generation(lambda: _count(sampler.generate(requests, NEVER_STOPS)))
+        sampler, requests = Sampler(self.model, self._note), self._requests(self.sizes.reply)
+        return self._generation(lambda feed: _count(sampler.generate(feed, requests, NEVER_STOPS)))
 
     def streamed(self) -> Figures:
-        sampler = Sampler(self.model, DEVICE, self._note, self.sizes.streaming_budget)
+        sampler = Sampler(self.model, self._note, self.sizes.streaming_budget)
         requests = self._requests(self.sizes.streamed_reply)
-        figures = self._generation(lambda: _count(sampler.generate(requests, NEVER_STOPS)))
-        return figures | {"budget_gb": self.sizes.streaming_budget / 1e9, **vars(sampler.terms_for(requests))}
+        figures = self._generation(lambda feed: _count(sampler.generate(feed, requests, NEVER_STOPS)))
+        placement = sampler.placement_for(requests)
+        return figures | {
+            "budget_gb": self.sizes.streaming_budget / 1e9,
+            "streamed_layers": len(placement.streamed_layers),
+            "working_bytes": placement.working_bytes,
+        }
 
     def without_graph(self) -> Figures:
-        def generate() -> int:
+        def generate(feed: WeightFeed) -> int:
             requests = self._requests(self.sizes.reply)
             replies = [Reply() for _ in requests]
-            with lend(self.model, DEVICE):
-                list(decode(Decoder(self.model, DEVICE), requests, replies, NEVER_STOPS))
+            with self.model.loaded(feed):
+                list(decode(Decoder(self.model.module, DEVICE), requests, replies, NEVER_STOPS))
             return _count(replies)
 
         return self._generation(generate)
 
     def transformers_generate(self) -> Figures:
-        def generate() -> int:
+        def generate(feed: WeightFeed) -> int:
             prompts = [request.prompt for request in self._requests(0)]
             width = max(map(len, prompts))
             tokens = torch.tensor(
                 [(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=DEVICE
             )
-            with lend(self.model, DEVICE), forward_only():
-                output = self.model.generate(
+            with self.model.loaded(feed), forward_only():
+                output = self.model.module.generate(
                     tokens, attention_mask=(tokens > 0).long(), generation_config=self._settings()
                 )
             return output[:, width:].numel()
@@ -161,29 +166,31 @@ class Bench:
     def continuous_batching(self) -> Figures:
         """Its weights move between steps, so it must set up its cache and graphs for each; that is counted."""
 
-        def generate() -> int:
+        def generate(feed: WeightFeed) -> int:
             prompts = [list(request.prompt) for request in self._requests(0)]
             pages = ContinuousBatchingConfig(num_blocks=4 * len(prompts), return_logprobs=True)
-            with lend(self.model, DEVICE):
-                outputs = self.model.generate_batch(prompts, self._settings(), pages, record_timestamps=True)
-                attention = self.model.config._attn_implementation
+            with self.model.loaded(feed):
+                outputs = self.model.module.generate_batch(
+                    prompts, self._settings(), pages, record_timestamps=True
+                )
+                attention = self.model.module.config._attn_implementation
             stamps = [stamp for output in outputs.values() for stamp in output.timestamps]
             self.messages.append(f"{max(stamps) - min(stamps):.2f} s from first token to last; {attention}")
             return sum(len(output.generated_tokens) for output in outputs.values())
 
         # It waits on a thread, with no time limit.
-        faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
+        faulthandler.dump_traceback_later(TIMEOUT_SECONDS, exit=True)
         try:
             return self._generation(generate)
         finally:
             faulthandler.cancel_dump_traceback_later()
 
-    def _generation(self, generate: Callable[[], int]) -> Figures:
+    def _generation(self, generate: Callable[[WeightFeed], int]) -> Figures:
         """Uploading the weights and reading the prompts are counted."""
-        self.engine.release()
-        if DEVICE.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        tokens, seconds = timed(generate)
+        with self.engine.lend_weights() as feed:
+            if DEVICE.type == "cuda":
+                torch.cuda.reset_peak_memory_stats()
+            tokens, seconds = timed(lambda: generate(feed))
         gpu_gb = round(torch.cuda.max_memory_allocated() / 1e9, 1)
         return {
             "tokens": tokens,
@@ -192,7 +199,11 @@ class Bench:
             "gpu_gb": gpu_gb,
         }
 
-    def _job(self, beta: float) -> Job:
+    def _wait_for_the_update(self) -> None:
+        with self.engine.lend_weights():
+            pass
+
+    def _job(self, beta: float) -> PreparedJob:
         """A job on random prompts, whose words are the numbers of their tokens."""
         vocabulary = {str(token): token for token in range(self.rig.config.vocab_size)}
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel(vocabulary, "0")))
@@ -204,14 +215,14 @@ class Bench:
             beta=beta,
         )
         nowhere = Path(tempfile.gettempdir())
-        return Job(
+        return PreparedJob(
             spec=JobSpec(
                 model=ModelSource(location="random"),
                 training_file=DataFile(nowhere, "random"),
                 method="reinforcement",
                 grader=GRADER,
             ),
-            hyperparameters=settle(
+            hyperparameters=resolve(
                 asked, "reinforcement", examples=10**6, parameters=self.rig.skeleton.parameters
             ),
             files=None,

@@ -20,7 +20,7 @@ from benchmarks.rig import ROW, Rig, even_rows
 from benchmarks.speed import LARGE_STEP, SMALL_STEP
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.planning.planner import Plan, Planner
-from megatune_engine.planning.training_memory import InferenceMemory
+from megatune_engine.planning.training_memory import TrainingMemory
 from megatune_engine.planning.workload import Workload
 from megatune_engine.system.machine import Machine
 from testkit.shapes import shape, training_flops
@@ -85,7 +85,7 @@ def _under_plan(size: Size, name: str, layers: int, plan: Plan) -> Figures:
     """Nothing is cached or kept, which only a few of the whole model's layers could be."""
     rig = Rig(size.shape(name, layers), plan.layout)
     step = dataclasses.replace(plan.step, cached_units=0, layers_keeping_projections=0, activation_bytes=0)
-    rig.follow(dataclasses.replace(plan, step=step))
+    rig.replan(dataclasses.replace(plan, step=step))
     return rig.measure([even_rows(rig.config, size.tokens(LARGE_STEP), seed=n) for n in range(4)])
 
 
@@ -95,7 +95,7 @@ def disk_tier(results: Results, size: Size) -> None:
         disk = disk_bandwidth(Path(name))
         rig = Rig(size.shape("3b"), state_folder=Path(name), compiled=False)
         figures = rig.measure_even(size.tokens(SMALL_STEP), timed=1, cache=False)
-    state = InferenceMemory(rig.skeleton).store_bytes("full")["optimizer state"]
+    state = TrainingMemory(rig.skeleton).store_bytes("full")["optimizer state"]
     figures |= {
         "state_gb": round(state / 1e9, 1),
         "disk_gb_a_second": {way: round(rate / 1e9, 2) for way, rate in disk._asdict().items()},

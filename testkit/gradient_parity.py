@@ -1,5 +1,7 @@
 """One streamed step on a model loaded from its files, held against autograd on `from_pretrained`'s."""
 
+import dataclasses
+
 import peft
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -9,7 +11,7 @@ from megatune_engine.reports import Message
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.streams import open_streams
-from testkit.plain_pytorch import CPU, assert_same_gradients, plain_scores, random_rows
+from testkit.plain_pytorch import assert_same_gradients, plain_scores, random_rows
 
 # A real model's windows are too long for the start-up check to see. So are these, but not for these rows.
 LONG_WINDOWS = {"window": 20}
@@ -20,7 +22,7 @@ PLAN = StepPlan(micro_batch_tokens=62, head_chunk_tokens=16)
 def streamed_step(loaded):
     """Returns the engine, with the step's gradients in its store, the step's result, and any warnings."""
     reports = []
-    with Engine(loaded.skeleton, loaded.store, open_streams(CPU), PLAN, report=reports.append) as engine:
+    with Engine(loaded.skeleton, loaded.store, open_streams("cpu"), PLAN, report=reports.append) as engine:
         result = engine.step(ROWS, CrossEntropy(ROWS), learning_rate=0, dropout_seed=0)
     return engine, result, [report.text for report in reports if isinstance(report, Message)]
 
@@ -36,9 +38,8 @@ def own_router_loss(model):
 
 def assert_matches_autograd(loaded, tolerance=2e-4):
     """Returns the engine's warnings."""
-    config = loaded.skeleton.model.config.get_text_config()
-    if weight := 0.3 * bool(getattr(config, "router_aux_loss_coef", None)):
-        config.router_aux_loss_coef = weight  # large enough to show
+    weight = 0.3 * bool(loaded.skeleton.router_loss_weight)  # large enough to show
+    loaded.skeleton = dataclasses.replace(loaded.skeleton, router_loss_weight=weight)
     model_class = type(loaded.skeleton.model)
     model = model_class.from_pretrained(
         loaded.files.folder, attn_implementation="eager", dtype=torch.float32

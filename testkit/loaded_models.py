@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.func import functional_call
 
-from megatune_engine.checkpoints import TrainingSummary, save_checkpoint
+from megatune_engine.checkpoints.card import TrainingSummary
 from megatune_engine.checkpoints.loading import load_weights
+from megatune_engine.checkpoints.saving import Export, save_checkpoint
 from megatune_engine.models.hub import ModelFiles, locate
 from megatune_engine.models.skeleton import Skeleton, build_skeleton
 from megatune_engine.spec import ModelSource
@@ -60,25 +61,10 @@ class Loaded:
             inputs = {"input_ids": tokens, "use_cache": False}
             return functional_call(self.skeleton.model.eval(), weights, (), inputs).logits
 
-    def save(self, folder, **changes):
-        arguments = {
-            "stop_token_ids": (2,),
-            "card": CARD,
-            "progress": None,
-            "attachments": {},
-            "merge": False,
-            "report": ignore,
-        }
-        arguments |= changes
-        tokenizer = arguments.pop("tokenizer", None) or self.files.load_tokenizer()
-        self.saved = save_checkpoint(
-            folder,
-            files=self.files,
-            skeleton=self.skeleton,
-            store=self.store,
-            tokenizer=tokenizer,
-            **arguments,
-        )
+    def save(self, folder, *, tokenizer=None, stop_token_ids=(2,), card=CARD, merge=False, **changes):
+        export = Export(self.files, tokenizer or self.files.load_tokenizer(), stop_token_ids, card, merge)
+        options = {"progress": None, "attachments": {}, "report": ignore} | changes
+        self.saved = save_checkpoint(folder, self.skeleton, self.store, export, **options)
         return folder / "model"
 
 

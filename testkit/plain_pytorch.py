@@ -26,26 +26,24 @@ def random_rows(lengths, seed=0, vocabulary=256):
     return rows
 
 
-def engine_for(
-    model,
-    plan=None,
-    *,
-    layout="full",
-    dtype=torch.float32,
-    streams=None,
-    frozen=(),
-    state_folder=None,
-    **options,
-):
-    """An engine that starts from a copy of `model`'s weights."""
-    skeleton = build_skeleton(model.config, dtype)
+def store_for(model, dtype=torch.float32, *, layout="full", frozen=(), state_folder=None, lora=None):
+    """A skeleton of `model`, and a store with a copy of its weights."""
+    skeleton = build_skeleton(model.config, dtype, lora=lora)
     for name, spec in skeleton.tensors.items():
         if any(part in name for part in frozen):
             skeleton.tensors[name] = type(spec)(spec.shape, spec.dtype, trainable=False)
     store, weights = HostStore(skeleton, layout, state_folder), model.state_dict()
     for name in skeleton.tensors:
         store.write(name, weights[name])
-    return Engine(skeleton, store, streams or open_streams(CPU), plan or StepPlan(), **options)
+    return skeleton, store
+
+
+def engine_for(model, plan=None, *, streams=None, report=lambda report: None, shrink=None, **options):
+    """An engine that starts from a copy of `model`'s weights."""
+    skeleton, store = store_for(model, **options)
+    return Engine(
+        skeleton, store, streams or open_streams("cpu"), plan or StepPlan(), report=report, shrink=shrink
+    )
 
 
 def as_defined(model):
@@ -84,7 +82,13 @@ def assert_same_gradients(engine, model, tolerance=2e-4):
         assert error < tolerance, f"{name} is off by {error:.2g}"
 
 
+def weights_of(engine):
+    """Exact, and as of its last step."""
+    with engine.lend_weights() as feed:
+        return {name: feed.store.read(name).clone() for block in feed.store.arrays for name in block.places}
+
+
 def assert_same_weights(engine, model, atol=2e-5):
-    engine.settle()
+    found = weights_of(engine)
     for name, weight in model.named_parameters():
-        torch.testing.assert_close(engine.store.read(name), weight.detach(), rtol=0, atol=atol, msg=name)
+        torch.testing.assert_close(found[name], weight.detach(), rtol=0, atol=atol, msg=name)

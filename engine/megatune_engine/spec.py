@@ -95,8 +95,10 @@ class Hyperparameters:
                 raise ConfigError(f"{name} applies to {' and '.join(settings)}, not to {method}.", param=name)
 
     def only_for(self, method: Method) -> Self:
-        unused = [name for name, settings in OWN_HYPERPARAMETERS.items() if method not in settings]
-        return replace(self, **dict.fromkeys(unused))
+        unused: dict[str, Any] = {
+            name: None for name, own in OWN_HYPERPARAMETERS.items() if method not in own
+        }
+        return replace(self, **unused)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from megatune_engine.checkpoints.shards import Group, Shard
+from megatune_engine.checkpoints.shards import Shard, TensorGroup
 from megatune_engine.models.adapter import CONFIG_NAME, WEIGHTS_NAME, adapter_key
 from megatune_engine.models.json_files import write_json
 from megatune_engine.models.lora import is_transposed, last_name
@@ -17,7 +17,9 @@ from megatune_engine.store.host_store import HostStore
 def adapter_shard(skeleton: Skeleton, store: HostStore) -> Shard:
     """peft reads one file, and keeps adapters in fp32."""
     groups = [
-        Group.of_one(adapter_key(name), TensorHeader(spec.shape, torch.float32), partial(store.read, name))
+        TensorGroup.of_one(
+            adapter_key(name), TensorHeader(spec.shape, torch.float32), partial(store.read, name)
+        )
         for name, spec in skeleton.tensors.items()
         if spec.trainable
     ]

@@ -25,8 +25,8 @@ def load_weights(
 ) -> None:
     """`seed` decides a fresh adapter and scalar head."""
     inventory = take_inventory(files, skeleton, report)
-    if inventory.carried:
-        count, first = len(inventory.carried), next(iter(inventory.carried))
+    if inventory.unused:
+        count, first = len(inventory.unused), next(iter(inventory.unused))
         report(Message(f"Text does not go through {count} of the model's tensors, such as {first}."))
     if skeleton.adapter:
         skeleton.adapter.check(_adaptable_names(skeleton))
@@ -34,13 +34,13 @@ def load_weights(
     def load(item: InventoryEntry) -> None:
         for made, tensor in item.conversion.read().items():
             store.write(item.names[made], _with_adapter(skeleton, item.names[made], tensor))
-        meter.advance(item.conversion.bytes)
+        counter.advance(item.conversion.bytes)
 
     verify_weights(files.folder, report)
-    meter = ProgressCounter(report, "loading", sum(item.conversion.bytes for item in inventory.items))
+    counter = ProgressCounter(report, "loading", sum(item.conversion.bytes for item in inventory.items))
     run_tasks([IoTask(partial(load, item), _COPIES * item.conversion.bytes) for item in inventory.items])
-    for twin in inventory.twins:
-        _check_tied(files, twin, store)
+    for tied_entry in inventory.tied:
+        _check_tied(files, tied_entry, store)
 
     generator = torch.Generator().manual_seed(seed)
     for name in [*filter(is_factor, skeleton.tensors), *inventory.new_head]:
@@ -79,12 +79,12 @@ def _read_adapter(skeleton: Skeleton, name: str) -> Tensor:
     return skeleton.adapter.read(name, skeleton.tensors[name].shape)
 
 
-def _check_tied(files: ModelFiles, twin: InventoryEntry, store: HostStore) -> None:
-    for made, tensor in twin.conversion.read().items():
+def _check_tied(files: ModelFiles, tied_entry: InventoryEntry, store: HostStore) -> None:
+    for made, tensor in tied_entry.conversion.read().items():
         # The store may have rounded its copy.
-        if not torch.equal(tensor.bfloat16(), store.read(twin.names[made]).bfloat16()):
+        if not torch.equal(tensor.bfloat16(), store.read(tied_entry.names[made]).bfloat16()):
             raise ModelError(
-                f"The config of {files.name} ties {twin.names[made]} to another tensor, but its files "
+                f"The config of {files.name} ties {tied_entry.names[made]} to another tensor, but its files "
                 "give the two different values. Set tie_word_embeddings to false in its config.json.",
                 param="model",
             )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatune_engine.checkpoints.shards import Group, Shard, deal
+from megatune_engine.checkpoints.shards import Shard, TensorGroup, split_into_shards
 from megatune_engine.models.hub import COMPANIONS, INDEX_NAME, ModelFiles
 from megatune_engine.models.inventory import InventoryEntry, take_inventory
 from megatune_engine.models.json_files import read_json, write_json
@@ -24,15 +24,15 @@ def model_shards(files: ModelFiles, skeleton: Skeleton, store: HostStore, report
     """LoRA, if there is any, is merged."""
     inventory = take_inventory(files, skeleton, report)
     groups = [
-        Group(item.conversion.sources, partial(_revert, item, skeleton, store))
-        for item in inventory.items + inventory.twins
+        TensorGroup(item.conversion.sources, partial(_revert, item, skeleton, store))
+        for item in inventory.items + inventory.tied
     ]
-    groups += [Group.of_one(key, source, source.read) for key, source in inventory.carried.items()]
+    groups += [TensorGroup.of_one(key, source, source.read) for key, source in inventory.unused.items()]
     dtype = next(iter(max(groups, key=lambda group: group.bytes).headers.values())).dtype
     for name in inventory.new_head:
         header = TensorHeader(skeleton.tensors[name].shape, dtype)
-        groups.append(Group.of_one(name, header, partial(store.read, name)))
-    return deal("model", groups)
+        groups.append(TensorGroup.of_one(name, header, partial(store.read, name)))
+    return split_into_shards("model", groups)
 
 
 def write_model_settings(

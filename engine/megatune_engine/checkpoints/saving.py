@@ -28,6 +28,17 @@ _SMALL_FILES_BYTES = 64 * 2**20  # the tokenizer, mostly
 
 
 @dataclass(frozen=True)
+class Export:
+    """All that the downloaded model is made of, besides its weights."""
+
+    files: ModelFiles
+    tokenizer: PreTrainedTokenizerBase
+    stop_token_ids: Sequence[int]
+    summary: TrainingSummary
+    merge: bool = False  # a LoRA adapter into a whole model
+
+
+@dataclass(frozen=True)
 class CheckpointBytes:
     model: int
     state: int
@@ -49,23 +60,17 @@ def checkpoint_bytes(
 
 def save_checkpoint(
     folder: Path,
-    *,
-    files: ModelFiles,
     skeleton: Skeleton,
     store: HostStore,
-    tokenizer: PreTrainedTokenizerBase,
-    stop_token_ids: Sequence[int],
-    card: TrainingSummary,
+    export: Export,
+    *,
     progress: dict[str, Any] | None,
     attachments: Mapping[str, Path],
-    merge: bool,
     report: Reporter,
 ) -> tuple[SavedFile, ...]:
-    """Writes `folder/model`, whose files it returns, and with `progress` also `folder/state`.
-
-    With LoRA the model is an adapter, unless `merge` asks for a whole one.
-    """
-    is_adapter = skeleton.lora is not None and not merge
+    """Writes `folder/model`, whose files it returns, and with `progress` also `folder/state`."""
+    files, tokenizer, stop_token_ids = export.files, export.tokenizer, export.stop_token_ids
+    is_adapter = skeleton.lora is not None and not export.merge
     if is_adapter:
         weights = [adapter_export.adapter_shard(skeleton, store)]
     else:
@@ -88,7 +93,7 @@ def save_checkpoint(
         _check_room(staging, weights + tensors, attachments)
         model_folder, state_folder = staging / "model", staging / "state"
         tokenizer.save_pretrained(model_folder)
-        (model_folder / "README.md").write_text(render_card(card, lineage), encoding="utf-8")
+        (model_folder / "README.md").write_text(render_card(export.summary, lineage), encoding="utf-8")
         if is_adapter:
             adapter_export.write_adapter_config(model_folder, skeleton, lineage.base_name, lineage.revision)
             model_export.write_generation_config(model_folder, files, stop_token_ids)
@@ -105,9 +110,9 @@ def save_checkpoint(
             state_folder.mkdir()
             state.write_records(state_folder, progress, attachments)
 
-        meter = ProgressCounter(report, "saving", sum(shard.bytes for shard in weights + tensors))
-        tasks = [shard.writing(model_folder, meter) for shard in weights]
-        written = run_tasks(tasks + [shard.writing(state_folder, meter) for shard in tensors])
+        counter = ProgressCounter(report, "saving", sum(shard.bytes for shard in weights + tensors))
+        tasks = [shard.writing(model_folder, counter) for shard in weights]
+        written = run_tasks(tasks + [shard.writing(state_folder, counter) for shard in tensors])
         if progress is not None:
             state.write_manifest(state_folder, _list_files(state_folder, written[len(weights) :]))
         summed = _list_files(model_folder, written[: len(weights)])
@@ -140,7 +145,7 @@ def _staged(folder: Path) -> Iterator[Path]:
         staging.rename(folder)
         _sync(folder.parent)
     except OSError as error:
-        raise CheckpointError(f"ResumableState {folder.name} cannot be written: {error.strerror}.") from error
+        raise CheckpointError(f"Checkpoint {folder.name} cannot be written: {error.strerror}.") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

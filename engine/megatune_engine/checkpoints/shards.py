@@ -1,4 +1,4 @@
-"""Deals tensors into files that several threads can write at once."""
+"""Splits tensors into files that several threads can write at once."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ SHARD_BYTES = 2**30  # small enough that even a small model keeps several thread
 
 
 @dataclass(frozen=True)
-class Group:
+class TensorGroup:
     """Tensors that come into being together. `make` gives them in the order of `headers`."""
 
     headers: Mapping[str, TensorHeader]
     make: Callable[[], Iterable[Tensor]]
 
     @classmethod
-    def of_one(cls, key: str, header: TensorHeader, make: Callable[[], Tensor]) -> "Group":
+    def of_one(cls, key: str, header: TensorHeader, make: Callable[[], Tensor]) -> "TensorGroup":
         return cls({key: header}, lambda: [make()])
 
     @property
@@ -37,7 +37,7 @@ class Group:
 @dataclass(frozen=True)
 class Shard:
     name: str
-    groups: Sequence[Group]
+    groups: Sequence[TensorGroup]
 
     @property
     def bytes(self) -> int:
@@ -47,28 +47,30 @@ class Shard:
     def headers(self) -> dict[str, TensorHeader]:
         return {key: header for group in self.groups for key, header in group.headers.items()}
 
-    def writing(self, folder: Path, meter: ProgressCounter) -> IoTask[SavedFile]:
-        write = partial(write_tensors, folder / self.name, self.headers, self._tensors(meter))
+    def writing(self, folder: Path, counter: ProgressCounter) -> IoTask[SavedFile]:
+        write = partial(write_tensors, folder / self.name, self.headers, self._tensors(counter))
         return IoTask(write, peak_bytes=max(group.fp32_bytes for group in self.groups))
 
-    def _tensors(self, meter: ProgressCounter) -> Iterator[Tensor]:
+    def _tensors(self, counter: ProgressCounter) -> Iterator[Tensor]:
         for group in self.groups:
             yield from group.make()
-            meter.advance(group.bytes)
+            counter.advance(group.bytes)
 
 
-def deal(stem: str, groups: Iterable[Group]) -> list[Shard]:
+def split_into_shards(stem: str, groups: Iterable[TensorGroup]) -> list[Shard]:
     """Names the files as the hub does. Wide dtypes go first, which keeps every tensor aligned."""
-    piles: list[list[Group]] = []
+    shards: list[list[TensorGroup]] = []
     size = 0
     for group in sorted(
         groups, key=lambda group: -min(each.dtype.itemsize for each in group.headers.values())
     ):
         size += group.bytes
-        if not piles or size > SHARD_BYTES:
-            piles.append([])
+        if not shards or size > SHARD_BYTES:
+            shards.append([])
             size = group.bytes
-        piles[-1].append(group)
-    if len(piles) == 1:
-        return [Shard(f"{stem}.safetensors", piles[0])]
-    return [Shard(f"{stem}-{n:05}-of-{len(piles):05}.safetensors", pile) for n, pile in enumerate(piles, 1)]
+        shards[-1].append(group)
+    if len(shards) == 1:
+        return [Shard(f"{stem}.safetensors", shards[0])]
+    return [
+        Shard(f"{stem}-{n:05}-of-{len(shards):05}.safetensors", shard) for n, shard in enumerate(shards, 1)
+    ]

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from megatune_engine.checkpoints.shards import SHARD_BYTES, Group, Shard, deal
+from megatune_engine.checkpoints.shards import SHARD_BYTES, Shard, TensorGroup, split_into_shards
 from megatune_engine.errors import CheckpointError
 from megatune_engine.models.checksums import file_sum
 from megatune_engine.models.json_files import write_json
@@ -45,16 +45,16 @@ class ResumableState:
     def restore(self, store: HostStore, report: Reporter) -> None:
         """Fills in every trainable tensor. No byte of a file reaches `store` before its sum is checked."""
         wanted = state_headers(store.layouts)
-        meter = ProgressCounter(report, "loading", 2 * sum(shard.bytes for shard in self.shards))
+        counter = ProgressCounter(report, "loading", 2 * sum(shard.bytes for shard in self.shards))
 
         def load(shard: SavedFile) -> list[str]:
-            _verify_sum(self.folder, shard, meter)
+            _verify_sum(self.folder, shard, counter)
             tensors = list_tensors(self.folder / shard.name)  # these now come from the page cache
             for key, stored in tensors.items():
                 _check_fit(key, stored, wanted.get(key))
                 part, _, name = key.partition("/")
                 store.write(name, stored.read(), part)
-                meter.advance(stored.bytes)
+                counter.advance(stored.bytes)
             return list(tensors)
 
         def peak_bytes(shard: SavedFile) -> int:
@@ -70,9 +70,7 @@ def open_state(folder: Path) -> ResumableState:
     """Checks all but the tensors' sums, which `restore` checks as it reads them."""
     state = folder / "state"
     if not state.is_dir():
-        raise CheckpointError(
-            f"ResumableState {folder.name} holds no optimizer state, so it cannot be resumed."
-        )
+        raise CheckpointError(f"Checkpoint {folder.name} holds no optimizer state, so it cannot be resumed.")
     listed = _read_manifest(state)
     shards = [file for file in listed if file.name.startswith(_TENSORS)]
     for file in listed:
@@ -106,8 +104,8 @@ def state_shards(store: HostStore) -> list[Shard]:
     groups = []
     for key, header in state_headers(store.layouts).items():
         part, _, name = key.partition("/")
-        groups.append(Group.of_one(key, header, partial(store.read, name, part)))
-    return deal(_TENSORS, groups)
+        groups.append(TensorGroup.of_one(key, header, partial(store.read, name, part)))
+    return split_into_shards(_TENSORS, groups)
 
 
 def write_records(state: Path, progress: dict[str, Any], attachments: Mapping[str, Path]) -> None:
@@ -126,7 +124,7 @@ def _read_manifest(state: Path) -> list[SavedFile]:
         manifest = json.loads((state / _MANIFEST).read_bytes())
         if manifest["version"] > FORMAT_VERSION:
             raise CheckpointError(
-                f"ResumableState {state.parent.name} has format version {manifest['version']}, and this release "
+                f"Checkpoint {state.parent.name} has format version {manifest['version']}, and this release "
                 f"reads up to {FORMAT_VERSION}. Upgrade MegaTune to resume it."
             )
         files = [SavedFile(**entry) for entry in manifest["files"]]
@@ -137,9 +135,9 @@ def _read_manifest(state: Path) -> list[SavedFile]:
     return files
 
 
-def _verify_sum(state: Path, file: SavedFile, meter: ProgressCounter | None = None) -> None:
+def _verify_sum(state: Path, file: SavedFile, counter: ProgressCounter | None = None) -> None:
     try:
-        found = file_sum(state / file.name, meter)
+        found = file_sum(state / file.name, counter)
     except OSError as error:
         raise _damaged(state, f"{file.name} cannot be read ({error.strerror})") from error
     if found != file.sha256:
@@ -157,4 +155,4 @@ def _check_fit(key: str, stored: StoredTensor, wanted: TensorHeader | None) -> N
 
 
 def _damaged(state: Path, cause: str) -> CheckpointError:
-    return CheckpointError(f"ResumableState {state.parent.name} is damaged: {cause}.")
+    return CheckpointError(f"Checkpoint {state.parent.name} is damaged: {cause}.")

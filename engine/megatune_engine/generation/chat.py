@@ -7,24 +7,24 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from transformers import PreTrainedModel
 
 from megatune_engine.checkpoints.loading import load_weights
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.errors import CapacityError, ConfigError
 from megatune_engine.generation.decoder import Decoder
-from megatune_engine.generation.inference_memory import InferenceMemory, context_length
-from megatune_engine.generation.loan import choose_terms, device_and_dtype, lend
+from megatune_engine.generation.inference_memory import context_length
+from megatune_engine.generation.inference_model import InferenceModel
 from megatune_engine.generation.sampler import Reply, Request, decode
 from megatune_engine.generation.sampling import Sampling
-from megatune_engine.generation.stored_model import stored_model
 from megatune_engine.models.adapter import Adapter
-from megatune_engine.models.hub import ModelFiles, locate
+from megatune_engine.models.hub import locate
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.reports import Reporter
 from megatune_engine.spec import ModelSource
 from megatune_engine.store.host_store import HostStore
+from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.seeds import derive_seed
+from megatune_engine.system.streams import compute_dtype, open_streams
 
 DEFAULT_MAX_TOKENS = 2048
 _ROOM_FOR_TOKENS = 4096  # a conversation of this length always fits beside the weights
@@ -42,20 +42,31 @@ class ChatModel:
     """Holds its share of the device until `close`, or until the process ends."""
 
     def __init__(self, source: ModelSource, device: str = "auto", report: Reporter = lambda _: None) -> None:
-        self._device, dtype = device_and_dtype(device)
-        files = locate(source)
+        streams, files = open_streams(device), locate(source)
         self._renderer = Renderer(files.load_tokenizer())
-        self._model = _load(files, dtype, report)
         self._context = context_length(files.config)
-        room = InferenceMemory.of(self._model.config, self._model.dtype.itemsize).generating(
+        # An adapter stays beside the weights, since merging it into bf16 would round most of it away.
+        skeleton = build_skeleton(
+            files.config,
+            compute_dtype(on_gpu=streams.device.type == "cuda"),
+            lora=Adapter.open(source.adapter).lora if source.adapter else None,
+            adapter=source.adapter,
+            frozen=True,
+            trust_remote_code=source.trust_remote_code,
+        )
+        store = HostStore(skeleton)
+        load_weights(files, skeleton, store, seed=0, report=report)
+        self._model = InferenceModel(skeleton, streams.device)
+        room = self._model.memory.generating(
             prompts=1, prompt_length=min(self._context, _ROOM_FOR_TOKENS), replies=1, reply_length=0
         )
-        terms = choose_terms(self._model, self._device, least=room, wanted=room, budget=None)
-        self._loan = ExitStack()
-        self._loan.enter_context(lend(self._model, self._device, terms.streamed_layers))
+        placement = self._model.place(least=room, wanted=room)
+        self._open = ExitStack()
+        self._open.callback(streams.close)
+        self._open.enter_context(self._model.loaded(WeightFeed(store, streams), placement.streamed_layers))
 
     def close(self) -> None:
-        self._loan.close()
+        self._open.close()
 
     def reply(
         self,
@@ -85,7 +96,9 @@ class ChatModel:
     def _deltas(self, request: Request, sampling: Sampling, stop: list[str]) -> Iterator[ChatDelta]:
         reply, sent = Reply(), 0
         try:
-            for running in decode(Decoder(self._model, self._device), [request], [reply], sampling):
+            for running in decode(
+                Decoder(self._model.module, self._model.device), [request], [reply], sampling
+            ):
                 text = reply.text(self._renderer.tokenizer)
                 cut = min((text.index(mark) for mark in stop if mark in text), default=None)
                 counts = len(request.prompt), len(reply.tokens)
@@ -94,32 +107,16 @@ class ChatModel:
                         text[sent:cut], "stop" if cut is not None or reply.stopped else "length", *counts
                     )
                     return
-                settled = max(sent, _settled_length(text, stop))
-                yield ChatDelta(text[sent:settled], None, *counts)
-                sent = settled
+                final = max(sent, _final_length(text, stop))
+                yield ChatDelta(text[sent:final], None, *counts)
+                sent = final
         except torch.OutOfMemoryError:
             raise CapacityError(
                 "The conversation is too long for the GPU's memory.", param="messages"
             ) from None
 
 
-def _load(files: ModelFiles, dtype: torch.dtype, report: Reporter) -> PreTrainedModel:
-    """An adapter stays beside the weights, since merging it into bf16 would round most of it away."""
-    adapter = files.source.adapter
-    skeleton = build_skeleton(
-        files.config,
-        dtype,
-        lora=Adapter.open(adapter).lora if adapter else None,
-        adapter=adapter,
-        frozen=True,
-        trust_remote_code=files.source.trust_remote_code,
-    )
-    store = HostStore(skeleton)
-    load_weights(files, skeleton, store, seed=0, report=report)
-    return stored_model(skeleton, store)
-
-
-def _settled_length(text: str, stop: list[str]) -> int:
+def _final_length(text: str, stop: list[str]) -> int:
     """All but a character whose bytes are still coming, and anything that may yet become a stop string."""
     text = text.rstrip("\N{REPLACEMENT CHARACTER}")
     begun = (n for mark in stop for n in range(1, min(len(mark), len(text) + 1)) if text.endswith(mark[:n]))

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedModel, StaticCache, StaticLayer
 
 from megatune_engine.errors import ModelError
-from megatune_engine.generation.loan import forward_only
+from megatune_engine.generation.inference_model import forward_only
 
 
 class Decoder:

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from megatune_engine.errors import CapacityError
 from megatune_engine.generation.decoder import Decoder, GraphedDecoder
-from megatune_engine.generation.inference_memory import InferenceMemory
-from megatune_engine.generation.loan import Terms, choose_terms, lend
+from megatune_engine.generation.inference_memory import Placement
+from megatune_engine.generation.inference_model import InferenceModel
 from megatune_engine.generation.sampling import Sampling
 from megatune_engine.reports import Message, Progress, Reporter
+from megatune_engine.streaming.weight_feed import WeightFeed
 
 
 @dataclass(frozen=True)
@@ -34,32 +35,28 @@ class Reply:
 
 
 class Sampler:
-    """Generates from a model in host memory. `budget` caps the device memory that it takes."""
+    """`budget` caps the device memory that it takes."""
 
-    def __init__(
-        self, model: PreTrainedModel, device: torch.device, report: Reporter, budget: int | None = None
-    ) -> None:
-        self.model = model.eval()
-        self._device = device
-        self._report = report
-        self._budget = budget
-        self._footprint = InferenceMemory.of(model.config, model.dtype.itemsize)
+    def __init__(self, model: InferenceModel, report: Reporter, budget: int | None = None) -> None:
+        self._model, self._report, self._budget = model, report, budget
         self._said: set[str] = set()
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
+    def generate(self, feed: WeightFeed, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
         """The device must be free, and is free again afterwards."""
-        terms = self.terms_for(requests)
-        if terms.streamed_layers:
-            self._say_once(f"Generation streams {terms.streamed_layers} layers, which do not fit on the GPU.")
+        placement = self.placement_for(requests)
+        if count := len(placement.streamed_layers):
+            self._say_once(f"Generation streams {count} layers, which do not fit on the GPU.")
         waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt))
         replies: dict[int, Reply] = {}
         largest = len(requests)
-        with lend(self.model, self._device, terms.streamed_layers):
+        with self._model.loaded(feed, placement.streamed_layers):
             while waiting:
-                size = self._fitting([requests[index] for index in waiting[:largest]], terms.working_bytes)
+                size = self._fitting(
+                    [requests[index] for index in waiting[:largest]], placement.working_bytes
+                )
                 batch = {index: requests[index] for index in waiting[:size]}
                 try:
-                    replies |= self._run(batch, sampling, terms, len(replies), len(requests))
+                    replies |= self._run(batch, sampling, placement, len(replies), len(requests))
                     del waiting[:size]
                 except torch.OutOfMemoryError:
                     if size == 1:
@@ -70,19 +67,20 @@ class Sampler:
                     self._say_once(f"Generation ran out of GPU memory, and goes on in batches of {largest}.")
         return [replies[index] for index in range(len(requests))]
 
-    def terms_for(self, requests: Sequence[Request]) -> Terms:
+    def placement_for(self, requests: Sequence[Request]) -> Placement:
         least = max(self._bytes([request]) for request in requests)
         wanted = self._bytes(requests)
-        return choose_terms(self.model, self._device, least=least, wanted=wanted, budget=self._budget)
+        return self._model.place(least=least, wanted=wanted, budget=self._budget)
 
     def _run(
-        self, batch: dict[int, Request], sampling: Sampling, terms: Terms, done: int, total: int
+        self, batch: dict[int, Request], sampling: Sampling, placement: Placement, done: int, total: int
     ) -> dict[int, Reply]:
         requests = list(batch.values())
         replies = [Reply() for _ in requests]
-        decoder = Decoder(self.model, self._device)
-        if self._device.type == "cuda" and not terms.streamed_layers and GraphedDecoder.suits(self.model):
-            decoder = GraphedDecoder(self.model, self._device, sum(_longest(requests)))
+        module, device = self._model.module, self._model.device
+        decoder = Decoder(module, device)
+        if device.type == "cuda" and not placement.streamed_layers and GraphedDecoder.suits(module):
+            decoder = GraphedDecoder(module, device, sum(_longest(requests)))
         for running in decode(decoder, requests, replies, sampling):
             self._report(Progress("generating", done + len(requests) - running, total, "replies"))
         if isinstance(decoder, GraphedDecoder) and decoder.waits_on_host:
@@ -99,7 +97,7 @@ class Sampler:
     def _bytes(self, requests: Sequence[Request]) -> int:
         prompt_length, reply_length = _longest(requests)
         prompts = len({request.prompt for request in requests})
-        return self._footprint.generating(
+        return self._model.memory.generating(
             prompts=prompts, prompt_length=prompt_length, replies=len(requests), reply_length=reply_length
         )
 

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from megatune_engine.graders.base import Completion, Grade, Grader, GradingError
-from megatune_engine.graders.context import Context
+from megatune_engine.graders.base import Grader
+from megatune_engine.graders.context import GradingContext
+from megatune_engine.graders.grades import Completion, Grade, GradingError
 from megatune_engine.graders.parsing import parse_grader
 from megatune_engine.spec import ModelSource
 
-__all__ = ["Completion", "Context", "Grade", "Grader", "GradingError", "parse_grader", "run_grader"]
+__all__ = ["Completion", "Grade", "Grader", "GradingContext", "GradingError", "parse_grader", "run_grader"]
 
 
 def run_grader(
@@ -19,4 +20,4 @@ def run_grader(
     device: str = "auto",
 ) -> Grade:
     """Grade one reply. Only a grader with `model_names` imports torch."""
-    return grader.grade([Completion(item, output_text)], Context(models, device))[0]
+    return grader.grade([Completion(item, output_text)], GradingContext(models, device))[0]

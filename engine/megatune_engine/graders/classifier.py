@@ -8,14 +8,18 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.errors import ConfigError, DataError, ModelError
-from megatune_engine.generation.inference_memory import InferenceMemory, context_length
-from megatune_engine.generation.loan import choose_terms, device_and_dtype, forward_only, lend
-from megatune_engine.graders.base import GradingError
+from megatune_engine.generation.inference_memory import context_length
+from megatune_engine.generation.inference_model import InferenceModel, forward_only
+from megatune_engine.graders.grades import GradingError
 from megatune_engine.models.adapter import Adapter
-from megatune_engine.models.architecture import is_reward_model
+from megatune_engine.models.architecture import find_layers, is_reward_model
 from megatune_engine.models.hub import ModelFiles, locate
+from megatune_engine.models.skeleton import Skeleton, index_tensors
 from megatune_engine.reports import Progress, Reporter
 from megatune_engine.spec import ModelSource
+from megatune_engine.store.host_store import HostStore
+from megatune_engine.streaming.weight_feed import WeightFeed
+from megatune_engine.system.streams import compute_dtype, open_streams
 
 
 class Classifier:
@@ -23,14 +27,17 @@ class Classifier:
         files = _locate_classifier(source)
         self._source = source
         self._report = report
-        self._device, dtype = device_and_dtype(device)
+        streams = open_streams(device)
         self._tokenizer = files.load_tokenizer()
         self._renderer = Renderer(self._tokenizer) if self._tokenizer.chat_template else None
-        self._model = _load(files, dtype, report)
+        skeleton, store = _move_to_store(
+            _load(files, compute_dtype(on_gpu=streams.device.type == "cuda"), report)
+        )
+        self._feed, self._model = WeightFeed(store, streams), InferenceModel(skeleton, streams.device)
+        self._config = self._model.module.config
         if source.adapter:  # the base model's own padding may be the token that ends a turn
-            self._model.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
-        self._longest = min(context_length(self._model.config), self._tokenizer.model_max_length)
-        self._footprint = InferenceMemory.of(self._model.config, self._model.dtype.itemsize)
+            self._config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
+        self._longest = min(context_length(self._config), self._tokenizer.model_max_length)
 
     def encode_text(self, text: str) -> list[int]:
         if tokens := self._tokenizer(text, truncation=True, max_length=self._longest)["input_ids"]:
@@ -53,12 +60,12 @@ class Classifier:
         """A single output as it is, or the probability of `label` among several."""
         column = self.column_of(label)
         longest = max(map(len, rows))
-        least, wanted = self._footprint.reading(1, longest), self._footprint.reading(len(rows), longest)
-        terms = choose_terms(self._model, self._device, least=least, wanted=wanted, budget=None)
-        padding = self._model.config.get_text_config().pad_token_id
-        size = 1 if padding is None else terms.working_bytes // least
+        least, wanted = self._model.memory.reading(1, longest), self._model.memory.reading(len(rows), longest)
+        placement = self._model.place(least=least, wanted=wanted)
+        padding = self._config.get_text_config().pad_token_id
+        size = 1 if padding is None else placement.working_bytes // least
         outputs = []
-        with lend(self._model, self._device, terms.streamed_layers), forward_only():
+        with self._model.loaded(self._feed, placement.streamed_layers), forward_only():
             for start in range(0, len(rows), size):
                 outputs.append(self._logits(rows[start : start + size], padding))
                 self._report(Progress("generating", start + len(outputs[-1]), len(rows), "rewards"))
@@ -66,7 +73,7 @@ class Classifier:
         return (logits[:, 0] if column is None else logits.softmax(-1)[:, column]).tolist()
 
     def column_of(self, label: str | None) -> int | None:
-        columns = {name: column for column, name in self._model.config.id2label.items()}
+        columns = {name: column for column, name in self._config.id2label.items()}
         if len(columns) == 1:
             return None
         if label not in columns:
@@ -77,10 +84,10 @@ class Classifier:
         return columns[label]
 
     def _logits(self, rows: list[list[int]], padding: int | None) -> torch.Tensor:
-        width = max(map(len, rows))
-        tokens = torch.tensor([row + [padding] * (width - len(row)) for row in rows], device=self._device)
-        mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=self._device)
-        return self._model(input_ids=tokens, attention_mask=mask, use_cache=False).logits.float().cpu()
+        width, device = max(map(len, rows)), self._model.device
+        tokens = torch.tensor([row + [padding] * (width - len(row)) for row in rows], device=device)
+        mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=device)
+        return self._model.module(input_ids=tokens, attention_mask=mask, use_cache=False).logits.float().cpu()
 
 
 def classifier_bytes(source: ModelSource, dtype: torch.dtype) -> int:
@@ -105,7 +112,7 @@ def _locate_classifier(source: ModelSource) -> ModelFiles:
 
 
 def _load(files: ModelFiles, dtype: torch.dtype, report: Reporter) -> PreTrainedModel:
-    """Through transformers, and not into a host store, since a classifier is often an encoder."""
+    """Through transformers' own loader, since a classifier is often an encoder."""
     adapter = files.source.adapter
     try:
         model = AutoModelForSequenceClassification.from_pretrained(
@@ -122,4 +129,14 @@ def _load(files: ModelFiles, dtype: torch.dtype, report: Reporter) -> PreTrained
         from peft import PeftModel
 
         model = PeftModel.from_pretrained(model, adapter, torch_device="cpu").get_base_model()
-    return model.eval()
+    return model
+
+
+def _move_to_store(model: PreTrainedModel) -> tuple[Skeleton, HostStore]:
+    """A tensor at a time, so that the model is never in memory twice."""
+    skeleton = Skeleton(model, find_layers(model), "", *index_tensors(model.requires_grad_(False)))
+    store, weights = HostStore(skeleton), model.state_dict()
+    model.load_state_dict({name: weight.to("meta") for name, weight in weights.items()}, assign=True)
+    for name in skeleton.tensors:
+        store.write(name, weights.pop(name))
+    return skeleton, store

@@ -5,8 +5,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from megatune_engine.graders.base import Completion, Grade, Grader, grade_readable
-from megatune_engine.graders.context import Context
+from megatune_engine.graders.base import Grader
+from megatune_engine.graders.context import GradingContext
+from megatune_engine.graders.grades import Completion, Grade, grade_readable
 from megatune_engine.graders.sandbox import call_in_sandbox
 from megatune_engine.graders.similarity import METRICS
 from megatune_engine.graders.templates import TextTemplate, Variable
@@ -28,14 +29,14 @@ class Comparison(Grader):
     def variables(self) -> list[Variable]:
         return self.input.variables + self.reference.variables
 
-    def grade(self, completions: Sequence[Completion], context: Context) -> list[Grade]:
+    def grade(self, completions: Sequence[Completion], context: GradingContext) -> list[Grade]:
         def render(completion: Completion) -> tuple[str, str]:
             return self.input.render(completion), self.reference.render(completion)
 
         return grade_readable(completions, render, lambda pairs: self.compare(pairs, context))
 
     @abstractmethod
-    def compare(self, pairs: list[tuple[str, str]], context: Context) -> list[Grade]:
+    def compare(self, pairs: list[tuple[str, str]], context: GradingContext) -> list[Grade]:
         """Grade each input against its reference."""
 
 
@@ -43,7 +44,7 @@ class Comparison(Grader):
 class StringCheck(Comparison):
     operation: str
 
-    def compare(self, pairs: list[tuple[str, str]], context: Context) -> list[Grade]:
+    def compare(self, pairs: list[tuple[str, str]], context: GradingContext) -> list[Grade]:
         return [Grade(float(OPERATIONS[self.operation](*pair))) for pair in pairs]
 
 
@@ -51,13 +52,13 @@ class StringCheck(Comparison):
 class TextSimilarity(Comparison):
     metric: str
 
-    def compare(self, pairs: list[tuple[str, str]], context: Context) -> list[Grade]:
+    def compare(self, pairs: list[tuple[str, str]], context: GradingContext) -> list[Grade]:
         return [Grade(float(METRICS[self.metric](*pair))) for pair in pairs]
 
 
 @dataclass(frozen=True)
 class MathAnswer(Comparison):
-    def compare(self, pairs: list[tuple[str, str]], context: Context) -> list[Grade]:
+    def compare(self, pairs: list[tuple[str, str]], context: GradingContext) -> list[Grade]:
         # Sooner or later a model writes 9^{9^{9^9}}, and only killing a process stops SymPy then.
         source = "from megatune_engine.graders.math_answer import grade"
         return call_in_sandbox(source, pairs, context, failure="other")

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from megatune_engine.graders.classifier import Classifier
 
 
-class Context:
+class GradingContext:
     def __init__(
         self, models: dict[str, ModelSource], device: str, report: Reporter = lambda _: None
     ) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megatune_engine.graders.base import GradingError
+from megatune_engine.graders.grades import GradingError
 
 _Node = Callable[[Mapping[str, float]], float]
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megatune_engine.graders.base import Completion, Grade, Grader, GradingError
-from megatune_engine.graders.context import Context
+from megatune_engine.graders.base import Grader
+from megatune_engine.graders.context import GradingContext
 from megatune_engine.graders.formula import Formula
+from megatune_engine.graders.grades import Completion, Grade, GradingError
 from megatune_engine.graders.templates import Variable
 
 
@@ -22,11 +23,11 @@ class Multi(Grader):
     def model_names(self) -> set[str]:
         return {name for grader in self.graders.values() for name in grader.model_names}
 
-    def prepare(self, context: Context) -> None:
+    def prepare(self, context: GradingContext) -> None:
         for grader in self.graders.values():
             grader.prepare(context)
 
-    def grade(self, completions: Sequence[Completion], context: Context) -> list[Grade]:
+    def grade(self, completions: Sequence[Completion], context: GradingContext) -> list[Grade]:
         columns = [grader.grade(completions, context) for grader in self.graders.values()]
         rows = zip(*columns, strict=True)
         return [self._join(dict(zip(self.graders, grades, strict=True))) for grades in rows]

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from megatune_engine.errors import ConfigError
-from megatune_engine.graders.base import Completion, Grade, Grader
-from megatune_engine.graders.context import Context
+from megatune_engine.graders.base import Grader
+from megatune_engine.graders.context import GradingContext
+from megatune_engine.graders.grades import Completion, Grade
 from megatune_engine.graders.sandbox import call_in_sandbox, loading_error
 from megatune_engine.graders.templates import Variable
 
@@ -44,11 +45,11 @@ class Python(Grader):
     def variables(self) -> list[Variable]:
         return [Variable("item", (field,)) for field in self.script.item_fields]
 
-    def prepare(self, context: Context) -> None:
+    def prepare(self, context: GradingContext) -> None:
         if error := loading_error(self.script.source):
             raise ConfigError(f"The grader {self.name} cannot be loaded. {error}", param="grader.source")
 
-    def grade(self, completions: Sequence[Completion], context: Context) -> list[Grade]:
+    def grade(self, completions: Sequence[Completion], context: GradingContext) -> list[Grade]:
         calls = [(completion.sample, completion.item) for completion in completions]
         return call_in_sandbox(self.script.source, calls, context, failure="python_runtime")
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megatune_engine.graders.base import Completion, Grade, Grader, GradingError, grade_readable
-from megatune_engine.graders.context import Context
+from megatune_engine.graders.base import Grader
+from megatune_engine.graders.context import GradingContext
+from megatune_engine.graders.grades import Completion, Grade, GradingError, grade_readable
 from megatune_engine.graders.templates import TextTemplate, Variable
 
 
@@ -22,10 +23,10 @@ class RewardModel(Grader):
     def model_names(self) -> set[str]:
         return {self.model}
 
-    def prepare(self, context: Context) -> None:
+    def prepare(self, context: GradingContext) -> None:
         context.model(self.model).column_of(self.label)
 
-    def grade(self, completions: Sequence[Completion], context: Context) -> list[Grade]:
+    def grade(self, completions: Sequence[Completion], context: GradingContext) -> list[Grade]:
         classifier = context.model(self.model)
 
         def encode(completion: Completion) -> list[int]:

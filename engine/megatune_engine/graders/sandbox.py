@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-from megatune_engine.graders.base import Failure, Grade, GradingError
-from megatune_engine.graders.context import Context
+from megatune_engine.graders.context import GradingContext
+from megatune_engine.graders.grades import Failure, Grade, GradingError
 
 START_SECONDS = 60.0
 CALL_SECONDS = 10.0
@@ -27,7 +27,7 @@ _CHILD = Path(__file__).with_name("sandbox_child.py")
 
 
 def call_in_sandbox(
-    source: str, calls: Sequence[Sequence[Any]], context: Context, *, failure: Failure
+    source: str, calls: Sequence[Sequence[Any]], context: GradingContext, *, failure: Failure
 ) -> list[Grade]:
     """Grade each list of arguments. A call that hangs or crashes costs only its own grade."""
     grades: list[Grade] = []

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from megatune_engine.graders.base import Completion, Failure, GradingError
+from megatune_engine.graders.grades import Completion, Failure, GradingError
 
 _SAMPLE_FIELDS = ("output_text", "output_json", "output_tools")
 # A placeholder holds no braces, so JSON may enclose one: {"answer": {"value": {{ item.value }}}}.

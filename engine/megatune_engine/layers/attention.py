@@ -1,6 +1,6 @@
 """Causal attention over packed rows, registered with transformers. It never builds a dense mask.
 
-The model asks for its masks as usual and is handed a `AttentionSpan`, which `RowMask.of` completes for a micro-batch.
+The model asks for its masks as usual and is handed an `AttentionSpan`, which `RowMask.of` completes for a micro-batch.
 """
 
 import inspect
@@ -42,23 +42,25 @@ class AttentionSpan:
 @dataclass(frozen=True)
 class RowMask:
     lengths: tuple[int, ...]  # of the runs of tokens that attend among themselves
-    boundaries: Tensor | None  # their running sum, or None if each is one whole line with no window
+    boundaries: (
+        Tensor | None
+    )  # their running sum, or None if each fills one row of the batch and has no window
     longest: int
     window: int | None
 
     @classmethod
-    def of(cls, batch: MicroBatch, reach: AttentionSpan) -> Self:
+    def of(cls, batch: MicroBatch, span: AttentionSpan) -> Self:
         lengths = batch.lengths
-        if chunk := reach.chunk:
+        if chunk := span.chunk:
             lengths = tuple(
                 min(chunk, length - start) for length in lengths for start in range(0, length, chunk)
             )
-        if not batch.packed and lengths == batch.lengths and lengths[0] <= (reach.window or lengths[0]):
+        if not batch.packed and lengths == batch.lengths and lengths[0] <= (span.window or lengths[0]):
             return cls(lengths, None, lengths[0], None)
         boundaries = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32)
         # The kernel only needs an upper bound, and one that seldom changes is seldom compiled for.
         longest = max(2048, 1 << (max(lengths) - 1).bit_length())
-        return cls(lengths, boundaries.to(batch.tokens.device, non_blocking=True), longest, reach.window)
+        return cls(lengths, boundaries.to(batch.tokens.device, non_blocking=True), longest, span.window)
 
 
 def _describe_mask(
@@ -84,7 +86,7 @@ def _attend(
     position_ids: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (lines, heads, tokens, width) and returns (lines, tokens, heads, width), as transformers wants."""
+    """Takes (batch, heads, tokens, width) and returns (batch, tokens, heads, width), as transformers wants."""
     if unknown := [name for name, other in others.items() if isinstance(other, Tensor)]:
         raise NotImplementedError(f"its attention also takes {', '.join(unknown)}")
     mask, scale = attention_mask, scaling or query.shape[-1] ** -0.5
@@ -92,7 +94,7 @@ def _attend(
     if plain and mask.boundaries is None:
         return _causal(query, key, value, scale, dropout).transpose(1, 2), None
 
-    lines = query.shape[0]
+    batch_size = query.shape[0]
     query, key, value = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
     if plain and not dropout and _fits_flash(query, value):
         assert mask.boundaries is not None
@@ -104,7 +106,7 @@ def _attend(
         )
     else:
         output = _row_by_row(query, key, value, mask, _Scoring(scale, dropout, softcap, mask.window), s_aux)
-    return output.unflatten(0, (lines, -1)), None
+    return output.unflatten(0, (batch_size, -1)), None
 
 
 def _fits_flash(query: Tensor, value: Tensor) -> bool:

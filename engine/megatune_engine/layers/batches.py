@@ -17,11 +17,11 @@ _LONG_ROW = 8192
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Either a rectangle, a row to a line, or one line of packed rows."""
+    """`tokens` is (rows, longest) with padding, or (1, total) with the rows packed end to end."""
 
     tokens: Tensor
     positions: Tensor
-    real: Tensor  # flat: false on padding
+    is_token: Tensor  # flat: false on padding
     lengths: tuple[int, ...]  # of its rows, with their padding
     packed: bool
     scored: Tensor  # the flat positions that the head is applied to
@@ -29,8 +29,8 @@ class MicroBatch:
     order: Tensor  # where each one's score goes among the step's scores
 
 
-def rotary_divide(config: PreTrainedConfig) -> int:
-    """LongRoPE turns every position another way once the longest row in a call is past this length."""
+def rope_switch_length(config: PreTrainedConfig) -> int:
+    """LongRoPE uses other frequencies at every position once the longest row in a call is past this length."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
 
@@ -42,11 +42,11 @@ def make_micro_batches(
     packing: bool,
     last_token_only: bool,
     device: torch.device,
-    divide: int = 0,
+    rope_switch: int = 0,
 ) -> list[MicroBatch]:
     """`capacity` counts tokens. A longer row is a micro-batch of its own.
 
-    Rows longer than `divide` never share one with the others.
+    Rows longer than `rope_switch` never share one with the others.
     """
     scored = [
         np.array([len(row) - 1]) if last_token_only else np.flatnonzero(row.trained[1:]) for row in rows
@@ -60,18 +60,18 @@ def make_micro_batches(
         packed = packing and not rectangular
         spans = own if packed else [max(own)] * len(own)
         starts = np.cumsum([0, *spans])
-        tokens, real = np.zeros(starts[-1], np.int64), np.zeros(starts[-1], np.bool_)
+        tokens, is_token = np.zeros(starts[-1], np.int64), np.zeros(starts[-1], np.bool_)
         for member, start in zip(members, starts, strict=False):
             tokens[start : start + lengths[member]] = rows[member].tokens
-            real[start : start + lengths[member]] = True
+            is_token[start : start + lengths[member]] = True
         places = np.concatenate(
             [start + scored[member] for member, start in zip(members, starts, strict=False)]
         )
-        lines = 1 if packed else len(members)
+        batch_size = 1 if packed else len(members)
         return MicroBatch(
-            tokens=move(tokens.reshape(lines, -1)),
-            positions=move(np.concatenate([np.arange(span) for span in spans]).reshape(lines, -1)),
-            real=move(real),
+            tokens=move(tokens.reshape(batch_size, -1)),
+            positions=move(np.concatenate([np.arange(span) for span in spans]).reshape(batch_size, -1)),
+            is_token=move(is_token),
             lengths=tuple(spans),
             packed=packed,
             scored=move(places),
@@ -82,17 +82,17 @@ def make_micro_batches(
     def move(array: NDArray) -> Tensor:
         return torch.from_numpy(array).to(device, non_blocking=True)
 
-    return [build(members) for members in _group(lengths, capacity, packing, divide)]
+    return [build(members) for members in _group(lengths, capacity, packing, rope_switch)]
 
 
-def _group(lengths: list[int], capacity: int, packing: bool, divide: int) -> list[list[int]]:
+def _group(lengths: list[int], capacity: int, packing: bool, rope_switch: int) -> list[list[int]]:
     """First fit, longest first. A padded row costs as much as the first of its group."""
     groups: list[list[int]] = []
     room: list[int] = []
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         for index, group in enumerate(groups):
             cost = lengths[row if packing else group[0]]
-            if cost <= room[index] and (lengths[row] > divide) == (lengths[group[0]] > divide):
+            if cost <= room[index] and (lengths[row] > rope_switch) == (lengths[group[0]] > rope_switch):
                 group.append(row)
                 room[index] -= cost
                 break

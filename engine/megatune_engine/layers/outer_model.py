@@ -1,4 +1,4 @@
-"""The model around its layers. Its own forward pass runs, with stand-ins in the layer list.
+"""The model around its layers. Its own forward pass runs, with stubs in the layer list.
 
 So embeddings, masks, rotary tables, the final norm and any cap on the logits all stay the model's own code.
 """
@@ -17,16 +17,15 @@ from transformers import PreTrainedModel
 
 from megatune_engine.layers.batches import MicroBatch
 from megatune_engine.layers.routers import Routing
-from megatune_engine.layers.templates import Arguments, LayerTemplate, Signature, gather_arguments
-from megatune_engine.layers.trace import Reached, Slot, Trace, Tracer, hidden_state
+from megatune_engine.layers.templates import Arguments, LayerTemplate, OutputSpec, gather_arguments
+from megatune_engine.layers.trace import Slot, StopForward, Trace, Tracer, hidden_state
 from megatune_engine.layers.trees import map_leaves
 from megatune_engine.models.skeleton import Skeleton
-from megatune_engine.store.units import group_into_units
-from megatune_engine.streaming.weight_feed import Weights
+from megatune_engine.store.units import Weights, group_into_units
 
 
 def working_copy(skeleton: Skeleton, attention: str | None, device: torch.device) -> PreTrainedModel:
-    """A model to take apart. With no `attention`, it keeps transformers' choice."""
+    """A copy to change freely, still with no weights. With no `attention`, it keeps transformers' choice."""
     model = copy.deepcopy(skeleton.model)
     if attention:
         model.set_attn_implementation(attention)
@@ -46,7 +45,11 @@ def call_model(model: PreTrainedModel, skeleton: Skeleton, weights: Weights, **i
 
 class OuterModel:
     def __init__(
-        self, skeleton: Skeleton, model: PreTrainedModel, signatures: list[Signature], routing: Routing | None
+        self,
+        skeleton: Skeleton,
+        model: PreTrainedModel,
+        output_specs: list[OutputSpec],
+        routing: Routing | None,
     ) -> None:
         self.routing = routing
         self.head = model.get_submodule(skeleton.head_path)
@@ -60,11 +63,11 @@ class OuterModel:
         width = model.config.get_text_config().hidden_size
         stack = model.get_submodule(skeleton.layers_path)
         self.layers = [
-            LayerTemplate(module, f"{skeleton.layers_path}.{index}", signatures[index], routing, width)
+            LayerTemplate(module, f"{skeleton.layers_path}.{index}", output_specs[index], routing, width)
             for index, module in enumerate(stack)
         ]
         for index, layer in enumerate(self.layers):
-            stack[index] = _StandIn(layer.module, functools.partial(self._visit, index))
+            stack[index] = _LayerStub(layer.module, functools.partial(self._visit, index))
 
     def set_dropout(self, on: bool) -> None:
         for module in (self._model, *(layer.module for layer in self.layers)):
@@ -73,8 +76,8 @@ class OuterModel:
 
     def embed(self, batch: MicroBatch, weights: Weights) -> tuple[Trace, dict[Slot, Tensor]]:
         """Run up to the layers. Returns their arguments, and the tensors that flow into them from here."""
-        tracer = Tracer(batch, [layer.signature for layer in self.layers])
-        with contextlib.suppress(Reached):
+        tracer = Tracer(batch, [layer.output_spec for layer in self.layers])
+        with contextlib.suppress(StopForward):
             self._run(batch.tokens, batch.positions, weights, tracer.record)
         return tracer.trace(), tracer.embedded
 
@@ -84,10 +87,12 @@ class OuterModel:
 
         def stop(_: nn.Module, args: tuple[Tensor]) -> NoReturn:
             found.append(args[0])
-            raise Reached
+            raise StopForward
 
-        with self.head.register_forward_pre_hook(stop), contextlib.suppress(Reached):
-            self._run(batch.tokens, batch.positions, weights, lambda layer, _: self._echo(layer, hidden))
+        with self.head.register_forward_pre_hook(stop), contextlib.suppress(StopForward):
+            self._run(
+                batch.tokens, batch.positions, weights, lambda layer, _: self._fake_output(layer, hidden)
+            )
         return found[0].flatten(0, 1)
 
     def finish(self, weights: Weights, features: Tensor) -> Tensor:
@@ -95,7 +100,7 @@ class OuterModel:
         one = torch.zeros((1, 1), dtype=torch.long, device=features.device)
         with self.head.register_forward_pre_hook(lambda *_: (features[None],)):
             return self._run(
-                one, one, weights, lambda layer, call: self._echo(layer, hidden_state(call))
+                one, one, weights, lambda layer, call: self._fake_output(layer, hidden_state(call))
             ).logits[0]
 
     def _run(self, tokens: Tensor, positions: Tensor, weights: Weights, on_layer: Callable) -> Any:
@@ -114,12 +119,12 @@ class OuterModel:
     def _visit(self, layer: int, arguments: Arguments) -> Any:
         return self._on_layer(layer, arguments)
 
-    def _echo(self, layer: int, hidden: Tensor) -> Any:
+    def _fake_output(self, layer: int, hidden: Tensor) -> Any:
         values = itertools.chain([hidden], (hidden.new_full((), torch.nan) for _ in itertools.count()))
-        return map_leaves(lambda is_tensor: is_tensor and next(values), self.layers[layer].signature.output)
+        return map_leaves(lambda is_tensor: is_tensor and next(values), self.layers[layer].output_spec.output)
 
 
-class _StandIn(nn.Module):
+class _LayerStub(nn.Module):
     def __init__(self, layer: nn.Module, visit: Callable[[Arguments], Any]) -> None:
         super().__init__()
         self.__dict__.update(layer=layer, visit=visit)  # not as a submodule

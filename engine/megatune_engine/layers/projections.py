@@ -1,4 +1,7 @@
-"""Spare GPU memory keeps the outputs of a layer's widening projections, which are most of its recompute."""
+"""Selective activation checkpointing: with GPU memory to spare, a layer saves its most costly results.
+
+These are the outputs of the projections that widen the hidden state, such as the MLP's gate and up projections.
+"""
 
 from typing import Any
 
@@ -14,33 +17,33 @@ def widening_projections(layer: nn.Module, width: int) -> dict[str, nn.Linear]:
     }
 
 
-class Projection(nn.Linear):
+class SavingLinear(nn.Linear):
     """Both attributes concern the next call alone, and hold nothing between a layer's calls."""
 
-    keep_in: list[Tensor] | None
-    recalled: Tensor | None
+    save_to: list[Tensor] | None
+    saved: Tensor | None
 
     @classmethod
-    def adopt(cls, module: Any) -> None:
+    def install(cls, module: Any) -> None:
         module.__class__ = cls
-        module.keep_in = module.recalled = None
+        module.save_to = module.saved = None
 
     def forward(self, hidden: Tensor) -> Tensor:
         output = super().forward(hidden)
-        if self.keep_in is not None:
-            self.keep_in.append(output.clone())
-        if self.recalled is not None:
-            output = _Substitute.apply(output, self.recalled)
-        self.keep_in = self.recalled = None
+        if self.save_to is not None:
+            self.save_to.append(output.clone())
+        if self.saved is not None:
+            output = _Substitute.apply(output, self.saved)
+        self.save_to = self.saved = None
         return output
 
 
 class _Substitute(torch.autograd.Function):
-    """The value of `recalled` with the gradient of `output`, which nothing reads, so the compiler drops it."""
+    """Has the value of `saved` and the gradient of `output`. Nothing reads `output`, so the compiler skips it."""
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, recalled: Tensor) -> Tensor:
-        return recalled.clone()
+    def forward(ctx: Any, output: Tensor, saved: Tensor) -> Tensor:
+        return saved.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -13,17 +13,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 
-def balancing_weight(model: PreTrainedModel) -> float:
-    return getattr(model.config.get_text_config(), "router_aux_loss_coef", None) or 0.0
-
-
-def temper_balancing(model: PreTrainedModel, most: float) -> None:
-    """transformers applies the weight only on request, so a config that makes none may state a wild one."""
-    config = model.config.get_text_config()
-    if balancing_weight(model) > most and not getattr(config, "output_router_logits", False):
-        config.router_aux_loss_coef = most
-
-
 @dataclass(frozen=True)
 class Routing:
     router_class: type[nn.Module]
@@ -33,16 +22,16 @@ class Routing:
     coefficient: float
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> Self | None:
+    def of(cls, model: PreTrainedModel, coefficient: float) -> Self | None:
         """What the model says of its own routers."""
         top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
         for module in model.modules():
             said: Any = (getattr(module, "_can_record_outputs", None) or {}).get("router_logits")
             if top_k and getattr(said, "target_class", None):
-                return cls(said.target_class, said.layer_name, said.index, top_k, balancing_weight(model))
+                return cls(said.target_class, said.layer_name, said.index, top_k, coefficient)
         return None
 
-    def listen(self, layer: nn.Module) -> tuple[str, ...]:
+    def install(self, layer: nn.Module) -> tuple[str, ...]:
         """Make the layer's routers keep their logits, and return their paths."""
         name = f".{self.router_name.strip('.')}." if self.router_name else ""
         routers: dict[str, Any] = {
@@ -56,13 +45,13 @@ class Routing:
             router.kept_logits = None
         return tuple(routers)
 
-    def load(self, router: Any, real: Tensor) -> Tensor:
+    def load(self, router: Any, is_token: Tensor) -> Tensor:
         """For each expert: its summed probability, the times that it was chosen, and the tokens seen."""
         logits, router.kept_logits = router.kept_logits, None
-        probabilities = logits.reshape(len(real), -1).float().softmax(-1)
+        probabilities = logits.reshape(len(is_token), -1).float().softmax(-1)
         chosen = torch.zeros_like(probabilities).scatter(-1, probabilities.topk(self.top_k).indices, 1.0)
         return torch.stack(
-            [(part * real[:, None]).sum(0) for part in (probabilities, chosen, torch.ones_like(chosen))]
+            [(part * is_token[:, None]).sum(0) for part in (probabilities, chosen, torch.ones_like(chosen))]
         )
 
     def loss(self, load: Tensor) -> Tensor:

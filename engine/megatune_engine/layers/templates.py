@@ -1,4 +1,4 @@
-"""Stateless layers: transformers' own modules on the meta device, bound to weights for one call at a time."""
+"""Layer templates: transformers' own modules on the meta device, bound to weights for one call at a time."""
 
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from megatune_engine.layers.projections import Projection, widening_projections
+from megatune_engine.layers.projections import SavingLinear, widening_projections
 from megatune_engine.layers.routers import Routing
 from megatune_engine.layers.trees import leaves, map_leaves
-from megatune_engine.streaming.weight_feed import Weights
+from megatune_engine.store.units import Weights
 from megatune_engine.system.compiler import Compiler
 
 Arguments = dict[int | str, Any]  # of one call, by position or by keyword
 
 
 @dataclass(frozen=True)
-class Signature:
+class OutputSpec:
     """What a layer hands on, with `True` for each tensor."""
 
     output: Any
@@ -31,17 +31,17 @@ def gather_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
     return {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
 
 
-def outline(tree: Any) -> Any:
-    """`tree` as a `Signature` holds it."""
+def tensor_flags(tree: Any) -> Any:
+    """`tree` as an `OutputSpec` holds it."""
     return map_leaves(lambda leaf: True if isinstance(leaf, Tensor) else None, tree)
 
 
-class Call(NamedTuple):
+class LayerInputs(NamedTuple):
     arguments: Arguments
-    real: Tensor  # which tokens are not padding
+    is_token: Tensor  # which tokens are not padding
 
 
-class Cotangents(NamedTuple):
+class OutputGradients(NamedTuple):
     """The loss's gradients with respect to what a layer produced."""
 
     outputs: dict[int, Tensor]
@@ -50,48 +50,49 @@ class Cotangents(NamedTuple):
 
 class LayerTemplate:
     def __init__(
-        self, module: nn.Module, path: str, signature: Signature, routing: Routing | None, width: int
+        self, module: nn.Module, path: str, output_spec: OutputSpec, routing: Routing | None, width: int
     ) -> None:
-        self.module, self.signature = module, signature
+        self.module, self.output_spec = module, output_spec
         self._prefix = f"{path}."
-        self._parts = _Parts(tuple(signature.writes), routing.listen(module) if routing else (), routing)
+        self.routers = routing.install(module) if routing else ()
+        self._parts = _Parts(tuple(output_spec.writes), self.routers, routing)
         projections = widening_projections(module, width)
         self.projections = tuple(projections)
         for projection in projections.values():
-            Projection.adopt(projection)
+            SavingLinear.install(projection)
 
     def forward(
-        self, compiler: Compiler, weights: Weights, call: Call, keep: tuple[str, ...]
+        self, compiler: Compiler, weights: Weights, call: LayerInputs, keep: tuple[str, ...]
     ) -> tuple[list[Any], Tensor | None, dict[str, list[Tensor]]]:
-        """The leaves of its signature, its routers' load, and the output of each projection in `keep` that ran."""
-        with self._forgetting_on_failure():
+        """Its output tensors, its routers' load, and the output of each projection in `keep` that ran."""
+        with self._reset_on_failure():
             return compiler.run(_forward, self.module, self._parts, self._own(weights), call, keep)
 
     def backward(
         self,
         compiler: Compiler,
         weights: Weights,
-        call: Call,
-        recalled: dict[str, Tensor],
-        cotangents: Cotangents,
+        call: LayerInputs,
+        saved: dict[str, Tensor],
+        output_gradients: OutputGradients,
         wanted: Sequence[Tensor],
     ) -> Sequence[Tensor | None]:
         """Recompute the layer, and return the gradients of `wanted`: weights, or tensors in `call`."""
-        with self._forgetting_on_failure():
+        with self._reset_on_failure():
             return compiler.run(
                 _recompute,
-                *(self.module, self._parts, self._own(weights), call, recalled, cotangents),
-                then=lambda anchor: torch.autograd.grad(anchor, wanted, allow_unused=True),
+                *(self.module, self._parts, self._own(weights), call, saved, output_gradients),
+                then=lambda surrogate: torch.autograd.grad(surrogate, wanted, allow_unused=True),
             )
 
     @contextlib.contextmanager
-    def _forgetting_on_failure(self) -> Iterator[None]:
-        """A step that ran out of memory is repeated, and must not meet what was meant for the broken call."""
+    def _reset_on_failure(self) -> Iterator[None]:
+        """A step that runs out of memory is repeated, so clear what the failed call left in the projections."""
         try:
             yield
         except Exception:
             for path in self.projections:
-                Projection.adopt(self.module.get_submodule(path))
+                SavingLinear.install(self.module.get_submodule(path))
             raise
 
     def _own(self, weights: Weights) -> Weights:
@@ -107,13 +108,13 @@ class _Parts:
     routing: Routing | None
 
 
-def _forward(module: Any, parts: _Parts, weights: Weights, call: Call, keep: tuple[str, ...]) -> Any:
+def _forward(module: Any, parts: _Parts, weights: Weights, call: LayerInputs, keep: tuple[str, ...]) -> Any:
     kept: dict[str, list[Tensor]] = {path: [] for path in keep}
     for path in keep:
-        module.get_submodule(path).keep_in = kept[path]
+        module.get_submodule(path).save_to = kept[path]
     outputs, load = _apply(module, parts, weights, call)
     for path in keep:
-        module.get_submodule(path).keep_in = None  # an expert that got no tokens has not run
+        module.get_submodule(path).save_to = None  # an expert that got no tokens has not run
     return outputs, load, kept
 
 
@@ -121,18 +122,25 @@ def _recompute(
     module: Any,
     parts: _Parts,
     weights: Weights,
-    call: Call,
-    recalled: dict[str, Tensor],
-    cotangents: Cotangents,
+    call: LayerInputs,
+    saved: dict[str, Tensor],
+    output_gradients: OutputGradients,
 ) -> Any:
-    for path, output in recalled.items():
-        module.get_submodule(path).recalled = output
+    for path, output in saved.items():
+        module.get_submodule(path).saved = output
     outputs, load = _apply(module, parts, weights, call)
-    anchors = [_Anchor.apply(outputs[index], gradient) for index, gradient in cotangents.outputs.items()]
-    return sum(anchors) if load is None else sum(anchors) + _Anchor.apply(load, cotangents.router_load)
+    surrogates = [
+        _InjectGradient.apply(outputs[index], gradient)
+        for index, gradient in output_gradients.outputs.items()
+    ]
+    return (
+        sum(surrogates)
+        if load is None
+        else sum(surrogates) + _InjectGradient.apply(load, output_gradients.router_load)
+    )
 
 
-def _apply(module: nn.Module, parts: _Parts, weights: Weights, call: Call) -> tuple[list[Any], Any]:
+def _apply(module: nn.Module, parts: _Parts, weights: Weights, call: LayerInputs) -> tuple[list[Any], Any]:
     # Some layers work in place on their input, which the backward pass still needs. Compiled, the copy is free.
     arguments = {
         key: value.clone() if key in (0, "hidden_states") else value for key, value in call.arguments.items()
@@ -143,15 +151,16 @@ def _apply(module: nn.Module, parts: _Parts, weights: Weights, call: Call) -> tu
     outputs = leaves([output, *(arguments[argument][key] for argument, key in parts.writes)])
     if parts.routing and parts.routers:
         return outputs, sum(
-            parts.routing.load(module.get_submodule(path), call.real) for path in parts.routers
+            parts.routing.load(module.get_submodule(path), call.is_token) for path in parts.routers
         )
     return outputs, None
 
 
-class _Anchor(torch.autograd.Function):
-    """A zero whose backward pass hands `output` its gradient.
+class _InjectGradient(torch.autograd.Function):
+    """Stands in for the loss when a layer is recomputed: it is 0, and its backward pass gives `output` a gradient.
 
-    It never reads `output`, so the compiler drops the layer's last projection: a quarter of the recompute.
+    The layer's gradients need its intermediate values, but not its output. Since this never reads `output`, the
+    compiler skips the matrix product that makes it (the MLP's down projection), a quarter of the recomputation.
     """
 
     @staticmethod

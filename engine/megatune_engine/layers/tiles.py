@@ -7,7 +7,7 @@ a token and never the width of an MLP.
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,9 +19,13 @@ _token_wise: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDiction
 
 
 @contextlib.contextmanager
-def in_tiles(parent: nn.Module, tokens: int) -> Iterator[None]:
-    """Tile those of `parent`'s children that turn out to be token-wise, such as norms and MLPs."""
-    children = [child for child in parent.children() if not _keeps_router_logits(child)]
+def in_tiles(parent: nn.Module, tokens: int, routers: Sequence[str] = ()) -> Iterator[None]:
+    """Tile those of `parent`'s children that turn out to be token-wise, such as norms and MLPs.
+
+    A child that holds one of the `routers` runs whole, since their loss needs all of a row's logits at once.
+    """
+    whole = {path.partition(".")[0] for path in routers}
+    children = [child for name, child in parent.named_children() if name not in whole]
     for child in children:
         child.forward = functools.partial(_forward, child, tokens)
     try:
@@ -65,8 +69,3 @@ def _is_token_wise(module: nn.Module, hidden: Tensor) -> bool:
         if isinstance(together, Tensor) and together.shape[:2] == trial.shape[:2]:
             _token_wise[module] = bool((together[:, 1:3] - alone).norm() <= 1e-5 * alone.norm())
     return _token_wise[module]
-
-
-def _keeps_router_logits(module: nn.Module) -> bool:
-    """The routers' loss needs a whole row's logits at once."""
-    return any(hasattr(part, "kept_logits") for part in module.modules())

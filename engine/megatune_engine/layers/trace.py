@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatune_engine.layers.attention import AttentionSpan, RowMask
 from megatune_engine.layers.batches import MicroBatch
-from megatune_engine.layers.templates import Arguments, Signature
+from megatune_engine.layers.templates import Arguments, OutputSpec
 from megatune_engine.layers.trees import leaves, map_leaves
 
 EMBEDDING = -1
@@ -48,29 +48,29 @@ def hidden_state(arguments: Arguments) -> Tensor:
     return arguments[0] if 0 in arguments else arguments["hidden_states"]
 
 
-class Reached(Exception):  # noqa: N818
+class StopForward(Exception):  # noqa: N818
     """The part of the forward pass that was wanted is done."""
 
 
 class Tracer:
-    """Notes each layer's arguments, and answers with markers: NaNs that take no memory, known by their address."""
+    """Records each layer's arguments, and returns placeholders: NaNs that take no memory, known by their address."""
 
-    def __init__(self, batch: MicroBatch, signatures: list[Signature]) -> None:
+    def __init__(self, batch: MicroBatch, output_specs: list[OutputSpec]) -> None:
         self.embedded: dict[Slot, Tensor] = {}
-        self._signatures = signatures
+        self._output_specs = output_specs
         self._calls: list[Arguments] = []
-        self._markers: dict[int, tuple[Slot, Tensor]] = {}
+        self._placeholders: dict[int, tuple[Slot, Tensor]] = {}
         self._mask = functools.cache(functools.partial(RowMask.of, batch))
 
     def record(self, layer: int, arguments: Arguments) -> Any:
         hidden = hidden_state(arguments)
         if layer == 0:
             self.embedded[Slot(EMBEDDING, 0)] = hidden
-        elif hidden.data_ptr() not in self._markers:
+        elif hidden.data_ptr() not in self._placeholders:
             raise NotImplementedError("it changes the hidden state between layers")
         self._calls.append(map_leaves(self._note, arguments))
-        if layer == len(self._signatures) - 1:
-            raise Reached
+        if layer == len(self._output_specs) - 1:
+            raise StopForward
 
         indices = itertools.count()
 
@@ -78,17 +78,17 @@ class Tracer:
             slot = Slot(layer, next(indices))
             if not is_tensor:
                 return None
-            marker = hidden.new_full((), torch.nan).expand(hidden.shape)
-            self._markers[marker.data_ptr()] = slot, marker
-            return marker
+            placeholder = hidden.new_full((), torch.nan).expand(hidden.shape)
+            self._placeholders[placeholder.data_ptr()] = slot, placeholder
+            return placeholder
 
-        output = map_leaves(answer, self._signatures[layer].output)
-        for (argument, key), value in self._signatures[layer].writes.items():
+        output = map_leaves(answer, self._output_specs[layer].output)
+        for (argument, key), value in self._output_specs[layer].writes.items():
             arguments[argument][key] = map_leaves(answer, value)
         return output
 
     def trace(self) -> Trace:
-        if len(self._calls) != len(self._signatures):
+        if len(self._calls) != len(self._output_specs):
             raise NotImplementedError("it skips layers at random")
         inputs = [
             list(dict.fromkeys(leaf for leaf in leaves(call) if isinstance(leaf, Slot)))
@@ -105,8 +105,8 @@ class Tracer:
                     f"its layers share a {type(leaf).__name__}, which may hide gradients"
                 )
             return leaf
-        if leaf.data_ptr() in self._markers:
-            return self._markers[leaf.data_ptr()][0]
+        if leaf.data_ptr() in self._placeholders:
+            return self._placeholders[leaf.data_ptr()][0]
         known = next((slot for slot, tensor in self.embedded.items() if tensor is leaf), None)
         if known is None and leaf.requires_grad:
             known = Slot(EMBEDDING, len(self.embedded))

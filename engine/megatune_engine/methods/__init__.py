@@ -1,15 +1,15 @@
-"""The training methods, each a small objective on the one streamed step."""
+"""The training methods, one to a file. Each is a small objective on the one streamed step."""
 
-from megatune_engine import spec
-from megatune_engine.methods.base import Method
-from megatune_engine.methods.dpo import DirectPreference
-from megatune_engine.methods.reinforcement import Reinforcement
-from megatune_engine.methods.reward_model import RewardModelling
-from megatune_engine.methods.supervised import Supervised
+import importlib
+import inspect
 
-METHODS: dict[spec.Method, type[Method]] = {
-    "supervised": Supervised,
-    "dpo": DirectPreference,
-    "reward_model": RewardModelling,
-    "reinforcement": Reinforcement,
-}
+from megatune_engine.methods.base import Algorithm
+
+
+def algorithm_for(method: str) -> type[Algorithm]:
+    module = importlib.import_module(f"{__name__}.{method}")
+    classes = (
+        cls for _, cls in inspect.getmembers(module, inspect.isclass) if cls.__module__ == module.__name__
+    )
+    (algorithm,) = (cls for cls in classes if issubclass(cls, Algorithm))
+    return algorithm

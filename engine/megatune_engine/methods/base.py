@@ -1,19 +1,16 @@
 """What the one training loop asks of a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
 from megatune_engine.data.examples import Example, Row
-from megatune_engine.models.skeleton import Skeleton
-from megatune_engine.planning.hyperparameters import ResolvedHyperparameters
 from megatune_engine.planning.job import PreparedJob
-from megatune_engine.planning.workload import Workload
+from megatune_engine.planning.workload import PlanningInputs, Workload
 from megatune_engine.reports import Reporter
-from megatune_engine.spec import ModelSource
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.streaming.objectives import Objective
 
@@ -27,20 +24,11 @@ class TrainingBatch:
 
     rows: Sequence[Row]
     objective: Objective
-    describe: Callable[[Tensor], dict[str, float]] = lambda scores: {}  # the method's own curves
+    metrics: Callable[[Tensor], dict[str, float]] = lambda scores: {}  # the method's own curves
 
 
-@dataclass(frozen=True)
-class PlanningInputs:
-    """What is known of a job when it is planned, which `megatune plan` does without any data."""
-
-    skeleton: Skeleton
-    hyperparameters: ResolvedHyperparameters
-    grader_models: Collection[ModelSource] = ()
-
-
-class Method(ABC):
-    uses_dropout = False
+class Algorithm(ABC):
+    """Each method's file has one subclass, beside its `DESCRIPTION`."""
 
     def __init__(
         self, job: PreparedJob, engine: Engine, report: Reporter, attachments: dict[str, Path]
@@ -50,18 +38,19 @@ class Method(ABC):
         `attachments` are the files that the checkpoint kept. The method may add its own, under `job.scratch`.
         """
         self.job, self.engine, self.report, self.attachments = job, engine, report, attachments
+        self.own = job.hyperparameters.own
 
     @classmethod  # noqa: B027
     def check(cls, job: PreparedJob) -> None:
         """Refuse, before any weights load, a job that would fail later."""
 
     @classmethod
-    def adjust_workload(cls, workload: Workload, needs: PlanningInputs) -> Workload:
+    def adjust_workload(cls, workload: Workload, inputs: PlanningInputs) -> Workload:
         """Tell the planner what this method needs beyond training on the examples' own rows."""
         return workload
 
     @abstractmethod
-    def lesson(self, step: int, examples: Sequence[int]) -> TrainingBatch:
+    def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         """`examples` index the training set."""
 
     @abstractmethod
@@ -70,6 +59,9 @@ class Method(ABC):
 
     def record_samples(self, step: int) -> None:  # noqa: B027
         """Report a few replies. It is called before the first step and after the last."""
+
+    def rows_of(self, examples: Sequence[int]) -> list[Row]:
+        return [row for index in examples for row in self.job.training[index].rows]
 
     def score_in_passes(self, examples: Iterable[Example]) -> Iterator[tuple[list[Row], Tensor]]:
         """The rows and scores of any number of examples, in order. No example straddles two passes."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from megatune_engine.catalog import MethodDescription, Setting
 from megatune_engine.data.examples import Example, Row
 from megatune_engine.data.order import examples_at
-from megatune_engine.methods.base import Method, TrainingBatch
+from megatune_engine.methods.base import Algorithm, TrainingBatch
 from megatune_engine.methods.preference import BradleyTerry, validation_curves
 from megatune_engine.methods.replies import report_sample_replies
 from megatune_engine.planning.job import PreparedJob
@@ -30,7 +30,7 @@ DESCRIPTION = MethodDescription(
 _REFERENCE = "reference_log_probs.safetensors"
 
 
-class DirectPreference(Method):
+class DPO(Algorithm):
     """The reference is two numbers for each pair, found before the first update and kept with every checkpoint."""
 
     def __init__(
@@ -43,17 +43,15 @@ class DirectPreference(Method):
             save_file(self._score_reference(), attachments[_REFERENCE])
         self._reference = {name: sums.clone() for name, sums in load_file(attachments[_REFERENCE]).items()}
 
-    def lesson(self, step: int, examples: Sequence[int]) -> TrainingBatch:
-        rows = self._rows(examples)
-        objective = dpo_objective(
-            rows, self._reference["training"][list(examples)], self.job.hyperparameters.beta
-        )
-        return TrainingBatch(rows, objective, objective.describe)
+    def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
+        rows = self.rows_of(examples)
+        objective = dpo_objective(rows, self._reference["training"][list(examples)], self.own["beta"])
+        return TrainingBatch(rows, objective, objective.metrics)
 
     def validate(self, step: int) -> dict[str, float]:
         assert self.job.validation is not None
         rise = self._score_pairs(self.job.validation) - self._reference["validation"]
-        return validation_curves(self.job.hyperparameters.beta * rise)
+        return validation_curves(self.own["beta"] * rise)
 
     def record_samples(self, step: int) -> None:
         report_sample_replies(self.job, self.engine, step, self.report)
@@ -68,7 +66,7 @@ class DirectPreference(Method):
         first, rest = order(1), [index for step in range(2, steps + 1) for index in order(step)]
         sums = torch.full((len(training), 2), torch.nan, dtype=torch.float64)
         # Batched just as the first step will batch them, these round alike, and its loss is ln 2 even in bf16.
-        rows = self._rows(first)
+        rows = self.rows_of(first)
         sums[first] = pair_sums(self.engine.score(rows), rows)
         if rest:
             sums[rest] = self._score_pairs(training[index] for index in rest)
@@ -78,15 +76,12 @@ class DirectPreference(Method):
     def _score_pairs(self, examples: Iterable[Example]) -> Tensor:
         return torch.cat([pair_sums(scores, rows) for rows, scores in self.score_in_passes(examples)])
 
-    def _rows(self, examples: Sequence[int]) -> list[Row]:
-        return [row for index in examples for row in self.job.training[index].rows]
-
 
 def dpo_objective(rows: Sequence[Row], reference: Tensor, beta: float) -> BradleyTerry:
     return BradleyTerry(lambda scores: beta * (pair_sums(scores, rows) - reference))
 
 
 def pair_sums(scores: Tensor, rows: Sequence[Row]) -> Tensor:
-    """Each reply's log-probability, a pair to a line. In fp64, as a margin is a small difference of large sums."""
+    """Each reply's log-probability, shaped (pairs, 2). In fp64, as a margin is a small difference of large sums."""
     replies = scores.double().split([int(row.trained.sum()) for row in rows])
     return torch.stack([reply.sum() for reply in replies]).view(-1, 2)

@@ -10,7 +10,7 @@ _SPREAD_FLOOR = 1e-4
 
 
 def has_spread(rewards: Tensor) -> Tensor:
-    """For each group, which is a line of `rewards`."""
+    """For each group, which is a row of `rewards`."""
     return rewards.amax(1) > rewards.amin(1)
 
 
@@ -50,7 +50,7 @@ class ClippedPolicy(TokenObjective):
             losses = losses + self._beta * _kl(scores, self._reference[index])
         return losses / len(self._sampled)
 
-    def describe(self, scores: Tensor) -> dict[str, float]:
+    def metrics(self, scores: Tensor) -> dict[str, float]:
         scores = scores.to(self._sampled.device)
         gap = scores - self._sampled
         clipped = (gap.exp() - 1) * self._advantages.sign() > CLIP

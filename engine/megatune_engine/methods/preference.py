@@ -11,14 +11,14 @@ from megatune_engine.streaming.objectives import RowObjective
 
 @dataclass(frozen=True)
 class BradleyTerry(RowObjective):
-    """`rewards` turns a step's scores into one line for each pair: the chosen reply's, then the rejected one's."""
+    """`rewards` turns a step's scores into one row for each pair: the chosen reply's, then the rejected one's."""
 
     rewards: Callable[[Tensor], Tensor]
 
     def loss(self, scores: Tensor) -> Tensor:
         return pair_loss(self.rewards(scores))
 
-    def describe(self, scores: Tensor) -> dict[str, float]:
+    def metrics(self, scores: Tensor) -> dict[str, float]:
         return pair_curves("train", self.rewards(scores))
 
 

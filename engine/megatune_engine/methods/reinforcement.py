@@ -1,5 +1,6 @@
 """Reinforcement with GRPO: sample a group of replies to each prompt, grade them, and favour the better ones."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,15 +15,17 @@ from megatune_engine.catalog import MethodDescription, Setting
 from megatune_engine.data.examples import Example, Row
 from megatune_engine.errors import DataError
 from megatune_engine.generation.sampler import Reply, Request
-from megatune_engine.graders import Completion, Context, Grade, Grader, GradingError, parse_grader
-from megatune_engine.methods.base import Method, PlanningInputs, TrainingBatch
+from megatune_engine.graders import Completion, Grade, Grader, GradingContext, GradingError, parse_grader
+from megatune_engine.graders.classifier import classifier_bytes
+from megatune_engine.methods.base import Algorithm, TrainingBatch
 from megatune_engine.methods.grpo import ClippedPolicy, group_advantages, has_spread
-from megatune_engine.methods.replies import Replier
-from megatune_engine.methods.rollout_memory import with_rollouts
+from megatune_engine.methods.replies import PolicySampler
 from megatune_engine.planning.job import PreparedJob
-from megatune_engine.planning.workload import Workload
+from megatune_engine.planning.rollouts import with_rollouts
+from megatune_engine.planning.workload import PlanningInputs, Workload
 from megatune_engine.reports import Message, Reporter, Samples
 from megatune_engine.rules import FRACTION, NOT_NEGATIVE, POSITIVE, between
+from megatune_engine.store.units import group_into_units
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.system.seeds import derive_seed
 
@@ -59,7 +62,7 @@ class Rollout:
         return Row(tokens, np.arange(len(tokens)) >= len(self.request.prompt))
 
 
-class Reinforcement(Method):
+class Reinforcement(Algorithm):
     """Every step samples from the newest weights and makes one update, so nothing is carried between steps."""
 
     def __init__(
@@ -67,15 +70,24 @@ class Reinforcement(Method):
     ) -> None:
         super().__init__(job, engine, report, attachments)
         self._grader = _grader_of(job)
-        self._grading = Context(job.spec.grader_models, str(engine.device), report)
+        self._grading = GradingContext(job.spec.grader_models, str(engine.device), report)
         self._grader.prepare(self._grading)
-        self._replier = Replier(job, engine, report)
-        self._reference = engine.snapshot() if job.hyperparameters.beta else None
+        self._sampler = PolicySampler(job, engine, report)
+        self._reference = engine.frozen_copy() if self.own["beta"] else None
         self._occurrences: Counter[str] = Counter()
 
     @classmethod
-    def adjust_workload(cls, workload: Workload, needs: PlanningInputs) -> Workload:
-        return with_rollouts(workload, needs)
+    def adjust_workload(cls, workload: Workload, inputs: PlanningInputs) -> Workload:
+        own, units = inputs.hyperparameters.own, group_into_units(inputs.skeleton)
+        trained = sum(block.bytes for unit in units.in_order for block in unit.trained_blocks)
+        extras = {
+            "reference weights": trained if own["beta"] else 0,
+            "reward models": sum(classifier_bytes(source, units.dtype) for source in inputs.grader_models),
+        }
+        workload = dataclasses.replace(workload, host_extras=workload.host_extras | extras)
+        return with_rollouts(
+            workload, inputs, group_size=own["group_size"], max_new_tokens=own["max_new_tokens"]
+        )
 
     @classmethod
     def check(cls, job: PreparedJob) -> None:
@@ -90,11 +102,11 @@ class Reinforcement(Method):
                     message = f"{name}, example {number}, lacks a field that the grader reads. {error}"
                     raise DataError(message, param=param) from None
 
-    def lesson(self, step: int, examples: Sequence[int]) -> TrainingBatch:
+    def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         settings = self.job.hyperparameters
-        prompts = [self.job.training[index] for index in examples for _ in range(settings.group_size)]
+        prompts = [self.job.training[index] for index in examples for _ in range(self.own["group_size"])]
         rollouts = self._roll_out(prompts, derive_seed(self.job.spec.seed, "rollout", step))
-        rewards = _rewards(rollouts).view(-1, settings.group_size)
+        rewards = _rewards(rollouts).view(-1, self.own["group_size"])
         if not has_spread(rewards).any():
             self._warn(
                 "spread",
@@ -111,13 +123,13 @@ class Reinforcement(Method):
         lengths = torch.tensor([len(rollout.reply.tokens) for rollout in rollouts])
         reference = None
         if self._reference is not None:
-            reference = self.engine.score(rows, temperature=settings.temperature, snapshot=self._reference)
+            reference = self.engine.score(rows, temperature=self.own["temperature"], frozen=self._reference)
         objective = ClippedPolicy(
             advantages=group_advantages(rewards).flatten().repeat_interleave(lengths),
             sampled=torch.tensor([value for rollout in rollouts for value in rollout.reply.log_probs]),
             reference=reference,
-            beta=settings.beta,
-            temperature=settings.temperature,
+            beta=self.own["beta"],
+            temperature=self.own["temperature"],
             device=self.engine.device,
         )
         curves = _curves("train", rollouts) | {
@@ -125,7 +137,7 @@ class Reinforcement(Method):
             "train_no_spread_share": 1 - has_spread(rewards).double().mean().item(),
         }
         return TrainingBatch(
-            rows, objective, lambda scores: curves | self._checked(step, objective.describe(scores))
+            rows, objective, lambda scores: curves | self._checked(step, objective.metrics(scores))
         )
 
     def validate(self, step: int) -> dict[str, float]:
@@ -140,14 +152,14 @@ class Reinforcement(Method):
         return _curves("valid", rollouts)
 
     def _roll_out(self, prompts: Sequence[Example], seed: int) -> list[Rollout]:
-        settings, tokenizer = self.job.hyperparameters, self.job.renderer.tokenizer
+        tokenizer = self.job.renderer.tokenizer
         requests = [
-            self._replier.request(
-                prompt.rows[0].tokens.tolist(), settings.max_new_tokens, derive_seed(seed, number)
+            self._sampler.request(
+                prompt.rows[0].tokens.tolist(), self.own["max_new_tokens"], derive_seed(seed, number)
             )
             for number, prompt in enumerate(prompts)
         ]
-        replies = self._replier.reply(requests, temperature=settings.temperature, top_p=settings.top_p)
+        replies = self._sampler.reply(requests, temperature=self.own["temperature"], top_p=self.own["top_p"])
         completions = [
             Completion(_item(p), reply.text(tokenizer)) for p, reply in zip(prompts, replies, strict=True)
         ]
@@ -160,7 +172,7 @@ class Reinforcement(Method):
         return list(map(Rollout, requests, replies, grades))
 
     def _keep(self, step: int, rollouts: Sequence[Rollout]) -> None:
-        kept = (self._replier.sample(r.request, r.reply, r.grade.reward) for r in rollouts[:_KEPT_REPLIES])
+        kept = (self._sampler.sample(r.request, r.reply, r.grade.reward) for r in rollouts[:_KEPT_REPLIES])
         self.report(Samples(step, tuple(kept)))
 
     def _checked(self, step: int, curves: dict[str, float]) -> dict[str, float]:

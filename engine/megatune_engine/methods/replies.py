@@ -5,9 +5,9 @@ from itertools import islice
 
 import numpy as np
 
+from megatune_engine.generation.inference_model import InferenceModel
 from megatune_engine.generation.sampler import Reply, Request, Sampler
 from megatune_engine.generation.sampling import Sampling
-from megatune_engine.generation.stored_model import stored_model
 from megatune_engine.planning.job import PreparedJob
 from megatune_engine.reports import Message, Reporter, Sample, Samples
 from megatune_engine.streaming.engine import Engine
@@ -16,10 +16,10 @@ _SAMPLE_TOKENS = 128
 _SHOWN_PROMPT_TOKENS = 1024
 
 
-class Replier:
+class PolicySampler:
     def __init__(self, job: PreparedJob, engine: Engine, report: Reporter) -> None:
         self._job, self._engine = job, engine
-        self._sampler = Sampler(stored_model(job.skeleton, engine.store), engine.device, report)
+        self._sampler = Sampler(InferenceModel(job.skeleton, engine.device), report)
 
     def request(self, prompt: Sequence[int], max_new_tokens: int, seed: int = 0) -> Request:
         room = self._job.hyperparameters.max_seq_len - len(prompt)
@@ -27,11 +27,10 @@ class Replier:
 
     def reply(self, requests: Sequence[Request], *, temperature: float, top_p: float = 1.0) -> list[Reply]:
         """From the weights as of the last step. The GPU is left free."""
-        self._engine.release()
         stops = self._job.renderer.stop_token_ids
-        return self._sampler.generate(
-            requests, Sampling(stop_token_ids=stops, temperature=temperature, top_p=top_p)
-        )
+        sampling = Sampling(stop_token_ids=stops, temperature=temperature, top_p=top_p)
+        with self._engine.lend_weights() as feed:
+            return self._sampler.generate(feed, requests, sampling)
 
     def sample(self, request: Request, reply: Reply, reward: float | None = None) -> Sample:
         tokenizer = self._job.renderer.tokenizer
@@ -48,8 +47,8 @@ def report_sample_replies(job: PreparedJob, engine: Engine, step: int, report: R
     if not (chosen := list(islice(prompts, job.hyperparameters.eval_samples))):
         return
     try:
-        replier = Replier(job, engine, report)
-        requests = [replier.request(prompt, _SAMPLE_TOKENS) for prompt in chosen]
-        report(Samples(step, tuple(map(replier.sample, requests, replier.reply(requests, temperature=0)))))
+        sampler = PolicySampler(job, engine, report)
+        requests = [sampler.request(prompt, _SAMPLE_TOKENS) for prompt in chosen]
+        report(Samples(step, tuple(map(sampler.sample, requests, sampler.reply(requests, temperature=0)))))
     except Exception as error:  # a family that trains but cannot generate must not lose its job
         report(Message(f"No sample replies were recorded. {type(error).__name__}: {error}", "warn"))

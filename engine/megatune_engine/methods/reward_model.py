@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatune_engine.catalog import MethodDescription
-from megatune_engine.methods.base import Method, TrainingBatch
+from megatune_engine.methods.base import Algorithm, TrainingBatch
 from megatune_engine.methods.preference import BradleyTerry, validation_curves
 
 DESCRIPTION = MethodDescription(
@@ -18,11 +18,10 @@ DESCRIPTION = MethodDescription(
 )
 
 
-class RewardModelling(Method):
-    def lesson(self, step: int, examples: Sequence[int]) -> TrainingBatch:
-        rows = [row for index in examples for row in self.job.training[index].rows]
+class RewardModelling(Algorithm):
+    def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         objective = BradleyTerry(in_pairs)
-        return TrainingBatch(rows, objective, objective.describe)
+        return TrainingBatch(self.rows_of(examples), objective, objective.metrics)
 
     def validate(self, step: int) -> dict[str, float]:
         assert self.job.validation is not None

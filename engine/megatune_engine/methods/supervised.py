@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megatune_engine.catalog import MethodDescription
 from megatune_engine.data.examples import Row
-from megatune_engine.methods.base import Method, TrainingBatch
+from megatune_engine.methods.base import Algorithm, TrainingBatch
 from megatune_engine.methods.replies import report_sample_replies
 from megatune_engine.streaming.objectives import TokenObjective
 
@@ -29,11 +29,9 @@ class CrossEntropy(TokenObjective):
         return -scores / self._trained_tokens
 
 
-class Supervised(Method):
-    uses_dropout = True
-
-    def lesson(self, step: int, examples: Sequence[int]) -> TrainingBatch:
-        rows = [row for index in examples for row in self.job.training[index].rows]
+class Supervised(Algorithm):
+    def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
+        rows = self.rows_of(examples)
         return TrainingBatch(rows, CrossEntropy(rows))
 
     def validate(self, step: int) -> dict[str, float]:

@@ -23,8 +23,8 @@ class InventoryEntry:
 @dataclass(frozen=True)
 class Inventory:
     items: list[InventoryEntry]
-    twins: list[InventoryEntry]  # tied tensors that the files hold a second time
-    carried: dict[str, SourceTensor]  # by key: of no use to text, and exported as they came
+    tied: list[InventoryEntry]  # tied tensors that the files hold a second time
+    unused: dict[str, SourceTensor]  # by key: of no use to text, and exported as they came
     new_head: list[str]  # the tensors of a scalar head that the files lack
 
 
@@ -42,19 +42,19 @@ def take_inventory(files: ModelFiles, skeleton: Skeleton, report: Reporter) -> I
     names |= {plain_name(alias): name for alias, name in skeleton.aliases.items()}
 
     items: list[InventoryEntry] = []
-    twins: list[InventoryEntry] = []
+    tied: list[InventoryEntry] = []
     found: set[str] = set()
     # A reward model leaves behind what it has no place for, the language head above all.
-    carried = {} if skeleton.scalar_head else dict(placeless)
+    unused = {} if skeleton.scalar_head else dict(placeless)
     for conversion in conversions:
         if conversion.first_name not in names:
-            carried |= conversion.sources
+            unused |= conversion.sources
             continue
         shapes = conversion.rehearse()
         item = InventoryEntry(conversion, {made: names[made] for made in shapes})
         for made, name in item.names.items():
             _check_fit(files, skeleton, conversion, name, shapes[made])
-        (twins if found.issuperset(item.names.values()) else items).append(item)
+        (tied if found.issuperset(item.names.values()) else items).append(item)
         found.update(item.names.values())
 
     missing = [name for name in dict.fromkeys(names.values()) if name not in found]
@@ -65,7 +65,7 @@ def take_inventory(files: ModelFiles, skeleton: Skeleton, report: Reporter) -> I
             f"The weights of {files.name} lack {', '.join(lacking[:3])}{more}, which its config calls for.",
             param="model",
         )
-    return Inventory(items, twins, carried, new_head)
+    return Inventory(items, tied, unused, new_head)
 
 
 def _check_fit(

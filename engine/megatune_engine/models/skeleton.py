@@ -1,5 +1,7 @@
 """A model without its weights: transformers' own modules, with every parameter on the meta device."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,10 +31,11 @@ class Skeleton:
     head_path: str  # of the module that turns the last hidden state into logits or a score
     tensors: dict[str, TensorSpec]  # every parameter and persistent buffer that text goes through, once
     aliases: dict[str, str]  # the other names of tied tensors, each to its name in `tensors`
-    stored_bytes: int  # of the whole model in the dtype that its config states, which an export keeps
-    scalar_head: bool
-    lora: Lora | None  # what was injected, with nothing left to a default
-    adapter: Adapter | None  # goes on training as `lora`; without that, is merged as weights load
+    stored_bytes: int = 0  # of the whole model in the dtype that its config states, which an export keeps
+    scalar_head: bool = False
+    router_loss_weight: float = 0.0  # of the load-balancing loss of a mixture of experts
+    lora: Lora | None = None  # what was injected, with nothing left to a default
+    adapter: Adapter | None = None  # goes on training as `lora`; without that, is merged as weights load
 
     @property
     def parameters(self) -> int:
@@ -48,6 +51,7 @@ def build_skeleton(
     scalar_head: bool = False,
     frozen: bool = False,
     trust_remote_code: bool = False,
+    max_router_loss_weight: float = math.inf,
 ) -> Skeleton:
     """Buffers that checkpoints do not hold, such as rotary frequencies, are real and on the CPU."""
     earlier = Adapter.open(adapter) if adapter else None
@@ -70,6 +74,26 @@ def build_skeleton(
         if frozen or is_within(name, *other_modalities):
             parameter.requires_grad_(False)
 
+    tensors, aliases = index_tensors(model, unused)
+    router_loss_weight = _router_loss_weight(model.config.get_text_config(), max_router_loss_weight)
+    return Skeleton(
+        model,
+        layers_path,
+        head_path,
+        tensors,
+        aliases,
+        stored_bytes,
+        scalar_head,
+        router_loss_weight,
+        lora,
+        earlier,
+    )
+
+
+def index_tensors(
+    model: PreTrainedModel, unused: Sequence[str] = ()
+) -> tuple[dict[str, TensorSpec], dict[str, str]]:
+    """A skeleton's `tensors` and `aliases`, less those within the `unused` paths."""
     tensors: dict[str, TensorSpec] = {}
     aliases: dict[str, str] = {}
     first_names: dict[int, str] = {}
@@ -80,7 +104,13 @@ def build_skeleton(
             tensors[name] = TensorSpec(tensor.shape, tensor.dtype, tensor.requires_grad)
         else:
             aliases[name] = first
-    return Skeleton(model, layers_path, head_path, tensors, aliases, stored_bytes, scalar_head, lora, earlier)
+    return tensors, aliases
+
+
+def _router_loss_weight(config: PreTrainedConfig, most: float) -> float:
+    """transformers applies the stated weight only if the config asks for it, so any other may state a wild one."""
+    stated = getattr(config, "router_aux_loss_coef", None) or 0.0
+    return stated if getattr(config, "output_router_logits", False) else min(stated, most)
 
 
 def _stored_dtype(config: PreTrainedConfig) -> torch.dtype:

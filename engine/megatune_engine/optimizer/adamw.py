@@ -10,7 +10,7 @@ BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 HASH_MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
 
 
-class Update(NamedTuple):
+class AdamWConstants(NamedTuple):
     gradient_scale: np.float32  # clipping
     decay: np.float32  # what is left of a weight
     step_size: np.float32

@@ -11,12 +11,12 @@ from numba.extending import overload
 from numpy import float32, int16, sqrt, uint32
 from numpy.typing import NDArray
 
-from megatune_engine.optimizer.adamw import BETA1, BETA2, EPSILON, HASH_MULTIPLIERS, Update
+from megatune_engine.optimizer.adamw import BETA1, BETA2, EPSILON, HASH_MULTIPLIERS, AdamWConstants
 from megatune_engine.store.bits import as_array, halves, whole
 from megatune_engine.store.host_store import Arrays
 
 
-def update_on_host(arrays: Arrays, update: Update, *, round_weights: bool, noise_key: int) -> None:
+def update_on_host(arrays: Arrays, update: AdamWConstants, *, round_weights: bool, noise_key: int) -> None:
     parts = {part: as_array(array) for part, array in arrays.present.items()}
     residual = parts.pop("residual", None)
     _kernel(**parts, residual=residual, update=update, round_weights=round_weights, key=uint32(noise_key))
@@ -29,7 +29,7 @@ def _kernel(
     mean: NDArray,
     variance: NDArray,
     residual: NDArray | None,
-    update: Update,
+    update: AdamWConstants,
     round_weights: bool,
     key: uint32,
 ) -> None:

@@ -1,4 +1,4 @@
-"""The hidden optimizer: a background thread updates units in forward order while the next step begins.
+"""The optimizer overlaps the next step: a background thread updates units in forward order meanwhile.
 
 Invariant: nothing reads a unit's host weights, or overwrites its host gradients, before `wait_for(unit)`.
 """
@@ -11,7 +11,7 @@ import numba
 import numpy as np
 import torch
 
-from megatune_engine.optimizer.adamw import Update
+from megatune_engine.optimizer.adamw import AdamWConstants
 from megatune_engine.optimizer.device_adamw import as_int32, update_on_device
 from megatune_engine.optimizer.host_adamw import update_on_host
 from megatune_engine.store.device_cache import DeviceCache
@@ -39,7 +39,7 @@ class Optimizer:
     ) -> None:
         """Start an update from the gradients in the store and the cache, and return at once."""
         self.steps += 1
-        update = Update.at(self.steps, learning_rate, weight_decay, scale)
+        update = AdamWConstants.at(self.steps, learning_rate, weight_decay, scale)
         trained = [unit for unit in self._store.units.in_order if unit.trained_blocks]
         on_host = [unit for unit in trained if unit not in cache]
         if self._store.disk:
@@ -48,7 +48,7 @@ class Optimizer:
         cached = [block for unit in trained if unit in cache for block in unit.trained_blocks]
         self._update_on_device(cached, cache, compiler, update)
 
-    def is_fresh(self, unit: Unit) -> bool:
+    def is_done_with(self, unit: Unit) -> bool:
         return unit not in self._updates or self._updates[unit].done()
 
     def wait_for(self, unit: Unit) -> None:
@@ -64,7 +64,7 @@ class Optimizer:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _update_on_host(self, unit: Unit, update: Update) -> None:
+    def _update_on_host(self, unit: Unit, update: AdamWConstants) -> None:
         disk = self._store.disk
         for block in unit.trained_blocks:
             arrays, compact = self._store.arrays[block], self._store.layouts[block] == "compact"
@@ -74,7 +74,7 @@ class Optimizer:
                     update_on_host(at_hand[piece], constants, round_weights=compact, noise_key=key)
 
     def _update_on_device(
-        self, blocks: list[Block], cache: DeviceCache, compiler: Compiler, update: Update
+        self, blocks: list[Block], cache: DeviceCache, compiler: Compiler, update: AdamWConstants
     ) -> None:
         work = [
             (block, window, *piece)
@@ -84,7 +84,7 @@ class Optimizer:
         ]
         if not work:
             return
-        cache.ahead_of_host = True
+        cache.dirty = True
         constants = torch.tensor(np.array([constants for *_, constants, _ in work]), device=self._device)
         keys = torch.tensor([as_int32(key) for *_, key in work], dtype=torch.int32, device=self._device)
         for (block, window, piece, *_), row, key in zip(work, constants, keys, strict=True):
@@ -92,9 +92,11 @@ class Optimizer:
                 part: array.detach() for part, array in cache.arrays[block][window][piece].present.items()
             }
             compact = self._store.layouts[block] == "compact"
-            compiler.run(update_on_device, parts, row.clone(), compact, key.clone(), any_size=True)
+            compiler.run(update_on_device, parts, row.clone(), compact, key.clone(), dynamic=True)
 
-    def _pieces(self, block: Block, update: Update, window: slice) -> Iterator[tuple[slice, Update, int]]:
+    def _pieces(
+        self, block: Block, update: AdamWConstants, window: slice
+    ) -> Iterator[tuple[slice, AdamWConstants, int]]:
         """The runs within `window` that share their constants, each with the noise key of its first element."""
         key = derive_seed(self._seed, "rounding", self.steps, next(iter(block.places))) + window.start
         length = window.stop - window.start

@@ -5,23 +5,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from megatune_engine.catalog import METHODS
 from megatune_engine.errors import ConfigError
 from megatune_engine.spec import Hyperparameters, Lora, Method, Schedule, StateLayout
 
 _LONGEST_AUTO_ROW = 32_768
-# For a full fine-tune of 7B parameters.
-_LEARNING_RATES: dict[Method, float] = {
-    "supervised": 1e-5,
-    "reward_model": 5e-6,
-    "dpo": 1e-6,
-    "reinforcement": 1e-6,
-}
-_BETAS: dict[Method, float] = {"dpo": 0.1, "reinforcement": 0.02}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedHyperparameters:
-    """`Hyperparameters` with no `auto` left, but for what only the machine can settle."""
+    """`Hyperparameters` with no `auto` left, but for what only the planner can decide."""
 
     n_epochs: int
     max_steps: int
@@ -38,11 +31,7 @@ class ResolvedHyperparameters:
     resumable: bool
     lora: Lora | None
     optimizer_state: StateLayout | None  # None is the planner's choice
-    beta: float
-    group_size: int
-    max_new_tokens: int
-    temperature: float
-    top_p: float
+    own: dict[str, Any]  # those that the method describes
 
     def learning_rate_at(self, step: int) -> float:
         """Steps count from 1. Neither the first nor the last has a rate of zero."""
@@ -53,9 +42,10 @@ class ResolvedHyperparameters:
         shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
         return self.learning_rate * shares[self.lr_schedule]
 
-    def as_given(self, method: Method) -> Hyperparameters:
+    def as_hyperparameters(self) -> Hyperparameters:
         """What would have to be asked for to get exactly this."""
-        return Hyperparameters(**vars(self)).only_for(method)
+        shared = {name: value for name, value in vars(self).items() if name != "own"}
+        return Hyperparameters(**shared, **self.own)
 
 
 def auto_max_seq_len(asked: Hyperparameters, config: Any) -> int:
@@ -68,13 +58,16 @@ def auto_max_seq_len(asked: Hyperparameters, config: Any) -> int:
     return asked.max_seq_len or int(min(context, _LONGEST_AUTO_ROW))
 
 
-def settle(
+def resolve(
     asked: Hyperparameters, method: Method, *, examples: int, parameters: int
 ) -> ResolvedHyperparameters:
+    defaults = METHODS[method]
     given = {name: value for name, value in vars(asked).items() if value is not None}
-    batch_size = asked.batch_size or _auto_batch_size(method, examples)
+    own = {name: given.pop(name, setting.default) for name, setting in defaults.hyperparameters.items()}
+    batch_size = asked.batch_size or min(defaults.max_batch_size, _auto_batch_size(examples))
     steps_an_epoch = math.ceil(examples / batch_size)
-    max_steps = asked.max_steps or steps_an_epoch * (asked.n_epochs or _auto_epochs(method, examples))
+    epochs = asked.n_epochs or min(defaults.max_epochs, _auto_epochs(examples))
+    max_steps = asked.max_steps or steps_an_epoch * epochs
     multiplier = given.pop("learning_rate_multiplier", 1)
     given["n_epochs"] = math.ceil(max_steps / steps_an_epoch)
     automatic = ResolvedHyperparameters(
@@ -82,40 +75,34 @@ def settle(
         max_steps=max_steps,
         batch_size=batch_size,
         max_seq_len=_LONGEST_AUTO_ROW,
-        learning_rate=min(1.0, multiplier * _auto_learning_rate(method, parameters, asked.lora)),
-        lr_schedule="constant" if method == "reinforcement" else "cosine",
-        warmup_ratio=0.0 if asked.lr_schedule == "constant" or method == "reinforcement" else 0.05,
+        learning_rate=min(1.0, multiplier * _scaled_rate(defaults.learning_rate, parameters, asked.lora)),
+        lr_schedule=defaults.lr_schedule,
+        warmup_ratio=0.0 if "constant" in (asked.lr_schedule, defaults.lr_schedule) else 0.05,
         weight_decay=0.0,
         max_grad_norm=1.0,
         eval_interval=min(500, max(10, math.ceil(max_steps / 10))),
-        eval_samples=64 if method == "reinforcement" else 3,
+        eval_samples=defaults.eval_samples,
         checkpoint_interval=None,
         resumable=True,
         lora=None,
         optimizer_state=None,
-        beta=_BETAS.get(method, 0.0),
-        group_size=8,
-        max_new_tokens=256,
-        temperature=1.0,
-        top_p=1.0,
+        own=own,
     )
     return dataclasses.replace(automatic, **given)
 
 
-def _auto_batch_size(method: Method, examples: int) -> int:
+def _auto_batch_size(examples: int) -> int:
     """A power of two that leaves about a hundred steps in an epoch. Larger steps hide more of the streaming."""
-    largest = 16 if method == "reinforcement" else 128
-    return min(examples, largest, max(4, 2 ** int(math.log2(max(1, examples / 100)))))
+    return min(examples, max(4, 2 ** int(math.log2(max(1, examples / 100)))))
 
 
-def _auto_epochs(method: Method, examples: int) -> int:
-    """Preferences and rewards overfit on a second reading; a small supervised set needs one."""
-    if method != "supervised" or examples > 50_000:
+def _auto_epochs(examples: int) -> int:
+    if examples > 50_000:
         return 1
     return 3 if examples <= 10_000 else 2
 
 
-def _auto_learning_rate(method: Method, parameters: int, lora: Lora | None) -> float:
+def _scaled_rate(rate_at_7b: float, parameters: int, lora: Lora | None) -> float:
     """Smaller models take larger steps, and adapters about ten times a 7B model's, whatever the size."""
     factor = 10 if lora else min(10, max(0.5, math.sqrt(7e9 / parameters)))
-    return float(f"{_LEARNING_RATES[method] * factor:.1g}")
+    return float(f"{rate_at_7b * factor:.1g}")

@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from megatune_engine.checkpoints import checkpoint_bytes
+from megatune_engine.checkpoints.saving import checkpoint_bytes
 from megatune_engine.errors import CapacityError
 from megatune_engine.models.skeleton import Skeleton
-from megatune_engine.planning.gpu_share import share_out_gpu
+from megatune_engine.planning.gpu_budget import allocate_gpu_memory
 from megatune_engine.planning.training_memory import TrainingMemory
 from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import StateLayout
@@ -32,8 +32,8 @@ class Plan:
 class Planner:
     def __init__(self, skeleton: Skeleton, workload: Workload, machine: Machine) -> None:
         self._skeleton, self._workload, self._machine = skeleton, workload, machine
-        self._footprint = TrainingMemory(skeleton)
-        self._on_gpu = machine.gpu_name is not None
+        self._memory = TrainingMemory(skeleton)
+        self._on_gpu = machine.has_gpu
         self._gpu_budget = int(machine.gpu_bytes * (1 - _GPU_RESERVE))
 
     def plan(self) -> Plan:
@@ -72,8 +72,8 @@ class Planner:
     def describe(self, plan: Plan) -> dict[str, Any]:
         kept, spilled = plan.gpu.get("activations"), plan.host.get("activations")
         return {
-            "parameters": self._footprint.parameters,
-            "trainable_parameters": self._footprint.trainable,
+            "parameters": self._memory.parameters,
+            "trainable_parameters": self._memory.trainable,
             "device": self._machine.gpu_name or "cpu",
             "optimizer_state": plan.layout,
             "state_on_disk": plan.state_on_disk,
@@ -92,22 +92,20 @@ class Planner:
 
     def plan_for(self, layout: StateLayout, on_disk: bool) -> Plan:
         """Whether or not it fits."""
-        footprint, workload = self._footprint, self._workload
-        activations = footprint.activation_bytes(workload.tokens_per_step)
-        host = (
-            footprint.store_bytes(layout) | workload.host_extras | {"process": _PROCESS_BYTES[self._on_gpu]}
-        )
+        memory, workload = self._memory, self._workload
+        activations = memory.activation_bytes(workload.tokens_per_step)
+        host = memory.store_bytes(layout) | workload.host_extras | {"process": _PROCESS_BYTES[self._on_gpu]}
         disk = self._checkpoints(layout)
         if on_disk:
             disk["optimizer state"], host["optimizer state"] = host["optimizer state"], STAGING_BYTES
 
         if self._on_gpu:
-            step, gpu = share_out_gpu(footprint, workload, layout, self._gpu_budget, self._machine.cores)
+            step, gpu = allocate_gpu_memory(memory, workload, layout, self._gpu_budget, self._machine.cores)
             host["activations"] = activations - gpu["activations"]
         else:
             # The same on every machine, since a different split would round differently after a resume.
             step, gpu = StepPlan(), {}
-            host |= footprint.transient_bytes(step, workload.longest_row) | {"activations": activations}
+            host |= memory.transient_bytes(step, workload.longest_row) | {"activations": activations}
         return Plan(
             layout,
             on_disk,
@@ -122,9 +120,7 @@ class Planner:
     def _shortfalls(self, plan: Plan) -> list[tuple[str, int, int]]:
         """Each place that is too small, with the bytes needed there and the bytes free."""
         machine = self._machine
-        gpu = max(
-            sum(plan.gpu.values()), self._footprint.self_check_bytes(), self._workload.gpu_between_steps
-        )
+        gpu = max(sum(plan.gpu.values()), self._memory.self_check_bytes(), self._workload.gpu_between_steps)
         places = (
             ("GPU memory", gpu if self._on_gpu else 0, machine.gpu_bytes),
             ("host memory", sum(plan.host.values()), machine.host_bytes),
@@ -150,7 +146,7 @@ class Planner:
             if self._fits(tokens_per_step=tokens, longest_row=min(tokens, workload.longest_row)):
                 options.append(f"{tokens} tokens a step (batch_size x max_seq_len)")
                 break
-        frozen = self._footprint.store_bytes("full")["weights"] + _PROCESS_BYTES[self._on_gpu]
+        frozen = self._memory.store_bytes("full")["weights"] + _PROCESS_BYTES[self._on_gpu]
         if not self._skeleton.lora and frozen < self._machine.host_bytes:
             options.append(f"lora, whose frozen weights take {gigabytes(frozen)} of host memory")
         if options:

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from megatune_engine.layers.projections import widening_projections
-from megatune_engine.layers.routers import balancing_weight
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.spec import StateLayout
 from megatune_engine.store.host_store import STATE_ARRAYS, array_dtypes, block_layout
 from megatune_engine.store.units import Unit, group_into_units
-from megatune_engine.streaming.gradient_drain import outbox_bytes
+from megatune_engine.streaming.gradient_drain import staging_bytes
 from megatune_engine.streaming.plan import StepPlan
 
 # Values alive at the peak of a layer's backward pass, for each value that its matrix products touch.
@@ -39,7 +38,7 @@ class TrainingMemory:
         self.logits = 1 if skeleton.scalar_head else config.vocab_size
         self._width = config.hidden_size
         self.hidden_bytes = self._width * self.units.dtype.itemsize  # of one token
-        self.can_tile = not balancing_weight(skeleton.model)  # the routers' loss needs whole rows
+        self.can_tile = not skeleton.router_loss_weight  # the routers' loss needs whole rows
         layers = skeleton.model.get_submodule(skeleton.layers_path)
         widening = (widening_projections(layer, self._width).values() for layer in layers)
         widest = max(sum(module.out_features for module in modules) for modules in widening)
@@ -77,7 +76,7 @@ class TrainingMemory:
         )
         travelling = max((unit.bytes for unit in units.in_order[plan.cached_units :]), default=0)
         return {
-            "buffers": 2 * travelling + units.root.bytes + 2 * outbox_bytes(units),
+            "buffers": 2 * travelling + units.root.bytes + 2 * staging_bytes(units),
             "workspace": max(in_layer, in_head),
         }
 

@@ -1,8 +1,20 @@
 """What a job asks of a machine, apart from its model."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from megatune_engine.spec import StateLayout
+from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.planning.hyperparameters import ResolvedHyperparameters
+from megatune_engine.spec import ModelSource, StateLayout
+
+
+@dataclass(frozen=True)
+class PlanningInputs:
+    """What is known of a job when it is planned, which `megatune plan` does without any data."""
+
+    skeleton: Skeleton
+    hyperparameters: ResolvedHyperparameters
+    grader_models: Collection[ModelSource] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

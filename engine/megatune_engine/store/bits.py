@@ -1,4 +1,4 @@
-"""An fp32 weight as two halves: the bf16 that streams, and a signed 16-bit residual that stays at home.
+"""An fp32 weight as two halves: the bf16 that streams, and a signed 16-bit residual that stays on the host.
 
 The upper half rounds ties away from zero, because ties-to-even would overflow the residual.
 """

@@ -1,6 +1,7 @@
-"""Spare GPU memory holds the first units whole, so they never travel and the GPU updates them itself.
+"""Spare GPU memory holds the first units whole, so they never cross the bus and the GPU updates them itself.
 
-The first ones, because the host's updates can only hide behind the part of the forward pass that precedes them.
+The host updates a unit while the next forward pass runs the units before it. The first ones have none before them,
+so they gain most from being cached.
 """
 
 from megatune_engine.store.host_store import Arrays, HostStore
@@ -15,24 +16,24 @@ class DeviceCache:
         self.arrays: dict[Block, Arrays] = {
             block: self._fetch(block, streams) for unit in self._units for block in unit.blocks
         }
-        self.ahead_of_host = False
+        self.dirty = False
 
     def __contains__(self, unit: Unit) -> bool:
         return unit in self._units
 
     def write_back(self) -> None:
-        if not self.ahead_of_host:
+        if not self.dirty:
             return
         for unit in self._units:
             for block in unit.trained_blocks:
                 for part, array in self._store.arrays[block].present.items():
                     if part != "gradient":
                         array.copy_(self.arrays[block].present[part])
-        self.ahead_of_host = False
+        self.dirty = False
 
     def _fetch(self, block: Block, streams: Streams) -> Arrays:
-        homes = self._store.arrays[block].present
+        on_host = self._store.arrays[block].present
         if not self._store.disk:
-            for home in homes.values():
-                streams.pin(home)  # it goes back at every checkpoint, ten times as fast if pinned
-        return Arrays(**{part: home.to(streams.device, copy=True) for part, home in homes.items()})
+            for array in on_host.values():
+                streams.pin(array)  # it goes back at every checkpoint, ten times as fast if pinned
+        return Arrays(**{part: array.to(streams.device, copy=True) for part, array in on_host.items()})

@@ -1,4 +1,4 @@
-"""The model's home: weights, gradients and optimizer state in host memory, one flat array a block."""
+"""Weights, gradients and optimizer state in host memory, as one flat array of each for every block."""
 
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -52,7 +52,7 @@ def array_dtypes(block: Block, layout: StateLayout) -> dict[str, torch.dtype]:
 
 
 class HostStore:
-    """Read or write it only while no `Engine` is working on it: see `Engine.settle`."""
+    """Read or write it only while no `Engine` is working on it: see `Engine.lend_weights`."""
 
     state_parts = ("weight", "mean", "variance")
 
@@ -65,10 +65,10 @@ class HostStore:
         blocks = [block for unit in self.units.in_order for block in unit.blocks]
         self.layouts = {block: block_layout(block, layout, self.units.dtype) for block in blocks}
         self.arrays = {block: self._allocate(block) for block in blocks}
-        self._homes = {name: block for block in blocks for name in block.places}
+        self._blocks = {name: block for block in blocks for name in block.places}
 
     def block_of(self, name: str) -> Block:
-        return self._homes[name]
+        return self._blocks[name]
 
     def read(self, name: str, part: str = "weight") -> Tensor:
         """The exact value, which may be a view of the store."""
@@ -93,11 +93,7 @@ class HostStore:
         else:
             bits.split(value.detach().to("cpu", torch.float32), target, block.view(arrays.residual, name))
 
-    def weights(self) -> dict[str, Tensor]:
-        """Views of every tensor as it streams."""
-        return {name: block.view(self.arrays[block].weight, name) for name, block in self._homes.items()}
-
-    def snapshot(self) -> FrozenWeights:
+    def frozen_copy(self) -> FrozenWeights:
         """A copy of the weights that training will change, as they stream."""
         return {
             block: host_memory.allocate(block.size, block.dtype).copy_(arrays.weight)

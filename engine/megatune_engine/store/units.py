@@ -11,6 +11,8 @@ from megatune_engine.models.skeleton import Skeleton, TensorSpec
 # In elements. Every tensor starts on such a boundary, which keeps kernels on their aligned paths.
 ALIGNMENT = 256
 
+Weights = dict[str, Tensor]  # by their names in the skeleton
+
 
 @dataclass(frozen=True, eq=False)
 class Block:

@@ -51,7 +51,7 @@ class Activations:
                 copies = [(piece, page[: len(piece)]) for piece, page in _paged(tensor, spilled.pages)]
                 self._arriving[key] = (
                     tensor,
-                    self._streams.upload(copies, spilled.stored, self._streams.mark()),
+                    self._streams.upload(copies, spilled.stored, self._streams.record_event()),
                 )
 
     def get(self, key: Hashable) -> Tensor:
@@ -84,7 +84,7 @@ class Activations:
         tensor = self.take(key).contiguous()
         pages = [self._new_page() for _ in range(0, tensor.nbytes, PAGE_BYTES)]
         copies = [(page[: len(piece)], piece) for piece, page in _paged(tensor, pages)]
-        stored = self._streams.download(copies, self._streams.mark())
+        stored = self._streams.download(copies, self._streams.record_event())
         self._spilled[key] = _Spilled(pages, tensor.shape, tensor.dtype, stored)
         self._let_go()
         self._leaving = tensor, stored

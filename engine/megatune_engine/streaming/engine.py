@@ -1,21 +1,25 @@
 """The engine: a host store, the streams that feed the GPU from it, and the optimizer that updates it."""
 
+import contextlib
 import gc
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from megatune_engine.checkpoints.saving import Export, save_checkpoint
+from megatune_engine.checkpoints.state import ResumableState
 from megatune_engine.data.examples import Row
-from megatune_engine.layers.batches import make_micro_batches, rotary_divide
+from megatune_engine.layers.batches import make_micro_batches, rope_switch_length
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.optimizer.overlapped import Optimizer
-from megatune_engine.reports import Phase, Progress, Reporter
+from megatune_engine.reports import Phase, Progress, Reporter, SavedFile
 from megatune_engine.store.device_cache import DeviceCache
 from megatune_engine.store.host_store import FrozenWeights, HostStore
 from megatune_engine.streaming.activations import Activations
@@ -51,7 +55,11 @@ class StepResult:
 
 
 class Engine:
-    """`shrink` gives the plan to go on with after the GPU runs out of memory, or raises."""
+    """Between calls, the host may still be updating `store`, and the GPU may hold newer weights than it does.
+
+    Each verb waits for what it needs, so read the weights only through `lend_weights` or `save`. `shrink` gives
+    the plan to go on with after the GPU runs out of memory, or raises.
+    """
 
     def __init__(
         self,
@@ -64,18 +72,20 @@ class Engine:
         report: Reporter = lambda report: None,
         shrink: Callable[[StepPlan], StepPlan] | None = None,
     ) -> None:
-        self.store, self.streams, self.plan, self.device = store, streams, plan, streams.device
-        self.optimizer = Optimizer(store, self.device, seed)
-        self._report, self._shrink = report, shrink
+        self.store, self.plan, self.device = store, plan, streams.device
+        self._skeleton, self._streams, self._report, self._shrink = skeleton, streams, report, shrink
+        self._optimizer = Optimizer(store, self.device, seed)
         self._compiler = Compiler(plan.compiled, report)
-        self._kept = Activations(streams, plan.activation_bytes)
+        self._activations = Activations(streams, plan.activation_bytes)
         self._cache: DeviceCache | None = None
-        for arrays in store.arrays.values():
-            streams.pin(arrays.weight)
-            if arrays.gradient is not None:
-                streams.pin(arrays.gradient)
-        widened = WeightFeed(store, DeviceCache(store, 0, streams), self.optimizer, streams, widen=True)
-        self._verdict = check_streaming(skeleton, widened, report)
+        try:
+            for arrays in store.arrays.values():
+                if arrays.gradient is not None:
+                    streams.pin(arrays.gradient)
+            self._mode = check_streaming(skeleton, WeightFeed(store, streams, widen=True), report)
+        except BaseException:
+            self.close()
+            raise
 
     def step(
         self,
@@ -90,59 +100,77 @@ class Engine:
         """One update, unless the loss or a gradient is not finite. It returns while the host is still updating."""
 
         def find_gradients() -> StepResult:
-            drain = GradientDrain(self.store, self._filled_cache(), self.streams, self._compiler)
-            outcome = self._begin(rows, "training", objective.temperature, dropout_seed).train(
+            drain = GradientDrain(self.store, self._filled_cache(), self._streams, self._compiler)
+            output = self._begin(rows, "training", objective.temperature, dropout_seed).train(
                 objective, drain
             )
             norm = drain.take_norm()
-            self.streams.drain()
-            router_loss = None if outcome.router_loss is None else outcome.router_loss.item()
-            return StepResult(outcome.loss.item(), outcome.scores.cpu(), norm.item(), router_loss)
+            self._streams.synchronize()
+            router_loss = None if output.router_loss is None else output.router_loss.item()
+            return StepResult(output.loss.item(), output.scores.cpu(), norm.item(), router_loss)
 
         result = self._within_memory(find_gradients)
         if result.applied:
             scale = min(1.0, max_grad_norm / (result.grad_norm + 1e-6)) if max_grad_norm else 1.0
-            self.optimizer.step(self._filled_cache(), self._compiler, learning_rate, weight_decay, scale)
+            self._optimizer.step(self._filled_cache(), self._compiler, learning_rate, weight_decay, scale)
         return result
 
     def score(
-        self, rows: Sequence[Row], *, temperature: float = 1.0, snapshot: FrozenWeights | None = None
+        self, rows: Sequence[Row], *, temperature: float = 1.0, frozen: FrozenWeights | None = None
     ) -> Tensor:
-        """The rows' scores on the CPU, under today's weights or under those of a `snapshot`."""
+        """The rows' scores on the CPU, under today's weights or under `frozen` ones."""
         return self._within_memory(
-            lambda: self._begin(rows, "validating", temperature, None, snapshot).score().cpu()
+            lambda: self._begin(rows, "validating", temperature, None, frozen).score().cpu()
         )
 
-    def snapshot(self) -> FrozenWeights:
-        self.settle()
-        snapshot = self.store.snapshot()
-        for weights in snapshot.values():
-            self.streams.pin(weights)
-        return snapshot
+    def frozen_copy(self) -> FrozenWeights:
+        """Today's weights, to score under later: a reference model."""
+        self._flush()
+        return self.store.frozen_copy()
 
-    def settle(self) -> None:
-        """The one barrier: afterwards the store is whole and up to date, and may be read."""
-        self.optimizer.wait()
-        if self._cache:
-            self._cache.write_back()
+    @contextlib.contextmanager
+    def lend_weights(self) -> Iterator[WeightFeed]:
+        """A feed of today's weights, and the whole GPU, for work between steps such as generation."""
+        self._free_device()
+        try:
+            yield WeightFeed(self.store, self._streams)
+        finally:
+            self._streams.synchronize()  # the next update must not overtake an upload
 
-    def release(self) -> None:
-        """Settle, and leave the GPU to others. The store may be written too, until the next step."""
-        self.settle()
-        self._cache = None
-        if self.device.type == "cuda":
-            gc.collect()
-            torch.cuda.empty_cache()
+    def save(
+        self, folder: Path, export: Export, progress: dict[str, Any] | None, attachments: Mapping[str, Path]
+    ) -> tuple[SavedFile, ...]:
+        """With the caller's `progress`, the checkpoint also holds all that `restore` needs."""
+        self._flush()
+        if progress is not None:
+            progress = progress | {"updates": self._optimizer.steps}
+        return save_checkpoint(
+            folder,
+            self._skeleton,
+            self.store,
+            export,
+            progress=progress,
+            attachments=attachments,
+            report=self._report,
+        )
 
-    def follow(self, plan: StepPlan) -> None:
-        self.release()
+    def restore(self, state: ResumableState) -> dict[str, Any]:
+        """Returns the `progress` that was saved."""
+        self._free_device()
+        state.restore(self.store, self._report)
+        progress = dict(state.progress)
+        self._optimizer.steps = progress.pop("updates")
+        return progress
+
+    def replan(self, plan: StepPlan) -> None:
+        self._free_device()
         self._compiler.enabled &= plan.compiled
-        self.plan, self._kept.budget = plan, plan.activation_bytes
+        self.plan, self._activations.budget = plan, plan.activation_bytes
 
     def close(self) -> None:
-        """The store is left as of the last `settle`, or later."""
-        self.optimizer.close()
-        self.streams.close()
+        """Unpins the host's memory. Updates that only the GPU holds are dropped."""
+        self._optimizer.close()
+        self._streams.close()
         self._cache = None
 
     def __enter__(self) -> Self:
@@ -157,27 +185,48 @@ class Engine:
         phase: Phase,
         temperature: float,
         dropout_seed: int | None,
-        snapshot: FrozenWeights | None = None,
+        frozen: FrozenWeights | None = None,
     ) -> Step:
-        head, plan, visits = self._verdict.head, self.plan, itertools.count(1)
+        head, plan, visits = self._mode.head, self.plan, itertools.count(1)
         batches = make_micro_batches(
             rows,
             capacity=plan.micro_batch_tokens,
-            packing=self._verdict.packing,
+            packing=self._mode.packing,
             last_token_only=head.kind == "scalar",
             device=self.device,
-            divide=rotary_divide(head.skeleton.model.config),
+            rope_switch=rope_switch_length(head.skeleton.model.config),
         )
-        feed = WeightFeed(self.store, self._filled_cache(), self.optimizer, self.streams, snapshot or {})
+        cached = {block: arrays.weight for block, arrays in self._filled_cache().arrays.items()}
         return Step(
-            *(batches, head, feed, self._kept, self._compiler, plan, temperature, dropout_seed),
+            batches=batches,
+            head=head,
+            feed=WeightFeed(self.store, self._streams, self._optimizer, cached, frozen or {}),
+            activations=self._activations,
+            compiler=self._compiler,
+            plan=plan,
+            temperature=temperature,
+            dropout_seed=dropout_seed,
             on_layer=lambda: self._report(Progress(phase, next(visits), unit="layers")),
         )
 
+    def _flush(self) -> None:
+        """Afterwards the store is whole and up to date, and may be read."""
+        self._optimizer.wait()
+        if self._cache:
+            self._cache.write_back()
+
+    def _free_device(self) -> None:
+        """Afterwards the store may be written too, since the GPU has no copy."""
+        self._flush()
+        self._cache = None
+        if self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
     def _filled_cache(self) -> DeviceCache:
         if self._cache is None:
-            self.optimizer.wait()
-            self._cache = DeviceCache(self.store, self.plan.cached_units, self.streams)
+            self._optimizer.wait()
+            self._cache = DeviceCache(self.store, self.plan.cached_units, self._streams)
         return self._cache
 
     def _within_memory(self, work: Callable[[], Result]) -> Result:
@@ -194,6 +243,6 @@ class Engine:
                 if self._shrink is None:
                     raise
             finally:
-                self.streams.drain()
-                self._kept.clear()
-            self.follow(self._shrink(self.plan))
+                self._streams.synchronize()
+                self._activations.clear()
+            self.replan(self._shrink(self.plan))

@@ -1,4 +1,4 @@
-"""Gradients on their way down: summed in fp32 on the GPU, measured for clipping, then sent home."""
+"""Gradients on their way down: summed in fp32 on the GPU, measured for clipping, then sent to the host."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -18,12 +18,12 @@ _WORTH_COMPILING = 2**23
 
 
 @dataclass
-class _Outbox:
+class _StagingBuffer:
     memory: Tensor
     sent: StreamEvent = None
 
 
-def outbox_bytes(units: Units) -> int:
+def staging_bytes(units: Units) -> int:
     """A layer's gradients leave in one piece, and a larger unit's in several."""
     return max([2**20, *(block.bytes for unit in units.layers for block in unit.trained_blocks)])
 
@@ -31,9 +31,9 @@ def outbox_bytes(units: Units) -> int:
 class GradientDrain:
     def __init__(self, store: HostStore, cache: DeviceCache, streams: Streams, compiler: Compiler) -> None:
         self._store, self._cache, self._streams, self._compiler = store, cache, streams, compiler
-        self._outbox_bytes = size = outbox_bytes(store.units)
-        self._outboxes = itertools.cycle(
-            [_Outbox(torch.empty(size, dtype=torch.uint8, device=streams.device)) for _ in range(2)]
+        self._staging_bytes = size = staging_bytes(store.units)
+        self._buffers = itertools.cycle(
+            [_StagingBuffer(torch.empty(size, dtype=torch.uint8, device=streams.device)) for _ in range(2)]
         )
         self._sums: dict[Block, Tensor] = {}
         self._squares: list[Tensor] = []
@@ -44,7 +44,7 @@ class GradientDrain:
                 block = self._store.block_of(name)
                 total = block.view(self._sum(block), name)
                 compiler = self._compiler if total.numel() >= _WORTH_COMPILING else UNCOMPILED
-                compiler.run(_add_into, total.flatten().detach(), gradient.flatten().detach(), any_size=True)
+                compiler.run(_add_into, total.flatten().detach(), gradient.flatten().detach(), dynamic=True)
 
     def backward(
         self,
@@ -82,13 +82,13 @@ class GradientDrain:
             self._sums[block] = torch.zeros(block.size, dtype=torch.float32, device=self._streams.device)
         return self._sums[block]
 
-    def _download(self, total: Tensor, home: Tensor) -> None:
-        length = self._outbox_bytes // home.itemsize
-        for piece, target in zip(total.split(length), home.split(length), strict=True):
-            outbox = next(self._outboxes)
-            self._streams.wait(outbox.sent)
-            staged = outbox.memory[: target.nbytes].view(home.dtype).copy_(piece)
-            outbox.sent = self._streams.download([(target, staged)], self._streams.mark())
+    def _download(self, total: Tensor, on_host: Tensor) -> None:
+        length = self._staging_bytes // on_host.itemsize
+        for piece, target in zip(total.split(length), on_host.split(length), strict=True):
+            buffer = next(self._buffers)
+            self._streams.wait(buffer.sent)
+            staged = buffer.memory[: target.nbytes].view(on_host.dtype).copy_(piece)
+            buffer.sent = self._streams.download([(target, staged)], self._streams.record_event())
 
 
 def _add_into(total: Tensor, gradient: Tensor) -> None:

@@ -11,9 +11,9 @@ from torch.func import functional_call
 from megatune_engine.layers.batches import MicroBatch
 from megatune_engine.layers.outer_model import OuterModel
 from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.store.units import Weights
 from megatune_engine.streaming.gradient_drain import GradientDrain
 from megatune_engine.streaming.objectives import TokenObjective
-from megatune_engine.streaming.weight_feed import Weights
 from megatune_engine.system.compiler import Compiler
 
 # "finished": the model caps, scales or cuts its logits after the head.
@@ -24,15 +24,17 @@ HeadKind = Literal["logits", "finished", "scalar"]
 class Head:
     kind: HeadKind
     skeleton: Skeleton
-    shell: OuterModel
+    outer_model: OuterModel
 
     def __call__(self, weights: Weights, features: Tensor) -> Tensor:
         if self.kind == "finished":
-            return self.shell.finish(weights, features)
+            return self.outer_model.finish(weights, features)
         prefix, aliases = f"{self.skeleton.head_path}.", self.skeleton.aliases
-        names = {name: aliases.get(prefix + name, prefix + name) for name in self.shell.head.state_dict()}
+        names = {
+            name: aliases.get(prefix + name, prefix + name) for name in self.outer_model.head.state_dict()
+        }
         return functional_call(
-            self.shell.head, {own: weights[name] for own, name in names.items()}, (features,)
+            self.outer_model.head, {own: weights[name] for own, name in names.items()}, (features,)
         )
 
 
@@ -90,7 +92,7 @@ class HeadPass:
             return output.detach()[:, 0].float(), lambda gradient: gradient[:, None].to(output.dtype)
 
         def run(kernel: Callable, *tensors: Tensor) -> Any:
-            varying = (self._compiler.vary(tensor.detach(), len(targets)) for tensor in tensors)
+            varying = (self._compiler.mark_dynamic(tensor.detach(), len(targets)) for tensor in tensors)
             return self._compiler.run(kernel, *varying, self._temperature)
 
         scores, normalizer = run(_log_probabilities, output, targets)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megatune_engine.layers.attention import RowMask
 from megatune_engine.layers.batches import MicroBatch
-from megatune_engine.layers.templates import Call
+from megatune_engine.layers.templates import LayerInputs
 from megatune_engine.layers.trace import Slot, Trace
 from megatune_engine.layers.trees import map_leaves
 from megatune_engine.streaming.activations import Activations
@@ -18,35 +18,35 @@ class MicroBatchState:
     """Layers are numbered from 0, and the head counts as one more after them."""
 
     def __init__(
-        self, number: int, batch: MicroBatch, trace: Trace, kept: Activations, compiler: Compiler
+        self, number: int, batch: MicroBatch, trace: Trace, activations: Activations, compiler: Compiler
     ) -> None:
         self.number, self.batch = number, batch
-        self._trace, self._kept, self._compiler = trace, kept, compiler
+        self._trace, self._activations, self._compiler = trace, activations, compiler
 
     def put_outputs(self, source: int, outputs: Any) -> None:
-        """Of `outputs`, indexed as slots are, only those that something will read."""
+        """Keep those of a layer's `outputs` that a later layer or the head will read."""
         for slot in self._trace.outputs_of(source):
-            self._kept.put((self, slot), outputs[slot.index])
+            self._activations.put((self, slot), outputs[slot.index])
 
     def inputs(self, layer: int) -> dict[Slot, Tensor]:
-        return {slot: self._kept.get((self, slot)) for slot in self._trace.inputs[layer]}
+        return {slot: self._activations.get((self, slot)) for slot in self._trace.inputs[layer]}
 
     def drop_inputs(self, layer: int, *, going_back: bool) -> None:
-        """Those that no layer further on in that direction reads."""
+        """Free the inputs that no layer further on, in that direction, will read."""
         for slot in self._trace.inputs[layer]:
             if self._trace.readers[slot][0 if going_back else -1] == layer:
-                self._kept.drop((self, slot))
+                self._activations.drop((self, slot))
 
-    def call(self, layer: int, inputs: dict[Slot, Tensor]) -> Call:
+    def call(self, layer: int, inputs: dict[Slot, Tensor]) -> LayerInputs:
         arguments = map_leaves(
             lambda leaf: inputs[leaf] if isinstance(leaf, Slot) else leaf, self._trace.calls[layer]
         )
-        return Call(map_leaves(self._vary, arguments), self._vary(self.batch.real))
+        return LayerInputs(map_leaves(self._mark_dynamic, arguments), self._mark_dynamic(self.batch.is_token))
 
     def put_projections(self, layer: int, outputs: dict[str, list[Tensor]]) -> None:
         for path, produced in outputs.items():
             for output in produced:
-                self._kept.put((self, layer, path), output)
+                self._activations.put((self, layer, path), output)
 
     def take_projections(self, layer: int, paths: Iterable[str]) -> dict[str, Tensor]:
         return self._take({path: (self, layer, path) for path in paths})
@@ -54,24 +54,30 @@ class MicroBatchState:
     def add_gradient(self, slot: Slot, gradient: Tensor | None) -> None:
         if gradient is not None:
             key = (self, slot, "gradient")
-            self._kept.put(key, gradient + self._kept.take(key) if key in self._kept else gradient)
+            self._activations.put(
+                key, gradient + self._activations.take(key) if key in self._activations else gradient
+            )
 
     def take_gradients(self, source: int) -> dict[int, Tensor]:
-        """Of its outputs, by index."""
+        """The gradients of the outputs of `source`, by their index."""
         return self._take({slot.index: (self, slot, "gradient") for slot in self._trace.outputs_of(source)})
 
     def prefetch(self, layer: int) -> None:
         """Start to bring back whatever of this layer's has been spilled."""
-        self._kept.prefetch((self, slot) for slot in self._trace.inputs[layer])
-        self._kept.prefetch((self, slot, "gradient") for slot in self._trace.outputs_of(layer))
+        self._activations.prefetch((self, slot) for slot in self._trace.inputs[layer])
+        self._activations.prefetch((self, slot, "gradient") for slot in self._trace.outputs_of(layer))
 
     def _take(self, keys: dict[Any, Any]) -> dict[Any, Tensor]:
-        return {name: self._vary(self._kept.take(key)) for name, key in keys.items() if key in self._kept}
+        return {
+            name: self._mark_dynamic(self._activations.take(key))
+            for name, key in keys.items()
+            if key in self._activations
+        }
 
-    def _vary(self, leaf: Any) -> Any:
+    def _mark_dynamic(self, leaf: Any) -> Any:
         """Tell the compiler that packed micro-batches differ in their counts of tokens and of rows."""
         if self.batch.packed and isinstance(leaf, Tensor):
-            self._compiler.vary(leaf, len(self.batch.real))
+            self._compiler.mark_dynamic(leaf, len(self.batch.is_token))
         elif isinstance(leaf, RowMask) and leaf.boundaries is not None:
-            self._compiler.vary(leaf.boundaries, len(leaf.boundaries))
+            self._compiler.mark_dynamic(leaf.boundaries, len(leaf.boundaries))
         return leaf

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from megatune_engine.data.examples import Row
 from megatune_engine.layers.outer_model import call_model, working_copy
-from megatune_engine.layers.routers import balancing_weight
-from megatune_engine.layers.templates import Signature, gather_arguments, outline
+from megatune_engine.layers.templates import OutputSpec, gather_arguments, tensor_flags
 from megatune_engine.layers.trees import MAPPINGS
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.streaming.head import HeadKind
@@ -20,15 +19,15 @@ from megatune_engine.streaming.weight_feed import WeightFeed
 
 
 @dataclass(frozen=True)
-class Observed:
+class ReferenceOutput:
     scores: Tensor  # of every token but the last
     router_loss: Tensor | None
-    signatures: list[Signature]
+    output_specs: list[OutputSpec]
     head: HeadKind
 
 
 @torch.no_grad()
-def observe(skeleton: Skeleton, feed: WeightFeed, row: Row) -> Observed:
+def run_reference(skeleton: Skeleton, feed: WeightFeed, row: Row) -> ReferenceOutput:
     """Eager attention, because it is each model's definition: fused kernels drop soft caps and sinks."""
     if any(alias.startswith(f"{skeleton.layers_path}.") for alias in skeleton.aliases):
         raise NotImplementedError("its layers share weights")
@@ -40,11 +39,11 @@ def observe(skeleton: Skeleton, feed: WeightFeed, row: Row) -> Observed:
         for name, weight in feed.hold(unit).items()
     }
     arrivals = feed.stream(units.layers)
-    signatures: list[Signature] = []
+    output_specs: list[OutputSpec] = []
     head_outputs: list[Tensor] = []
 
     def run_layer(index: int, layer: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-        if index != len(signatures):
+        if index != len(output_specs):
             raise NotImplementedError("it calls a layer twice, or out of order")
         shared = {
             name: value
@@ -58,12 +57,12 @@ def observe(skeleton: Skeleton, feed: WeightFeed, row: Row) -> Observed:
         output = forward(*args, **kwargs)
         layer.load_state_dict(empty, assign=True)
         writes = {
-            (name, key): outline(value)
+            (name, key): tensor_flags(value)
             for name, mapping in shared.items()
             for key, value in mapping.items()
             if value is not before[name].get(key)
         }
-        signatures.append(Signature(outline(output), writes))
+        output_specs.append(OutputSpec(tensor_flags(output), writes))
         return output
 
     for index, layer in enumerate(model.get_submodule(skeleton.layers_path)):
@@ -72,17 +71,17 @@ def observe(skeleton: Skeleton, feed: WeightFeed, row: Row) -> Observed:
     head.register_forward_hook(lambda _module, _args, output: head_outputs.append(output.clone()))
 
     tokens = torch.from_numpy(row.tokens).long().to(device)
-    asked = {"output_router_logits": True} if balancing_weight(model) else {}
+    asked = {"output_router_logits": True} if skeleton.router_loss_weight else {}
     with contextlib.closing(arrivals):  # the layers refer to it in a cycle, and it holds two buffers
         output = call_model(model, skeleton, outer, input_ids=tokens[None], **asked)
-    if len(signatures) != len(units.layers) or len(head_outputs) != 1:
+    if len(output_specs) != len(units.layers) or len(head_outputs) != 1:
         raise NotImplementedError("it does not call each layer and then its head, once each")
     if not head_outputs[0].isfinite().all():
         raise NotImplementedError("its own forward pass is not finite, so its weights may be damaged")
 
     router_loss = getattr(output, "aux_loss", None) if asked else None
     if head is not model.get_output_embeddings():
-        return Observed(head_outputs[0][0, :-1, 0], router_loss, signatures, "scalar")
+        return ReferenceOutput(head_outputs[0][0, :-1, 0], router_loss, output_specs, "scalar")
     scores = output.logits[0, :-1].float().log_softmax(-1).gather(-1, tokens[1:, None])[:, 0]
     untouched = torch.equal(output.logits.float(), head_outputs[0].float())
-    return Observed(scores, router_loss, signatures, "logits" if untouched else "finished")
+    return ReferenceOutput(scores, router_loss, output_specs, "logits" if untouched else "finished")

@@ -26,7 +26,7 @@ from megatune_engine.reports import Message, Reporter
 from megatune_engine.streaming.activations import Activations
 from megatune_engine.streaming.head import Head
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.reference import Observed, observe
+from megatune_engine.streaming.reference import ReferenceOutput, run_reference
 from megatune_engine.streaming.step import Step
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.compiler import UNCOMPILED
@@ -35,8 +35,8 @@ from megatune_engine.system.compiler import UNCOMPILED
 _LENGTHS, _CAPACITY = (11, 8), 22
 _TOLERANCE = 2e-3  # on a log-probability. Rounding in fp32 is far below it, and a real fault far above
 _ROUNDING = 5e-5
-# Rounding can tip a router's choice between two experts, so only what fails on every draw of rows is a fault.
-_DRAWS = (0, 1)
+# Rounding can tip a router's choice between two experts, so only what fails on the rows of every seed is a fault.
+_SEEDS = (0, 1)
 
 
 @dataclass(frozen=True)
@@ -56,23 +56,23 @@ def check_streaming(skeleton: Skeleton, feed: WeightFeed, report: Reporter) -> S
             f"{name} cannot be trained layer by layer: {_cause(failure)}.", param="model"
         ) from failure
     finally:
-        feed.streams.drain()
+        feed.streams.synchronize()
 
 
 def _decide(check: "_Check", warn: Callable[[str], None]) -> StreamingMode:
     implementation: str | None = attention.IMPLEMENTATION
-    if objection := _objection(check.require_same_scores, implementation):
+    if failure := _failure_of(check.require_same_scores, implementation):
         implementation = check.own_attention
         check.require_same_scores(implementation)
-        warn(f"This model keeps its own, slower attention, and its rows are padded: {objection}.")
-    elif objection := _objection(check.require_separate_rows, implementation):
-        warn(f"Rows are sorted by length and padded, not packed: {objection}.")
+        warn(f"This model keeps its own, slower attention, and its rows are padded: {failure}.")
+    elif failure := _failure_of(check.require_separate_rows, implementation):
+        warn(f"Rows are sorted by length and padded, not packed: {failure}.")
 
     balanced = check.has_router_loss
-    if balanced and (cause := _objection(check.require_same_router_loss, implementation)):
+    if balanced and (cause := _failure_of(check.require_same_router_loss, implementation)):
         warn(f"The routers' auxiliary loss is left out: {cause}.")
         balanced = False
-    return StreamingMode(check.head(implementation, balanced), packing=not objection)
+    return StreamingMode(check.head(implementation, balanced), packing=not failure)
 
 
 class _Check:
@@ -82,65 +82,64 @@ class _Check:
         self._skeleton, self._feed = skeleton, feed
         self._config = skeleton.model.config.get_text_config()
         self.head = functools.cache(self._build_head)
-        self._observed = functools.cache(self._observe)
+        self._reference = functools.cache(self._run_reference)
         self._error = functools.cache(self._measure_error)
-        self._first = self._observed(_DRAWS[0])[0]
+        self._first = self._reference(_SEEDS[0])[0]
         self.has_router_loss = self._first.router_loss is not None
         # Fused attention ignores a soft cap, by too little to show on a few tokens.
         self.own_attention = "eager" if getattr(self._config, "attn_logit_softcapping", None) else None
 
     def require_same_scores(self, implementation: str | None) -> None:
-        for draw in _DRAWS:
-            if (error := self._error(implementation, draw, packing=False)) <= _TOLERANCE:
+        for seed in _SEEDS:
+            if (error := self._error(implementation, seed, packing=False)) <= _TOLERANCE:
                 return
         raise NotImplementedError(f"streamed, its log-probabilities are off by {error:.2g} (is it causal?)")
 
     def require_separate_rows(self, implementation: str | None) -> None:
-        def packs_as_well_as_it_pads(draw: int) -> bool:
-            noise = min(self._error(implementation, draw, packing=False), _TOLERANCE)
-            with watch:
-                return self._error(implementation, draw, packing=True) <= max(_ROUNDING, 5 * noise)
+        def packs_as_well_as_it_pads(seed: int) -> bool:
+            noise = min(self._error(implementation, seed, packing=False), _TOLERANCE)
+            with detector:
+                return self._error(implementation, seed, packing=True) <= max(_ROUNDING, 5 * noise)
 
-        layers = self.head(implementation, False).shell.layers
-        watch = _CountingWatch([layer.module for layer in layers], sum(_LENGTHS))
-        if not any(map(packs_as_well_as_it_pads, _DRAWS)):
+        layers = self.head(implementation, False).outer_model.layers
+        detector = _ArangeDetector([layer.module for layer in layers], sum(_LENGTHS))
+        if not any(map(packs_as_well_as_it_pads, _SEEDS)):
             raise NotImplementedError("in this model, one packed row would affect the next")
-        if watch.counted:
+        if detector.counted:
             raise NotImplementedError("this model's layers count positions themselves, across rows")
 
     def require_same_router_loss(self, implementation: str | None) -> None:
         head = self.head(implementation, True)
-        for draw in _DRAWS:
-            step = self._step(head, self._rows(draw)[:1], packing=False)
+        for seed in _SEEDS:
+            step = self._step(head, self._rows(seed)[:1], packing=False)
             step.score()
-            routing, expected = head.shell.routing, self._observed(draw)[0].router_loss
+            routing, expected = head.outer_model.routing, self._reference(seed)[0].router_loss
             if routing is None or step.router_load is None or expected is None:
                 break
             if torch.isclose(routing.loss(step.router_load), routing.coefficient * expected, rtol=1e-3):
                 return
         raise NotImplementedError("this model does not define it the usual way")
 
-    def _rows(self, draw: int) -> list[Row]:
-        random = np.random.default_rng(draw)
+    def _rows(self, seed: int) -> list[Row]:
+        random = np.random.default_rng(seed)
         low, high = self._config.vocab_size // 4, self._config.vocab_size // 2  # away from special tokens
         return [Row(random.integers(low, high, size, np.int32), np.arange(size) > 0) for size in _LENGTHS]
 
-    def _observe(self, draw: int) -> list[Observed]:
-        return [observe(self._skeleton, self._feed, row) for row in self._rows(draw)]
+    def _run_reference(self, seed: int) -> list[ReferenceOutput]:
+        return [run_reference(self._skeleton, self._feed, row) for row in self._rows(seed)]
 
     def _build_head(self, implementation: str | None, balanced: bool) -> Head:
         model = working_copy(self._skeleton, implementation, self._feed.streams.device)
         if implementation not in (None, model.config.get_text_config()._attn_implementation):
             raise NotImplementedError("its attention cannot be replaced")
-        shell = OuterModel(
-            self._skeleton, model, self._first.signatures, Routing.of(model) if balanced else None
-        )
-        return Head(self._first.head, self._skeleton, shell)
+        routing = Routing.of(model, self._skeleton.router_loss_weight) if balanced else None
+        outer_model = OuterModel(self._skeleton, model, self._first.output_specs, routing)
+        return Head(self._first.head, self._skeleton, outer_model)
 
-    def _measure_error(self, implementation: str | None, draw: int, *, packing: bool) -> float:
-        rows, observed = self._rows(draw), self._observed(draw)
+    def _measure_error(self, implementation: str | None, seed: int, *, packing: bool) -> float:
+        rows, reference = self._rows(seed), self._reference(seed)
         scores = self._step(self.head(implementation, False), [*rows, rows[-1]], packing).score()
-        return (scores - torch.cat([each.scores for each in (*observed, observed[-1])])).abs().max().item()
+        return (scores - torch.cat([each.scores for each in (*reference, reference[-1])])).abs().max().item()
 
     def _step(self, head: Head, rows: Sequence[Row], packing: bool) -> Step:
         streams = self._feed.streams
@@ -150,8 +149,8 @@ class _Check:
         return Step(batches, head, self._feed, Activations(streams, None), UNCOMPILED, StepPlan())
 
 
-class _CountingWatch(TorchFunctionMode):
-    """Notices a layer that numbers the tokens of a line itself, which only shows on lines of thousands."""
+class _ArangeDetector(TorchFunctionMode):
+    """Notices a layer that numbers the tokens of a packed batch itself. The error only shows at thousands of tokens."""
 
     def __init__(self, layers: Sequence[nn.Module], length: int) -> None:
         super().__init__()
@@ -176,7 +175,7 @@ class _CountingWatch(TorchFunctionMode):
         return result
 
 
-def _objection(require: Callable[[str | None], None], implementation: str | None) -> str | None:
+def _failure_of(require: Callable[[str | None], None], implementation: str | None) -> str | None:
     """Whatever a model's code raises when it is run in a way that it was not written for counts as one."""
     try:
         require(implementation)
@@ -189,6 +188,6 @@ def _objection(require: Callable[[str | None], None], implementation: str | None
 
 def _cause(failure: Exception) -> str:
     text = str(failure).strip().partition("\n")[0].rstrip(".")
-    if any(stand_in.__name__ in text for stand_in in (attention.AttentionSpan, attention.RowMask)):
+    if any(ours.__name__ in text for ours in (attention.AttentionSpan, attention.RowMask)):
         return "it computes with a dense mask"
     return text if type(failure) is NotImplementedError else f"{type(failure).__name__}: {text}"

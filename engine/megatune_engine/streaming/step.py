@@ -1,7 +1,7 @@
 """One step, layer-major: every micro-batch passes through a layer before the next layer arrives.
 
-So weights cross the bus twice however large the step is. The forward pass keeps each layer's inputs, and the
-backward pass recomputes the layer from them.
+So weights cross the bus twice however large the step is. The forward pass keeps only each layer's inputs, and the
+backward pass recomputes the layer from them (activation checkpointing).
 """
 
 import contextlib
@@ -9,25 +9,26 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatune_engine.layers.batches import MicroBatch
-from megatune_engine.layers.templates import Cotangents
+from megatune_engine.layers.templates import OutputGradients
 from megatune_engine.layers.tiles import in_tiles
 from megatune_engine.layers.trace import EMBEDDING
+from megatune_engine.store.units import Weights
 from megatune_engine.streaming.activations import Activations
 from megatune_engine.streaming.gradient_drain import GradientDrain
 from megatune_engine.streaming.head import Head, HeadPass
 from megatune_engine.streaming.micro_batch_state import MicroBatchState
 from megatune_engine.streaming.objectives import Objective, RowObjective, TokenObjective, TokenWeights
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.weight_feed import WeightFeed, Weights
+from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.compiler import UNCOMPILED, Compiler
 from megatune_engine.system.seeds import derive_seed
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepOutput:
     """Still on the device, and perhaps not computed yet."""
 
     loss: Tensor
@@ -40,19 +41,19 @@ class Step:
     batches: Sequence[MicroBatch]
     head: Head
     feed: WeightFeed
-    kept: Activations
+    activations: Activations
     compiler: Compiler
     plan: StepPlan
     temperature: float = 1.0
     dropout_seed: int | None = None
     on_layer: Callable[[], None] = lambda: None
     router_load: Tensor | None = field(default=None, init=False)
-    _flows: list[MicroBatchState] = field(default_factory=list, init=False)
+    _states: list[MicroBatchState] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
-        self._shell, self._units = self.head.shell, self.feed.store.units
+        self._outer_model, self._units = self.head.outer_model, self.feed.store.units
         self._depth = len(self._units.layers)
-        self._shell.set_dropout(self.dropout_seed is not None)
+        self._outer_model.set_dropout(self.dropout_seed is not None)
         self._root = self.feed.hold(self._units.root)
 
     @torch.no_grad()
@@ -65,7 +66,7 @@ class Step:
             self._forward(layer, next(arrivals), training=False)
         return self._score(self._root | next(arrivals))
 
-    def train(self, objective: Objective, drain: GradientDrain) -> Outcome:
+    def train(self, objective: Objective, drain: GradientDrain) -> StepOutput:
         units = self._units
         trains_embedding = bool(units.embedding.trained_blocks or units.root.trained_blocks)
         back = [*reversed(units.layers), *([units.embedding] if trains_embedding else [])]
@@ -86,36 +87,38 @@ class Step:
             self._backward_embedding(self._root | next(arrivals), drain)
         drain.send(units.embedding)
         drain.send(units.root)
-        return Outcome(loss, scores, router_loss)
+        return StepOutput(loss, scores, router_loss)
 
     def _embed(self, weights: Weights) -> None:
         for number, batch in enumerate(self.batches):
             self._seed(number, EMBEDDING)
-            trace, embedded = self._shell.embed(batch, weights)  # with grad on, it finds what needs gradients
-            self._flows.append(MicroBatchState(number, batch, trace, self.kept, self.compiler))
-            self._flows[-1].put_outputs(EMBEDDING, list(embedded.values()))
+            trace, embedded = self._outer_model.embed(
+                batch, weights
+            )  # with grad on, it finds what needs gradients
+            self._states.append(MicroBatchState(number, batch, trace, self.activations, self.compiler))
+            self._states[-1].put_outputs(EMBEDDING, list(embedded.values()))
 
     @torch.no_grad()
     def _forward(self, layer: int, weights: Weights, training: bool) -> None:
-        template = self._shell.layers[layer]
+        template = self._outer_model.layers[layer]
         keeps = training and layer >= self._depth - self.plan.layers_keeping_projections
-        for flow in self._flows:
-            call = flow.call(layer, flow.inputs(layer))
-            with self._turn(flow, layer, template.module, next_layer=layer + 1) as compiler:
+        for state in self._states:
+            call = state.call(layer, state.inputs(layer))
+            with self._running(state, layer, next_layer=layer + 1) as compiler:
                 keep = template.projections if keeps and compiler is self.compiler else ()
                 outputs, load, projections = template.forward(compiler, weights, call, keep)
             if not training:
-                flow.drop_inputs(layer, going_back=False)
-            flow.put_projections(layer, projections)
-            flow.put_outputs(layer, outputs)
+                state.drop_inputs(layer, going_back=False)
+            state.put_projections(layer, projections)
+            state.put_outputs(layer, outputs)
             if load is not None:
                 self.router_load = load if self.router_load is None else self.router_load + load
 
     def _balance_routers(self) -> tuple[Tensor | None, Tensor | None]:
-        if self._shell.routing is None or self.router_load is None:
+        if self._outer_model.routing is None or self.router_load is None:
             return None, None
         load = self.router_load.requires_grad_()
-        loss = self._shell.routing.loss(load)
+        loss = self._outer_model.routing.loss(load)
         return loss.detach(), torch.autograd.grad(loss, load)[0]
 
     def _apply_objective(
@@ -132,22 +135,22 @@ class Step:
     @torch.no_grad()
     def _score(self, weights: Weights) -> Tensor:
         head = self._head_pass(weights)
-        for flow in self._flows:
-            (hidden,) = flow.inputs(self._depth).values()
-            head.score(flow.batch, self._features(flow, weights, hidden))
+        for state in self._states:
+            (hidden,) = state.inputs(self._depth).values()
+            head.score(state.batch, self._features(state, weights, hidden))
         return head.scores
 
     def _backward_head(
         self, weights: Weights, objective: TokenObjective, drain: GradientDrain
     ) -> tuple[Tensor, Tensor]:
         head = self._head_pass(weights)
-        for flow in self._flows:
-            ((slot, hidden),) = flow.inputs(self._depth).items()
-            features = self._features(flow, weights, hidden.requires_grad_())
-            features_gradient = head.backward(flow.batch, features, objective, drain)
+        for state in self._states:
+            ((slot, hidden),) = state.inputs(self._depth).items()
+            features = self._features(state, weights, hidden.requires_grad_())
+            features_gradient = head.backward(state.batch, features, objective, drain)
             (hidden_gradient,) = drain.backward([features], [features_gradient], weights, [hidden])
-            flow.drop_inputs(self._depth, going_back=True)
-            flow.add_gradient(slot, hidden_gradient)
+            state.drop_inputs(self._depth, going_back=True)
+            state.add_gradient(slot, hidden_gradient)
         return head.losses.sum(), head.scores
 
     def _head_pass(self, weights: Weights) -> HeadPass:
@@ -155,55 +158,59 @@ class Step:
             self.head, weights, self.batches, self.compiler, self.plan.head_chunk_tokens, self.temperature
         )
 
-    def _features(self, flow: MicroBatchState, weights: Weights, hidden: Tensor) -> Tensor:
+    def _features(self, state: MicroBatchState, weights: Weights, hidden: Tensor) -> Tensor:
         """The head's input at the tokens that are scored."""
-        with self._turn(flow, self._depth, self._shell.decoder, next_layer=self._depth):
-            return self._shell.features(flow.batch, weights, hidden).index_select(0, flow.batch.scored)
+        with self._running(state, self._depth, next_layer=self._depth):
+            return self._outer_model.features(state.batch, weights, hidden).index_select(
+                0, state.batch.scored
+            )
 
     def _backward(
         self, layer: int, weights: Weights, load_gradient: Tensor | None, drain: GradientDrain
     ) -> None:
-        template = self._shell.layers[layer]
+        template = self._outer_model.layers[layer]
         trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
-        for flow in self._flows:
-            inputs = flow.inputs(layer)
+        for state in self._states:
+            inputs = state.inputs(layer)
             flowing = {
                 slot: each.requires_grad_() for slot, each in inputs.items() if each.is_floating_point()
             }
-            recalled = flow.take_projections(layer, template.projections)
-            cotangents = Cotangents(flow.take_gradients(layer), load_gradient)
-            with self._turn(flow, layer, template.module, next_layer=max(0, layer - 1)) as compiler:
+            saved = state.take_projections(layer, template.projections)
+            output_gradients = OutputGradients(state.take_gradients(layer), load_gradient)
+            with self._running(state, layer, next_layer=max(0, layer - 1)) as compiler:
                 wanted = [*trained.values(), *flowing.values()]
                 found = template.backward(
-                    compiler, weights, flow.call(layer, inputs), recalled, cotangents, wanted
+                    compiler, weights, state.call(layer, inputs), saved, output_gradients, wanted
                 )
             drain.add(dict(zip(trained, found, strict=False)))
-            flow.drop_inputs(layer, going_back=True)
+            state.drop_inputs(layer, going_back=True)
             for slot, gradient in zip(flowing, found[len(trained) :], strict=True):
-                flow.add_gradient(slot, gradient)
+                state.add_gradient(slot, gradient)
             del found  # a layer's worth of gradients, which must not outlive the next micro-batch's
 
     def _backward_embedding(self, weights: Weights, drain: GradientDrain) -> None:
-        for flow in self._flows:
-            self._seed(flow.number, EMBEDDING)
-            embedded = list(self._shell.embed(flow.batch, weights)[1].values())
-            gradients = flow.take_gradients(EMBEDDING)
+        for state in self._states:
+            self._seed(state.number, EMBEDDING)
+            embedded = list(self._outer_model.embed(state.batch, weights)[1].values())
+            gradients = state.take_gradients(EMBEDDING)
             if trained := [index for index in gradients if embedded[index].requires_grad]:
                 drain.backward([embedded[i] for i in trained], [gradients[i] for i in trained], weights)
 
     @contextlib.contextmanager
-    def _turn(
-        self, flow: MicroBatchState, layer: int, module: nn.Module, next_layer: int
-    ) -> Iterator[Compiler]:
+    def _running(self, state: MicroBatchState, layer: int, next_layer: int) -> Iterator[Compiler]:
         """Around one micro-batch's work on one layer, whichever way the step is going."""
         self.on_layer()
-        following = self._flows[(flow.number + 1) % len(self._flows)]
+        following = self._states[(state.number + 1) % len(self._states)]
         following.prefetch(layer if following.number else next_layer)
-        self._seed(flow.number, layer)
-        if self.plan.tile_tokens is None or flow.batch.tokens.shape[1] <= self.plan.tile_tokens:
+        self._seed(state.number, layer)
+        if self.plan.tile_tokens is None or state.batch.tokens.shape[1] <= self.plan.tile_tokens:
             yield self.compiler
+        elif layer == self._depth:
+            with in_tiles(self._outer_model.decoder, self.plan.tile_tokens):
+                yield UNCOMPILED
         else:
-            with in_tiles(module, self.plan.tile_tokens):
+            template = self._outer_model.layers[layer]
+            with in_tiles(template.module, self.plan.tile_tokens, template.routers):
                 yield UNCOMPILED
 
     def _seed(self, number: int, stage: int) -> None:

@@ -21,7 +21,7 @@ class Compiler:
         self,
         function: Callable[..., Any],
         *args: Any,
-        any_size: bool = False,
+        dynamic: bool = False,
         then: Callable[[Any], Result] = lambda result: result,
     ) -> Result:
         """`then(function(*args))`. If compiling fails, say so and do it without.
@@ -34,7 +34,7 @@ class Compiler:
             try:
                 # Past its limit, dynamo would stop compiling without telling the user.
                 with config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
-                    return then(_compiled(function, any_size)(*args))
+                    return then(_compiled(function, dynamic)(*args))
             except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as failure:
                 self.enabled = False
                 cause = " ".join(str(failure).strip().splitlines()[:2])
@@ -43,7 +43,7 @@ class Compiler:
                 )
         return then(function(*args))
 
-    def vary(self, tensor: Tensor, size: int) -> Tensor:
+    def mark_dynamic(self, tensor: Tensor, size: int) -> Tensor:
         """Announce that the dimension of this size will differ next time, which saves compiling again."""
         if self.enabled and size in tensor.shape:
             torch._dynamo.maybe_mark_dynamic(tensor, tensor.shape.index(size))
@@ -54,6 +54,6 @@ UNCOMPILED = Compiler(False, lambda report: None)
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], any_size: bool) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
     # With torch's own random kernels, a layer's forward graph and its recompute draw the same dropout.
-    return torch.compile(function, dynamic=any_size or None, options={"fallback_random": True})
+    return torch.compile(function, dynamic=dynamic or None, options={"fallback_random": True})

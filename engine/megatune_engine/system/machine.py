@@ -25,6 +25,10 @@ class Machine:
     disk_bytes: int
     cores: int
 
+    @property
+    def has_gpu(self) -> bool:
+        return self.gpu_name is not None
+
     @classmethod
     def detect(cls, device: str = "auto", folder: Path = Path()) -> Self:
         """The disk is the one that `folder` is on, or will be."""

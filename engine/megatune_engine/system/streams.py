@@ -4,6 +4,7 @@ Invariant: memory that crosses streams travels with an event. Whoever reads what
 what it read, first waits for the event that the transfer returned.
 """
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from megatune_engine.errors import CapacityError
 from megatune_engine.system import host_memory
+from megatune_engine.system.machine import resolve_device
 
 StreamEvent = Any  # opaque outside this module; None has always happened
 Copies = Iterable[tuple[Tensor, Tensor]]  # (to, from)
@@ -29,20 +31,20 @@ class Streams:
     def download(self, copies: Copies, *after: StreamEvent) -> StreamEvent:
         _copy(copies)
 
-    def mark(self) -> StreamEvent:
+    def record_event(self) -> StreamEvent:
         """An event that follows all the computation queued so far."""
 
     def wait(self, event: StreamEvent) -> None:
         """Hold later computation back until `event`. The calling thread goes on."""
 
-    def drain(self) -> None:
+    def synchronize(self) -> None:
         """Block the calling thread until all three streams are idle."""
 
     def pin(self, tensor: Tensor) -> None:
-        """Let transfers to and from `tensor` run behind the calling thread's back, until `close`."""
+        """Let transfers to and from `tensor` run asynchronously, until `close`."""
 
     def close(self) -> None:
-        """Drain, and unpin everything."""
+        """Synchronize, and unpin everything."""
 
 
 class CudaStreams(Streams):
@@ -52,7 +54,9 @@ class CudaStreams(Streams):
         self.compute = torch.cuda.current_stream(device)
         self.up = torch.cuda.Stream(device)
         self.down = torch.cuda.Stream(device)
-        self._pinned: list[Tensor] = []
+        self._pinned: dict[int, Tensor] = {}  # by address
+        # Freeing memory that is still registered makes later CUDA calls fail, so unpin it even without `close`.
+        weakref.finalize(self, _unpin, self._pinned).atexit = False
 
     def upload(self, copies: Copies, *after: StreamEvent) -> StreamEvent:
         return self._transfer(self.up, copies, after)
@@ -60,18 +64,18 @@ class CudaStreams(Streams):
     def download(self, copies: Copies, *after: StreamEvent) -> StreamEvent:
         return self._transfer(self.down, copies, after)
 
-    def mark(self) -> StreamEvent:
+    def record_event(self) -> StreamEvent:
         return self.compute.record_event()
 
     def wait(self, event: StreamEvent) -> None:
         if event is not None:
             self.compute.wait_event(event)
 
-    def drain(self) -> None:
+    def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
     def pin(self, tensor: Tensor) -> None:
-        if tensor.is_pinned() or not tensor.nbytes:
+        if tensor.data_ptr() in self._pinned or tensor.is_pinned() or not tensor.nbytes:
             return
         host_memory.touch(tensor)
         if error := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
@@ -79,12 +83,11 @@ class CudaStreams(Streams):
                 f"CUDA could not pin {tensor.nbytes / 1e9:.1f} GB of host memory (error {error}). "
                 "Free some memory, or lift the worker's limit on locked memory (ulimit -l)."
             )
-        self._pinned.append(tensor)
+        self._pinned[tensor.data_ptr()] = tensor
 
     def close(self) -> None:
-        self.drain()
-        while self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().data_ptr())
+        self.synchronize()
+        _unpin(self._pinned)
 
     def _transfer(
         self, stream: torch.cuda.Stream, copies: Copies, after: Iterable[StreamEvent]
@@ -97,8 +100,21 @@ class CudaStreams(Streams):
         return stream.record_event()
 
 
-def open_streams(device: torch.device) -> Streams:
+def open_streams(name: str) -> Streams:
+    """`name` is `auto`, `cpu`, `cuda` or `cuda:N`."""
+    device = torch.device(resolve_device(name))
     return CudaStreams(device) if device.type == "cuda" else Streams(device)
+
+
+def compute_dtype(*, on_gpu: bool) -> torch.dtype:
+    """On most CPUs, bf16 is many times slower than fp32."""
+    return torch.bfloat16 if on_gpu else torch.float32
+
+
+def _unpin(pinned: dict[int, Tensor]) -> None:
+    for address in pinned:
+        torch.cuda.cudart().cudaHostUnregister(address)
+    pinned.clear()
 
 
 def _copy(copies: Copies) -> None:

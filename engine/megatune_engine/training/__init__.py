@@ -6,12 +6,10 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
-from megatune_engine.checkpoints import open_state
 from megatune_engine.checkpoints.loading import load_weights
-from megatune_engine.methods import METHODS
-from megatune_engine.planning.job import PreparedJob, prepare_job
+from megatune_engine.checkpoints.state import open_state
+from megatune_engine.methods import algorithm_for
+from megatune_engine.planning.job import PreparedJob
 from megatune_engine.planning.planner import gigabytes
 from megatune_engine.reports import Message, Planned, Reporter
 from megatune_engine.spec import JobSpec
@@ -19,9 +17,10 @@ from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.machine import Machine, resolve_device
-from megatune_engine.system.streams import open_streams
+from megatune_engine.system.streams import compute_dtype, open_streams
 from megatune_engine.training.loop import Loop
-from megatune_engine.training.sizing import compute_dtype, planner_for_job
+from megatune_engine.training.prepare import prepare_job
+from megatune_engine.training.sizing import planner_for_job
 
 
 def train(
@@ -48,8 +47,9 @@ def train(
             spec, hyperparameters=dataclasses.replace(spec.hyperparameters, optimizer_state=layout)
         )
 
-    job = prepare_job(spec, compute_dtype(machine), folder / "scratch", report)
-    METHODS[spec.method].check(job)
+    job = prepare_job(spec, compute_dtype(on_gpu=machine.has_gpu), folder / "scratch", report)
+    algorithm = algorithm_for(spec.method)
+    algorithm.check(job)
     for warning in job.warnings:
         report(Message(warning, "warn"))
     planning = _Planning(job, machine, report)
@@ -57,16 +57,14 @@ def train(
 
     store = HostStore(job.skeleton, plan.layout, job.scratch if plan.state_on_disk else None)
     load_weights(job.files, job.skeleton, store, seed=spec.seed, report=report)
-    streams = open_streams(torch.device(device))
+    streams = open_streams(device)
     with Engine(
         job.skeleton, store, streams, plan.step, seed=spec.seed, report=report, shrink=planning.shrink
     ) as engine:
         # Copies, since the checkpoint may be deleted while the job goes on.
         kept = checkpoint.attachments if checkpoint else {}
         attachments = {name: Path(shutil.copy(path, job.scratch)) for name, path in kept.items()}
-        loop = Loop(
-            job, engine, METHODS[spec.method](job, engine, report, attachments), plan.layout, folder, report
-        )
+        loop = Loop(job, engine, algorithm(job, engine, report, attachments), plan.layout, folder, report)
         if checkpoint:
             loop.resume(checkpoint)
         return loop.run(should_stop)
@@ -91,10 +89,8 @@ class _Planning:
 
     def _announce(self) -> None:
         job, plan, memory = self._job, self.plan, self._planner.describe(self.plan)
-        settled = dataclasses.replace(job.hyperparameters, optimizer_state=plan.layout)
-        self._report(
-            Planned(settled.as_given(job.spec.method), settled.max_steps, job.files.revision, memory)
-        )
+        resolved = dataclasses.replace(job.hyperparameters, optimizer_state=plan.layout)
+        self._report(Planned(resolved.as_hyperparameters(), resolved.max_steps, job.files.revision, memory))
         choices = [
             f"{plan.layout} optimizer state {'on disk' if plan.state_on_disk else 'in RAM'}",
             f"micro-batches of {plan.step.micro_batch_tokens:,} tokens",
@@ -109,5 +105,5 @@ class _Planning:
                 if "activations" in plan.host
                 else "no activations spilled",
             ]
-        text = f"Training {settled.max_steps:,} steps on {memory['device']}: {', '.join(choices)}."
+        text = f"Training {resolved.max_steps:,} steps on {memory['device']}: {', '.join(choices)}."
         self._report(Message(text, data=memory))

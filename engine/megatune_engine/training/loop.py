@@ -10,10 +10,13 @@ from pathlib import Path
 import psutil
 import torch
 
-from megatune_engine.checkpoints import ResumableState, TrainingSummary, checkpoint_bytes, save_checkpoint
+from megatune_engine.catalog import METHODS
+from megatune_engine.checkpoints.card import TrainingSummary
+from megatune_engine.checkpoints.saving import Export, checkpoint_bytes
+from megatune_engine.checkpoints.state import ResumableState
 from megatune_engine.data.order import examples_at
 from megatune_engine.errors import CheckpointError, TrainingError
-from megatune_engine.methods.base import Method
+from megatune_engine.methods.base import Algorithm
 from megatune_engine.planning.job import PreparedJob
 from megatune_engine.reports import Message, Metrics, Reporter, Saved
 from megatune_engine.spec import StateLayout
@@ -24,18 +27,17 @@ _MOST_SKIPS_IN_A_ROW = 5
 
 
 @dataclass
-class Position:
-    """With the store, all that a resumed job needs. Its fields are part of the checkpoint format."""
+class TrainerState:
+    """With the engine's state, all that a resumed job needs. Its fields are part of the checkpoint format."""
 
     layout: StateLayout
     data_sha256: str
     step: int = 0
-    updates: int = 0
     trained_tokens: int = 0
     skips_in_a_row: int = 0
 
 
-class SaveClock:
+class CheckpointTimer:
     """Spaces checkpoints so that saving takes 4% of the time at most, and a crash loses little."""
 
     _SHORTEST_GAP, _GAP_A_SECOND_SAVING = 600.0, 25.0
@@ -53,137 +55,131 @@ class Loop:
         self,
         job: PreparedJob,
         engine: Engine,
-        method: Method,
+        algorithm: Algorithm,
         layout: StateLayout,
         folder: Path,
         report: Reporter,
     ) -> None:
-        self._job, self._engine, self._method = job, engine, method
+        self._job, self._engine, self._algorithm = job, engine, algorithm
         self._folder, self._report = folder, report
         self._settings = job.hyperparameters
-        self._at = Position(layout, job.training.summary.sha256)
+        self._state = TrainerState(layout, job.training.summary.sha256)
         self._latest: dict[str, float | None] = {}
         sizes = checkpoint_bytes(job.skeleton, layout)
-        self._clock = SaveClock(sizes.model + sizes.state, time.monotonic())
+        self._timer = CheckpointTimer(sizes.model + sizes.state, time.monotonic())
 
     def resume(self, checkpoint: ResumableState) -> None:
-        position = Position(**checkpoint.progress)
-        if position.data_sha256 != self._at.data_sha256:
+        if checkpoint.progress["data_sha256"] != self._state.data_sha256:
             raise CheckpointError(
                 "This checkpoint was trained on another file, so it cannot be resumed on this one."
             )
-        self._engine.release()
-        checkpoint.restore(self._engine.store, self._report)
-        self._at, self._engine.optimizer.steps = position, position.updates
-        self._report(Message(f"Resumed after step {position.step}."))
+        self._state = TrainerState(**self._engine.restore(checkpoint))
+        self._report(Message(f"Resumed after step {self._state.step}."))
 
     def run(self, should_stop: Callable[[], bool]) -> bool:
-        at, settings = self._at, self._settings
-        if at.step == 0:
+        state, settings = self._state, self._settings
+        if state.step == 0:
             self._publish(self._validate())
-            self._method.record_samples(0)
-        while at.step < settings.max_steps:
+            self._algorithm.record_samples(0)
+        while state.step < settings.max_steps:
             values = self._train_step()
-            if at.step == settings.max_steps or at.step % settings.eval_interval == 0:
+            if state.step == settings.max_steps or state.step % settings.eval_interval == 0:
                 values |= self._validate()
             self._publish(values)
-            if at.step == settings.max_steps:
+            if state.step == settings.max_steps:
                 break
             stopping = should_stop()
             if (stopping and settings.resumable) or self._checkpoint_is_due():
                 self._save(final=False)
             if stopping:
                 return False
-        self._method.record_samples(at.step)
+        self._algorithm.record_samples(state.step)
         self._save(final=True)
         return True
 
     def _train_step(self) -> dict[str, float]:
-        at, settings, seed = self._at, self._settings, self._job.spec.seed
-        began, step = time.perf_counter(), at.step + 1
+        state, settings, seed = self._state, self._settings, self._job.spec.seed
+        began, step = time.perf_counter(), state.step + 1
         examples = examples_at(
             step, examples=len(self._job.training), batch_size=settings.batch_size, seed=seed
         )
-        lesson = self._method.lesson(step, examples)
+        batch = self._algorithm.make_batch(step, examples)
         result = self._engine.step(
-            lesson.rows,
-            lesson.objective,
+            batch.rows,
+            batch.objective,
             learning_rate=settings.learning_rate_at(step),
             weight_decay=settings.weight_decay,
             max_grad_norm=settings.max_grad_norm,
-            dropout_seed=derive_seed(seed, "dropout", step) if self._method.uses_dropout else None,
+            dropout_seed=derive_seed(seed, "dropout", step)
+            if METHODS[self._job.spec.method].dropout
+            else None,
         )
-        at.step, at.updates = step, self._engine.optimizer.steps
-        at.trained_tokens += sum(int(row.trained.sum()) for row in lesson.rows)
-        at.skips_in_a_row = 0 if result.applied else at.skips_in_a_row + 1
+        state.step = step
+        state.trained_tokens += sum(int(row.trained.sum()) for row in batch.rows)
+        state.skips_in_a_row = 0 if result.applied else state.skips_in_a_row + 1
         if not result.applied:
             self._report_skip(result.loss, result.grad_norm)
         return {
             "train_loss": result.loss,
-            **lesson.describe(result.scores),
+            **batch.metrics(result.scores),
             **({} if result.router_loss is None else {"router_loss": result.router_loss}),
             "learning_rate": settings.learning_rate_at(step),
             "grad_norm": result.grad_norm,
-            "tokens_per_second": sum(map(len, lesson.rows)) / (time.perf_counter() - began),
+            "tokens_per_second": sum(map(len, batch.rows)) / (time.perf_counter() - began),
             **_memory_in_use(self._engine.device),
         }
 
     def _report_skip(self, loss: float, grad_norm: float) -> None:
-        at = self._at
+        state = self._state
         cause = f"its loss is {loss:.4g} and its gradient norm is {grad_norm:.4g}"
-        self._report(Message(f"Step {at.step} changed no weight: {cause}.", "warn", {"step": at.step}))
-        if at.skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, self._settings.max_steps):
+        self._report(Message(f"Step {state.step} changed no weight: {cause}.", "warn", {"step": state.step}))
+        if state.skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, self._settings.max_steps):
             raise TrainingError(
-                f"The {at.skips_in_a_row} steps up to step {at.step} all had a loss or gradient that is not finite. "
-                "Lower learning_rate, or check the model's weights.",
+                f"The {state.skips_in_a_row} steps up to step {state.step} all had a loss or gradient that is not "
+                "finite. Lower learning_rate, or check the model's weights.",
                 param="learning_rate",
             )
 
     def _validate(self) -> dict[str, float]:
-        return self._method.validate(self._at.step) if self._job.validation else {}
+        return self._algorithm.validate(self._state.step) if self._job.validation else {}
 
     def _publish(self, values: dict[str, float]) -> None:
         self._latest = {name: value if math.isfinite(value) else None for name, value in values.items()}
         if values:
-            self._report(Metrics(self._at.step, self._latest, self._at.trained_tokens))
+            self._report(Metrics(self._state.step, self._latest, self._state.trained_tokens))
 
     def _checkpoint_is_due(self) -> bool:
         if interval := self._settings.checkpoint_interval:
-            return self._at.step % interval == 0
-        return self._settings.resumable and time.monotonic() >= self._clock.due
+            return self._state.step % interval == 0
+        return self._settings.resumable and time.monotonic() >= self._timer.due
 
     def _save(self, final: bool) -> None:
         """The final checkpoint has nothing to resume, so it holds the model alone."""
-        job, at, lora, began = self._job, self._at, self._settings.lora, time.monotonic()
-        folder = self._folder / f"step-{at.step:06d}"
+        job, state, lora, began = self._job, self._state, self._settings.lora, time.monotonic()
+        folder = self._folder / f"step-{state.step:06d}"
         resumable, merge = self._settings.resumable and not final, bool(final and lora and lora.merge)
-        settled = dataclasses.replace(self._settings, optimizer_state=at.layout).as_given(job.spec.method)
-        settings = dataclasses.asdict(settled) | {"seed": job.spec.seed}
-        self._engine.settle()
-        files = save_checkpoint(
-            folder,
-            files=job.files,
-            skeleton=job.skeleton,
-            store=self._engine.store,
-            tokenizer=job.renderer.tokenizer,
-            stop_token_ids=job.renderer.stop_token_ids,
-            card=TrainingSummary(
-                method=job.spec.method,
-                settings=settings,
-                data_sha256=at.data_sha256,
-                step=at.step,
-                metrics=self._latest,
-            ),
-            progress=dataclasses.asdict(at) if resumable else None,
-            attachments=self._method.attachments,
-            merge=merge,
-            report=self._report,
+        resolved = dataclasses.replace(self._settings, optimizer_state=state.layout).as_hyperparameters()
+        summary = TrainingSummary(
+            method=job.spec.method,
+            settings=dataclasses.asdict(resolved) | {"seed": job.spec.seed},
+            data_sha256=state.data_sha256,
+            step=state.step,
+            metrics=self._latest,
         )
-        self._clock.saved(began, time.monotonic())
+        export = Export(job.files, job.renderer.tokenizer, job.renderer.stop_token_ids, summary, merge)
+        progress = dataclasses.asdict(state) if resumable else None
+        files = self._engine.save(folder, export, progress, self._algorithm.attachments)
+        self._timer.saved(began, time.monotonic())
         is_adapter = lora is not None and not merge
         self._report(
             Saved(
-                at.step, folder, files, "adapter" if is_adapter else "model", resumable, final, self._latest
+                state.step,
+                folder,
+                files,
+                "adapter" if is_adapter else "model",
+                resumable,
+                final,
+                self._latest,
             )
         )
 

@@ -4,16 +4,18 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from megatune_engine.catalog import DEFAULT_METHOD
 from megatune_engine.data.dataset import segments
 from megatune_engine.errors import CapacityError
-from megatune_engine.methods import METHODS
-from megatune_engine.methods.base import PlanningInputs
+from megatune_engine.methods import algorithm_for
 from megatune_engine.models.hub import locate
-from megatune_engine.planning.hyperparameters import auto_max_seq_len, settle
-from megatune_engine.planning.job import prepare_job, skeleton_for
+from megatune_engine.planning.hyperparameters import auto_max_seq_len, resolve
+from megatune_engine.planning.workload import PlanningInputs
 from megatune_engine.spec import Hyperparameters, JobSpec, Method, ModelSource
 from megatune_engine.system.machine import Machine
-from megatune_engine.training.sizing import compute_dtype, planner_for, planner_for_job
+from megatune_engine.system.streams import compute_dtype
+from megatune_engine.training.prepare import prepare_job, skeleton_for
+from megatune_engine.training.sizing import planner_for, planner_for_job
 
 _SAMPLES = 5
 # The job that `plan_model` has in mind where it is not told.
@@ -23,8 +25,8 @@ _TYPICAL_ROW, _TYPICAL_BATCH, _TYPICAL_EXAMPLES = 2048, 32, 10_000
 def preview(spec: JobSpec, *, folder: Path, machine: Machine | None = None) -> dict[str, Any]:
     """A job that does not fit has no `memory`, and a warning that says why."""
     machine = machine or Machine.detect(folder=folder)
-    job = prepare_job(spec, compute_dtype(machine), folder, report=lambda report: None)
-    METHODS[spec.method].check(job)
+    job = prepare_job(spec, compute_dtype(on_gpu=machine.has_gpu), folder, report=lambda report: None)
+    algorithm_for(spec.method).check(job)
     planner, warnings, memory = planner_for_job(job, machine), job.warnings, None
     try:
         memory = planner.describe(plan := planner.plan())
@@ -47,14 +49,14 @@ def plan_model(
     model: ModelSource,
     *,
     machine: Machine,
-    method: Method = "supervised",
+    method: Method = DEFAULT_METHOD,
     hyperparameters: Hyperparameters = Hyperparameters(),  # noqa: B008 - frozen
     tokens_per_step: int | None = None,
 ) -> dict[str, Any]:
     """The memory plan for rows that all have `max_seq_len` tokens."""
     hyperparameters.check_for(method)
     files = locate(model)
-    skeleton = skeleton_for(files, method, hyperparameters.lora, compute_dtype(machine))
+    skeleton = skeleton_for(files, method, hyperparameters.lora, compute_dtype(on_gpu=machine.has_gpu))
     row = hyperparameters.max_seq_len or min(_TYPICAL_ROW, tokens_per_step or _TYPICAL_ROW)
     row = min(row, auto_max_seq_len(hyperparameters, files.config))
     asked = dataclasses.replace(
@@ -63,9 +65,9 @@ def plan_model(
         batch_size=hyperparameters.batch_size or _TYPICAL_BATCH,
         lora=skeleton.lora,
     )
-    settled = settle(asked, method, examples=_TYPICAL_EXAMPLES, parameters=skeleton.parameters)
-    tokens = max(row, tokens_per_step or settled.batch_size * row)
+    resolved = resolve(asked, method, examples=_TYPICAL_EXAMPLES, parameters=skeleton.parameters)
+    tokens = max(row, tokens_per_step or resolved.batch_size * row)
     planner = planner_for(
-        method, PlanningInputs(skeleton, settled), machine, tokens_per_step=tokens, longest_row=row
+        method, PlanningInputs(skeleton, resolved), machine, tokens_per_step=tokens, longest_row=row
     )
     return planner.describe(planner.plan())

@@ -1,22 +1,14 @@
-"""From a job, or from a model alone, to the planner's question."""
+"""Describes a job, or a model alone, to the planner."""
 
 import dataclasses
 import math
 
-import torch
-
-from megatune_engine.methods import METHODS
-from megatune_engine.methods.base import PlanningInputs
+from megatune_engine.methods import algorithm_for
 from megatune_engine.planning.job import PreparedJob
 from megatune_engine.planning.planner import Planner
-from megatune_engine.planning.workload import Workload
+from megatune_engine.planning.workload import PlanningInputs, Workload
 from megatune_engine.spec import Method
 from megatune_engine.system.machine import Machine
-
-
-def compute_dtype(machine: Machine) -> torch.dtype:
-    """On most CPUs, bf16 is many times slower than fp32."""
-    return torch.bfloat16 if machine.gpu_name else torch.float32
 
 
 def planner_for_job(job: PreparedJob, machine: Machine) -> Planner:
@@ -27,14 +19,14 @@ def planner_for_job(job: PreparedJob, machine: Machine) -> Planner:
     tokens = min(heavy, batch_size * summary.longest_example)
     longest_row = max(data.summary.longest_row for data in (job.training, job.validation) if data)
     settings = dataclasses.replace(job.hyperparameters, batch_size=batch_size)
-    needs = PlanningInputs(job.skeleton, settings, job.spec.grader_models.values())
-    return planner_for(job.spec.method, needs, machine, tokens_per_step=tokens, longest_row=longest_row)
+    inputs = PlanningInputs(job.skeleton, settings, job.spec.grader_models.values())
+    return planner_for(job.spec.method, inputs, machine, tokens_per_step=tokens, longest_row=longest_row)
 
 
 def planner_for(
-    method: Method, needs: PlanningInputs, machine: Machine, *, tokens_per_step: int, longest_row: int
+    method: Method, inputs: PlanningInputs, machine: Machine, *, tokens_per_step: int, longest_row: int
 ) -> Planner:
-    settings = needs.hyperparameters
+    settings = inputs.hyperparameters
     workload = Workload(
         tokens_per_step=tokens_per_step,
         longest_row=longest_row,
@@ -43,4 +35,4 @@ def planner_for(
         resumable=settings.resumable,
         merge=bool(settings.lora and settings.lora.merge),
     )
-    return Planner(needs.skeleton, METHODS[method].adjust_workload(workload, needs), machine)
+    return Planner(inputs.skeleton, algorithm_for(method).adjust_workload(workload, inputs), machine)

@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import TrainingSummary
 from transformers import AutoTokenizer
 
-from megatune_engine.checkpoints import checkpoint_bytes
+from megatune_engine.checkpoints.saving import checkpoint_bytes
 from megatune_engine.errors import CheckpointError
 from megatune_engine.spec import Lora
 from testkit.loaded_models import edit_json, load, stored_tensors

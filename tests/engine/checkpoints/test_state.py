@@ -7,8 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatune_engine.checkpoints import open_state, shards
+from megatune_engine.checkpoints import shards
 from megatune_engine.checkpoints.loading import load_weights
+from megatune_engine.checkpoints.state import open_state
 from megatune_engine.errors import CheckpointError
 from megatune_engine.spec import Lora
 from megatune_engine.store.host_store import HostStore

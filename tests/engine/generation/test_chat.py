@@ -81,6 +81,7 @@ def test_the_context_bounds_prompt_and_reply(chat):
 
 
 @pytest.mark.cuda
+@pytest.mark.quick
 def test_on_the_gpu_it_replies_and_gives_its_weights_back(tiny_model_folder):
     chat = ChatModel(ModelSource(location=str(tiny_model_folder)), "cuda")
     assert list(chat.reply(HELLO, max_tokens=4, seed=0))[-1].finish_reason

@@ -3,12 +3,15 @@ import torch
 
 from megatune_engine.errors import CapacityError
 from megatune_engine.generation.decoder import Decoder, GraphedDecoder
+from megatune_engine.generation.inference_model import InferenceModel
 from megatune_engine.generation.sampler import Reply, Request, Sampler, decode
 from megatune_engine.generation.sampling import Sampling
 from megatune_engine.reports import Message
+from megatune_engine.streaming.weight_feed import WeightFeed
+from megatune_engine.system.streams import open_streams
+from testkit.plain_pytorch import CPU, store_for
 from testkit.tiny_models import FAMILIES, tiny_model
 
-CPU = torch.device("cpu")
 SAMPLING = Sampling(stop_token_ids=tuple(range(4, 30)), temperature=0.7)
 PROMPTS = [tuple(range(40, 49)), (90, 91), tuple(range(100, 105))]
 REQUESTS = [
@@ -16,9 +19,11 @@ REQUESTS = [
 ]
 
 
-def generate(model, requests=REQUESTS, device=CPU, budget=None):
-    reports = []
-    replies = Sampler(model, device, reports.append, budget).generate(requests, SAMPLING)
+def generate(model, requests=REQUESTS, device="cpu", budget=None, streams=None):
+    reports, (skeleton, store), streams = [], store_for(model), streams or open_streams(device)
+    sampler = Sampler(InferenceModel(skeleton, streams.device), reports.append, budget)
+    replies = sampler.generate(WeightFeed(store, streams), requests, SAMPLING)
+    streams.close()
     return replies, " ".join(report.text for report in reports if isinstance(report, Message))
 
 
@@ -65,14 +70,14 @@ def test_a_reply_depends_on_its_seed_and_not_on_its_batch():
     assert len(set(map(tuple, together))) == len(REQUESTS)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda:0", marks=[pytest.mark.cuda, pytest.mark.quick])]
+)
 @pytest.mark.parametrize("share", [0.3, 0.55, 0.8])
 def test_a_model_that_does_not_fit_streams_and_gives_the_same_replies(device, share):
     model = tiny_model(num_hidden_layers=13, intermediate_size=512)
-    before = dict(model.named_parameters())
-    replies, said = generate(model, device=torch.device(device), budget=int(share * weight_bytes(model)))
+    replies, said = generate(model, device=device, budget=int(share * weight_bytes(model)))
     assert "streams" in said
-    assert all(parameter is before[name] for name, parameter in model.named_parameters())
     assert_log_probs_are_the_models(model, REQUESTS, replies)
 
 
@@ -113,9 +118,12 @@ def test_the_fixed_size_cache_gives_the_same_log_probs(family):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "qwen3_moe", "gemma2", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param("llama", marks=pytest.mark.quick), "qwen2", "gpt2", "qwen3_moe", "gemma2", "deepseek_v3"],
+)
 def test_on_the_gpu_log_probs_are_the_models_and_memory_comes_back(family):
-    model, cuda = tiny_model(family), torch.device("cuda:0")
+    model, cuda = tiny_model(family), "cuda:0"
     generate(model, device=cuda)
     allocated = torch.cuda.memory_allocated()
     replies, said = generate(model, device=cuda)

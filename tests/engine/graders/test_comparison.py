@@ -1,6 +1,6 @@
 import pytest
 
-from megatune_engine.graders import Completion, Context, parse_grader, run_grader
+from megatune_engine.graders import Completion, GradingContext, parse_grader, run_grader
 from megatune_engine.graders.similarity import METRICS
 
 TEXTS = {"input": "{{sample.output_text}}", "reference": "{{item.answer}}"}
@@ -72,6 +72,6 @@ def test_math_answer_compares_final_answers_by_value():
     ]
     grader = parse_grader({"type": "math_answer", "reference": "{{item.answer}}"}, allow_python=False)
     completions = [Completion({"answer": answer}, reply) for reply, answer, _ in cases]
-    *grades, unanswerable = grader.grade(completions, Context({}, "cpu"))
+    *grades, unanswerable = grader.grade(completions, GradingContext({}, "cpu"))
     assert [(g.reward, g.error) for g in grades] == [(reward, None) for *_, reward in cases[:-1]]
     assert "holds no mathematical answer" in unanswerable.error

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from megatune_engine.errors import ConfigError
-from megatune_engine.graders import Completion, Context, parse_grader, sandbox
+from megatune_engine.graders import Completion, GradingContext, parse_grader, sandbox
 
 
 def python_grader(source):
@@ -13,7 +13,7 @@ def python_grader(source):
 
 def grade(source, *replies, item=None):
     completions = [Completion(item or {}, reply) for reply in replies]
-    return python_grader(source).grade(completions, Context({}, "cpu"))
+    return python_grader(source).grade(completions, GradingContext({}, "cpu"))
 
 
 def test_it_sees_the_sample_and_the_item_and_may_print():

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from megatune_engine.errors import ConfigError, ModelError
-from megatune_engine.graders import Completion, Context, parse_grader, run_grader
+from megatune_engine.graders import Completion, GradingContext, parse_grader, run_grader
 from megatune_engine.spec import ModelSource
 from testkit.tiny_models import seeded_model, tiny_config, tiny_tokenizer
 
@@ -20,13 +20,13 @@ def encoder(tmp_path_factory):
     return model, {"mood": ModelSource(location=str(folder))}
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.quick])])
 def test_a_classifier_gives_its_labels_probability(encoder, device):
     model, sources = encoder
     replies = ["fine", "", "far too long for this model, which reads only its start"]
     completions = [Completion({"topic": "tea"}, reply) for reply in replies] + [Completion({}, "no topic")]
     grader = parse_grader(MOOD | {"label": "glad"}, allow_python=False)
-    *grades, unreadable = grader.grade(completions, Context(sources, device))
+    *grades, unreadable = grader.grade(completions, GradingContext(sources, device))
     with torch.no_grad():
         rows = [torch.tensor([tiny_tokenizer().encode(f"tea: {reply}")[:32]]) for reply in replies]
         expected = [model(row).logits.softmax(-1)[0, 1].item() for row in rows]

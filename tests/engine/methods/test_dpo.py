@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from megatune_engine.planning.job import prepare_job
 from megatune_engine.spec import Lora, ModelSource
+from megatune_engine.training.prepare import prepare_job
 from tests.engine.jobs import run_job
 from tests.engine.methods.jobs import (
     WORDS,

@@ -32,7 +32,7 @@ def assert_step_matches(engine, objective, model, loss):
         loss.backward()
         assert result.loss == pytest.approx(loss.item(), rel=1e-5, abs=1e-6)
         assert_same_gradients(engine, model)
-    return objective.describe(result.scores)
+    return objective.metrics(result.scores)
 
 
 def noise(scale, count, seed):
@@ -60,7 +60,9 @@ def test_reward_modelling(plan):
         store.write(name, weight)
     rewards = torch.cat([model(torch.from_numpy(row.tokens).long()[None]).logits[0] for row in ROWS])
     loss = -F.logsigmoid(rewards[0::2] - rewards[1::2]).mean()
-    assert_step_matches(Engine(skeleton, store, open_streams(CPU), plan), BradleyTerry(in_pairs), model, loss)
+    assert_step_matches(
+        Engine(skeleton, store, open_streams("cpu"), plan), BradleyTerry(in_pairs), model, loss
+    )
 
 
 @splits

@@ -1,10 +1,15 @@
+import contextlib
+
 import pytest
 
 from megatune_engine.errors import ConfigError, DataError
-from megatune_engine.methods import replies
 from megatune_engine.reports import Planned, Progress
 from megatune_engine.spec import Lora
+from megatune_engine.streaming.engine import Engine
+from megatune_engine.streaming.weight_feed import WeightFeed
+from megatune_engine.system.streams import Streams
 from megatune_engine.training import train
+from testkit.plain_pytorch import CPU, store_for
 from testkit.tiny_models import save_tiny_model, tiny_model
 from tests.engine.methods.jobs import (
     LIKENESS,
@@ -56,7 +61,8 @@ def test_the_sampler_keeps_up_with_the_trainer(family, lora, tmp_path):
 
 
 def test_stale_weights_in_the_sampler_are_seen(monkeypatch, tiny_model_folder, tmp_path):
-    monkeypatch.setattr(replies, "stored_model", lambda *_: tiny_model())
+    stale = WeightFeed(store_for(tiny_model())[1], Streams(CPU))
+    monkeypatch.setattr(Engine, "lend_weights", lambda self: contextlib.nullcontext(stale))
     job = run_method("reinforcement", tiny_model_folder, tmp_path, learning_rate=0.05, validate=False)
     assert job.curve("train_logprob_gap")[1] < 1e-5
     assert any("log-probabilities differ" in warning for warning in job.warnings)

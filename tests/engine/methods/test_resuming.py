@@ -9,7 +9,7 @@ from tests.engine.methods.jobs import (
     spec_for,
 )
 
-MEASURED = ("tokens_per_second", "host_memory_bytes")
+MEASURED = ("tokens_per_second", "host_memory_bytes", "gpu_memory_bytes")
 
 
 def curves_after(step, job):
@@ -21,12 +21,13 @@ def curves_after(step, job):
 
 
 @pytest.mark.parametrize("lora", [None, Lora(rank=2)], ids=["full", "lora"])
-@pytest.mark.parametrize("method", ["dpo", "reward_model", "reinforcement"])
-def test_a_resumed_job_equals_an_unbroken_one_bit_for_bit(method, lora, tiny_model_folder, tmp_path):
+@pytest.mark.parametrize("method", ["supervised", "dpo", "reward_model", "reinforcement"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.quick])])
+def test_a_resumed_job_equals_an_unbroken_one_bit_for_bit(device, method, lora, tiny_model_folder, tmp_path):
     spec = spec_for(method, tiny_model_folder, tmp_path, lora=lora, max_steps=4, checkpoint_interval=2)
-    unbroken = run_job(spec, tmp_path / "unbroken")
+    unbroken = run_job(spec, tmp_path / "unbroken", device=device)
     halfway = unbroken.of(Saved)[0]
-    resumed = run_job(spec, tmp_path / "resumed", resume_from=halfway.folder)
+    resumed = run_job(spec, tmp_path / "resumed", resume_from=halfway.folder, device=device)
 
     assert [step for step, *_ in curves_after(2, resumed)] == [3, 4]
     assert curves_after(0, resumed) == curves_after(2, unbroken)

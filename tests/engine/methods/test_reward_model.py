@@ -3,7 +3,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from megatune_engine.graders import Completion, Context, parse_grader
+from megatune_engine.graders import Completion, GradingContext, parse_grader
 from megatune_engine.reports import Planned
 from megatune_engine.spec import Lora, ModelSource
 from tests.engine.methods.jobs import (
@@ -45,7 +45,7 @@ def test_the_download_and_the_grader_give_the_trainers_scores(trained):
     model = AutoModelForSequenceClassification.from_pretrained(source.location, num_labels=1)
     if source.adapter:
         model = PeftModel.from_pretrained(model, source.adapter)
-    grader, models = parse_grader(JUDGE, allow_python=False), Context({"ft:judge": source}, "cpu")
+    grader, models = parse_grader(JUDGE, allow_python=False), GradingContext({"ft:judge": source}, "cpu")
     for curve, side in SIDES.items():
         conversations = [pair["input"]["messages"] + pair[side] for pair in PAIRS]
         scores = [

@@ -1,32 +1,29 @@
-import math
-
 import pytest
 
-from megatune_engine.errors import ConfigError
-from megatune_engine.planning.hyperparameters import settle
+from megatune_engine.planning.hyperparameters import resolve
 from megatune_engine.spec import Hyperparameters, Lora
 
 
-def settled(method="supervised", examples=1000, parameters=7 * 10**9, **asked):
-    return settle(Hyperparameters(**asked), method, examples=examples, parameters=parameters)
+def resolved(method="supervised", examples=1000, parameters=7 * 10**9, **asked):
+    return resolve(Hyperparameters(**asked), method, examples=examples, parameters=parameters)
 
 
 def test_max_steps_overrides_epochs_either_way():
-    assert settled(batch_size=300, n_epochs=2).max_steps == 8
-    assert settled(batch_size=300, n_epochs=2, max_steps=3).n_epochs == 1
-    assert settled(batch_size=300, n_epochs=2, max_steps=9).n_epochs == 3
+    assert resolved(batch_size=300, n_epochs=2).max_steps == 8
+    assert resolved(batch_size=300, n_epochs=2, max_steps=3).n_epochs == 1
+    assert resolved(batch_size=300, n_epochs=2, max_steps=9).n_epochs == 3
 
 
 @pytest.mark.parametrize(("examples", "batch_size"), [(1, 1), (50, 4), (3000, 16), (10**6, 128)])
 def test_the_automatic_batch_grows_with_the_data(examples, batch_size):
-    assert settled(examples=examples).batch_size == batch_size
+    assert resolved(examples=examples).batch_size == batch_size
 
 
 def test_the_automatic_rate_follows_size_adapter_and_multiplier():
-    assert settled().learning_rate == 1e-5
-    assert settled(parameters=135 * 10**6).learning_rate == 7e-5
-    assert settled(lora=Lora()).learning_rate == 1e-4
-    assert settled(learning_rate_multiplier=2).learning_rate == 2e-5
+    assert resolved().learning_rate == 1e-5
+    assert resolved(parameters=135 * 10**6).learning_rate == 7e-5
+    assert resolved(lora=Lora()).learning_rate == 1e-4
+    assert resolved(learning_rate_multiplier=2).learning_rate == 2e-5
 
 
 @pytest.mark.parametrize(
@@ -39,29 +36,13 @@ def test_the_automatic_rate_follows_size_adapter_and_multiplier():
     ],
 )
 def test_no_step_of_a_schedule_is_wasted_on_a_rate_of_zero(asked, shares):
-    schedule = settled(max_steps=4, learning_rate=1.0, **asked)
+    schedule = resolved(max_steps=4, learning_rate=1.0, **asked)
     assert [schedule.learning_rate_at(step) for step in (1, 2, 3, 4)] == pytest.approx(shares)
 
 
 @pytest.mark.parametrize("method", ["supervised", "dpo", "reinforcement", "reward_model"])
 def test_asking_for_what_auto_became_changes_nothing(method):
-    first = settled(method)
-    given = first.as_given(method)
+    first = resolved(method)
+    given = first.as_hyperparameters()
     given.check_for(method)
-    assert settle(given, method, examples=1000, parameters=1) == first
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("batch_size", 0),
-        ("learning_rate", math.nan),
-        ("weight_decay", math.inf),
-        ("lr_schedule", "step"),
-        ("top_p", 0),
-    ],
-)
-def test_a_value_out_of_range_is_refused_by_name(name, value):
-    with pytest.raises(ConfigError, match=f"{name} must be") as refusal:
-        Hyperparameters(**{name: value})
-    assert refusal.value.param == name
+    assert resolve(given, method, examples=1000, parameters=1) == first

@@ -1,34 +1,42 @@
-"""The CUDA path against a model that lives on the GPU, at the width of a 7B model's layers.
+"""The CUDA path against a model that lives on the GPU: at the width of a 7B model, and narrower for speed.
 
 "Within bf16 error" is measured, not assumed: the same training runs resident in fp32 and in bf16, and the engine
 may be only a little further from the first than the second is.
 """
 
 import copy
+import math
 import time
 from dataclasses import dataclass
 
+import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, Qwen2Config
 
+from megatune_engine.methods.dpo import dpo_objective
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.optimizer import overlapped
 from megatune_engine.reports import Message
+from megatune_engine.spec import Lora
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.streams import CudaStreams
-from testkit.plain_pytorch import as_defined, engine_for, plain_adamw, plain_scores, random_rows
+from testkit.plain_pytorch import as_defined, engine_for, plain_adamw, plain_scores, random_rows, weights_of
 from testkit.shapes import shape
 from testkit.tiny_models import FAMILIES, tiny_model
 
 pytestmark = pytest.mark.cuda
 
 GPU = torch.device("cuda:0")
-SETTINGS = {"learning_rate": 2e-5, "weight_decay": 0.1, "max_grad_norm": 1.0}
+SETTINGS = {"learning_rate": 2e-5, "weight_decay": 0.1, "max_grad_norm": 0.01}
+BETA = 0.01
+VOCABULARY = 4096
 # Packed rows go to the variable-length kernel, and the three of 340 tokens to the one for rectangles.
 LENGTHS = [700, 340, 340, 340, 301, 190, 77, 23]
-STEPS = [random_rows(LENGTHS, seed, vocabulary=4096) for seed in range(3)]
+STEPS = [random_rows(LENGTHS, seed, vocabulary=VOCABULARY) for seed in range(3)]
 STREAMED = StepPlan(micro_batch_tokens=1024, head_chunk_tokens=256)
+CACHED = StepPlan(micro_batch_tokens=1024, cached_units=3)
 SPILLED = StepPlan(micro_batch_tokens=1024, head_chunk_tokens=256, activation_bytes=0)
 
 
@@ -42,22 +50,46 @@ def distance(found, truth):
     return ((found.to(GPU).float() - truth.float()).norm() / truth.float().norm()).item()
 
 
-def train_resident(start, dtype):
+class Supervised:
+    def loss(self, model, rows):
+        return -plain_scores(model, rows).mean()
+
+    def objective(self, rows):
+        return CrossEntropy(rows)
+
+
+class DPO:
+    """Against a reference to which every token of the vocabulary is as likely as any other."""
+
+    def reference(self, rows):
+        return torch.tensor([-math.log(VOCABULARY) * row.trained.sum() for row in rows]).view(-1, 2)
+
+    def loss(self, model, rows):
+        sums = torch.stack([plain_scores(model, [row]).sum() for row in rows]).view(-1, 2)
+        rewards = BETA * (sums - self.reference(rows).to(GPU))
+        return -F.logsigmoid(rewards[:, 0] - rewards[:, 1]).mean()
+
+    def objective(self, rows):
+        return dpo_objective(rows, self.reference(rows), BETA)
+
+
+def train_resident(start, method, dtype):
     """Mixed precision as it is usually done: fp32 masters, and a copy in `dtype` to compute with."""
     masters, gradients = copy.deepcopy(start), []
-    adamw = plain_adamw(masters.parameters(), SETTINGS["learning_rate"], SETTINGS["weight_decay"])
+    trained = {name: master for name, master in masters.named_parameters() if master.requires_grad}
+    adamw = plain_adamw(trained.values(), SETTINGS["learning_rate"], SETTINGS["weight_decay"])
     for rows in STEPS:
         model = in_dtype(masters, dtype)
-        (-plain_scores(model, rows).mean()).backward()
-        for master, weight in zip(masters.parameters(), model.parameters(), strict=True):
-            master.grad = weight.grad.float()
-        gradients.append({name: master.grad.bfloat16() for name, master in masters.named_parameters()})
-        assert torch.nn.utils.clip_grad_norm_(masters.parameters(), SETTINGS["max_grad_norm"]) > 1
+        method.loss(model, rows).backward()
+        for name, master in trained.items():
+            master.grad = model.get_parameter(name).grad.float()
+        gradients.append({name: master.grad.bfloat16() for name, master in trained.items()})
+        norm = torch.nn.utils.clip_grad_norm_(trained.values(), SETTINGS["max_grad_norm"])
+        assert norm > SETTINGS["max_grad_norm"], "clipping must be active"
         adamw.step()
         adamw.zero_grad()
     moved = {
-        name: (master - start.get_parameter(name)).detach().bfloat16()
-        for name, master in masters.named_parameters()
+        name: (master - start.get_parameter(name)).detach().bfloat16() for name, master in trained.items()
     }
     return Trajectory(gradients, moved)
 
@@ -70,44 +102,69 @@ def in_dtype(model, dtype):
     return model
 
 
-@pytest.fixture(scope="module")
-def yardstick():
-    config = shape("7b", layers=3)
-    config.vocab_size = 4096
-    torch.manual_seed(0)
-    with GPU:
-        start = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    truth, rounded = train_resident(start, torch.float32), train_resident(start, torch.bfloat16)
-    allowed = [
-        {name: 1.5 * distance(found[name], true[name]) + 2e-3 for name in true}
-        for found, true in zip(
-            [*rounded.gradients, rounded.moved], [*truth.gradients, truth.moved], strict=True
+class Yardstick:
+    def __init__(self, config, method=None, lora=None):
+        self.method, self.lora = method or Supervised(), lora
+        config.vocab_size = VOCABULARY
+        torch.manual_seed(0)
+        with GPU:
+            self.start = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        if lora:  # with both factors random, so that both have gradients from the first step
+            adapter = peft.LoraConfig(
+                r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear", init_lora_weights=False
+            )
+            peft.inject_adapter_in_model(adapter, self.start)
+        truth, rounded = (
+            train_resident(self.start, self.method, dtype) for dtype in (torch.float32, torch.bfloat16)
         )
-    ]
-    del rounded
-    torch.cuda.empty_cache()
-    return start, truth, allowed
+        self.truth = truth
+        self.allowed = [
+            {name: 1.5 * distance(found[name], true[name]) + 2e-3 for name in true}
+            for found, true in zip(
+                [*rounded.gradients, rounded.moved], [*truth.gradients, truth.moved], strict=True
+            )
+        ]
+
+    def worst_excess(self, plan, streams=None, **options):
+        """The largest ratio, over all tensors and steps, of the engine's error to the error allowed."""
+        ratios, reports = [], []
+        options |= {"dtype": torch.bfloat16, "lora": self.lora, "report": reports.append}
+        with engine_for(self.start, plan, streams=streams or CudaStreams(GPU), **options) as engine:
+            store = engine.store
+            for rows, expected, limits in zip(STEPS, self.truth.gradients, self.allowed, strict=False):
+                engine.step(rows, self.method.objective(rows), **SETTINGS)
+                for name in expected:
+                    block = store.block_of(name)
+                    if not any(block in unit.blocks for unit in store.units.in_order[: plan.cached_units]):
+                        found = block.view(store.arrays[block].gradient, name)
+                        ratios.append(distance(found, expected[name]) / limits[name])
+            weights = weights_of(engine)
+        for name, expected in self.truth.moved.items():
+            moved = weights[name].to(GPU) - self.start.get_parameter(name)
+            ratios.append(distance(moved, expected) / self.allowed[-1][name])
+        assert [report.text for report in reports if isinstance(report, Message)] == []
+        return torch.tensor(ratios).nan_to_num(torch.inf).max().item()
 
 
-def worst_excess(yardstick, plan, streams):
-    """The largest ratio, over all tensors and steps, of the engine's error to the error allowed."""
-    start, truth, allowed = yardstick
-    ratios, reports = [], []
-    with engine_for(start, plan, dtype=torch.bfloat16, streams=streams, report=reports.append) as engine:
-        store = engine.store
-        for rows, expected, limits in zip(STEPS, truth.gradients, allowed, strict=False):
-            engine.step(rows, CrossEntropy(rows), **SETTINGS)
-            for name in expected:
-                block = store.block_of(name)
-                if not any(block in unit.blocks for unit in store.units.in_order[: plan.cached_units]):
-                    found = block.view(store.arrays[block].gradient, name)
-                    ratios.append(distance(found, expected[name]) / limits[name])
-        engine.settle()
-        for name, expected in truth.moved.items():
-            moved = store.read(name).to(GPU) - start.get_parameter(name)
-            ratios.append(distance(moved, expected) / allowed[-1][name])
-    assert [report.text for report in reports if isinstance(report, Message)] == []
-    return torch.tensor(ratios).nan_to_num(torch.inf).max().item()
+def narrow_config():
+    """With heads as wide as a real model's, so that the same attention kernels run."""
+    sizes = {
+        "hidden_size": 512,
+        "intermediate_size": 2048,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
+    return Qwen2Config(num_hidden_layers=3, **sizes)
+
+
+@pytest.fixture(scope="module")
+def wide():
+    return Yardstick(shape("7b", layers=3))
+
+
+@pytest.fixture(scope="module")
+def narrow():
+    return Yardstick(narrow_config())
 
 
 class DelayedStreams(CudaStreams):
@@ -128,8 +185,8 @@ class DelayedStreams(CudaStreams):
             super().wait(kept)
         self._dawdle("compute")
 
-    def drain(self):
-        super().drain()
+    def synchronize(self):
+        super().synchronize()
         self.training = True  # the start-up check has ended; carelessness there would only be a refusal
 
     def _delayed(self, stream, copies):
@@ -154,27 +211,43 @@ class DelayedStreams(CudaStreams):
     ],
     ids=["eager", "tiled", "compiled", "compiled and cached"],
 )
-def test_training_is_within_bf16_error(yardstick, plan):
-    assert worst_excess(yardstick, plan, CudaStreams(GPU)) < 1
+def test_training_is_within_bf16_error(wide, plan):
+    assert wide.worst_excess(plan) < 1
 
 
-@pytest.mark.parametrize("plan", [STREAMED, SPILLED], ids=["kept", "spilled"])
+@pytest.mark.quick
+@pytest.mark.parametrize("plan", [STREAMED, CACHED], ids=["streamed", "cached"])
+@pytest.mark.parametrize("lora", [None, Lora(rank=16, alpha=16)], ids=["full", "lora"])
+@pytest.mark.parametrize("method", [Supervised(), DPO()], ids=["supervised", "dpo"])
+def test_each_objective_is_within_bf16_error_in_full_and_with_lora(method, lora, plan):
+    assert Yardstick(narrow_config(), method, lora).worst_excess(plan) < 1
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("plan", [STREAMED, CACHED], ids=["streamed", "cached"])
+def test_optimizer_state_on_disk_is_within_bf16_error(narrow, plan, tmp_path):
+    assert narrow.worst_excess(plan, state_folder=tmp_path) < 1
+
+
+@pytest.mark.parametrize(
+    "plan", [pytest.param(STREAMED, marks=pytest.mark.quick), SPILLED], ids=["kept", "spilled"]
+)
 @pytest.mark.parametrize("slow", ["up", "compute", "down"])
-def test_a_slow_stream_changes_nothing(yardstick, plan, slow):
-    assert worst_excess(yardstick, plan, DelayedStreams(slow)) < 1
+def test_a_slow_stream_changes_nothing(narrow, plan, slow):
+    assert narrow.worst_excess(plan, DelayedStreams(slow)) < 1
 
 
-def test_a_slow_optimizer_changes_nothing(yardstick, monkeypatch):
+def test_a_slow_optimizer_changes_nothing(narrow, monkeypatch):
     update = overlapped.update_on_host
     monkeypatch.setattr(
         overlapped, "update_on_host", lambda *args, **kwargs: time.sleep(0.1) or update(*args, **kwargs)
     )
-    assert worst_excess(yardstick, STREAMED, CudaStreams(GPU)) < 1
+    assert narrow.worst_excess(STREAMED) < 1
 
 
-@pytest.mark.parametrize(("slow", "careless"), [("compute", "up"), ("compute", "down")])
-def test_the_delays_would_expose_a_missing_wait(yardstick, slow, careless):
-    assert worst_excess(yardstick, STREAMED, DelayedStreams(slow, careless)) > 3
+@pytest.mark.parametrize("careless", [pytest.param("up", marks=pytest.mark.quick), "down"])
+def test_the_delays_would_expose_a_missing_wait(narrow, careless):
+    assert narrow.worst_excess(STREAMED, DelayedStreams("compute", careless)) > 3
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from megatune_engine.data.examples import Row
-from megatune_engine.layers.projections import Projection
+from megatune_engine.layers.projections import SavingLinear
 from megatune_engine.layers.trace import EMBEDDING
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.streaming.objectives import RowObjective
@@ -103,12 +103,12 @@ def test_a_forward_pass_scores_tokens_in_row_order(plan):
 
 
 @pytest.mark.parametrize("cached_units", [0, 4])
-def test_a_snapshot_scores_as_the_model_did_when_it_was_taken(cached_units):
+def test_a_frozen_copy_scores_as_the_model_did_when_it_was_taken(cached_units):
     model, rows = tiny_model(), random_rows(RAGGED)
     with engine_for(model, StepPlan(cached_units=cached_units)) as engine:
-        before, snapshot = engine.score(rows), engine.snapshot()
+        before, frozen = engine.score(rows), engine.frozen_copy()
         engine.step(rows, CrossEntropy(rows), learning_rate=1e-2)
-        assert torch.equal(engine.score(rows, snapshot=snapshot), before)
+        assert torch.equal(engine.score(rows, frozen=frozen), before)
         assert engine.score(rows).mean() > before.mean() + 0.1
 
 
@@ -189,12 +189,12 @@ def test_running_out_of_memory_repeats_the_step_under_a_smaller_plan():
 
 def test_a_repeated_step_meets_no_projection_that_was_kept_for_the_broken_one(monkeypatch):
     def starve_the_first_recompute(module, hidden):
-        if module.recalled is not None and engine.plan.layers_keeping_projections:
+        if module.saved is not None and engine.plan.layers_keeping_projections:
             raise torch.OutOfMemoryError
         return project(module, hidden)
 
-    project = Projection.forward
-    monkeypatch.setattr(Projection, "forward", starve_the_first_recompute)
+    project = SavingLinear.forward
+    monkeypatch.setattr(SavingLinear, "forward", starve_the_first_recompute)
     model, rows = tiny_model(), random_rows([9, 9, 9])
     first = StepPlan(micro_batch_tokens=9, layers_keeping_projections=1)
     with engine_for(model, first, shrink=lambda plan: StepPlan(micro_batch_tokens=18)) as engine:

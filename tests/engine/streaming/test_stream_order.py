@@ -1,15 +1,22 @@
-"""The schedule's waits, checked without a GPU: transfers happen as late as their events allow."""
+"""The schedule's waits, checked without a GPU: computation waits for transfers, and transfers for computation."""
 
 import time
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from megatune_engine.generation.decoder import Decoder
+from megatune_engine.generation.inference_model import InferenceModel
+from megatune_engine.generation.sampler import Reply, Request, decode
+from megatune_engine.generation.sampling import Sampling
+from megatune_engine.layers.trees import leaves
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.optimizer import overlapped
 from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.streams import Streams
-from testkit.plain_pytorch import CPU, engine_for, random_rows
+from testkit.plain_pytorch import CPU, engine_for, random_rows, store_for, weights_of
 from testkit.tiny_models import tiny_model
 
 PLAN = StepPlan(micro_batch_tokens=20, activation_bytes=3000)
@@ -38,7 +45,7 @@ class LazyStreams(Streams):
             for target, source in copies:
                 target.data.copy_(source)
 
-    def drain(self):
+    def synchronize(self):
         for stream, queue in self.queued.items():
             LazyStreams.wait(self, (stream, len(queue)))
 
@@ -47,14 +54,78 @@ class LazyStreams(Streams):
         return stream, len(self.queued[stream])
 
 
+class RaceDetector(Streams):
+    """Notes each transfer that a GPU could have started before the last kernel to use its memory had ended.
+
+    An event is the count of kernels launched so far. Allocating counts as a use, since the allocator hands out
+    memory that earlier kernels may not be done with.
+    """
+
+    def __init__(self):
+        super().__init__(CPU)
+        self.kernels = Kernels()
+        self.waited_for = {"up": 0, "down": 0}
+        self.checked, self.races = 0, []
+
+    def record_event(self):
+        return self.kernels.launched
+
+    def upload(self, copies, *after):
+        self._transfer("up", list(copies), after)
+
+    def download(self, copies, *after):
+        self._transfer("down", list(copies), after)
+
+    def synchronize(self):
+        self.waited_for = dict.fromkeys(self.waited_for, self.kernels.launched)
+
+    def _transfer(self, stream, copies, after):
+        self.waited_for[stream] = max([self.waited_for[stream], *filter(None, after)])
+        for target, source in copies:
+            self.checked += 1
+            if self.kernels.last_use[address(target if stream == "up" else source)] > self.waited_for[stream]:
+                self.races.append(stream)
+            with _disable_current_modes():
+                target.data.copy_(source)
+
+
+class Kernels(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.launched, self.last_use = 0, {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.launched += 1
+            for leaf in leaves([args, kwargs, result]):
+                if isinstance(leaf, torch.Tensor):
+                    self.last_use[address(leaf)] = self.launched
+        return result
+
+
+def address(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
 def trained_weights(streams=None):
     model = tiny_model(vocab_size=20_000)  # so that the head's gradients leave in several pieces
     with engine_for(model, PLAN, streams=streams) as engine:
         for step in range(3):
             rows = random_rows([17, 5, 9, 12], seed=step)
             engine.step(rows, CrossEntropy(rows), learning_rate=1e-2)
-        engine.settle()
-        return torch.cat([engine.store.read(name).flatten() for name in model.state_dict()])
+        return torch.cat([weight.flatten() for weight in weights_of(engine).values()])
+
+
+def generated_replies(streams):
+    """From a model of which five layers stream."""
+    skeleton, store = store_for(tiny_model(num_hidden_layers=7))
+    model, replies = InferenceModel(skeleton, CPU), [Reply()]
+    with model.loaded(WeightFeed(store, streams), streamed_layers=(0, 1, 3, 4, 6)):
+        list(
+            decode(Decoder(model.module, CPU), [Request((7, 8, 9), 4)], replies, Sampling(stop_token_ids=()))
+        )
+    return replies
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +144,30 @@ def test_a_missing_wait_for_a_download_would_show(expected):
                 super().wait(event)
 
     assert not torch.allclose(trained_weights(Careless()), expected, atol=1e-3)
+
+
+def test_late_uploads_change_no_reply():
+    assert generated_replies(LazyStreams()) == generated_replies(Streams(CPU))
+
+
+@pytest.mark.parametrize("work", [trained_weights, generated_replies])
+def test_no_buffer_is_reused_before_its_last_reader_is_done(work):
+    streams = RaceDetector()
+    with streams.kernels:
+        work(streams)
+    assert streams.checked > 20
+    assert streams.races == []
+
+
+def test_an_upload_that_waited_for_nothing_would_show():
+    class Careless(RaceDetector):
+        def upload(self, copies, *after):
+            super().upload(copies)
+
+    streams = Careless()
+    with streams.kernels:
+        generated_replies(streams)
+    assert "up" in streams.races
 
 
 def test_the_next_step_waits_for_a_slow_optimizer(expected, monkeypatch):

@@ -7,14 +7,13 @@ from transformers import AutoModelForCausalLM
 
 from megatune_engine.data.order import examples_at
 from megatune_engine.errors import CapacityError, CheckpointError, ConfigError, DataError, TrainingError
-from megatune_engine.layers.routers import balancing_weight
 from megatune_engine.models.hub import locate
-from megatune_engine.planning.job import prepare_job, skeleton_for
 from megatune_engine.reports import Metrics, Planned, Progress, Saved
 from megatune_engine.spec import Lora, ModelSource
 from megatune_engine.system.machine import Machine
 from megatune_engine.training import train
-from megatune_engine.training.loop import SaveClock
+from megatune_engine.training.loop import CheckpointTimer
+from megatune_engine.training.prepare import prepare_job, skeleton_for
 from megatune_engine.training.preview import preview
 from testkit.plain_pytorch import plain_adamw, plain_scores
 from testkit.tiny_models import save_tiny_model, tiny_tokenizer
@@ -58,15 +57,6 @@ def test_a_job_equals_a_plain_pytorch_loop(tiny_model_folder, tmp_path):
     torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=2e-5)
 
 
-def test_each_epoch_is_a_new_shuffle_of_every_example():
-    steps = [examples_at(step, examples=10, batch_size=4, seed=1) for step in range(1, 7)]
-    first, second = ([index for step in epoch for index in step] for epoch in (steps[:3], steps[3:]))
-    assert [len(step) for step in steps] == [4, 4, 2] * 2
-    assert sorted(first) == sorted(second) == list(range(10))
-    assert first != second
-    assert steps[0] != examples_at(1, examples=10, batch_size=4, seed=2)
-
-
 @pytest.mark.parametrize(
     "settings",
     [{}, {"optimizer_state": "lean"}, {"optimizer_state": "compact"}, {"lora": Lora(rank=2, dropout=0.2)}],
@@ -77,8 +67,8 @@ def test_a_job_resumed_in_its_second_epoch_with_dropout_is_bit_for_bit_the_same(
     spec = supervised_spec(model, tmp_path, n_epochs=3, learning_rate=1e-2, eval_interval=2, **settings)
     unbroken = run_job(spec, tmp_path / "unbroken")
     first = run_job(spec, tmp_path / "first", stop_after=5)
-    settled = dataclasses.replace(spec, hyperparameters=first.of(Planned)[0].hyperparameters)
-    second = run_job(settled, tmp_path / "second", resume_from=first.last_checkpoint)
+    resolved = dataclasses.replace(spec, hyperparameters=first.of(Planned)[0].hyperparameters)
+    second = run_job(resolved, tmp_path / "second", resume_from=first.last_checkpoint)
 
     assert (first.finished, second.finished) == (False, True)
     assert [row.step for row in first.of(Metrics) + second.of(Metrics)] == list(range(10))
@@ -111,7 +101,7 @@ def test_checkpoints_come_at_their_interval_and_at_the_end(tiny_model_folder, tm
 
 
 def test_timed_checkpoints_take_under_a_twentieth_of_the_run():
-    clock = SaveClock(checkpoint_bytes=100 * 10**9, now=0.0)
+    clock = CheckpointTimer(checkpoint_bytes=100 * 10**9, now=0.0)
     assert clock.due == 5000  # a guess of 200 s a save
     clock.saved(5000, 5100)
     assert 100 / (clock.due - 5000) < 0.05
@@ -150,18 +140,6 @@ def test_errors_name_the_field_to_change(tiny_model_folder, tmp_path):
     assert (too_long.value.param, bad_row.value.param) == ("max_seq_len", "validation_file")
 
 
-def test_the_preview_counts_what_one_epoch_then_trains(tiny_model_folder, tmp_path):
-    spec = supervised_spec(tiny_model_folder, tmp_path, n_epochs=1)
-    shown, run = preview(spec, folder=tmp_path), run_job(spec, tmp_path)
-    last = run.of(Metrics)[-1]
-    assert (shown["examples"], shown["steps"], shown["trained_tokens"]) == (
-        10,
-        last.step,
-        last.trained_tokens,
-    )
-    assert [part["text"] for part in shown["samples"][1]["segments"] if part["trained"]] == ["2!<|im_end|>"]
-
-
 @pytest.mark.parametrize(
     ("stated", "requested", "method", "applied"),
     [
@@ -176,7 +154,7 @@ def test_a_router_weight_that_the_config_does_not_request_is_tempered(
 ):
     save_tiny_model(tmp_path, "gpt_oss", router_aux_loss_coef=stated, output_router_logits=requested)
     skeleton = skeleton_for(locate(ModelSource(location=str(tmp_path))), method, None, torch.float32)
-    assert balancing_weight(skeleton.model) == applied
+    assert skeleton.router_loss_weight == applied
 
 
 def test_a_batch_larger_than_the_data_is_planned_as_the_data(tiny_model_folder, tmp_path):

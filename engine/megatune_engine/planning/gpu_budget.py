@@ -1,7 +1,7 @@
-"""Sharing out the GPU's memory, in order of what a byte buys.
+"""Dividing the GPU's memory, starting with the uses that gain the most speed.
 
-First a large enough micro-batch, then the activations, then as much cache as hides the host's work. What is left
-shortens the recompute, and the rest of that caches more.
+First a large enough micro-batch, then the activations, then enough cached units that no step waits for the host's
+AdamW. What is left saves projections from being recomputed, and then caches more units.
 """
 
 import dataclasses
@@ -20,22 +20,22 @@ _FLOPS_WORTH_COMPILING = 1e17
 _GPU_FLOPS, _BUS_BYTES, _UPDATES_A_CORE, _MOST_UPDATES = 7e14, 3.5e10, 1.7e8, 2.7e9  # all a second
 
 
-def share_out_gpu(
-    footprint: TrainingMemory, workload: Workload, layout: StateLayout, budget: int, cores: int
+def allocate_gpu_memory(
+    memory: TrainingMemory, workload: Workload, layout: StateLayout, budget: int, cores: int
 ) -> tuple[StepPlan, dict[str, int]]:
-    units, tokens = footprint.units, workload.tokens_per_step
-    step = _fastest_that_fits(footprint, workload, budget)
-    spare = max(0, budget - sum(footprint.transient_bytes(step, workload.longest_row).values()))
-    activations = min(footprint.activation_bytes(tokens), spare)
+    units, tokens = memory.units, workload.tokens_per_step
+    step = _fastest_that_fits(memory, workload, budget)
+    spare = max(0, budget - sum(memory.transient_bytes(step, workload.longest_row).values()))
+    activations = min(memory.activation_bytes(tokens), spare)
     left = spare - activations
 
     cacheable = [] if workload.gpu_between_steps else units.in_order
     cache_sizes = [
         0,
-        *itertools.accumulate(sum(footprint.unit_bytes(unit, layout).values()) for unit in cacheable),
+        *itertools.accumulate(sum(memory.unit_bytes(unit, layout).values()) for unit in cacheable),
     ]
-    hiding = cache_sizes[min(_units_to_hide_the_host(footprint, tokens, cores), len(cacheable))]
-    a_layer = footprint.projection_bytes * tokens if step.compiled and not step.tile_tokens else 0
+    hiding = cache_sizes[min(_units_to_hide_the_host(memory, tokens, cores), len(cacheable))]
+    a_layer = memory.projection_bytes * tokens if step.compiled and not step.tile_tokens else 0
     keeping = min(len(units.layers), max(0, left - hiding) // a_layer) if a_layer else 0
     cached = max(count for count, size in enumerate(cache_sizes) if size <= left - keeping * a_layer)
 
@@ -46,14 +46,12 @@ def share_out_gpu(
         activation_bytes=spare - cache_sizes[cached],
     )
     shares = {"activations": activations, "projections": keeping * a_layer, "cache": cache_sizes[cached]}
-    return step, footprint.transient_bytes(step, workload.longest_row) | shares
+    return step, memory.transient_bytes(step, workload.longest_row) | shares
 
 
-def _fastest_that_fits(footprint: TrainingMemory, workload: Workload, budget: int) -> StepPlan:
-    layer, longest_row = footprint.layer, workload.longest_row
-    flops = (
-        6 * layer.active_parameters * len(footprint.units.layers) * workload.tokens_per_step * workload.steps
-    )
+def _fastest_that_fits(memory: TrainingMemory, workload: Workload, budget: int) -> StepPlan:
+    layer, longest_row = memory.layer, workload.longest_row
+    flops = 6 * layer.active_parameters * len(memory.units.layers) * workload.tokens_per_step * workload.steps
     # Enough tokens that summing gradients costs 1% of a layer, and that its kernels outlast their launch.
     wanted = max(16_384 * layer.parameters, 1e12) / layer.active_parameters
     tokens = 2 ** round(math.log2(min(wanted, _LARGEST_MICRO_BATCH)))
@@ -64,9 +62,9 @@ def _fastest_that_fits(footprint: TrainingMemory, workload: Workload, budget: in
             compiled=flops >= _FLOPS_WORTH_COMPILING,
         )
         options = [whole]
-        if longest_row > tokens and footprint.can_tile:
+        if longest_row > tokens and memory.can_tile:
             options.append(dataclasses.replace(whole, tile_tokens=tokens))
-        needs = [sum(footprint.transient_bytes(option, longest_row).values()) for option in options]
+        needs = [sum(memory.transient_bytes(option, longest_row).values()) for option in options]
         # A large micro-batch is not worth all the room for activations and cache; a decent one is.
         allowed = budget if tokens <= 4096 else 0.6 * budget
         if fitting := [option for option, need in zip(options, needs, strict=True) if need <= allowed]:
@@ -76,10 +74,10 @@ def _fastest_that_fits(footprint: TrainingMemory, workload: Workload, budget: in
         tokens //= 2
 
 
-def _units_to_hide_the_host(footprint: TrainingMemory, tokens: int, cores: int) -> int:
+def _units_to_hide_the_host(memory: TrainingMemory, tokens: int, cores: int) -> int:
     """How many must be cached for the rest to be updated and sent up within the forward pass."""
-    units = footprint.units
-    forward = 2 * footprint.layer.active_parameters * len(units.layers) * tokens / _GPU_FLOPS
+    units = memory.units
+    forward = 2 * memory.layer.active_parameters * len(units.layers) * tokens / _GPU_FLOPS
     updates_a_second = min(_UPDATES_A_CORE * cores, _MOST_UPDATES)
     seconds = [
         max(sum(block.size for block in unit.trained_blocks) / updates_a_second, unit.bytes / _BUS_BYTES)

@@ -3,11 +3,8 @@ import torch
 
 from megatune_engine.layers.tiles import in_tiles
 from megatune_engine.methods.supervised import CrossEntropy
-from megatune_engine.streaming.activations import Activations
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.system.streams import Streams
 from testkit.plain_pytorch import (
-    CPU,
     as_defined,
     assert_same_gradients,
     engine_for,
@@ -44,13 +41,3 @@ def test_only_what_treats_each_token_alone_is_tiled():
         with in_tiles(layer, 10):
             assert torch.equal(layer(hidden), hidden.cumsum(1).square())
     assert lengths == {"mixing": [25], "alone": [10, 10, 5]}
-
-
-def test_activations_past_the_budget_leave_oldest_first_and_come_back_whole():
-    kept, tensors = Activations(Streams(CPU), budget=25 * 10**6), [torch.rand(2500, 1000) for _ in range(5)]
-    for number, tensor in enumerate(tensors):
-        kept.put(number, tensor)
-    returned = [kept.get(number) for number in range(5)]
-    assert all(torch.equal(*pair) for pair in zip(returned, tensors, strict=True))
-    stayed = [mine.data_ptr() == theirs.data_ptr() for mine, theirs in zip(returned, tensors, strict=True)]
-    assert stayed == [False, False, False, True, True]

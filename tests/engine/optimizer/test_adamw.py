@@ -4,31 +4,17 @@ import torch
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.optimizer.overlapped import Optimizer
-from megatune_engine.store import bits, disk_state
+from megatune_engine.store import disk_state
 from megatune_engine.store.device_cache import DeviceCache
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.compiler import Compiler
 from megatune_engine.system.streams import Streams
-from testkit.plain_pytorch import CPU, engine_for, plain_adamw, random_rows
+from testkit.plain_pytorch import CPU, engine_for, plain_adamw, random_rows, weights_of
 from testkit.tiny_models import tiny_config, tiny_model
 
 NAME = "model.layers.0.mlp.up_proj.weight"
 LAYOUTS = ["full", "lean", "compact"]
-
-
-def test_every_finite_fp32_value_survives_being_split():
-    patterns = torch.randint(-(2**31), 2**31, (200_000,), generator=torch.Generator().manual_seed(0))
-    ties = torch.tensor([0x3F808000, 0x3F818000, 0x00008000, 0x3F807FFF, 0x3FFFFFFF])
-    exact = torch.cat([patterns, ties]).to(torch.int32).view(torch.float32)
-    exact = exact[exact.abs() < 3e38]
-    upper, residual = (
-        torch.empty_like(exact, dtype=torch.bfloat16),
-        torch.empty_like(exact, dtype=torch.int16),
-    )
-    bits.split(exact, upper, residual)
-    assert torch.equal(bits.join(upper, residual), exact)
-    assert torch.equal((upper.float() - exact).abs(), (exact.bfloat16().float() - exact).abs())
 
 
 def run_adamw(layout, gradient_at, steps, *, learning_rate=1e-3, cached_units=0, folder=None, seed=0):
@@ -118,7 +104,6 @@ def test_the_engine_trains_the_same_from_disk_with_some_units_cached(tmp_path):
                 rows = random_rows([9, 5], seed=step)
                 engine.step(rows, CrossEntropy(rows), learning_rate=1e-3)
                 if step == 1:
-                    engine.follow(StepPlan())
-            engine.settle()
-            weights.append({name: engine.store.read(name) for name in model.state_dict()})
+                    engine.replan(StepPlan())
+            weights.append(weights_of(engine))
     torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -27,7 +27,7 @@ def test_one_graph_each_way_serves_every_layer_and_replays_dropout(device, monke
     model, rows = tiny_model("gpt2", dropout=0.2, attn_pdrop=0.0, num_hidden_layers=3), random_rows([12, 12])
     gradients, reports = [], []
     for compiled in (False, True):
-        streams = open_streams(torch.device(device))
+        streams = open_streams(device)
         with engine_for(model, StepPlan(compiled=compiled), streams=streams, report=reports.append) as engine:
             engine.step(rows, CrossEntropy(rows), learning_rate=0, dropout_seed=3)
             gradients.append(

@@ -1,0 +1,94 @@
+"""A whole transformers model for forward passes, whose weights come from a weight feed.
+
+What fits stays on the GPU for as long as the model is loaded, and the other layers stream in every pass.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from megatune_engine.generation.inference_memory import InferenceMemory, Placement, place_layers
+from megatune_engine.layers.outer_model import working_copy
+from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.store.units import Weights, group_into_units
+from megatune_engine.streaming.weight_feed import WeightFeed
+
+# cuDNN plans anew for each shape, and here nearly every pass has a shape of its own.
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class InferenceModel:
+    """`module` has weights only inside `loaded`, so it cannot fall behind a model that is being trained."""
+
+    def __init__(self, skeleton: Skeleton, device: torch.device) -> None:
+        has_soft_cap = getattr(skeleton.model.config.get_text_config(), "attn_logit_softcapping", None)
+        self.module = working_copy(skeleton, "eager" if has_soft_cap else None, device).eval()
+        if getattr(config := self.module.config.get_text_config(), "output_router_logits", False):
+            config.output_router_logits = False
+        self.device = device
+        self._units = units = group_into_units(skeleton)
+        self.memory = InferenceMemory.of(self.module.config, units.dtype.itemsize)
+        self._layers = self.module.get_submodule(skeleton.layers_path)
+        # Where the modules keep each tensor: in several places, if it is tied.
+        self._slots: dict[str, list[tuple[dict[str, Any], str]]] = {name: [] for name in skeleton.tensors}
+        for name in (*skeleton.tensors, *skeleton.aliases):
+            path, _, key = name.rpartition(".")
+            owner = self.module.get_submodule(path)
+            table = owner._parameters if key in owner._parameters else owner._buffers
+            self._slots[skeleton.aliases.get(name, name)].append((table, key))
+        self._no_weights = {name: table[key] for name, ((table, key), *_) in self._slots.items()}
+        self._shared = set(skeleton.aliases.values())
+
+    def place(self, *, least: int, wanted: int, budget: int | None = None) -> Placement:
+        """For work that needs `wanted` bytes at once, or `least` a piece."""
+        # A layer whose tensors other layers read too must stay.
+        sizes = {
+            index: unit.bytes
+            for index, unit in enumerate(self._units.layers)
+            if all(self._shared.isdisjoint(block.places) for block in unit.blocks)
+        }
+        total = sum(unit.bytes for unit in self._units.in_order)
+        return place_layers(sizes, total, self.device, least=least, wanted=wanted, budget=budget)
+
+    @contextmanager
+    def loaded(self, feed: WeightFeed, streamed_layers: Sequence[int] = ()) -> Iterator[None]:
+        """Inside, `module` runs under `forward_only`. Afterwards the GPU is free again."""
+        streamed = [feed.store.units.layers[index] for index in streamed_layers]
+        resident = [unit for unit in feed.store.units.in_order if unit not in streamed]
+        if self.device.type == "cpu":  # which can compute from the store itself
+            arrays = {block: feed.store.arrays[block].weight for unit in resident for block in unit.blocks}
+            feed = dataclasses.replace(feed, resident=arrays)
+        stream = feed.stream(streamed, repeat=True)
+        arrivals = zip(itertools.cycle(streamed_layers), stream)
+
+        def bind_layer(wanted: int) -> None:
+            """It is the next to arrive, unless the last pass failed halfway."""
+            self._bind(next(weights for index, weights in arrivals if index == wanted))
+
+        with ExitStack() as stack:
+            stack.callback(torch.cuda.empty_cache)
+            stack.callback(self._bind, self._no_weights)
+            stack.callback(stream.close)
+            stack.callback(feed.streams.synchronize)  # an upload must not outlive its buffer
+            for unit in resident:
+                self._bind(feed.hold(unit))
+            for index in streamed_layers:
+                hook = self._layers[index].register_forward_pre_hook(lambda *_, i=index: bind_layer(i))
+                stack.enter_context(hook)
+            yield
+
+    def _bind(self, weights: Weights) -> None:
+        for name, weight in weights.items():
+            for table, key in self._slots[name]:
+                table[key] = weight.detach()
+
+
+@contextmanager
+def forward_only() -> Iterator[None]:
+    with torch.no_grad(), sdpa_kernel(_ATTENTION_BACKENDS):
+        yield

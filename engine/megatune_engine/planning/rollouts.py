@@ -1,0 +1,32 @@
+"""What a method that samples its own rows needs of a machine, beyond training on them."""
+
+import dataclasses
+
+from megatune_engine.generation.inference_memory import CPU_WORKING_BYTES, InferenceMemory
+from megatune_engine.planning.workload import PlanningInputs, Workload
+from megatune_engine.store.units import group_into_units
+
+
+def with_rollouts(
+    workload: Workload, inputs: PlanningInputs, *, group_size: int, max_new_tokens: int
+) -> Workload:
+    """`workload` counts the prompts alone. Generation takes turns with training, so only its least counts."""
+    settings, units = inputs.hyperparameters, group_into_units(inputs.skeleton)
+    longest_row = min(workload.longest_row + max_new_tokens, max(settings.max_seq_len, workload.longest_row))
+    tokens = workload.tokens_per_step + settings.batch_size * max_new_tokens
+    one_reply = InferenceMemory.of(inputs.skeleton.model.config, units.dtype.itemsize).generating(
+        prompts=1,
+        prompt_length=workload.longest_row,
+        replies=1,
+        reply_length=longest_row - workload.longest_row,
+    )
+    resident = sum(unit.bytes for unit in {units.root, units.embedding, units.head})
+    # The CPU is the one device that computes in fp32, and its cache is in host memory.
+    on_host = max(one_reply, CPU_WORKING_BYTES) if units.dtype.itemsize == 4 else 0
+    return dataclasses.replace(
+        workload,
+        tokens_per_step=group_size * min(tokens, settings.batch_size * longest_row),
+        longest_row=longest_row,
+        host_extras=workload.host_extras | {"generation": on_host},
+        gpu_between_steps=resident + 2 * max(unit.bytes for unit in units.layers) + one_reply,
+    )
