@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 import torch
-from huggingface_hub import TrainingSummary
+from huggingface_hub import ModelCard
 from transformers import AutoTokenizer
 
 from megatune_engine.checkpoints.saving import checkpoint_bytes
@@ -36,7 +36,7 @@ def test_every_file_is_listed_with_its_size_and_sum(tmp_path, loaded):
 def test_the_export_holds_the_tokenizer_and_a_card(tmp_path, loaded):
     model = loaded.save(tmp_path / "step")
     assert AutoTokenizer.from_pretrained(model).chat_template == CHAT_TEMPLATE
-    card = TrainingSummary.load(model / "README.md")
+    card = ModelCard.load(model / "README.md")
     assert card.data.tags == ["megatune", "supervised"]
     for row in ("Base model | `tiny`", "ab" * 32, "Step | `3`", "train_loss | `1.25`", "rate | `1e-05`"):
         assert row in card.text
