@@ -36,10 +36,10 @@ def result(content, call_id="call00001"):
     return {"role": "tool", "content": content, "tool_call_id": call_id, "name": "weather"}
 
 
-def write(folder, name, content):
+def write(folder, name, content, encoding=None):
     path = folder / "upload"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return DataFile(path, name)
+    return DataFile(path, name, encoding)
 
 
 def jsonl(rows):

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from megatune_engine.data.findings import Findings
 from megatune_engine.data.formats.detection import is_packed, read_records
 from megatune_engine.data.formats.record import Record
-from megatune_engine.data.formats.source import Source
+from megatune_engine.data.formats.source import Source, codec_name
 from megatune_engine.data.names import PART_OF, plain_name
 from megatune_engine.spec import DataFile
 
-__all__ = ["Record", "Source", "check_syntax", "is_packed", "open_source", "records"]
+__all__ = ["Record", "Source", "check_syntax", "codec_name", "is_packed", "open_source", "records"]
 
 
 def check_syntax(file: DataFile) -> int:

@@ -1,20 +1,41 @@
 """A file as bytes or as lines of text, unpacked and decoded."""
 
+import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import dropwhile, islice
 from typing import BinaryIO, TextIO, cast
 
-from megatune_engine.data.findings import Findings
-from megatune_engine.data.formats.encodings import detect_encoding
+import chardet
+
+from megatune_engine.data.findings import Findings, excerpt
 from megatune_engine.data.limits import MAX_BLANK_LINES, MAX_ROW_CHARS, ROW_TOO_LONG, unpacked_limit
+from megatune_engine.errors import DataError
 from megatune_engine.spec import DataFile
 
 GZIP_MAGIC = b"\x1f\x8b"
-_CHUNK_BYTES = 2**20
+_CHUNK_BYTES = 2**13  # chardet scores only a sample's first 16 kB, so it must start near what matters
+_SAMPLE_CHUNKS = 32
+_NON_ASCII_TEXT = re.compile(r".{0,15}[^\x00-\x7f].{0,25}")
+_ESCAPING_CODECS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape"}  # no file is saved in these
+_CURE = "If the encoding is wrong, name the right one with `encoding`, or save the file as UTF-8."
+
+
+def codec_name(encoding: str) -> str:
+    """Python's own name for a text encoding. Any other name is a DataError."""
+    with suppress(LookupError, ValueError):
+        "".encode(encoding)  # refuses codecs that are not for text, such as hex and rot13
+        if (name := codecs.lookup(encoding).name) not in _ESCAPING_CODECS:
+            return name
+    raise DataError(
+        f"{excerpt(encoding)} is not a text encoding. Give `encoding` a name such as utf-8, cp1252 or gbk.",
+        param="encoding",
+    )
 
 
 class Source:
@@ -27,6 +48,7 @@ class Source:
         self.packed = stream.read(2) == GZIP_MAGIC
         self.extension = file.name.strip().lower().removesuffix(".gz").rpartition(".")[2]
         self._stream = stream
+        self._named_encoding = None if file.encoding is None else codec_name(file.encoding)
 
     @property
     def position(self) -> int:
@@ -35,7 +57,9 @@ class Source:
 
     @cached_property
     def encoding(self) -> str:
-        return detect_encoding(self.chunks, self.findings)
+        encoding = self._named_encoding or self._detect_encoding()
+        self._check_text(encoding)
+        return encoding
 
     @contextmanager
     def binary(self) -> Iterator[BinaryIO]:
@@ -62,6 +86,8 @@ class Source:
         with self.binary() as stream:
             text = io.TextIOWrapper(stream, encoding=encoding)
             try:
+                if text.read(1) != "\ufeff":  # only some codecs skip a byte-order mark themselves
+                    text.seek(0)
                 yield text
             finally:
                 if not stream.closed:
@@ -84,3 +110,43 @@ class Source:
                         f"line {number}", f"more than {MAX_BLANK_LINES:,} blank lines in a row"
                     )
                 yield line
+
+    def _detect_encoding(self) -> str:
+        # ASCII reads the same in every code page, so the sample starts where the file stops being ASCII.
+        sample = b"".join(islice(dropwhile(bytes.isascii, self.chunks()), _SAMPLE_CHUNKS))
+        guess = chardet.detect(
+            sample or next(self.chunks(), b""),
+            encoding_era=chardet.EncodingEra.MODERN_WEB,
+            exclude_encodings=["shift_jis_2004"],  # it reads JSON's backslashes as yen signs; cp932 does not
+            prefer_superset=True,
+            compat_names=False,
+        )
+        # chardet names none for what it takes to be binary, which includes any text that opens with "BM".
+        return guess["encoding"] or "utf-8"
+
+    def _check_text(self, encoding: str) -> None:
+        """Decodes the whole file once, so that no reader meets a bad byte or passes the size limit."""
+        newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        name = encoding.removesuffix("-sig").upper()
+        needs_warning = not name.startswith("UTF")
+        line = 1
+        try:
+            for decoded in codecs.iterdecode(self.chunks(), encoding):
+                text, nul, _ = newlines.decode(decoded).partition("\0")
+                line += text.count("\n")
+                if nul:
+                    self.findings.fail(f"line {line}", f"a NUL byte: the file is binary or damaged. {_CURE}")
+                if needs_warning and not text.isascii():
+                    quote = excerpt(_NON_ASCII_TEXT.findall(text)[0])
+                    self.findings.warn(f"read as {name}, which gives {quote}. {_CURE}")
+                    needs_warning = False
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(error.encoding, errors="replace")
+            line += newlines.decode(before, final=True).count("\n")
+            self.findings.fail(
+                f"line {line}",
+                f"byte 0x{error.object[error.start]:02X} is not valid {name}: the file is damaged, mixes "
+                f"encodings, or is in another one. {_CURE}",
+            )
+        except UnicodeError as error:  # UTF-16 or UTF-32 with no byte-order mark
+            self.findings.fail(f"line {line}", f"not valid {name} ({error}). {_CURE}")

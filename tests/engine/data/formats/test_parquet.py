@@ -13,7 +13,7 @@ from tests.engine.data.files import assistant, call, read_fields, user, write
 
 def parquet(rows):
     stream = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.CsvTable.from_pylist(rows), stream, row_group_size=50)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), stream, row_group_size=50)
     return stream.getvalue()
 
 
