@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from huggingface_hub import ModelCardData
+
 from megatune_engine.spec import Method
 
 
@@ -53,15 +55,13 @@ def render_card(card: TrainingSummary, lineage: Lineage) -> str:
 
 
 def _front_matter(card: TrainingSummary, lineage: Lineage) -> str:
-    fields = {
-        "base_model": lineage.base_name if lineage.is_on_hub else None,  # the hub refuses any other
-        "library_name": "peft" if lineage.is_adapter else "transformers",
-        "pipeline_tag": "text-classification" if lineage.is_reward_model else "text-generation",
-        "tags": ["megatune", card.method],
-    }
-    return "\n".join(
-        ["---", *(f"{key}: {json.dumps(value)}" for key, value in fields.items() if value), "---"]
+    data = ModelCardData(
+        base_model=lineage.base_name if lineage.is_on_hub else None,  # the hub refuses any other
+        library_name="peft" if lineage.is_adapter else "transformers",
+        pipeline_tag="text-classification" if lineage.is_reward_model else "text-generation",
+        tags=["megatune", card.method],
     )
+    return f"---\n{data.to_yaml()}\n---"
 
 
 def _usage(lineage: Lineage) -> str:

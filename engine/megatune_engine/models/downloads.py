@@ -1,10 +1,11 @@
 """Fetches a model's files from the Hugging Face hub into its cache. `HF_TOKEN` opens gated models."""
 
+import glob
 import shutil
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,8 @@ from huggingface_hub import errors
 from huggingface_hub.utils import tqdm
 
 from megatune_engine.errors import CapacityError, ModelError
-from megatune_engine.reports import Reporter
+from megatune_engine.reports import Progress, Reporter
 from megatune_engine.spec import ModelSource
-from megatune_engine.system.threads import IoTask, ProgressCounter, run_tasks
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Snapshot:
 
     def fetch(self, names: Sequence[str], report: Reporter) -> None:
         absent = [name for name in names if not (self.folder / name).is_file()]
+        if not absent:
+            return
         total = sum(self.sizes[name] for name in absent)
         if total > (free := shutil.disk_usage(self.folder).free):
             raise CapacityError(
@@ -36,28 +38,14 @@ class Snapshot:
                 f"cache has {free / 1e9:.1f} GB free. Free some, or point HF_HOME at a larger disk.",
                 param="model",
             )
-        meter = ProgressCounter(report, "downloading", total)
         with _explained(self.source):
-            run_tasks([IoTask(partial(self._fetch_file, name, meter), peak_bytes=0) for name in absent])
-
-    def _fetch_file(self, name: str, meter: ProgressCounter) -> None:
-        counted = 0
-
-        def reach(position: int) -> None:
-            nonlocal counted
-            gained = max(min(position, self.sizes[name]) - counted, 0)
-            counted += gained
-            meter.advance(gained)
-
-        class Bar(_HiddenBar):
-            """A file may have two bars, for bytes received and bytes written: the one ahead counts."""
-
-            def update(self, n: float | None = 1) -> None:
-                self.n += n or 0
-                reach(int(self.n))
-
-        hub.hf_hub_download(self.source.location, name, revision=self.revision, tqdm_class=Bar)
-        reach(self.sizes[name])
+            hub.snapshot_download(
+                self.source.location,
+                revision=self.revision,
+                allow_patterns=[glob.escape(name) for name in absent],
+                tqdm_class=_reporting_bar(report, total),
+            )
+        report(Progress("downloading", total, total))
 
 
 def take_snapshot(source: ModelSource, patterns: Sequence[str]) -> Snapshot:
@@ -84,6 +72,23 @@ def take_snapshot(source: ModelSource, patterns: Sequence[str]) -> Snapshot:
 class _HiddenBar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"disable": True})
+
+
+def _reporting_bar(report: Reporter, total: int) -> type[tqdm]:
+    """The hub makes one bar for bytes received and one for bytes written. Each update of either is
+    reported, since a silent job is killed as stalled, and the one that is ahead gives the figure."""
+    lock = threading.Lock()
+    done = 0
+
+    class Bar(_HiddenBar):
+        def update(self, n: float | None = 1) -> None:
+            nonlocal done
+            with lock:
+                self.n += n or 0
+                done = max(done, int(self.n))
+                report(Progress("downloading", min(done, total), total))
+
+    return Bar
 
 
 @contextmanager

@@ -18,6 +18,7 @@ class LocalHub(ThreadingHTTPServer):
         self.commits = {}
         self.gated = False
         self.downloaded = []
+        self.cuts = 0  # how many of the next downloads break off half way
 
     def push(self, folder):
         commit = hashlib.sha1(str(folder).encode()).hexdigest()
@@ -66,6 +67,9 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
+        if self.command == "GET" and commit and self.server.cuts:
+            self.server.cuts -= 1
+            body = body[: len(body) // 2]
         if self.command == "GET":
             self.wfile.write(body)
 

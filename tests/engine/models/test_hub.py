@@ -1,6 +1,7 @@
 import json
 import shutil
 import threading
+from itertools import pairwise
 
 import huggingface_hub
 import pytest
@@ -63,6 +64,22 @@ def test_no_weights_are_downloaded_until_they_are_asked_for(hub, tiny_model_fold
     assert reports[-1] == Progress("downloading", size, size)
 
 
+@pytest.mark.parametrize("cuts", [0, 1])
+def test_progress_keeps_coming_within_one_file_and_across_a_broken_connection(
+    hub, monkeypatch, tiny_model_folder, cuts
+):
+    size = (tiny_model_folder / "model.safetensors").stat().st_size
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", size // 20)
+    files = locate(MODEL)
+    hub.cuts = cuts
+    reports = []
+    assert_same_bits(stored_tensors(files.fetch_weights(reports.append)), stored_tensors(tiny_model_folder))
+    assert hub.downloaded.count("model.safetensors") == 1 + cuts
+    positions = [0, *(report.done for report in reports)]
+    assert positions[-1] == size
+    assert all(0 <= after - before <= size // 20 for before, after in pairwise(positions))
+
+
 def test_weights_come_from_the_configs_revision_though_the_branch_moves_on(hub, tmp_path, tiny_model_folder):
     files = locate(MODEL)
     newer = hub.push(save_tiny_model(tmp_path / "newer", hidden_size=16))
@@ -84,7 +101,7 @@ def test_an_adapter_and_its_card_name_the_base_and_its_revision(hub, tmp_path):
     adapter = load_files(locate(MODEL), lora=Lora()).save(tmp_path / "step")
     config = json.loads((adapter / "adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("org/model", hub.first_commit)
-    card = huggingface_hub.TrainingSummary.load(adapter / "README.md")
+    card = huggingface_hub.ModelCard.load(adapter / "README.md")
     assert card.data.base_model == "org/model"
     assert hub.first_commit in card.text
 
@@ -95,6 +112,13 @@ def test_offline_the_cache_serves_and_its_lack_is_named(hub, monkeypatch):
     assert locate(MODEL).fetch_weights(ignore) == weights
     with pytest.raises(ModelError, match="cannot be reached, and org/other is not in its cache"):
         locate(ModelSource(location="org/other"))
+
+
+def test_offline_weights_that_were_never_fetched_are_named(hub, monkeypatch):
+    locate(MODEL)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="cannot be reached, and org/model is not in its cache"):
+        locate(MODEL).fetch_weights(ignore)
 
 
 def test_a_gated_model_opens_with_a_token(hub, monkeypatch):
