@@ -63,7 +63,11 @@ def _record(place: str, value: Any, findings: Findings) -> Iterator[Record]:
 
 
 class _Cursor:
-    """Reads JSON values one after another, holding little more than one of them in memory."""
+    """Reads JSON values one after another, holding little more than one of them in memory.
+
+    ijson would change what users train on: it respells 2.5e-3 as 0.0025, turns half an emoji into "?",
+    refuses Python's NaN and a comma after the last row, and gives no line for a row or a fault.
+    """
 
     def __init__(self, text: TextIO, findings: Findings) -> None:
         self.values = 0

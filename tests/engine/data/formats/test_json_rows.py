@@ -1,11 +1,14 @@
 import json
+import math
 from contextlib import suppress
 
+import ijson
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatune_engine.data.formats import check_syntax, json_rows
+from megatune_engine.data.json_values import as_text
 from megatune_engine.data.limits import MAX_BLANK_LINES, MAX_NESTING, MAX_ROW_CHARS
 from megatune_engine.errors import DataError
 from tests.engine.data.files import jsonl, read_fields, read_records, write
@@ -88,6 +91,37 @@ def test_an_array_gives_the_line_of_each_row_and_of_a_fault(tmp_path):
         check_syntax(write(tmp_path, "a.json", text.replace("1", "one")))
     with pytest.raises(DataError, match="never closed"):
         check_syntax(write(tmp_path, "a.json", text.removesuffix("]")))
+
+
+@pytest.mark.parametrize("spelling", ["2.5e-3", "1e5", "0.00000012"])
+def test_an_array_keeps_the_spelling_of_a_number_which_ijson_loses(tmp_path, spelling):
+    content = f'[{{"a": {spelling}}}]'.encode()
+    (row,) = read_fields(write(tmp_path, "a.json", content))
+    assert as_text(row["a"]) == spelling
+    assert str(next(ijson.items(content, "item.a"))) != spelling
+
+
+@pytest.mark.parametrize(
+    ("content", "values"),
+    [
+        (b'[{"a": NaN}, {"a": Infinity}]', [None, math.inf]),
+        (b'[{"a": "one\ttwo"}]', ["one\ttwo"]),
+        (b'[{"a": 1}, {"a": 2},]', [1, 2]),
+        (b'[{"a": 1}]\xef\xbb\xbf[{"a": 2}]\x1a', [1, 2]),
+    ],
+    ids=["nan", "raw tab", "last comma", "joined files"],
+)
+def test_arrays_that_ijson_refuses_are_read(tmp_path, content, values):
+    assert [row["a"] for row in read_fields(write(tmp_path, "a.json", content))] == values
+    with pytest.raises(ijson.JSONError):
+        list(ijson.items(content, "item", multiple_values=True))
+
+
+def test_an_array_with_half_an_emoji_is_refused_where_ijson_would_replace_it(tmp_path):
+    content = b'[{"a": "whole"},\n{"a": "cut \\ud83d"}]'
+    with pytest.raises(DataError, match=r"line 2: \\ud83d is half of a character"):
+        check_syntax(write(tmp_path, "a.json", content))
+    assert list(ijson.items(content, "item.a")) == ["whole", "cut ?"]
 
 
 @pytest.mark.parametrize("form", ["{}\n", "[{}]"])
