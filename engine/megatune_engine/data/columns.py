@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from megatune_engine.data.findings import excerpt
-from megatune_engine.data.names import PART_OF, PARTS, plain_name
+from megatune_engine.data.names import PART_OF, PARTS, normalize_name
 from megatune_engine.errors import ConfigError, DataError
 
 _OPTIONAL = {"system", "history", "input", "reasoning", "tools"}
@@ -13,35 +13,37 @@ _FIELDS_SHOWN = 12
 
 class Columns:
     def __init__(self, columns: Mapping[str, str]) -> None:
-        self.chosen: dict[str, str] = {}  # part: the field that the user gave it
+        self.mapped: dict[str, str] = {}  # part: the field that the user gave it
         for key, field in columns.items():
-            part = PART_OF.get(plain_name(key), plain_name(key))
+            part = PART_OF.get(normalize_name(key), normalize_name(key))
             if part not in PARTS:
                 raise ConfigError(
                     f"columns has the unknown key {excerpt(key)}. Each key is one of {', '.join(PARTS)}, and "
                     "its value is the name of a field in the file.",
                     param="columns",
                 )
-            if self.chosen.setdefault(part, field) != field:
+            if self.mapped.setdefault(part, field) != field:
                 raise ConfigError(f"columns names two fields for {part}.", param="columns")
-        self._taken = {plain_name(field) for field in self.chosen.values()}
+        self._taken = {normalize_name(field) for field in self.mapped.values()}
         # A prompt that the user names is the whole prompt: no other field replaces it or adds to it.
-        self._settled = {*self.chosen, *(("messages", "input") if "prompt" in self.chosen else ())}
+        self._settled = {*self.mapped, *(("messages", "input") if "prompt" in self.mapped else ())}
 
     def parts(self, fields: dict[str, Any]) -> "Parts":
         candidates: dict[str, list[str]] = {}
         for name, value in fields.items():
-            part = PART_OF.get(plain := plain_name(name))
-            if part and value is not None and part not in self._settled and plain not in self._taken:
+            part = PART_OF.get(normal := normalize_name(name))
+            if part and value is not None and part not in self._settled and normal not in self._taken:
                 candidates.setdefault(part, []).append(name)
-        for part, field in self.chosen.items():
-            wanted = plain_name(field)
-            names = [field] if field in fields else [name for name in fields if plain_name(name) == wanted]
+        for part, field in self.mapped.items():
+            wanted = normalize_name(field)
+            names = (
+                [field] if field in fields else [name for name in fields if normalize_name(name) == wanted]
+            )
             if not names and part not in _OPTIONAL:
                 source = excerpt(field)
                 raise DataError(f"columns takes {part} from {source}; the row has {listing(fields)}")
             candidates[part] = [name for name in names if fields[name] is not None]
-        return Parts(fields, candidates, self.chosen)
+        return Parts(fields, candidates, self.mapped)
 
 
 class Parts:

@@ -28,7 +28,7 @@ _HALF_CHARACTER = "\ufffd"
 
 
 @dataclass
-class Summary:
+class DatasetSummary:
     sha256: str  # of the file
     examples: int = 0
     tokens: int = 0
@@ -44,7 +44,7 @@ class Dataset(Sequence[Example]):
     """In file order. The file behind it has no name, so it goes when the dataset or its process does."""
 
     def __init__(self, folder: Path, sha256: str) -> None:
-        self.summary = Summary(sha256)
+        self.summary = DatasetSummary(sha256)
         folder.mkdir(parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._offsets = array("Q", [0])
@@ -65,7 +65,7 @@ class Dataset(Sequence[Example]):
         number = range(len(self))[index]
         start, end = self._offsets[number : number + 2]
         rows, item = pickle.loads(os.pread(self._file.fileno(), end - start, start))
-        return Example(tuple(_unpacked(*row) for row in rows), item)
+        return Example(tuple(_row_from_bytes(*row) for row in rows), item)
 
     def append(self, example: Example) -> None:
         rows = [(row.tokens.tobytes(), row.trained.tobytes()) for row in example.rows]
@@ -155,5 +155,5 @@ def _decode(tokenizer: Any, tokens: np.ndarray) -> str:
     )
 
 
-def _unpacked(tokens: bytes, trained: bytes) -> Row:
+def _row_from_bytes(tokens: bytes, trained: bytes) -> Row:
     return Row(np.frombuffer(tokens, dtype=np.int32).copy(), np.frombuffer(trained, dtype=np.bool_).copy())

@@ -25,13 +25,14 @@ def fit_conversation(rows: list[Row], max_seq_len: int) -> Kept | Dropped:
     return Kept(Example(kept), truncated=_loses_trained_tokens(rows, max_seq_len))
 
 
-def fit_document(row: Row, max_seq_len: int) -> Kept | Dropped:
+def fit_document(rows: list[Row], max_seq_len: int) -> Kept | Dropped:
     """Nothing is cut. A row starts on the last token of the one before, so each is predicted once."""
-    rows = []
-    for start in range(0, len(row) - 1, max_seq_len - 1):
-        tokens = row.tokens[start : start + max_seq_len]
-        rows.append(Row(tokens, np.arange(len(tokens)) > 0))
-    return Kept(Example(tuple(rows))) if rows else Dropped("the text is empty")
+    (whole,) = rows
+    windows = []
+    for start in range(0, len(whole) - 1, max_seq_len - 1):
+        tokens = whole.tokens[start : start + max_seq_len]
+        windows.append(Row(tokens, np.arange(len(tokens)) > 0))
+    return Kept(Example(tuple(windows))) if windows else Dropped("the text is empty")
 
 
 def fit_pair(rows: list[Row], max_seq_len: int) -> Kept | Dropped:
@@ -47,8 +48,9 @@ def fit_pair(rows: list[Row], max_seq_len: int) -> Kept | Dropped:
     return Kept(Example((chosen, rejected)), truncated=_loses_trained_tokens(rows, max_seq_len))
 
 
-def fit_prompt(row: Row, item: dict[str, Any], max_seq_len: int) -> Kept | Dropped:
+def fit_prompt(item: dict[str, Any], rows: list[Row], max_seq_len: int) -> Kept | Dropped:
     """A prompt is never cut, since that would change the question."""
+    (row,) = rows
     return Kept(Example((row,), item)) if len(row) < max_seq_len else Dropped(_prompt_too_long(max_seq_len))
 
 

@@ -11,20 +11,20 @@ from megatune_engine.errors import DataError
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 
 
-class Split(NamedTuple):
+class SplitPair(NamedTuple):
     prompt: list[ChatMessage]
     chosen: list[ChatMessage]
     rejected: list[ChatMessage]
 
 
-def split_messages(chosen: list[ChatMessage], rejected: list[ChatMessage]) -> Split:
+def split_messages(chosen: list[ChatMessage], rejected: list[ChatMessage]) -> SplitPair:
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
-    return Split(chosen[:shared], chosen[shared:], rejected[shared:])
+    return SplitPair(chosen[:shared], chosen[shared:], rejected[shared:])
 
 
-def split_texts(chosen: str, rejected: str, note: Note) -> Split:
+def split_texts(chosen: str, rejected: str, note: Note) -> SplitPair:
     """Either Human and Assistant transcripts, or two endings of the same words."""
     if _TRANSCRIPT_TURN.match(chosen) and _TRANSCRIPT_TURN.match(rejected):
         return split_messages(_transcript(chosen), _transcript(rejected))
@@ -36,7 +36,7 @@ def split_texts(chosen: str, rejected: str, note: Note) -> Split:
             'has another name, map it with columns, as in {"prompt": "FIELD"}'
         )
     note("there is no prompt field, so the words that both replies open with are the prompt")
-    return Split(
+    return SplitPair(
         [{"role": "user", "content": chosen[:end]}],
         [{"role": "assistant", "content": chosen[end:]}],
         [{"role": "assistant", "content": rejected[end:]}],

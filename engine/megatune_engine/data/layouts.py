@@ -22,11 +22,11 @@ from megatune_engine.data.messages import (
     read_messages,
     read_tools,
 )
-from megatune_engine.data.names import PART_OF, plain_name
+from megatune_engine.data.names import PART_OF, normalize_name
 from megatune_engine.errors import DataError
 from megatune_engine.spec import DataFile, Method
 
-# Beside `text`, these make a labelled data set, of which raw text training would learn the wrong half.
+# A row with `text` and one of these is a labelled example. As raw text, its label would never be learned.
 _LABELS = {"label", "labels", "label_text", "category", "class", "intent", "sentiment", "summary", "target"}
 _WRAPPERS = {"data", "rows", "records", "examples", "items", "train"}
 _SETTINGS = {"parallel_tool_calls", "tool_choice"}  # of OpenAI's rows; they change no text
@@ -45,18 +45,17 @@ def check_layout(file: DataFile, method: Method, columns: Mapping[str, str]) -> 
 
 def entries(source: Source, method: Method, columns: Mapping[str, str]) -> Iterator[tuple[Record, Entry]]:
     """The rows that make sense. The others go to `source.findings`."""
-    mapping = Columns(columns)
+    matcher = Columns(columns)
     unused: set[str] = set()
-    for record in records(source, mapping.chosen.values()):
+    for record in records(source, matcher.mapped.values()):
         try:
-            parts = mapping.parts(_unwrapped(record.fields))
+            parts = matcher.parts(_unwrapped(record.fields))
             entry = _entry(record, parts, method, partial(source.findings.note, record.place))
         except DataError as error:
             source.findings.error(record.place, str(error))
             continue
-        if (
-            not isinstance(entry, GradedPrompt) and len(unused) < _MAX_UNUSED_FIELDS
-        ):  # a grader sees every field
+        # A grader sees every field, so a graded prompt leaves none unused.
+        if not isinstance(entry, GradedPrompt) and len(unused) < _MAX_UNUSED_FIELDS:
             unused.update(parts.unused())
         yield record, entry
     if unused := unused - _SETTINGS:
@@ -65,7 +64,7 @@ def entries(source: Source, method: Method, columns: Mapping[str, str]) -> Itera
 
 def _entry(record: Record, parts: Parts, method: Method, note: Note) -> Entry:
     if METHODS[method].data == "prompts":
-        return _task(parts, record.fields, note)
+        return _graded_prompt(parts, record.fields, note)
     if METHODS[method].data == "pairs":
         return _preference(parts, note)
     if _is_raw_text(parts):
@@ -76,7 +75,8 @@ def _entry(record: Record, parts: Parts, method: Method, note: Note) -> Entry:
 def _unwrapped(fields: dict[str, Any]) -> dict[str, Any]:
     """OpenAI's preference rows keep their messages and tools inside `input`."""
     for name, value in fields.items():
-        if isinstance(value, dict) and plain_name(name) == "input" and "messages" in map(plain_name, value):
+        is_input = isinstance(value, dict) and normalize_name(name) == "input"
+        if is_input and "messages" in map(normalize_name, value):
             return {**{key: item for key, item in fields.items() if key != name}, **value}
     return fields
 
@@ -86,7 +86,7 @@ def _is_raw_text(parts: Parts) -> bool:
         return True
     if "text" not in parts:
         return False
-    others = {plain_name(name) for name in parts.unused()} - {"text"}
+    others = {normalize_name(name) for name in parts.unused()} - {"text"}
     return not any(name in _LABELS or name in PART_OF for name in others)
 
 
@@ -111,7 +111,7 @@ def _conversation(parts: Parts, note: Note) -> Conversation:
 
 def _completed(prompt: list[ChatMessage], parts: Parts, note: Note) -> list[ChatMessage]:
     """Replies inside the prompt carry no loss, except in Alpaca's `history`, which is there to be learned."""
-    completion = _turns(parts.take("completion"), "assistant", "completion", note)
+    completion = _as_messages(parts.take("completion"), "assistant", "completion", note)
     if reasoning := parts.take("reasoning"):
         completion[-1]["reasoning_content"] = as_text(reasoning)
     if not _is_reply(completion[0]) and prompt[-1] in completion:  # it repeats the prompt
@@ -124,8 +124,8 @@ def _completed(prompt: list[ChatMessage], parts: Parts, note: Note) -> list[Chat
 def _preference(parts: Parts, note: Note) -> Preference:
     if "chosen" not in parts or "rejected" not in parts:
         raise _unknown_layout(parts, "a prompt with a chosen and a rejected reply", "chosen", "rejected")
-    chosen = _turns(parts.take("chosen"), "assistant", "chosen", note)
-    rejected = _turns(parts.take("rejected"), "assistant", "rejected", note)
+    chosen = _as_messages(parts.take("chosen"), "assistant", "chosen", note)
+    rejected = _as_messages(parts.take("rejected"), "assistant", "rejected", note)
     if not _is_reply(chosen[0]):  # each side repeats the prompt
         prompt, chosen, rejected = split_messages(chosen, rejected)
         prompt = _with_system(parts, prompt, note)
@@ -142,7 +142,7 @@ def _preference(parts: Parts, note: Note) -> Preference:
     )
 
 
-def _task(parts: Parts, fields: dict[str, Any], note: Note) -> GradedPrompt:
+def _graded_prompt(parts: Parts, fields: dict[str, Any], note: Note) -> GradedPrompt:
     messages = _prompt(parts, note)
     while messages and _is_reply(messages[-1]):
         note("the final assistant message is left out of the prompt, since the model writes its own")
@@ -150,7 +150,7 @@ def _task(parts: Parts, fields: dict[str, Any], note: Note) -> GradedPrompt:
     if not messages:
         raise _unknown_layout(parts, "messages or a prompt")
     prompt = _with_tools(parts, messages, note)
-    item = {**{plain_name(name): value for name, value in fields.items()}, **fields}
+    item = {**{normalize_name(name): value for name, value in fields.items()}, **fields}
     item["messages"] = prompt.messages  # in every layout, for a reward model to render in its own way
     return GradedPrompt(prompt, {**item, "tools": prompt.tools} if prompt.tools else item)
 
@@ -162,7 +162,7 @@ def _prompt(parts: Parts, note: Note) -> list[ChatMessage]:
     if "prompt" not in parts and "input" not in parts:
         return []
     first, *more = [part for part in ("prompt", "input") if part in parts]
-    turns = _turns(parts.take(first), "user", first, note)
+    turns = _as_messages(parts.take(first), "user", first, note)
     if more and (addition := _text(parts.take("input"), "input", note)).strip():
         turns[-1]["content"] = "\n\n".join(filter(None, [turns[-1]["content"], addition]))
     return _with_system(parts, _history(parts.take("history")) + turns, note)
@@ -191,7 +191,7 @@ def _history(value: Any) -> list[ChatMessage]:
     return read_messages(value, "history")
 
 
-def _turns(value: Any, role: str, what: str, note: Note) -> list[ChatMessage]:
+def _as_messages(value: Any, role: str, what: str, note: Note) -> list[ChatMessage]:
     """A field that holds either messages, or the text of one message in `role`."""
     if holds_messages(value):
         return read_messages(value, what)
@@ -213,7 +213,7 @@ def _is_reply(message: ChatMessage) -> bool:
 def _unknown_layout(parts: Parts, wanted: str, *reply_parts: str) -> DataError:
     present = [name for name, value in parts.fields.items() if value is not None]
     for name in present:
-        if plain_name(name) in _WRAPPERS and isinstance(parts.fields[name], list):
+        if normalize_name(name) in _WRAPPERS and isinstance(parts.fields[name], list):
             return DataError(
                 f"the rows seem to be inside the field {name!r}. Save that list as the whole file"
             )

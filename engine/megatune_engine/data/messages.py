@@ -10,7 +10,7 @@ from typing import Any
 from megatune_engine.data.findings import excerpt
 from megatune_engine.data.json_values import as_text, decode_embedded, kind_of
 from megatune_engine.data.limits import MAX_MESSAGES
-from megatune_engine.data.names import plain_name
+from megatune_engine.data.names import normalize_name
 from megatune_engine.errors import DataError
 
 ChatMessage = dict[str, Any]
@@ -51,7 +51,7 @@ def holds_messages(value: Any) -> bool:
         return False
     fields = _named(first, "a message")
     role = fields.get("role", fields.get("from"))
-    if isinstance(role, str) and plain_name(role) in _ROLES:
+    if isinstance(role, str) and normalize_name(role) in _ROLES:
         return True
     return (
         set(fields) in ({"content"}, {"value"}, {"role", "content"}, {"from", "value"}) and value is not first
@@ -113,9 +113,9 @@ def _message(fields: dict[str, Any]) -> ChatMessage:
 def _role(value: Any) -> str:
     if value is None:
         raise DataError("it has no role")
-    if not isinstance(value, str) or plain_name(value) not in _ROLES:
+    if not isinstance(value, str) or normalize_name(value) not in _ROLES:
         raise DataError(f"the role {excerpt(value)} is unknown. Use system, user, assistant or tool")
-    return _ROLES[plain_name(value)]
+    return _ROLES[normalize_name(value)]
 
 
 def _content(body: Any, role: str) -> tuple[str, str]:
@@ -132,7 +132,7 @@ def _content(body: Any, role: str) -> tuple[str, str]:
     reasoning: list[str] = []
     for part in parts:
         fields = _named({"text": part} if isinstance(part, str) else part, "a content part")
-        kind = plain_name(as_text(fields.get("type", "text")))
+        kind = normalize_name(as_text(fields.get("type", "text")))
         text = _first(fields, "text", kind)
         if kind not in _TEXT_PARTS | _REASONING_PARTS:
             raise DataError(f"it has a content part of type {excerpt(kind)}, and only text can be trained")
@@ -182,14 +182,11 @@ def _listed(value: Any, what: str) -> list[Any]:
 
 
 def _named(value: Any, what: str) -> dict[str, Any]:
-    """An object's fields by their plain names. Null is the same as absent."""
+    """An object's fields by their normalized names. Null is the same as absent."""
     if not isinstance(value, dict):
         raise DataError(f"{what} must be an object, not {kind_of(value)}")
-    return {plain_name(key): item for key, item in value.items() if item is not None}
+    return {normalize_name(key): item for key, item in value.items() if item is not None}
 
 
 def _first(fields: dict[str, Any], *names: str) -> Any:
-    for name in names:
-        if name in fields:
-            return fields[name]
-    return None
+    return next((fields[name] for name in names if name in fields), None)

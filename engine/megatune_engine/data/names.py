@@ -24,7 +24,7 @@ _CAMEL_HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
 
 
 @lru_cache(maxsize=4096)
-def plain_name(name: str) -> str:
-    """A field or role name, less the differences that nobody means: " System Prompt" is system_prompt."""
+def normalize_name(name: str) -> str:
+    """A field or role name in snake case: " System Prompt" and "systemPrompt" are system_prompt."""
     name = unicodedata.normalize("NFKC", name)
     return _SEPARATORS.sub("_", _CAMEL_HUMP.sub("_", name)).strip("_").casefold()

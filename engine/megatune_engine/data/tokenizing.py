@@ -58,9 +58,10 @@ def _draft(entry: Entry, method: Method, renderer: Renderer, note: Note) -> _Dra
         case Conversation():
             return _Drafted(renderer.draft_conversation(entry, note), fitting.fit_conversation)
         case Document():
-            return _Drafted([renderer.draft_document(entry) if entry.text.strip() else []], _fit_document)
+            draft = renderer.draft_document(entry) if entry.text.strip() else []
+            return _Drafted([draft], fitting.fit_document)
         case GradedPrompt():
-            return _Drafted([renderer.draft_prompt(entry.prompt)], partial(_fit_task, entry))
+            return _Drafted([renderer.draft_prompt(entry.prompt)], partial(fitting.fit_prompt, entry.item))
         case Preference() if METHODS[method].head == "logits":
             return _Drafted(renderer.draft_preference(entry, note), fitting.fit_pair)
         case Preference():
@@ -87,14 +88,6 @@ def _fit_scored_pair(rows: list[Row], max_seq_len: int) -> Kept | Dropped:
         differs = np.flatnonzero(prompt.tokens[:length] != whole.tokens[:length])
         marked.append(Row(whole.tokens, np.arange(len(whole)) >= max(1, differs.min(initial=length))))
     return fitting.fit_pair(marked, max_seq_len)
-
-
-def _fit_document(rows: list[Row], max_seq_len: int) -> Kept | Dropped:
-    return fitting.fit_document(rows[0], max_seq_len)
-
-
-def _fit_task(task: GradedPrompt, rows: list[Row], max_seq_len: int) -> Kept | Dropped:
-    return fitting.fit_prompt(rows[0], task.item, max_seq_len)
 
 
 def _batches(drafted: Iterator[tuple[str, _Drafted]]) -> Iterator[list[tuple[str, _Drafted]]]:

@@ -13,13 +13,13 @@ SUMS_NAME = "SHA256SUMS"
 _READ_BYTES = 16 * 2**20
 
 
-def file_sum(path: Path, meter: ProgressCounter | None = None) -> str:
+def file_sum(path: Path, progress: ProgressCounter | None = None) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while piece := file.read(_READ_BYTES):
             digest.update(piece)
-            if meter:
-                meter.advance(len(piece))
+            if progress:
+                progress.advance(len(piece))
     return digest.hexdigest()
 
 
@@ -28,16 +28,16 @@ def write_sums(folder: Path, files: Iterable[SavedFile]) -> None:
 
 
 def verify_weights(folder: Path, report: Reporter = lambda _: None) -> None:
-    """Holds the weights against the folder's sums, if it has any. Its other files are the user's to edit."""
+    """Checks the weights against the folder's sums, if it has any. Users may edit the other files."""
     if not (folder / SUMS_NAME).is_file():
         return
     lines = (line.partition("  ") for line in (folder / SUMS_NAME).read_text(errors="replace").splitlines())
     sums = {name: expected for expected, _, name in lines}
     paths = [path for path in folder.glob("*.safetensors") if path.name in sums]
-    meter = ProgressCounter(report, "loading", sum(path.stat().st_size for path in paths))
+    progress = ProgressCounter(report, "loading", sum(path.stat().st_size for path in paths))
 
     def verify(path: Path) -> None:
-        if file_sum(path, meter) != sums[path.name]:
+        if file_sum(path, progress) != sums[path.name]:
             raise ModelError(
                 f"{path.name} is damaged: it does not match its sum in {SUMS_NAME}.", param="model"
             )

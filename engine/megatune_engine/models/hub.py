@@ -15,7 +15,7 @@ from megatune_engine.spec import ModelSource
 
 WEIGHTS_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
-COMPANIONS = ("*processor_config.json", "LICENSE*", "NOTICE*")  # go with the weights wherever they go
+COMPANIONS = ("*processor_config.json", "LICENSE*", "NOTICE*")  # copied into every exported model
 
 _VOCABULARIES = ("tokenizer.json", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 _SETTINGS_FILES = (
@@ -36,7 +36,7 @@ class ModelFiles:
     source: ModelSource
     config: PreTrainedConfig
     folder: Path
-    snapshot: Snapshot | None  # a folder of the user's has none
+    snapshot: Snapshot | None  # None for a model in a local folder
 
     @property
     def revision(self) -> str | None:

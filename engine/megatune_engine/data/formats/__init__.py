@@ -7,7 +7,7 @@ from megatune_engine.data.findings import Findings
 from megatune_engine.data.formats.detection import is_packed, read_records
 from megatune_engine.data.formats.record import Record
 from megatune_engine.data.formats.source import Source, codec_name
-from megatune_engine.data.names import PART_OF, plain_name
+from megatune_engine.data.names import PART_OF, normalize_name
 from megatune_engine.spec import DataFile
 
 __all__ = ["Record", "Source", "check_syntax", "codec_name", "is_packed", "open_source", "records"]
@@ -31,7 +31,7 @@ def open_source(file: DataFile) -> Iterator[Source]:
 def records(source: Source, own_names: Collection[str] = ()) -> Iterator[Record]:
     """`own_names` are fields that the user has named, which help to find a table's header."""
     empty = True
-    for record in read_records(source, {*PART_OF, *map(plain_name, own_names)}):
+    for record in read_records(source, {*PART_OF, *map(normalize_name, own_names)}):
         empty = False
         yield record
     if empty:

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from megatune_engine.data.formats.json_rows import PADDING, read_json_document, read_json_lines
+from megatune_engine.data.formats.json_rows import read_json_document, read_json_lines
 from megatune_engine.data.formats.parquet import read_parquet
 from megatune_engine.data.formats.plain_text import read_plain_text
 from megatune_engine.data.formats.record import Record
-from megatune_engine.data.formats.source import GZIP_MAGIC, Source
+from megatune_engine.data.formats.source import BLANK, GZIP_MAGIC, Source
 from megatune_engine.data.formats.tables import CsvTable, find_table, read_table
 
 _HEAD_CHARS = 2**18
@@ -20,7 +20,7 @@ _TABLE_EXTENSIONS = {"csv", "tsv", "tab"}
 _TEXT_EXTENSIONS = {"txt", "text", "md"}
 _OPENS_AS_JSON = re.compile(r'(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 _FORMATS = "JSONL, a JSON array, CSV, TSV, Parquet or plain text named .txt"
-_FOREIGN = {
+_UNSUPPORTED = {
     b"PK\x03\x04": "a ZIP archive or an Excel or Word file",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
     b"%PDF-": "a PDF",
@@ -39,15 +39,15 @@ def is_packed(path: Path) -> bool:
 
 
 def read_records(source: Source, names: Collection[str]) -> Iterator[Record]:
-    """Faults go to `source.findings`. `names` are the plain field names that mark a table's header."""
+    """Faults go to `source.findings`. `names` are the normalized field names that mark a table's header."""
     magic = next(source.chunks(), b"")
     if magic.startswith(_PARQUET_MAGIC):
         return read_parquet(source)
-    for signature, kind in _FOREIGN.items():
+    for signature, kind in _UNSUPPORTED.items():
         if magic.startswith(signature):
             source.findings.fail(None, f"the file is {kind}. Save it as {_FORMATS}, with or without gzip")
     head = source.head(_HEAD_CHARS)
-    content = head.lstrip(PADDING)
+    content = head.lstrip(BLANK)
     if source.extension in _JSON_EXTENSIONS or _OPENS_AS_JSON.match(content):
         return read_json_lines(source) if _is_json_lines(content) else read_json_document(source)
     table = find_table(head, names)

@@ -7,14 +7,12 @@ from typing import Any, NoReturn, TextIO
 
 from megatune_engine.data.findings import Findings
 from megatune_engine.data.formats.record import Record
-from megatune_engine.data.formats.source import Source
+from megatune_engine.data.formats.source import BLANK, Source
 from megatune_engine.data.json_values import decode_value, describe, kind_of
 from megatune_engine.data.limits import MAX_ROW_CHARS, ROW_TOO_LONG
 from megatune_engine.errors import DataError
 
-# Joining files leaves byte-order marks between rows, and old Windows tools end a file with Ctrl-Z.
-PADDING = " \t\n\xa0\ufeff\x1a"
-_CONTENT = re.compile(f"[^{PADDING}]")
+_CONTENT = re.compile(f"[^{BLANK}]")
 _CHUNK_CHARS = 2**20
 _LONGEST_LITERAL = 12  # a value cut inside "-Infinity" or an escape fails this near to the cut
 
@@ -46,7 +44,7 @@ def read_json_document(source: Source) -> Iterator[Record]:
 
 def _values_on(line: str) -> list[Any]:
     """Usually one. Joining a file that lacks its final newline to another puts two on a line."""
-    line = line.rstrip(PADDING).removesuffix(",")
+    line = line.rstrip(BLANK).removesuffix(",")
     values = []
     position = 0
     while content := _CONTENT.search(line, position):

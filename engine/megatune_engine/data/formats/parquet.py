@@ -32,7 +32,9 @@ def read_parquet(source: Source) -> Iterator[Record]:
                     number += 1
                     if may_be_long and len(str(fields)) > MAX_ROW_CHARS:
                         source.findings.fail(f"row {number}", ROW_TOO_LONG)
-                    yield Record(f"row {number}", {name: _plain(value) for name, value in fields.items()})
+                    yield Record(
+                        f"row {number}", {name: _json_value(value) for name, value in fields.items()}
+                    )
         except (pyarrow.ArrowException, OSError, KeyError, ValueError, OverflowError) as error:
             source.findings.fail(f"row {number + 1}", f"the Parquet data is damaged or cut short ({error})")
 
@@ -40,7 +42,7 @@ def read_parquet(source: Source) -> Iterator[Record]:
 @contextmanager
 def _seekable(source: Source) -> Iterator[BinaryIO]:
     """Parquet is read out of order, which gzip cannot do."""
-    if source.packed:
+    if source.gzipped:
         with tempfile.TemporaryFile() as unpacked:
             unpacked.writelines(source.chunks())
             yield cast(BinaryIO, unpacked)
@@ -49,12 +51,12 @@ def _seekable(source: Source) -> Iterator[BinaryIO]:
             yield stream
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     """As JSON would hold it. A struct has every key of every row, so its null keys were never written."""
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items() if item is not None}
+        return {str(key): _json_value(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [_json_value(item) for item in value]
     if isinstance(value, float) and math.isnan(value):
         return None
     if isinstance(value, bytes):
@@ -63,7 +65,7 @@ def _plain(value: Any) -> Any:
 
 
 def _text_in(value: bytes) -> str | None:
-    """Some writers store text as bytes. Other bytes, such as an image, are no field of ours."""
+    """Some writers store text as bytes. Other bytes, such as an image, cannot be trained on."""
     try:
         return value.decode()
     except UnicodeDecodeError:

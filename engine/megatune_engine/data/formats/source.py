@@ -19,7 +19,9 @@ from megatune_engine.errors import DataError
 from megatune_engine.spec import DataFile
 
 GZIP_MAGIC = b"\x1f\x8b"
-_CHUNK_BYTES = 2**13  # chardet scores only a sample's first 16 kB, so it must start near what matters
+# Joining files leaves byte-order marks between rows, and old Windows tools end a file with Ctrl-Z.
+BLANK = " \t\n\xa0\ufeff\x1a"
+_CHUNK_BYTES = 2**13  # small, since chardet scores only the first 16 kB of a sample made of whole chunks
 _SAMPLE_CHUNKS = 32
 _NON_ASCII_TEXT = re.compile(r".{0,15}[^\x00-\x7f].{0,25}")
 _ESCAPING_CODECS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape"}  # no file is saved in these
@@ -45,7 +47,7 @@ class Source:
         self.findings = findings
         self.size = stream.seek(0, io.SEEK_END)
         stream.seek(0)
-        self.packed = stream.read(2) == GZIP_MAGIC
+        self.gzipped = stream.read(2) == GZIP_MAGIC
         self.extension = file.name.strip().lower().removesuffix(".gz").rpartition(".")[2]
         self._stream = stream
         self._named_encoding = None if file.encoding is None else codec_name(file.encoding)
@@ -65,7 +67,7 @@ class Source:
     def binary(self) -> Iterator[BinaryIO]:
         self._stream.seek(0)
         try:
-            yield cast(BinaryIO, gzip.GzipFile(fileobj=self._stream)) if self.packed else self._stream
+            yield cast(BinaryIO, gzip.GzipFile(fileobj=self._stream)) if self.gzipped else self._stream
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             self.findings.fail(None, f"the gzip data is damaged or cut short ({error})")
 
@@ -113,7 +115,8 @@ class Source:
 
     def _detect_encoding(self) -> str:
         # ASCII reads the same in every code page, so the sample starts where the file stops being ASCII.
-        sample = b"".join(islice(dropwhile(bytes.isascii, self.chunks()), _SAMPLE_CHUNKS))
+        past_ascii = dropwhile(bytes.isascii, self.chunks())
+        sample = b"".join(islice(past_ascii, _SAMPLE_CHUNKS))
         guess = chardet.detect(
             sample or next(self.chunks(), b""),
             encoding_era=chardet.EncodingEra.MODERN_WEB,

@@ -10,14 +10,13 @@ from itertools import islice
 
 from megatune_engine.data.findings import excerpt
 from megatune_engine.data.formats.record import Record
-from megatune_engine.data.formats.source import Source
+from megatune_engine.data.formats.source import BLANK, Source
 from megatune_engine.data.limits import MAX_ROW_CHARS, ROW_TOO_LONG
-from megatune_engine.data.names import plain_name
+from megatune_engine.data.names import normalize_name
 
 _DELIMITERS = ",\t;|"
 _SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 20
-_BLANK = " \t\n\xa0\ufeff\x1a"
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
 
@@ -26,15 +25,15 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
 class CsvTable:
     delimiter: str
     header_line: int
-    titled: bool  # there is text above the header
+    has_title: bool  # there is text above the header
     known_names: int  # in the header
     regularity: float  # the share of rows as wide as the header
-    padded: bool  # spaces follow each delimiter
+    space_after_delimiter: bool
     quoted: bool = True
 
 
 def find_table(head: str, names: Collection[str]) -> CsvTable | None:
-    """The delimiter and header row that make most sense of a file's head. `names` mark a header."""
+    """The delimiter and header row that fit the file's head best. A header is known by holding `names`."""
     tables = [table for delimiter in _DELIMITERS if (table := _table_with(delimiter, head, names))]
     return max(tables, key=lambda table: (table.known_names, table.regularity), default=None)
 
@@ -46,7 +45,7 @@ def read_table(source: Source, table: CsvTable) -> Iterator[Record]:
     try:
         header = next(rows, [])
         names = _column_names(header, source, rows.place)
-        if table.titled:
+        if table.has_title:
             source.findings.warn(
                 f"the header is on line {table.header_line}, and the text above it is skipped."
             )
@@ -78,7 +77,7 @@ class _Rows:
             islice(lines, table.header_line - 1, None),
             delimiter=table.delimiter,
             quoting=csv.QUOTE_MINIMAL if table.quoted else csv.QUOTE_NONE,
-            skipinitialspace=table.padded,
+            skipinitialspace=table.space_after_delimiter,
             strict=True,
         )
 
@@ -114,10 +113,10 @@ def _table_with(delimiter: str, head: str, names: Collection[str]) -> CsvTable |
     return CsvTable(
         delimiter,
         header_line,
-        titled=header_line > min(rows),
+        has_title=header_line > min(rows),
         known_names=_count_known(header, names),
         regularity=regularity if len(header) > 1 else regularity / 2,
-        padded=len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]),
+        space_after_delimiter=len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]),
     )
 
 
@@ -128,14 +127,14 @@ def _header_line(rows: dict[int, list[str]], names: Collection[str]) -> int:
     if max(known.values()) > 1:
         return max(known, key=known.__getitem__)
     for line in known:
-        filled = sum(bool(cell.strip(_BLANK)) for cell in rows[line])
+        filled = sum(bool(cell.strip(BLANK)) for cell in rows[line])
         if known[line] or (len(rows[line]) == width and filled >= max(2, width - 1)):
             return line
     return min(rows)
 
 
 def _count_known(cells: list[str], names: Collection[str]) -> int:
-    return len({plain_name(cell.strip(_BLANK + '"')) for cell in cells}.intersection(names))
+    return len({normalize_name(cell.strip(BLANK + '"')) for cell in cells}.intersection(names))
 
 
 def _quotes_are_text(source: Source, table: CsvTable) -> bool:
@@ -151,7 +150,7 @@ def _quotes_are_text(source: Source, table: CsvTable) -> bool:
 
 def _column_names(header: list[str], source: Source, place: str) -> list[str]:
     """A column with no name, such as pandas' index, is left out of the records."""
-    names = [cell.strip(_BLANK) for cell in header[: _width(header)]]
+    names = [cell.strip(BLANK) for cell in header[: _width(header)]]
     for name, count in Counter(filter(None, names)).items():
         if count > 1:
             source.findings.fail(place, f"the header names {excerpt(name)} twice")
@@ -160,12 +159,12 @@ def _column_names(header: list[str], source: Source, place: str) -> list[str]:
 
 def _repeats(header: list[str], cells: list[str]) -> bool:
     """Joining two exports repeats the header, perhaps after a byte-order mark."""
-    return cells[1:] == header[1:] and cells[0].strip(_BLANK + '"') == header[0].strip(_BLANK)
+    return cells[1:] == header[1:] and cells[0].strip(BLANK + '"') == header[0].strip(BLANK)
 
 
 def _width(cells: list[str]) -> int:
     """Not counting the empty cells at the end."""
     width = len(cells)
-    while width and not cells[width - 1].strip(_BLANK):
+    while width and not cells[width - 1].strip(BLANK):
         width -= 1
     return width

@@ -12,15 +12,15 @@ from megatune_engine.data.examples import Row
 _NEVER_MERGES = "\ue000"  # a private-use character, which no vocabulary joins to its neighbour
 _SLICE_CHARS = 2**16  # a tokenizer needs over 100 bytes of memory for each character that it holds
 _WORD_GAP = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
-_LONGEST_MARKER = 128
+_LONGEST_ADDED_TOKEN = 128
 
 
 class TextPiece(NamedTuple):
-    """`anchor` is tokenized ahead of `text` and then discarded; `end` is a token that follows it."""
+    """`prefix` is tokenized ahead of `text` and then discarded; `end` is a token that follows it."""
 
     text: str
     trained: bool
-    anchor: str = ""
+    prefix: str = ""
     end: int | None = None
 
 
@@ -31,32 +31,31 @@ Draft = list[TextPiece]
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        added = tokenizer.added_tokens_decoder
-        self.markers: dict[str, int] = {t.content: i for i, t in added.items() if t.content.strip()}
-        self.marker_pattern = _any_of(list(self.markers))
-        self.control_pattern = _any_of([token.content for token in added.values() if token.special])
-        self._anchor_lengths = {"": 0}
-        # SentencePiece puts a space before the first word. In mid-text, an anchor takes it instead.
+        added = tokenizer.added_tokens_decoder.values()
+        self.added_token_pattern = _any_of([token.content for token in added if token.content.strip()])
+        self.special_token_pattern = _any_of([token.content for token in added if token.special])
+        self._prefix_lengths = {"": 0}
+        # SentencePiece puts a space before the first word. In mid-text, a prefix takes that space instead.
         adds_space = tokenizer.convert_ids_to_tokens(self.encode("a")) != ["a"]
-        self.mid_text = _NEVER_MERGES if adds_space else ""
+        self.mid_text_prefix = _NEVER_MERGES if adds_space else ""
 
     def encode(self, text: str) -> list[int]:
         return self._encode_all([text])[0]
 
-    def anchor_for(self, prompt: str, reply: str) -> str:
-        """Some tokenizers begin afresh after a marker, so a reply that follows one is tokenized behind it."""
-        if self.mid_text and not reply[:1].isspace():
-            tail = prompt[-_LONGEST_MARKER:]
-            for marker in self.marker_pattern.finditer(tail):
-                anchor = tail[marker.start() :]
-                if not tail[marker.end() :].strip() and self._anchor_length(anchor) == 1:
-                    return anchor
-        return self.mid_text
+    def prefix_for(self, prompt: str, reply: str) -> str:
+        """Some tokenizers start anew after an added token, so one that ends the prompt is the prefix."""
+        if self.mid_text_prefix and not reply[:1].isspace():
+            tail = prompt[-_LONGEST_ADDED_TOKEN:]
+            for added_token in self.added_token_pattern.finditer(tail):
+                prefix = tail[added_token.start() :]
+                if not tail[added_token.end() :].strip() and self._prefix_length(prefix) == 1:
+                    return prefix
+        return self.mid_text_prefix
 
     def rows(self, drafts: list[Draft]) -> list[Row]:
         """Many at once, since the tokenizer spreads a batch over the cores."""
         sliced = [[part for piece in draft for part in self._slices(piece)] for draft in drafts]
-        texts = list(dict.fromkeys(piece.anchor + piece.text for draft in sliced for piece in draft))
+        texts = list(dict.fromkeys(piece.prefix + piece.text for draft in sliced for piece in draft))
         encoded = {}
         for batch in _batches(texts):
             for text, tokens in zip(batch, self._encode_all(batch), strict=True):
@@ -67,7 +66,7 @@ class Encoder:
         tokens = array("i")
         trained = bytearray()
         for piece in draft:
-            tokens += encoded[piece.anchor + piece.text][self._anchor_length(piece.anchor) :]
+            tokens += encoded[piece.prefix + piece.text][self._prefix_length(piece.prefix) :]
             if piece.end is not None:
                 tokens.append(piece.end)
             trained += bytes([piece.trained]) * (len(tokens) - len(trained))
@@ -77,18 +76,18 @@ class Encoder:
 
     def _slices(self, piece: TextPiece) -> Iterator[TextPiece]:
         """A long text is cut between two words, where tokenizers cut anyway."""
-        start, anchor = 0, piece.anchor
+        start, prefix = 0, piece.prefix
         while len(piece.text) - start > 4 * _SLICE_CHARS:
             gap = _WORD_GAP.search(piece.text, start + _SLICE_CHARS, start + 4 * _SLICE_CHARS)
             stop = gap.start() if gap else start + 4 * _SLICE_CHARS
-            yield TextPiece(piece.text[start:stop], piece.trained, anchor)
-            start, anchor = stop, self.mid_text
-        yield TextPiece(piece.text[start:], piece.trained, anchor, piece.end) if start else piece
+            yield TextPiece(piece.text[start:stop], piece.trained, prefix)
+            start, prefix = stop, self.mid_text_prefix
+        yield TextPiece(piece.text[start:], piece.trained, prefix, piece.end) if start else piece
 
-    def _anchor_length(self, anchor: str) -> int:
-        if anchor not in self._anchor_lengths:
-            self._anchor_lengths[anchor] = len(self.encode(anchor))
-        return self._anchor_lengths[anchor]
+    def _prefix_length(self, prefix: str) -> int:
+        if prefix not in self._prefix_lengths:
+            self._prefix_lengths[prefix] = len(self.encode(prefix))
+        return self._prefix_lengths[prefix]
 
     def _encode_all(self, texts: list[str]) -> list[list[int]]:
         # The template writes any start token itself, and a second one would be a mistake.

@@ -26,15 +26,16 @@ def reply_ending(template: ChatTemplate, encoder: Encoder, eos_token: str | None
     exchange = [probes.USER, probes.REPLY]
     at_end = between(template.render(exchange), probes.ANSWER)
     before_next = between(template.probe([*exchange, probes.NEXT_USER]), probes.ANSWER, probes.FOLLOW_UP)
-    markers = list(encoder.marker_pattern.finditer(at_end))
-    if markers:
-        # A marker that follows only the last reply closes the conversation, not the turn.
+    added_tokens = list(encoder.added_token_pattern.finditer(at_end))
+    if added_tokens:
+        # A token that follows only the last reply closes the conversation, not the turn.
         shared = len(os.path.commonprefix([at_end, before_next]))  # noqa: RUF071
-        closing = [marker for marker in markers if marker.end() <= shared]
-        opens_reply = at_end == between(template.render([probes.USER], prompting=True), probes.QUESTION)
-        last = closing[-1] if closing and not opens_reply else markers[0]
+        closing = [added_token for added_token in added_tokens if added_token.end() <= shared]
+        prompt = template.render([probes.USER], add_generation_prompt=True)
+        opens_reply = at_end == between(prompt, probes.QUESTION)
+        last = closing[-1] if closing and not opens_reply else added_tokens[0]
         return EndToken(last.group(), trailer=at_end[last.end() :])
-    if opener := encoder.marker_pattern.match(before_next, len(at_end)):
+    if opener := encoder.added_token_pattern.match(before_next, len(at_end)):
         return EndToken(opener.group(), written=False)  # such a model stops by opening the next turn
     if eos_token is None:
         raise ModelError(
@@ -52,10 +53,10 @@ def call_ending(template: ChatTemplate, encoder: Encoder, reply: EndToken) -> En
         return reply
     at_end = between(text, probes.ARGUMENT)
     if reply.written:
-        markers = list(encoder.marker_pattern.finditer(at_end))
-        if markers and not (trailer := at_end[markers[-1].end() :]).strip():
-            return EndToken(markers[-1].group(), trailer=trailer)
+        added_tokens = list(encoder.added_token_pattern.finditer(at_end))
+        if added_tokens and not (trailer := at_end[added_tokens[-1].end() :]).strip():
+            return EndToken(added_tokens[-1].group(), trailer=trailer)
         return EndToken(reply.token, written=False)
     before_result = between(template.probe([*exchange, probes.TOOL_RESULT], probes.TOOLS), probes.ARGUMENT)
-    opener = encoder.marker_pattern.match(before_result, len(at_end))
+    opener = encoder.added_token_pattern.match(before_result, len(at_end))
     return EndToken(opener.group(), written=False) if opener else reply

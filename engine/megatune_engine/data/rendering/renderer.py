@@ -43,17 +43,17 @@ class Renderer:
 
     def prompt(self, messages: list[ChatMessage], tools: list[Tool] | None = None) -> list[int]:
         """The tokens to generate a reply from. Takes messages and tools in OpenAI's form."""
-        return self.encoder.encode(self._text(_read(messages, tools), prompting=True))
+        return self.encoder.encode(self._text(_read(messages, tools), add_generation_prompt=True))
 
     def conversation(self, messages: list[ChatMessage], tools: list[Tool] | None = None) -> list[int]:
         """The tokens that a reward model scores: exactly those of `apply_chat_template`."""
-        return self.encoder.encode(self._text(_read(messages, tools), prompting=False))
+        return self.encoder.encode(self._text(_read(messages, tools), add_generation_prompt=False))
 
     def draft_prompt(self, prompt: Conversation) -> Draft:
-        return [TextPiece(self._text(prompt, prompting=True), trained=False)]
+        return [TextPiece(self._text(prompt, add_generation_prompt=True), trained=False)]
 
     def draft_whole(self, conversation: Conversation, note: Note) -> Draft:
-        text = self._text(conversation, prompting=False)
+        text = self._text(conversation, add_generation_prompt=False)
         reply = conversation.messages[-1]
         if any(reply.get(key, "").strip() not in text for key in ("content", "reasoning_content")):
             note("the chat template rewrites or drops part of a reply, and the score is of what it leaves")
@@ -88,14 +88,15 @@ class Renderer:
             pair += drafts
         return pair if len(pair) == len(sides) else []
 
-    def _text(self, conversation: Conversation, *, prompting: bool) -> str:
-        text = self._template.render(conversation.messages, conversation.tools, prompting=prompting)
-        self._template.check_nothing_dropped(text, conversation.messages, conversation.tools)
+    def _text(self, conversation: Conversation, *, add_generation_prompt: bool) -> str:
+        messages, tools = conversation.messages, conversation.tools
+        text = self._template.render(messages, tools, add_generation_prompt=add_generation_prompt)
+        self._template.check_nothing_dropped(text, messages, tools)
         return text
 
     def _drafts(self, conversation: Conversation, note: Note, *, start: int, thinking: bool) -> list[Draft]:
         messages, tools = conversation.messages, conversation.tools
-        if any(self.encoder.control_pattern.search(message["content"]) for message in messages):
+        if any(self.encoder.special_token_pattern.search(message["content"]) for message in messages):
             note("a message holds the text of one of the model's special tokens")
         drafts: list[Draft] = []
         last: Turn | None = None
@@ -106,7 +107,7 @@ class Renderer:
                 note(f"reasoning is trained with the template's {switches}, so use that at inference too")
             turn = self._turns.turn(messages[:index], messages[index], tools, thinks)
             if last and turn.prompt.startswith(seen := last.prompt + last.reply + last.ending.token):
-                drafts[-1][-1] = TextPiece(turn.prompt[len(seen) :], trained=False, anchor=last.ending.token)
+                drafts[-1][-1] = TextPiece(turn.prompt[len(seen) :], trained=False, prefix=last.ending.token)
             else:
                 drafts.append([TextPiece(turn.prompt, trained=False)])
                 if sum(len(draft[0].text) for draft in drafts) > MAX_RENDERED_CHARS:
@@ -115,7 +116,7 @@ class Renderer:
                         f"the limit of {MAX_RENDERED_CHARS:,} characters here. Split the conversation"
                     )
             drafts[-1] += self._reply_pieces(turn, messages[index])
-            drafts[-1].append(TextPiece(turn.ending.trailer, trained=False, anchor=turn.ending.token))
+            drafts[-1].append(TextPiece(turn.ending.trailer, trained=False, prefix=turn.ending.token))
             last, history = turn, messages[:index]
         if last:
             self._template.check_nothing_dropped(last.prompt, history, tools)
@@ -129,8 +130,8 @@ class Renderer:
             for stop in self._stop_ids:  # one at the very end is the end token, given twice
                 reply = reply.removesuffix(stop)
             texts = self._inside_stop.split(reply)
-        pieces = [TextPiece(text, trained=True, anchor=self.encoder.mid_text) for text in texts]
-        pieces[0] = pieces[0]._replace(anchor=self.encoder.anchor_for(turn.prompt, turn.reply))
+        pieces = [TextPiece(text, trained=True, prefix=self.encoder.mid_text_prefix) for text in texts]
+        pieces[0] = pieces[0]._replace(prefix=self.encoder.prefix_for(turn.prompt, turn.reply))
         pieces[-1] = pieces[-1]._replace(end=self._stop_ids[turn.ending.token])
         return pieces
 

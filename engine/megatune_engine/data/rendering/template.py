@@ -28,7 +28,7 @@ class ChatTemplate:
         self._choose_argument_form()
         self._shows_calls = probes.ARGUMENT in self.probe([probes.USER, probes.CALL], probes.TOOLS)
         self._shows_tools = probes.FUNCTION in self.probe([probes.USER], probes.TOOLS)
-        prompt = self.render([probes.USER], prompting=True)
+        prompt = self.render([probes.USER], add_generation_prompt=True)
         self.thinking_switches = {
             name: True
             for name in _THINKING_SWITCHES
@@ -41,12 +41,12 @@ class ChatTemplate:
         messages: list[ChatMessage],
         tools: list[Tool] | None = None,
         *,
-        prompting: bool = False,
+        add_generation_prompt: bool = False,
         thinking: bool = False,
     ) -> str:
-        """`prompting` opens a reply. `thinking` turns reasoning on, where it is off by default."""
+        """`thinking` turns reasoning on, where it is off by default."""
         switches = self.thinking_switches if thinking else {}
-        return self._apply(messages, tools=tools, add_generation_prompt=prompting, **switches)
+        return self._apply(messages, tools=tools, add_generation_prompt=add_generation_prompt, **switches)
 
     def probe(
         self, messages: list[ChatMessage], tools: list[Tool] | None = None, *, thinking: bool = False

@@ -45,14 +45,14 @@ class Turns:
     ) -> Turn:
         message = self._with_reasoning_apart(message)
         reasoning = message.get("reasoning_content", "")
-        prompt = self._template.render(history, tools, prompting=True, thinking=thinking)
+        prompt = self._template.render(history, tools, add_generation_prompt=True, thinking=thinking)
         whole = self._template.render([*history, message], tools, thinking=thinking)
         # Some templates write reasoning only before a tool call.
         beside_call = "tool_calls" in message and reasoning.strip() in whole[len(prompt) :]
         if whole.startswith(prompt) and (not reasoning or self._writes_reasoning or beside_call):
             reply = whole[len(prompt) :]
         else:
-            prompt, reply = self._rejoined(history, message, tools, thinking)
+            prompt, reply = self._render_separately(history, message, tools, thinking)
         _check_whole(reply, message)
         endings = (self.call_ending, self.reply_ending) if "tool_calls" in message else (self.reply_ending,)
         for ending in endings:
@@ -68,12 +68,12 @@ class Turns:
         reasoning = inline[1].strip()
         return {**message, "content": inline[2], **({"reasoning_content": reasoning} if reasoning else {})}
 
-    def _rejoined(
+    def _render_separately(
         self, history: list[ChatMessage], message: ChatMessage, tools: list[Tool] | None, thinking: bool
     ) -> tuple[str, str]:
         """For templates that open a new reply unlike an old one, as by starting its thought for it."""
         # Rendered again, since a template that prints the date may only have crossed midnight.
-        prompt = self._template.render(history, tools, prompting=True, thinking=thinking)
+        prompt = self._template.render(history, tools, add_generation_prompt=True, thinking=thinking)
         marked = self._template.render([*history, probes.REPLY], tools, thinking=thinking)
         opening = marked.rpartition(probes.ANSWER)[0]
         answer = {key: value for key, value in message.items() if key != "reasoning_content"}
