@@ -29,8 +29,8 @@ from testkit.tiny_models import FAMILIES, tiny_model
 pytestmark = pytest.mark.cuda
 
 GPU = torch.device("cuda:0")
-SETTINGS = {"learning_rate": 2e-5, "weight_decay": 0.1, "max_grad_norm": 0.01}
-BETA = 0.01
+SETTINGS = {"learning_rate": 2e-5, "weight_decay": 0.1, "max_grad_norm": 0.1}
+BETA = 0.1
 VOCABULARY = 4096
 # Packed rows go to the variable-length kernel, and the three of 340 tokens to the one for rectangles.
 LENGTHS = [700, 340, 340, 340, 301, 190, 77, 23]
@@ -121,9 +121,14 @@ class Yardstick:
         self.allowed = [
             {name: 1.5 * distance(found[name], true[name]) + 2e-3 for name in true}
             for found, true in zip(
-                [*rounded.gradients, rounded.moved], [*truth.gradients, truth.moved], strict=True
+                [*rounded.gradients, self.compared(rounded.moved)],
+                [*truth.gradients, self.compared(truth.moved)],
+                strict=True,
             )
         ]
+
+    def compared(self, moved):
+        return moved
 
     def worst_excess(self, plan, streams=None, **options):
         """The largest ratio, over all tensors and steps, of the engine's error to the error allowed."""
@@ -139,22 +144,29 @@ class Yardstick:
                         found = block.view(store.arrays[block].gradient, name)
                         ratios.append(distance(found, expected[name]) / limits[name])
             weights = weights_of(engine)
-        for name, expected in self.truth.moved.items():
-            moved = weights[name].to(GPU) - self.start.get_parameter(name)
-            ratios.append(distance(moved, expected) / self.allowed[-1][name])
+        moved = {name: weights[name].to(GPU) - self.start.get_parameter(name) for name in self.truth.moved}
+        moved, expected = self.compared(moved), self.compared(self.truth.moved)
+        ratios += [distance(moved[name], expected[name]) / self.allowed[-1][name] for name in expected]
         assert [report.text for report in reports if isinstance(report, Message)] == []
         return torch.tensor(ratios).nan_to_num(torch.inf).max().item()
 
 
-def narrow_config():
-    """With heads as wide as a real model's, so that the same attention kernels run."""
-    sizes = {
-        "hidden_size": 512,
-        "intermediate_size": 2048,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-    }
-    return Qwen2Config(num_hidden_layers=3, **sizes)
+class NarrowYardstick(Yardstick):
+    """Its heads are as wide as a real model's, so the same attention kernels run."""
+
+    def __init__(self, method=None, lora=None):
+        config = Qwen2Config(
+            num_hidden_layers=3,
+            hidden_size=512,
+            intermediate_size=2048,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+        )
+        super().__init__(config, method, lora)
+
+    def compared(self, moved):
+        """All weights as one. Adam moves each by its gradient's sign, and in a small tensor one flip is an outlier."""
+        return {"all": torch.cat([change.flatten() for change in moved.values()])}
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +176,12 @@ def wide():
 
 @pytest.fixture(scope="module")
 def narrow():
-    return Yardstick(narrow_config())
+    return NarrowYardstick()
+
+
+@pytest.fixture(params=["wide", pytest.param("narrow", marks=pytest.mark.quick)])
+def yardstick(request):
+    return request.getfixturevalue(request.param)
 
 
 class DelayedStreams(CudaStreams):
@@ -220,7 +237,7 @@ def test_training_is_within_bf16_error(wide, plan):
 @pytest.mark.parametrize("lora", [None, Lora(rank=16, alpha=16)], ids=["full", "lora"])
 @pytest.mark.parametrize("method", [Supervised(), DPO()], ids=["supervised", "dpo"])
 def test_each_objective_is_within_bf16_error_in_full_and_with_lora(method, lora, plan):
-    assert Yardstick(narrow_config(), method, lora).worst_excess(plan) < 1
+    assert NarrowYardstick(method, lora).worst_excess(plan) < 1
 
 
 @pytest.mark.quick
@@ -229,25 +246,27 @@ def test_optimizer_state_on_disk_is_within_bf16_error(narrow, plan, tmp_path):
     assert narrow.worst_excess(plan, state_folder=tmp_path) < 1
 
 
-@pytest.mark.parametrize(
-    "plan", [pytest.param(STREAMED, marks=pytest.mark.quick), SPILLED], ids=["kept", "spilled"]
-)
 @pytest.mark.parametrize("slow", ["up", "compute", "down"])
-def test_a_slow_stream_changes_nothing(narrow, plan, slow):
-    assert narrow.worst_excess(plan, DelayedStreams(slow)) < 1
+def test_a_slow_stream_changes_nothing(yardstick, slow):
+    assert yardstick.worst_excess(STREAMED, DelayedStreams(slow)) < 1
 
 
-def test_a_slow_optimizer_changes_nothing(narrow, monkeypatch):
+@pytest.mark.parametrize("slow", ["up", "compute", "down"])
+def test_a_slow_stream_changes_nothing_when_activations_spill(wide, slow):
+    assert wide.worst_excess(SPILLED, DelayedStreams(slow)) < 1
+
+
+def test_a_slow_optimizer_changes_nothing(wide, monkeypatch):
     update = overlapped.update_on_host
     monkeypatch.setattr(
         overlapped, "update_on_host", lambda *args, **kwargs: time.sleep(0.1) or update(*args, **kwargs)
     )
-    assert narrow.worst_excess(STREAMED) < 1
+    assert wide.worst_excess(STREAMED) < 1
 
 
-@pytest.mark.parametrize("careless", [pytest.param("up", marks=pytest.mark.quick), "down"])
-def test_the_delays_would_expose_a_missing_wait(narrow, careless):
-    assert narrow.worst_excess(STREAMED, DelayedStreams("compute", careless)) > 3
+@pytest.mark.parametrize("careless", ["up", "down"])
+def test_the_delays_would_expose_a_missing_wait(yardstick, careless):
+    assert yardstick.worst_excess(STREAMED, DelayedStreams("compute", careless)) > 3
 
 
 @pytest.mark.parametrize("family", FAMILIES)
