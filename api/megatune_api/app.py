@@ -12,9 +12,9 @@ from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 
 from megatune_api import errors
-from megatune_api.gate import Gate
-from megatune_api.monitoring import Monitor, Observer
-from megatune_api.openapi import DescribedApp
+from megatune_api.monitoring import MetricsCollector, MonitoringMiddleware
+from megatune_api.openapi import MegaTuneApp
+from megatune_api.request_checks import RequestCheckMiddleware
 from megatune_api.routes import (
     chat,
     checkpoints,
@@ -37,23 +37,23 @@ _GRADERS_AT_ONCE = 4
 
 
 def create_app(service: Service) -> FastAPI:
-    app = DescribedApp(
+    app = MegaTuneApp(
         title="MegaTune",
         summary="Self-hosted fine-tuning, compatible with OpenAI's fine-tuning API.",
         version="1",
         docs_url=None,  # these pages load their scripts from other sites
         redoc_url=None,
-        lifespan=_keeping_house,
+        lifespan=_lifespan,
         generate_unique_id_function=lambda route: route.name,
         responses={"default": {"model": ErrorReply, "description": "An error"}},
     )
     app.state.service = service
     app.state.closing = threading.Event()
-    app.state.monitor = Monitor(service.db)
+    app.state.metrics = MetricsCollector(service.db)
     app.state.preview_slots = CapacityLimiter(_PREVIEWS_AT_ONCE)
     app.state.grader_slots = CapacityLimiter(_GRADERS_AT_ONCE)
 
-    # The gate checks the key. This dependency only tells OpenAPI that one is needed.
+    # RequestCheckMiddleware checks the key. This dependency only tells OpenAPI that one is needed.
     bearer = Depends(HTTPBearer(auto_error=False))
     for module in (jobs, progress, checkpoints, files, uploads, links, graders, models, chat, system):
         app.include_router(module.router, dependencies=[bearer])
@@ -62,8 +62,8 @@ def create_app(service: Service) -> FastAPI:
     app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
 
     errors.install(app)
-    app.add_middleware(Gate, service=service)
-    app.add_middleware(Observer, monitor=app.state.monitor)
+    app.add_middleware(RequestCheckMiddleware, service=service)
+    app.add_middleware(MonitoringMiddleware, metrics=app.state.metrics)
     return app
 
 
@@ -72,7 +72,7 @@ def _dashboard_page() -> FileResponse:
 
 
 @asynccontextmanager
-async def _keeping_house(app: FastAPI) -> AsyncIterator[None]:
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     housekeeping.start(app.state.service, app.state.closing)
     try:
         yield

@@ -1,4 +1,4 @@
-"""What routes ask for by type. These are coroutines so that they cost no trip to a thread."""
+"""FastAPI dependencies that routes share. They are coroutines, as FastAPI runs a plain function in a thread."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -6,8 +6,6 @@ from typing import Annotated
 from fastapi import Depends, Query, Request
 
 from megatune_core.service import Service
-
-LARGEST_STEP = 2**31 - 1
 
 
 async def _service(request: Request) -> Service:
@@ -34,4 +32,4 @@ async def _paging(
 ServiceDep = Annotated[Service, Depends(_service)]
 Project = Annotated[str, Depends(_project)]
 PagingDep = Annotated[Paging, Depends(_paging)]
-Step = Annotated[int | None, Query(ge=-1, le=LARGEST_STEP)]
+StepQuery = Annotated[int | None, Query(ge=-1, le=2**31 - 1)]

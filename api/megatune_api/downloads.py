@@ -1,6 +1,7 @@
 """Sends stored files, alone or as a tar, in constant memory and with Range.
 
-A download is pieces of known size, so even a tar that exists nowhere has a length and can be resumed.
+A download is a list of stored files and literal bytes. Their sizes are known, so a tar that is put together
+as it is sent still has a Content-Length and can be resumed.
 """
 
 import re
@@ -15,7 +16,7 @@ from fastapi.responses import StreamingResponse
 from megatune_core.errors import ServiceError
 from megatune_core.storage.backend import Storage
 
-BINARY: dict[int | str, dict] = {
+BINARY_RESPONSES: dict[int | str, dict] = {
     status: {"description": text, "content": {"application/octet-stream": {}}}
     for status, text in {200: "All the bytes", 206: "The range that was asked for"}.items()
 }
@@ -24,7 +25,7 @@ _RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredFile:
     key: str
     size: int
 
@@ -32,25 +33,25 @@ class Stored:
         return self.size
 
 
-Piece = Stored | bytes
+ByteSource = StoredFile | bytes
 
 
-def tar_of(files: Mapping[str, Stored], modified_at: float) -> list[Piece]:
-    pieces: list[Piece] = []
+def tar_of(files: Mapping[str, StoredFile], modified_at: float) -> list[ByteSource]:
+    sources: list[ByteSource] = []
     for name, file in files.items():
         entry = tarfile.TarInfo(name)
         entry.size, entry.mtime = file.size, int(modified_at)
-        pieces += [entry.tobuf(tarfile.PAX_FORMAT), file, bytes(-file.size % tarfile.BLOCKSIZE)]
-    return [*pieces, bytes(2 * tarfile.BLOCKSIZE)]
+        sources += [entry.tobuf(tarfile.PAX_FORMAT), file, bytes(-file.size % tarfile.BLOCKSIZE)]
+    return [*sources, bytes(2 * tarfile.BLOCKSIZE)]
 
 
 def download(
-    request: Request, storage: Storage, pieces: Sequence[Piece], filename: str, version: str
+    request: Request, storage: Storage, sources: Sequence[ByteSource], filename: str, version: str
 ) -> Response:
-    for piece in pieces:  # once the headers are sent, there is no way to say so
-        if isinstance(piece, Stored) and storage.size(piece.key) != piece.size:
-            raise ServiceError(f"{piece.key} is missing from the storage, or damaged.", code="storage_error")
-    size = sum(map(len, pieces))
+    for source in sources:  # checked first, as no error can be sent after the headers
+        if isinstance(source, StoredFile) and storage.size(source.key) != source.size:
+            raise ServiceError(f"{source.key} is missing from the storage, or damaged.", code="storage_error")
+    size = sum(map(len, sources))
     headers = {
         "accept-ranges": "bytes",
         "etag": f'"{version}"',
@@ -62,7 +63,7 @@ def download(
     headers["content-length"] = str(stop - start)
     if part:
         headers["content-range"] = f"bytes {start}-{stop - 1}/{size}"
-    body = _read(storage, pieces, start, stop) if request.method == "GET" else iter(())
+    body = _read(storage, sources, start, stop) if request.method == "GET" else iter(())
     return StreamingResponse(body, 206 if part else 200, headers, "application/octet-stream")
 
 
@@ -83,14 +84,16 @@ def _requested_range(header: str, size: int) -> tuple[int, int] | None:
     return start, stop
 
 
-def _read(storage: Storage, pieces: Sequence[Piece], start: int, stop: int) -> Iterator[bytes]:
-    for piece in pieces:
-        first, last = max(start, 0), min(stop, len(piece))
+def _read(storage: Storage, sources: Sequence[ByteSource], start: int, stop: int) -> Iterator[bytes]:
+    for source in sources:
+        first, last = max(start, 0), min(stop, len(source))
         if first < last:
             yield from (
-                storage.read(piece.key, first, last) if isinstance(piece, Stored) else [piece[first:last]]
+                storage.read(source.key, first, last)
+                if isinstance(source, StoredFile)
+                else [source[first:last]]
             )
-        start, stop = start - len(piece), stop - len(piece)
+        start, stop = start - len(source), stop - len(source)
 
 
 def _disposition(filename: str) -> str:

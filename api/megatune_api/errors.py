@@ -22,33 +22,33 @@ _WORTH_RETRYING = (500, 503)
 
 
 def install(app: FastAPI) -> None:
-    """FastAPI answers these two itself. Everything else rises to the `Observer`, which calls `reply_to`."""
+    """Replaces FastAPI's own handlers for these two. `MonitoringMiddleware` answers every other exception."""
 
     async def handle(request: Request, error: Exception) -> JSONResponse:
-        return reply_to(error)
+        return error_response(error)
 
     app.add_exception_handler(HTTPException, handle)
     app.add_exception_handler(RequestValidationError, handle)
 
 
-def reply_to(error: Exception) -> JSONResponse:
-    refusal = as_refusal(error)
+def error_response(error: Exception) -> JSONResponse:
+    failure = as_service_error(error)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
-    if refusal.status == 401:
+    if failure.status == 401:
         headers["www-authenticate"] = "Bearer"
-    if refusal.status not in _WORTH_RETRYING:
+    if failure.status not in _WORTH_RETRYING:
         headers["x-should-retry"] = "false"  # the SDK would repeat a 409, a 429 or a 507
-    return JSONResponse(body_of(refusal), refusal.status, headers)
+    return JSONResponse(error_body(failure), failure.status, headers)
 
 
-def body_of(refusal: ServiceError) -> Json:
+def error_body(failure: ServiceError) -> Json:
     kinds = {401: "authentication_error", 429: "rate_limit_error"}
-    kind = kinds.get(refusal.status, "server_error" if refusal.status >= 500 else "invalid_request_error")
-    fields = {"message": redact(str(refusal)), "type": kind, "param": refusal.param, "code": refusal.code}
+    kind = kinds.get(failure.status, "server_error" if failure.status >= 500 else "invalid_request_error")
+    fields = {"message": redact(str(failure)), "type": kind, "param": failure.param, "code": failure.code}
     return {"error": storable(fields)}
 
 
-def as_refusal(error: BaseException) -> ServiceError:
+def as_service_error(error: BaseException) -> ServiceError:
     match error:
         case ServiceError():
             return error
@@ -59,7 +59,7 @@ def as_refusal(error: BaseException) -> ServiceError:
         case RequestValidationError():
             return _first_problem(error)
         case HTTPException(__cause__=ServiceError() | OSError() as cause):  # raised while the body was read
-            return as_refusal(cause)
+            return as_service_error(cause)
         case HTTPException():
             code = "not_found" if error.status_code == 404 else "invalid_request"
             return ServiceError(f"{error.detail.rstrip('.')}.", code=code, status=error.status_code)

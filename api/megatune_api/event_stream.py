@@ -1,4 +1,4 @@
-"""A job's history and future as server-sent events. An id says where the reader stands in both tables."""
+"""Streams a job as server-sent events. Each id holds the last event and step sent, so a client can resume."""
 
 import json
 import re
@@ -44,19 +44,19 @@ class JobStream:
         sent_at = time.monotonic()
         while not (self._is_over or closing.is_set()):
             try:
-                news = await run_in_threadpool(self._news)
-            except Exception as error:  # the status is long sent, so it has to travel as an event
-                yield self._frame("error", json.dumps(errors.body_of(errors.as_refusal(error))))
+                frames = await run_in_threadpool(self._new_frames)
+            except Exception as error:  # the HTTP status has been sent, so the error goes out as an event
+                yield self._frame("error", json.dumps(errors.error_body(errors.as_service_error(error))))
                 return
-            if news or time.monotonic() - sent_at > _KEEPALIVE_SECONDS:
-                yield news or KEEPALIVE_COMMENT
+            if frames or time.monotonic() - sent_at > _KEEPALIVE_SECONDS:
+                yield frames or KEEPALIVE_COMMENT
                 sent_at = time.monotonic()
             if not (self._is_behind or self._is_over):
                 await anyio.sleep(_POLL_SECONDS)
 
-    def _news(self) -> bytes:
+    def _new_frames(self) -> bytes:
         with self._db.read() as session:
-            # The job is read first: if it has finished, the later reads hold all that it will ever have.
+            # The job is read first: if it has finished, the reads below cannot miss its last rows.
             job = session.get(Job, self._job_id)
             if job is None:
                 return self._done("deleted")

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _HEADERS = {"x-content-type-options": "nosniff", "x-frame-options": "DENY", "cache-control": "no-cache"}
 
 
-class Monitor(Collector):
+class MetricsCollector(Collector):
     """Jobs and workers are counted in the database, so every API process gives the same figures."""
 
     def __init__(self, db: Database) -> None:
@@ -53,19 +53,19 @@ class Monitor(Collector):
         yield GaugeMetricFamily("megatune_tokens_per_second", "Speed of all running jobs together", speed)
 
 
-class Observer:
-    """The outermost layer: it names each request, answers whatever it raises, and records how it went."""
+class MonitoringMiddleware:
+    """Gives each request an id, turns an exception into an error response, and logs and times the request."""
 
-    def __init__(self, app: ASGIApp, monitor: Monitor) -> None:
+    def __init__(self, app: ASGIApp, metrics: MetricsCollector) -> None:
         self._app = app
-        self._monitor = monitor
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request_id, began, status = f"req_{secrets.token_hex(12)}", time.perf_counter(), 0
 
-        async def send_and_note(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -74,20 +74,20 @@ class Observer:
 
         with log_context(request_id=request_id):
             try:
-                await self._app(scope, receive, send_and_note)
+                await self._app(scope, receive, send_with_headers)
             except ClientDisconnect:
                 pass
             except Exception as error:
                 if status:
-                    raise  # too late for a status: a cut connection is the only honest signal left
-                await errors.reply_to(error)(scope, receive, send_and_note)
+                    raise  # the status has been sent, so only closing the connection can signal the failure
+                await errors.error_response(error)(scope, receive, send_with_headers)
             finally:
                 self._record(scope, status, time.perf_counter() - began)
         return None
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         route = getattr(scope.get("route"), "name", None) or "none"
-        self._monitor.request_seconds.labels(route, status).observe(seconds)
+        self._metrics.request_seconds.labels(route, status).observe(seconds)
         is_routine = scope["method"] in ("GET", "HEAD") and status < 400
         fields = {"status": status, "seconds": round(seconds, 4)}
         if job_id := scope.get("path_params", {}).get("job_id"):

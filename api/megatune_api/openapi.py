@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import FastAPI
 
 
-class DescribedApp(FastAPI):
+class MegaTuneApp(FastAPI):
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
         _spell_choices_as_enums(document)

@@ -22,8 +22,8 @@ _PREVIEW_SECONDS = 1800
 
 
 @contextmanager
-def naming_fields_of(body: JobRequest) -> Iterator[None]:
-    """The engine names a field by its own name; a reply names it by its place in the request."""
+def with_wire_params(body: JobRequest) -> Iterator[None]:
+    """Rewrites an error's `param` from the engine's name for a field to its path in the request."""
     try:
         yield
     except (EngineError, ChildError, InvalidRequestError) as error:
@@ -70,7 +70,7 @@ def checked_grader(service: Service, project: str, config: Json) -> tuple[Grader
 
 def preview(service: Service, project: str, body: JobRequest) -> Json:
     """Planned for the largest live worker, or for this machine if there is none."""
-    with naming_fields_of(body), service.scratch() as folder:
+    with with_wire_params(body), service.scratch() as folder:
         recipe = recipe_of(service, project, body)
         with service.db.read() as session:
             actions.usable_files(session, project, recipe)

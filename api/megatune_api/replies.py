@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.05
 async def follow(
     request: Request, kind: str, models: dict[str, ModelRef], arguments: Json
 ) -> AsyncIterator[Inference]:
-    """The reply each time that it grows; the last has a `result`."""
+    """Queues the request, and yields the reply whenever it has more text. The last one has a `result`."""
     service: Service = request.app.state.service
     project = request.state.caller.project
     inference_id = await run_in_threadpool(inferences.ask, service, project, kind, models, arguments)
@@ -45,7 +45,7 @@ async def follow(
             await run_in_threadpool(inferences.forget, service.db, inference_id)
 
 
-async def whole(replies: AsyncIterator[Inference]) -> Inference:
+async def final(replies: AsyncIterator[Inference]) -> Inference:
     async for reply in replies:
         last = reply
     return last

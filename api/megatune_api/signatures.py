@@ -19,20 +19,20 @@ _SECRET_KEY, _SECRET_BYTES = "links/secret", 32
 
 
 def signed_url(service: Service, caller: keys.Caller, path: str, expires_at: int) -> str:
-    return f"{quote(path)}?signature={caller.key_id}.{expires_at}.{_code(service, caller, path, expires_at)}"
+    return f"{quote(path)}?signature={caller.key_id}.{expires_at}.{_hmac(service, caller, path, expires_at)}"
 
 
-def signer_of(service: Service, path: str, signature: str) -> keys.Caller:
+def verify(service: Service, path: str, signature: str) -> keys.Caller:
     if (parts := _SIGNATURE.fullmatch(signature)) and time.time() < (expires_at := int(parts[2])):
         caller = keys.caller_with_key_id(service.db, service.settings, parts[1])
-        if caller and hmac.compare_digest(parts[3], _code(service, caller, path, expires_at)):
+        if caller and hmac.compare_digest(parts[3], _hmac(service, caller, path, expires_at)):
             return caller
     raise AuthenticationError(
         "This link has expired, or is not valid. Ask for a new one.", code="invalid_link"
     )
 
 
-def _code(service: Service, caller: keys.Caller, path: str, expires_at: int) -> str:
+def _hmac(service: Service, caller: keys.Caller, path: str, expires_at: int) -> str:
     key = _secret(service) + caller.digest.encode()
     return hmac.new(key, f"{expires_at} {path}".encode(), "sha256").hexdigest()
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import httpx
 
-from megatune_cli.errors import CommandError, ConnectionLostError, InputError, UnavailableError
+from megatune_cli.errors import CommandError, ConnectionLostError, InputError, ServiceAccessError
 
 Json = dict[str, Any]
 
@@ -44,7 +44,7 @@ class Client:
             base_url=f"{self.url}/v1",
             headers={"Authorization": f"Bearer {api_key}"},
             timeout=_TIMEOUT,
-            trust_env=httpx.URL(url).host not in _LOOPBACK,  # an HTTP_PROXY could not reach this machine's
+            trust_env=httpx.URL(url).host not in _LOOPBACK,  # an HTTP_PROXY cannot reach our loopback
         )
 
     def close(self) -> None:
@@ -79,7 +79,7 @@ class Client:
             with self._http.stream(method, path, **options) as response:
                 if not response.is_success:
                     response.read()
-                    raise self._refusal(response)
+                    raise self._error_of(response)
                 yield response
         except httpx.TransportError as error:
             cause = str(error) or type(error).__name__
@@ -91,21 +91,21 @@ class Client:
             try:
                 return response.json()
             except ValueError:
-                raise UnavailableError(f"{self.url} does not answer as MegaTune does.") from None
+                raise ServiceAccessError(f"{self.url} does not answer as MegaTune does.") from None
 
-    def _refusal(self, response: httpx.Response) -> CommandError:
+    def _error_of(self, response: httpx.Response) -> CommandError:
         status = response.status_code
         try:
             error = response.json()["error"]
             message, code = error["message"], error["code"]
         except (ValueError, KeyError, TypeError):
             # Not one of ours: a proxy whose service is away, or another program on that port.
-            kind = ConnectionLostError if response.is_server_error else UnavailableError
+            kind = ConnectionLostError if response.is_server_error else ServiceAccessError
             return kind(f"{self.url} answered {status} {response.reason_phrase}. Is MegaTune there?")
         if status == httpx.codes.UNAUTHORIZED:
-            return UnavailableError(f"{self.url} refused the API key. Check MEGATUNE_API_KEY.")
+            return ServiceAccessError(f"{self.url} refused the API key. Check MEGATUNE_API_KEY.")
         if code == "unavailable":  # the service is there, but its database is not
             return ConnectionLostError(message)
         if status in (httpx.codes.TOO_MANY_REQUESTS, httpx.codes.SERVICE_UNAVAILABLE):
-            return UnavailableError(message)
+            return ServiceAccessError(message)
         return InputError(message) if response.is_client_error else CommandError(message)

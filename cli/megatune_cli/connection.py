@@ -9,27 +9,27 @@ import httpx
 
 from megatune_cli.client import Client
 from megatune_cli.display.console import err, note
-from megatune_cli.errors import InputError, UnavailableError
+from megatune_cli.errors import InputError, ServiceAccessError
 
 
 @contextmanager
-def connect(*, worker: bool = False, borrow: bool = False) -> Iterator[Client]:
+def connect(*, worker: bool = False, reuse: bool = False) -> Iterator[Client]:
     """MEGATUNE_URL; else the `megatune serve` on this data folder; else a service for this command alone.
 
-    Such a service ends with its command, so a command that needs a `worker` waits its turn for one. Others,
-    and any that may `borrow`, use the one that is up.
+    A command's own service stops when that command ends. So a command that needs a `worker` waits to start
+    its own, unless it sets `reuse`. Any other command uses the one that is running.
     """
     from megatune_core.settings import read_settings  # pydantic is slow to import, and --help needs none
 
     settings = read_settings()
     with ExitStack() as stack:
-        url = settings.url or (settings.local_url() if borrow or not worker else None)
+        url = settings.url or (settings.local_url() if reuse or not worker else None)
         if url is None:
             settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-            stack.enter_context(_turn(settings.data_dir / "command.lock"))
+            stack.enter_context(_file_lock(settings.data_dir / "command.lock"))
             url = settings.local_url()
         if url:
-            stack.close()  # the turn is only for starting a service
+            stack.close()  # only a command that starts a service holds the lock
             client = Client(_checked_url(url), _checked_key(url, settings.client_key()))
         else:
             with err.status("Starting the service"):
@@ -40,7 +40,7 @@ def connect(*, worker: bool = False, borrow: bool = False) -> Iterator[Client]:
 
 
 @contextmanager
-def _turn(lock: Path) -> Iterator[None]:
+def _file_lock(lock: Path) -> Iterator[None]:
     with lock.open("w") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -61,7 +61,7 @@ def _checked_url(url: str) -> str:
 
 def _checked_key(url: str, key: str | None) -> str:
     if not key:
-        raise UnavailableError(f"{url} needs an API key. Put it in MEGATUNE_API_KEY.")
+        raise ServiceAccessError(f"{url} needs an API key. Put it in MEGATUNE_API_KEY.")
     if not (key.isascii() and key.strip().isprintable()):
         raise InputError("MEGATUNE_API_KEY holds a character that no key has. Copy it again.")
     return key.strip()

@@ -23,33 +23,33 @@ _LOADED_IF_PRESENT = ("*.safetensors", "*.safetensors.index.json", "adapter_conf
 def download_checkpoint(client: Client, checkpoint_id: str, folder: Path) -> list[Json]:
     """Put the checkpoint's files in `folder` itself, and return their names, sizes and sums."""
     listed = client.get(checkpoint_path(checkpoint_id, "files"))["data"]
-    files = [_File.from_listing(checkpoint_id, entry, folder) for entry in listed]
+    files = [_Download.from_listing(checkpoint_id, entry, folder) for entry in listed]
     with err.status("Checking the files that are already here"):
         missing = [file for file in files if not file.matches(file.path)]
     folder.mkdir(parents=True, exist_ok=True)
     _refuse_to_overwrite_other_work(folder, missing)
-    _require_space(folder, sum(file.size - file.held for file in missing))
+    _require_space(folder, sum(file.size - file.downloaded for file in missing))
 
     if missing:
         with transfer_bar(f"Downloading to {folder}", sum(file.size for file in missing)) as show:
             finished = 0
             for file in missing:
-                for held in _fetch(client, file):
-                    show(finished + held)
+                for done in _fetch(client, file):
+                    show(finished + done)
                 finished += file.size
     _warn_of_leftovers(folder, files)
     return listed
 
 
 @dataclass(frozen=True)
-class _File:
+class _Download:
     url: str
     path: Path
     size: int
     sha256: str
 
     @classmethod
-    def from_listing(cls, checkpoint_id: str, entry: Json, folder: Path) -> "_File":
+    def from_listing(cls, checkpoint_id: str, entry: Json, folder: Path) -> "_Download":
         name = Path(entry["name"])
         if name.is_absolute() or ".." in name.parts:
             raise CommandError(f"The service lists a file outside the model's folder: {name}.")
@@ -61,7 +61,7 @@ class _File:
         return self.path.with_name(f"{self.path.name}.partial")
 
     @property
-    def held(self) -> int:
+    def downloaded(self) -> int:
         return self.partial.stat().st_size if self.partial.exists() else 0
 
     def matches(self, path: Path) -> bool:
@@ -71,8 +71,8 @@ class _File:
             return hashlib.file_digest(source, "sha256").hexdigest() == self.sha256
 
 
-def _fetch(client: Client, file: _File) -> Iterator[int]:
-    """Yields the bytes held so far. A file takes its real name only once its sum is right."""
+def _fetch(client: Client, file: _Download) -> Iterator[int]:
+    """Yields the bytes downloaded so far. A file takes its real name only once its sum is right."""
     file.path.parent.mkdir(parents=True, exist_ok=True)
     for _ in range(2):  # bytes from an earlier run may be damaged or another model's: then start afresh
         yield from _complete(client, file)
@@ -83,15 +83,15 @@ def _fetch(client: Client, file: _File) -> Iterator[int]:
     raise CommandError(f"{file.path.name} twice failed its SHA-256 check. The service's copy may be damaged.")
 
 
-def _complete(client: Client, file: _File) -> Iterator[int]:
+def _complete(client: Client, file: _Download) -> Iterator[int]:
     file.partial.touch()
     failures = 0
-    while (before := file.held) < file.size:
+    while (before := file.downloaded) < file.size:
         try:
             yield from _append(client, file)
             return
         except ConnectionLostError as error:
-            failures = 1 if file.held > before else failures + 1
+            failures = 1 if file.downloaded > before else failures + 1
             if failures == _ATTEMPTS:
                 raise ConnectionLostError(
                     f"{error}\nDownload again to go on from where it stopped."
@@ -99,8 +99,8 @@ def _complete(client: Client, file: _File) -> Iterator[int]:
             time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (failures - 1))
 
 
-def _append(client: Client, file: _File) -> Iterator[int]:
-    headers = {"Range": f"bytes={file.held}-"} if file.held else {}
+def _append(client: Client, file: _Download) -> Iterator[int]:
+    headers = {"Range": f"bytes={file.downloaded}-"} if file.downloaded else {}
     with client.stream("GET", file.url, headers=headers) as response:
         resumed = response.status_code == httpx.codes.PARTIAL_CONTENT  # a proxy may ignore Range
         with file.partial.open("ab" if resumed else "wb") as target:
@@ -109,7 +109,7 @@ def _append(client: Client, file: _File) -> Iterator[int]:
                 yield target.tell()
 
 
-def _refuse_to_overwrite_other_work(folder: Path, missing: list[_File]) -> None:
+def _refuse_to_overwrite_other_work(folder: Path, missing: list[_Download]) -> None:
     """An earlier model is replaced, but a project's own README.md, say, is not."""
     in_the_way = [file.path for file in missing if file.path.exists()]
     if in_the_way and not any(folder.glob("*.safetensors*")):
@@ -124,7 +124,7 @@ def _require_space(folder: Path, needed: int) -> None:
         )
 
 
-def _warn_of_leftovers(folder: Path, files: list[_File]) -> None:
+def _warn_of_leftovers(folder: Path, files: list[_Download]) -> None:
     found = {path for pattern in _LOADED_IF_PRESENT for path in folder.glob(pattern)}
     if leftovers := sorted(path.name for path in found - {file.path for file in files}):
         note(

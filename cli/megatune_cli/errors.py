@@ -18,11 +18,11 @@ class InputError(CommandError):
     exit_code = ExitCode.BAD_INPUT
 
 
-class UnavailableError(CommandError):
+class ServiceAccessError(CommandError):
     exit_code = ExitCode.UNAVAILABLE
 
 
-class ConnectionLostError(UnavailableError):
+class ConnectionLostError(ServiceAccessError):
     """No whole answer came, so asking again may work."""
 
 

@@ -16,7 +16,7 @@ AMPLE_DISK = 10**15
 
 
 def machine_with(*, gpu: int | None, host: int | None, disk: int | None) -> Machine:
-    """This machine, but for the sizes given. Its own disk is no guide to another's."""
+    """This machine, with the given sizes in place of its own. Another machine's disk is ample unless given."""
     machine = Machine.detect(folder=load_settings().data_dir)
     if gpu is not None:
         machine = replace(machine, gpu_name="GPU" if gpu else None, gpu_bytes=gpu, disk_bytes=AMPLE_DISK)

@@ -16,13 +16,13 @@ from megatune_cli.errors import CommandError, ConnectionLostError, InputError, S
 ACTIVE = ("validating_files", "queued", "running")
 CURVE_POINTS = 400
 _POLL_SECONDS = 0.5
-_PAUSE_PER_WORK = 4  # so a slow service is asked less often
-_PATIENCE_SECONDS = 300  # long enough for the service to be restarted or upgraded
+_PAUSE_FACTOR = 4  # times as long as the last poll took, so that a slow service is asked less often
+_LONGEST_OUTAGE_SECONDS = 300  # long enough for the service to be restarted or upgraded
 _LOG_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class _Snapshot:
+class _JobUpdate:
     job: Json
     newest_event: str | None
     new_events: list[Json]
@@ -34,10 +34,10 @@ def watch(client: Client, job_id: str) -> Json:
     show = _draw if err.is_interactive else _log
     try:
         job = client.get(job_path(job_id))
-        _warn_if_stranded(client, job)
-        return show(_snapshots(client, job))
+        _warn_if_no_worker(client, job)
+        return show(_updates(client, job))
     except KeyboardInterrupt:
-        _leave(client, job_id)
+        _handle_interrupt(client, job_id)
         raise
 
 
@@ -50,14 +50,14 @@ def require_success(job: Json) -> None:
         raise StoppedError(f"{job['id']} was cancelled.")
 
 
-def _warn_if_stranded(client: Client, job: Json) -> None:
+def _warn_if_no_worker(client: Client, job: Json) -> None:
     if client.embedded or job["status"] != "queued":
         return
     if all(worker["status"] == "offline" for worker in client.get("/workers")["data"]):
         note("No worker is running yet, so the job waits. `megatune worker` starts one.", "yellow")
 
 
-def _leave(client: Client, job_id: str) -> None:
+def _handle_interrupt(client: Client, job_id: str) -> None:
     if not client.embedded:
         note(f"\nThe job goes on.\nTo follow it again: megatune jobs watch {job_id}")
         return
@@ -72,35 +72,35 @@ def _leave(client: Client, job_id: str) -> None:
         note("\nCancelled, as the service ends with this command and this job cannot pause.")
 
 
-def _snapshots(client: Client, job: Json) -> Iterator[_Snapshot]:
-    snapshot = _Snapshot(job, newest_event=None, new_events=[], rows=[])
+def _updates(client: Client, job: Json) -> Iterator[_JobUpdate]:
+    update = _JobUpdate(job, newest_event=None, new_events=[], rows=[])
     while True:
         started = time.monotonic()
         try:
-            snapshot = _look(client, snapshot)
+            update = _poll(client, update)
         except ConnectionLostError as error:
             note(f"{error}\nTrying again.", "yellow")
             _wait_for_service(client, job["id"])
             continue
-        yield snapshot
-        if snapshot.job["status"] not in ACTIVE:
+        yield update
+        if update.job["status"] not in ACTIVE:
             return
-        time.sleep(max(_POLL_SECONDS, _PAUSE_PER_WORK * (time.monotonic() - started)))
+        time.sleep(max(_POLL_SECONDS, _PAUSE_FACTOR * (time.monotonic() - started)))
 
 
-def _look(client: Client, last: _Snapshot) -> _Snapshot:
-    """The job is read first, so the snapshot that shows it finished also holds its last words."""
+def _poll(client: Client, last: _JobUpdate) -> _JobUpdate:
+    """The job is read first, so the update that shows it finished also holds its last events."""
     path = partial(job_path, last.job["id"])
     job, rows = client.get(path()), last.rows
     if not rows or job["latest_metrics"] != last.job["latest_metrics"]:
         rows = client.get(path("metrics"), max_points=CURVE_POINTS)["data"]
     newest_first = client.items(path("events"), type="message")
     events = list(takewhile(lambda event: event["id"] != last.newest_event, newest_first))[::-1]
-    return _Snapshot(job, events[-1]["id"] if events else last.newest_event, events, rows)
+    return _JobUpdate(job, events[-1]["id"] if events else last.newest_event, events, rows)
 
 
 def _wait_for_service(client: Client, job_id: str) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _LONGEST_OUTAGE_SECONDS
     while True:
         time.sleep(_POLL_SECONDS)
         try:
@@ -111,24 +111,24 @@ def _wait_for_service(client: Client, job_id: str) -> None:
                 raise
 
 
-def _draw(snapshots: Iterator[_Snapshot]) -> Json:
+def _draw(updates: Iterator[_JobUpdate]) -> Json:
     with Live(console=err, redirect_stdout=False) as live:
-        for snapshot in snapshots:
-            for event in snapshot.new_events:
+        for update in updates:
+            for event in update.new_events:
                 err.print(display.event_line(event))
-            live.update(display.live_view(snapshot.job, snapshot.rows))
-    return snapshot.job
+            live.update(display.live_view(update.job, update.rows))
+    return update.job
 
 
-def _log(snapshots: Iterator[_Snapshot]) -> Json:
+def _log(updates: Iterator[_JobUpdate]) -> Json:
     """For a log file: events as they come, and a line of progress every few seconds."""
     last_line, due = "", 0.0
-    for snapshot in snapshots:
-        job = snapshot.job
-        lines, is_over = list(map(display.event_line, snapshot.new_events)), job["status"] not in ACTIVE
-        line = display.metrics_line(job, snapshot.rows[-1]) if snapshot.rows else display.activity(job)
+    for update in updates:
+        job = update.job
+        lines, is_over = list(map(display.event_line, update.new_events)), job["status"] not in ACTIVE
+        line = display.metrics_line(job, update.rows[-1]) if update.rows else display.activity(job)
         if line and line != last_line and (time.monotonic() >= due or is_over):
-            lines.insert(-1 if is_over else len(lines), literal(line))  # how it ended is the last word
+            lines.insert(-1 if is_over else len(lines), literal(line))  # keep the final event last
             last_line, due = line, time.monotonic() + _LOG_SECONDS
         for each in lines:
             err.print(each, soft_wrap=True)

@@ -56,7 +56,7 @@ def test_ranges_that_cannot_be_served(owner, checkpoint):
 
 
 def test_a_tar_can_describe_a_file_of_200_gb():
-    header = downloads.tar_of({"model.safetensors": downloads.Stored("key", 200 * 10**9)}, 0)[0]
+    header = downloads.tar_of({"model.safetensors": downloads.StoredFile("key", 200 * 10**9)}, 0)[0]
     with tarfile.open(fileobj=io.BytesIO(header), mode="r|") as tar:
         assert tar.next().size == 200 * 10**9
 

@@ -4,7 +4,7 @@ import socket
 import httpx
 import pytest
 
-from megatune_api.gate import MAX_JSON_BYTES, MAX_JSON_DEPTH
+from megatune_api.request_checks import MAX_JSON_BYTES, MAX_JSON_DEPTH
 from megatune_core import keys
 from testkit.client import CHECKPOINTS, JOBS, Client, error_of
 from testkit.servers import run_service

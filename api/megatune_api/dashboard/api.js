@@ -12,7 +12,7 @@ export class ApiError extends Error {
     Object.assign(this, { status, param });
   }
 
-  get isPassing() {
+  get isTransient() {
     return this.status === 0 || this.status === 429 || this.status >= 500;
   }
 }

@@ -5,7 +5,7 @@ import { html, nothing, render } from "./html.js";
 import { emptyState } from "./parts/messages.js";
 
 const SHORTEST_PAUSE_MS = 1000;
-const PAUSE_PER_WORK = 4; // so a slow service is asked less often
+const PAUSE_FACTOR = 4; // times as long as the last update took, so that a slow service is asked less often
 
 export class Page {
   #open = true;
@@ -34,10 +34,10 @@ export class Page {
         if (!document.hidden) await update();
         this.#showOutage(null);
       } catch (error) {
-        if (error instanceof ApiError && error.isPassing) this.#showOutage(error);
+        if (error instanceof ApiError && error.isTransient) this.#showOutage(error);
         else return this.#fail(error);
       }
-      if (!this.#stale) await this.#pause(PAUSE_PER_WORK * (performance.now() - started));
+      if (!this.#stale) await this.#pause(PAUSE_FACTOR * (performance.now() - started));
     }
   }
 

@@ -32,13 +32,13 @@ async def create_chat_completion(
     model = await run_in_threadpool(find_model, service, project, body.model)
     if model.is_reward_model:
         raise InvalidRequestError(f"{model.name} is a reward model: try it with graders/run.", param="model")
-    growing = replies.follow(request, "chat", {model.name: model}, body.engine_arguments())
+    updates = replies.follow(request, "chat", {model.name: model}, body.engine_arguments())
     if not body.stream:
-        return _completion(body, await replies.whole(growing))
-    # The first words come before the headers, so that an early failure has its status. Only a whole reply
-    # shows whether it is a tool call.
-    first = await (replies.whole(growing) if body.offered_tools else anext(growing))
-    return StreamingResponse(_chunks(body, first, growing), media_type="text/event-stream")
+        return _completion(body, await replies.final(updates))
+    # Wait for the first text before sending headers, so that an early failure gets its own HTTP status.
+    # With tools, wait for the whole reply, since only then is it known whether it is a tool call.
+    first = await (replies.final(updates) if body.offered_tools else anext(updates))
+    return StreamingResponse(_chunks(body, first, updates), media_type="text/event-stream")
 
 
 def _completion(body: ChatRequest, reply: Inference) -> ChatCompletion:
@@ -54,7 +54,7 @@ def _completion(body: ChatRequest, reply: Inference) -> ChatCompletion:
 
 
 async def _chunks(
-    body: ChatRequest, reply: Inference, growing: AsyncIterator[Inference]
+    body: ChatRequest, reply: Inference, updates: AsyncIterator[Inference]
 ) -> AsyncIterator[bytes]:
     head = {
         "id": reply.id,
@@ -71,12 +71,12 @@ async def _chunks(
     try:
         while reply.result is None:
             yield chunk({"content": reply.text[sent:]})
-            sent, reply = len(reply.text), await anext(growing)
-        await anext(growing, None)  # lets it tidy up
+            sent, reply = len(reply.text), await anext(updates)
+        await anext(updates, None)  # ends the generator, which deletes the queued request
     except ClientDisconnect:
         return
     except Exception as error:
-        yield _event(errors.body_of(errors.as_refusal(error)))
+        yield _event(errors.error_body(errors.as_service_error(error)))
         return
     completion = _completion(body, reply)
     (choice,) = completion.choices

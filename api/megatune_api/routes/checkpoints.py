@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from megatune_api.dependencies import PagingDep, Project, ServiceDep
-from megatune_api.downloads import BINARY, Stored, download, tar_of
+from megatune_api.downloads import BINARY_RESPONSES, StoredFile, download, tar_of
 from megatune_api.schemas.common import Deleted, Page, page_of
 from megatune_api.schemas.progress import CheckpointFile, CheckpointObject
 from megatune_core.db.database import find
@@ -45,7 +45,9 @@ def list_checkpoint_files(service: ServiceDep, project: Project, checkpoint_id: 
 
 
 @router.head("/checkpoints/{checkpoint_id}/files/{name:path}", include_in_schema=False)
-@router.get("/checkpoints/{checkpoint_id}/files/{name:path}", response_class=Response, responses=BINARY)
+@router.get(
+    "/checkpoints/{checkpoint_id}/files/{name:path}", response_class=Response, responses=BINARY_RESPONSES
+)
 def download_checkpoint_file(
     request: Request, service: ServiceDep, project: Project, checkpoint_id: str, name: str
 ) -> Response:
@@ -57,15 +59,15 @@ def download_checkpoint_file(
 
 
 @router.head("/checkpoints/{checkpoint_id}/archive", include_in_schema=False)
-@router.get("/checkpoints/{checkpoint_id}/archive", response_class=Response, responses=BINARY)
+@router.get("/checkpoints/{checkpoint_id}/archive", response_class=Response, responses=BINARY_RESPONSES)
 def download_checkpoint(
     request: Request, service: ServiceDep, project: Project, checkpoint_id: str
 ) -> Response:
     """One tar, with the model's files at its root."""
     checkpoint = _find(service, project, checkpoint_id)
-    pieces = tar_of(_stored(checkpoint), checkpoint.created_at)
+    sources = tar_of(_stored(checkpoint), checkpoint.created_at)
     return download(
-        request, service.storage, pieces, f"{checkpoint.name.replace(':', '_')}.tar", checkpoint.id
+        request, service.storage, sources, f"{checkpoint.name.replace(':', '_')}.tar", checkpoint.id
     )
 
 
@@ -74,8 +76,8 @@ def _find(service: Service, project: str, checkpoint_id: str) -> Checkpoint:
         return find(session, Checkpoint, project, checkpoint_id)
 
 
-def _stored(checkpoint: Checkpoint) -> dict[str, Stored]:
+def _stored(checkpoint: Checkpoint) -> dict[str, StoredFile]:
     return {
-        file["name"]: Stored(f"{checkpoint.key}/model/{file['name']}", file["bytes"])
+        file["name"]: StoredFile(f"{checkpoint.key}/model/{file['name']}", file["bytes"])
         for file in checkpoint.files
     }

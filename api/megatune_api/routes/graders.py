@@ -12,7 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from megatune_api import replies
 from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.planning import checked_grader
-from megatune_api.schemas.common import Body, Reply
+from megatune_api.schemas.common import RequestModel, ResponseModel
 from megatune_core.db.columns import storable
 from megatune_engine.graders import Grade, run_grader
 
@@ -43,11 +43,11 @@ _NEVER_SET = (
 )
 
 
-class GraderRequest(Body):
+class GraderRequest(RequestModel):
     grader: dict[str, Any] = Field(examples=[_EXAMPLE])
 
 
-class ValidGrader(Reply):
+class ValidGrader(ResponseModel):
     grader: dict[str, Any]
 
 
@@ -56,7 +56,7 @@ class TrialRequest(GraderRequest):
     item: dict[str, Any] | None = Field(None, examples=[{"answer": "42"}])
 
 
-class TrialMetadata(Reply):
+class TrialMetadata(ResponseModel):
     name: str
     type: str
     errors: dict[str, bool | str | None]
@@ -65,7 +65,7 @@ class TrialMetadata(Reply):
     scores: dict[str, float] = Field(default_factory=dict)
 
 
-class Trial(Reply):
+class Trial(ResponseModel):
     reward: float
     sub_rewards: dict[str, float]
     metadata: TrialMetadata
@@ -86,7 +86,7 @@ async def try_grader(request: Request, service: ServiceDep, project: Project, bo
     if models:
         arguments = {"grader": body.grader, "item": item, "output_text": body.model_sample}
         grade = Grade(
-            **(await replies.whole(replies.follow(request, "grade", models, arguments))).result or {}
+            **(await replies.final(replies.follow(request, "grade", models, arguments))).result or {}
         )
     else:
         run = partial(run_grader, grader, item, body.model_sample, models={})

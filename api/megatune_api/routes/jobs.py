@@ -46,7 +46,7 @@ def create_job(
     with service.db.read() as session:
         job = submission.earlier_job(session)
     if job is None:
-        with planning.naming_fields_of(body):
+        with planning.with_wire_params(body):
             job = actions.submit(
                 service, submission, planning.recipe_of(service, project, body), body.suffix, body.metadata
             )
@@ -63,7 +63,11 @@ async def preview_job(request: Request, service: ServiceDep, project: Project, b
 
 @router.get("")
 def list_jobs(
-    request: Request, service: ServiceDep, project: Project, paging: PagingDep, status: Status | None = None
+    request: Request,
+    service: ServiceDep,
+    project: Project,
+    paging: PagingDep,
+    status: Status | None = None,
 ) -> Page[JobObject]:
     """Newest first. `metadata[KEY]=VALUE` keeps the jobs that have that label."""
     labels = {
@@ -90,7 +94,7 @@ async def get_job(service: ServiceDep, project: Project, job_id: str) -> JobObje
         with service.db.read() as session:
             return job_objects(session, [find(session, Job, project, job_id)])[0]
 
-    # Clients poll this route, and a plain function's reply would make a second trip to a thread.
+    # Clients poll this route. For a plain function, FastAPI would use a second thread to validate the response.
     return await anyio.to_thread.run_sync(read)
 
 

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 
 from megatune_api.dependencies import ServiceDep
-from megatune_api.schemas.common import Body, Reply
+from megatune_api.schemas.common import RequestModel, ResponseModel
 from megatune_api.signatures import signed_url
 from megatune_core.errors import InvalidRequestError
 
@@ -19,11 +19,11 @@ _LIFETIME_SECONDS = 3600
 _DOWNLOAD = re.compile(r"/v1/files/[\w-]+/content|/v1/fine_tuning/checkpoints/\w+/(archive|files/.+)")
 
 
-class LinkRequest(Body):
+class LinkRequest(RequestModel):
     path: str = Field(max_length=1024, examples=["/v1/fine_tuning/checkpoints/ftckpt_064f1c2a/archive"])
 
 
-class Link(Reply):
+class Link(ResponseModel):
     object: Literal["link"] = "link"
     url: str
     expires_at: int

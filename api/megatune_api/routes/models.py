@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from sqlalchemy import select
 
 from megatune_api.dependencies import Project, ServiceDep
-from megatune_api.schemas.common import Deleted, Page, Reply
+from megatune_api.schemas.common import Deleted, Page, ResponseModel
 from megatune_core.db.tables import Checkpoint
 from megatune_core.errors import NotFoundError
 from megatune_core.jobs import checkpoints
@@ -17,7 +17,7 @@ from megatune_core.service import Service
 router = APIRouter(prefix="/v1/models", tags=["Models"])
 
 
-class ModelObject(Reply):
+class ModelObject(ResponseModel):
     id: str
     object: Literal["model"] = "model"
     created: int

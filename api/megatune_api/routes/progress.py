@@ -6,7 +6,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from sqlalchemy import select
 
-from megatune_api.dependencies import Project, ServiceDep, Step
+from megatune_api.dependencies import Project, ServiceDep, StepQuery
 from megatune_api.event_stream import JobStream
 from megatune_api.schemas.common import Page, page_of
 from megatune_api.schemas.progress import EVENT_PREFIX, EventObject, MetricRow, SamplesOfStep
@@ -42,8 +42,8 @@ def list_metrics(
     service: ServiceDep,
     project: Project,
     job_id: str,
-    after_step: Step = None,
-    before_step: Step = None,
+    after_step: StepQuery = None,
+    before_step: StepQuery = None,
     max_points: Annotated[int | None, Query(ge=1, le=1_000_000)] = None,
 ) -> Response:
     """One row a step, ascending. `max_points` thins them, and keeps spikes and validation steps."""
@@ -64,9 +64,9 @@ def list_samples(
     service: ServiceDep,
     project: Project,
     job_id: str,
-    step: Step = None,
-    after_step: Step = None,
-    before_step: Step = None,
+    step: StepQuery = None,
+    after_step: StepQuery = None,
+    before_step: StepQuery = None,
     order: Literal["asc", "desc"] = "asc",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Page[SamplesOfStep]:
@@ -90,7 +90,7 @@ def stream_job(
     service: ServiceDep,
     project: Project,
     job_id: str,
-    after_step: Step = None,
+    after_step: StepQuery = None,
     last_event_id: Annotated[str | None, Header()] = None,
 ) -> Response:
     """Server-sent events named `job`, `metrics`, `event` and, at the end, `done`."""

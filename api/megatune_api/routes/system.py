@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from sqlalchemy import select
 
 from megatune_api.dependencies import Project, ServiceDep
-from megatune_api.schemas.common import Page, Reply, Seconds
+from megatune_api.schemas.common import Page, ResponseModel, Timestamp
 from megatune_core.db.tables import Worker
 from megatune_core.jobs import workers
 
@@ -16,7 +16,7 @@ router = APIRouter(tags=["System"])
 open_router = APIRouter(tags=["System"])
 
 
-class WorkerObject(Reply):
+class WorkerObject(ResponseModel):
     id: str
     object: Literal["worker"] = "worker"
     hostname: str
@@ -29,11 +29,11 @@ class WorkerObject(Reply):
     host_bytes: int
     disk_bytes: int
     cores: int
-    started_at: Seconds
-    last_seen_at: Seconds
+    started_at: Timestamp
+    last_seen_at: Timestamp
 
 
-class Health(Reply):
+class Health(ResponseModel):
     status: Literal["ok"] = "ok"
 
 
@@ -61,7 +61,7 @@ def list_workers(service: ServiceDep, project: Project) -> Page[WorkerObject]:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def prometheus_metrics(request: Request) -> Response:
-    return Response(generate_latest(request.app.state.monitor.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(request.app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 @open_router.get("/healthz")

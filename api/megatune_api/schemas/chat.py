@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from megatune_api.schemas.common import Body, Reply
+from megatune_api.schemas.common import RequestModel, ResponseModel
 from megatune_core.db.tables import Json
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -19,11 +19,11 @@ _Stop = Annotated[
 ]
 
 
-class StreamOptions(Body):
+class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
-class ChatRequest(Body):
+class ChatRequest(RequestModel):
     model: str = Field(max_length=512)
     messages: list[dict[str, Any]] = Field(min_length=1, examples=[[{"role": "user", "content": "Hello!"}]])
     tools: list[dict[str, Any]] | None = None
@@ -54,25 +54,25 @@ class ChatRequest(Body):
         return {"messages": self.messages, "tools": self.offered_tools, "max_tokens": limit, **given}
 
 
-class Usage(Reply):
+class Usage(ResponseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
 
 
-class ChatMessage(Reply):
+class ChatMessage(ResponseModel):
     role: Literal["assistant"] = "assistant"
     content: str | None
     tool_calls: list[dict[str, Any]] | None = None
 
 
-class Choice(Reply):
+class Choice(ResponseModel):
     index: int = 0
     message: ChatMessage
     finish_reason: FinishReason
 
 
-class ChatCompletion(Reply):
+class ChatCompletion(ResponseModel):
     id: str
     object: Literal["chat.completion"] = "chat.completion"
     created: int

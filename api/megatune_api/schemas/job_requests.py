@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from megatune_api.schemas.common import Body
+from megatune_api.schemas.common import RequestModel
 from megatune_core.errors import InvalidRequestError
 from megatune_engine import spec
 
@@ -16,43 +16,43 @@ def _or_auto(kind: Any) -> BeforeValidator:
     )
 
 
-Count = Annotated[int | None, _or_auto(int)]
-Number = Annotated[float | None, _or_auto(float)]
+IntOrAuto = Annotated[int | None, _or_auto(int)]
+FloatOrAuto = Annotated[float | None, _or_auto(float)]
 
 
-class LoraSettings(Body):
-    rank: Count = None
-    alpha: Number = None
-    dropout: Number = None
+class LoraSettings(RequestModel):
+    rank: IntOrAuto = None
+    alpha: FloatOrAuto = None
+    dropout: FloatOrAuto = None
     target_modules: Annotated[list[str] | None, _or_auto(list[str])] = None
     merge: bool | None = None
 
 
-class BasicHyperparameters(Body):
-    batch_size: Count = None
-    learning_rate_multiplier: Number = None
-    n_epochs: Count = None
+class BasicHyperparameters(RequestModel):
+    batch_size: IntOrAuto = None
+    learning_rate_multiplier: FloatOrAuto = None
+    n_epochs: IntOrAuto = None
 
 
 class Hyperparameters(BasicHyperparameters):
-    max_steps: Count = None
-    max_seq_len: Count = None
-    learning_rate: Number = None
+    max_steps: IntOrAuto = None
+    max_seq_len: IntOrAuto = None
+    learning_rate: FloatOrAuto = None
     lr_schedule: Annotated[spec.Schedule | None, _or_auto(spec.Schedule)] = None
-    warmup_ratio: Number = None
-    weight_decay: Number = None
-    max_grad_norm: Number = None
-    eval_interval: Count = None
-    eval_samples: Count = None
-    checkpoint_interval: Count = None
+    warmup_ratio: FloatOrAuto = None
+    weight_decay: FloatOrAuto = None
+    max_grad_norm: FloatOrAuto = None
+    eval_interval: IntOrAuto = None
+    eval_samples: IntOrAuto = None
+    checkpoint_interval: IntOrAuto = None
     resumable: Annotated[bool | None, _or_auto(bool)] = None
     lora: LoraSettings | None = None
     optimizer_state: Annotated[spec.StateLayout | None, _or_auto(spec.StateLayout)] = None
-    beta: Number = None
-    group_size: Count = None
-    max_new_tokens: Count = None
-    temperature: Number = None
-    top_p: Number = None
+    beta: FloatOrAuto = None
+    group_size: IntOrAuto = None
+    max_new_tokens: IntOrAuto = None
+    temperature: FloatOrAuto = None
+    top_p: FloatOrAuto = None
 
 
 class ReinforcementHyperparameters(Hyperparameters):
@@ -61,16 +61,16 @@ class ReinforcementHyperparameters(Hyperparameters):
     reasoning_effort: Annotated[Literal["default"] | None, Field(exclude=True)] = None
 
 
-class MethodSettings(Body):
+class MethodSettings(RequestModel):
     hyperparameters: Hyperparameters | None = None
 
 
-class ReinforcementSettings(Body):
+class ReinforcementSettings(RequestModel):
     grader: dict[str, Any]
     hyperparameters: ReinforcementHyperparameters | None = None
 
 
-class MethodRequest(Body):
+class MethodRequest(RequestModel):
     type: spec.Method = "supervised"
     supervised: MethodSettings | None = None
     dpo: MethodSettings | None = None
@@ -106,7 +106,7 @@ _EXAMPLE = {
 _Label = Annotated[str, Field(max_length=64)]
 
 
-class JobRequest(Body):
+class JobRequest(RequestModel):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})  # type: ignore[list-item]
 
     model: str = Field(

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 from sqlalchemy.orm import Session
 
-from megatune_api.schemas.common import Reply, Seconds
+from megatune_api.schemas.common import ResponseModel, Timestamp
 from megatune_api.schemas.job_requests import wire_param
 from megatune_core.db.tables import Job
 from megatune_core.jobs import actions
@@ -14,20 +14,20 @@ from megatune_core.jobs.lifecycle import Status
 from megatune_engine.spec import Method
 
 
-class JobError(Reply):
+class JobError(ResponseModel):
     code: str
     message: str
     param: str | None
 
 
-class JobProgress(Reply):
+class JobProgress(ResponseModel):
     phase: str
     done: int
     total: int | None
     unit: str
 
 
-class ShownHyperparameters(Reply):
+class ShownHyperparameters(ResponseModel):
     model_config = ConfigDict(extra="allow")
 
     batch_size: int | Literal["auto"] = "auto"
@@ -35,7 +35,7 @@ class ShownHyperparameters(Reply):
     n_epochs: int | Literal["auto"] = "auto"
 
 
-class ShownSettings(Reply):
+class ShownSettings(ResponseModel):
     hyperparameters: ShownHyperparameters
 
 
@@ -43,7 +43,7 @@ class ShownReinforcement(ShownSettings):
     grader: dict[str, Any]
 
 
-class ShownMethod(Reply):
+class ShownMethod(ResponseModel):
     type: Method
     supervised: ShownSettings | None = None
     dpo: ShownSettings | None = None
@@ -51,7 +51,7 @@ class ShownMethod(Reply):
     reinforcement: ShownReinforcement | None = None
 
 
-class JobObject(Reply):
+class JobObject(ResponseModel):
     id: str
     object: Literal["fine_tuning.job"] = "fine_tuning.job"
     organization_id: str = Field(description="The project.")
@@ -70,10 +70,10 @@ class JobObject(Reply):
     suffix: str | None
     metadata: dict[str, str] | None
     integrations: list[Any] = Field(default_factory=list)
-    created_at: Seconds
-    started_at: Seconds | None
-    estimated_finish: Seconds | None
-    finished_at: Seconds | None
+    created_at: Timestamp
+    started_at: Timestamp | None
+    estimated_finish: Timestamp | None
+    finished_at: Timestamp | None
     queue_position: int | None
     worker_id: str | None
     pause_requested: bool
@@ -122,18 +122,18 @@ def _job_object(job: Job, queue_position: int | None) -> JobObject:
 _AS_STORED = [name for name in JobObject.model_fields if name in Job.__table__.columns]
 
 
-class Segment(Reply):
+class Segment(ResponseModel):
     text: str
     trained: bool
 
 
-class PreviewSample(Reply):
+class PreviewSample(ResponseModel):
     model_config = ConfigDict(extra="allow")
 
     segments: list[Segment]
 
 
-class Preview(Reply):
+class Preview(ResponseModel):
     model_config = ConfigDict(extra="allow")
 
     examples: int = Field(description="Source rows kept.")

@@ -4,16 +4,16 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict
 
-from megatune_api.schemas.common import Reply, Seconds
+from megatune_api.schemas.common import ResponseModel, Timestamp
 from megatune_core.db.tables import Checkpoint, Event
 
 EVENT_PREFIX = "ftevent-"
 
 
-class EventObject(Reply):
+class EventObject(ResponseModel):
     id: str
     object: Literal["fine_tuning.job.event"] = "fine_tuning.job.event"
-    created_at: Seconds
+    created_at: Timestamp
     type: Literal["message", "metrics"]
     level: str
     message: str
@@ -31,7 +31,7 @@ class EventObject(Reply):
         )
 
 
-class MetricRow(Reply):
+class MetricRow(ResponseModel):
     """`train_loss`, `valid_loss`, `learning_rate` and the rest are present at the steps that measure them."""
 
     model_config = ConfigDict(
@@ -41,27 +41,27 @@ class MetricRow(Reply):
     step: int
 
 
-class SampleObject(Reply):
+class SampleObject(ResponseModel):
     prompt: str
     reply: str
     reward: float | None
 
 
-class SamplesOfStep(Reply):
+class SamplesOfStep(ResponseModel):
     step: int
     samples: list[SampleObject]
 
 
-class CheckpointFile(Reply):
+class CheckpointFile(ResponseModel):
     name: str
     bytes: int
     sha256: str
 
 
-class CheckpointObject(Reply):
+class CheckpointObject(ResponseModel):
     id: str
     object: Literal["fine_tuning.job.checkpoint"] = "fine_tuning.job.checkpoint"
-    created_at: Seconds
+    created_at: Timestamp
     fine_tuning_job_id: str
     fine_tuned_model_checkpoint: str
     step_number: int

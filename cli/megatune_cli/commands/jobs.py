@@ -46,7 +46,7 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
         rows = client.get(job_path(job_id, "metrics"), max_points=watching.CURVE_POINTS)["data"]
         checkpoints = list(client.items(job_path(job_id, "checkpoints")))
         events = list(islice(client.items(job_path(job_id, "events"), type="message"), _EVENTS_SHOWN))
-    out.print(display.job_facts(job))
+    out.print(display.job_details(job))
     if curve := display.job_curve(job, rows):
         out.print("", curve)
     if checkpoints:
@@ -57,7 +57,7 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
 @app.command()
 def watch(job_id: JobId, as_json: AsJson = False) -> None:
     """Follow a job until it stops. Ctrl-C leaves it running."""
-    with connect(worker=True, borrow=True) as client:
+    with connect(worker=True, reuse=True) as client:
         _follow(client, job_id, as_json)
 
 

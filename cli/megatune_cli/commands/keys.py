@@ -7,17 +7,17 @@ import typer
 from typer import Argument, Option
 
 from megatune_cli.display import units
-from megatune_cli.display.console import listing, note, out, print_json
+from megatune_cli.display.console import list_table, note, out, print_json
 from megatune_cli.options import AsJson
 
 app = typer.Typer(help="Make and revoke API keys, on the service's own machine.", no_args_is_help=True)
 
-Name = Annotated[str, Argument(metavar="NAME", help="Who or what the key is for.")]
+KeyName = Annotated[str, Argument(metavar="NAME", help="Who or what the key is for.")]
 
 
 @app.command()
 def create(
-    name: Name,
+    name: KeyName,
     project: Annotated[str, Option(help="The key sees only this project's files and jobs.")] = "default",
     as_json: AsJson = False,
 ) -> None:
@@ -43,7 +43,7 @@ def list_keys(as_json: AsJson = False) -> None:
     if as_json:
         print_json([asdict(key) for key in found])
         return
-    table = listing("NAME", "PROJECT", "KEY", "CREATED", "REVOKED")
+    table = list_table("NAME", "PROJECT", "KEY", "CREATED", "REVOKED")
     for key in found:
         revoked = units.moment(key.revoked_at) if key.revoked_at else ""
         table.add_row(key.name, key.project, key.hint, units.moment(key.created_at), revoked)
@@ -51,7 +51,7 @@ def list_keys(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def revoke(name: Name, as_json: AsJson = False) -> None:
+def revoke(name: KeyName, as_json: AsJson = False) -> None:
     """Stop a key from working, at once."""
     from megatune_cli.embedded import migrate
     from megatune_core import keys

@@ -5,7 +5,7 @@ from rich.text import Text
 
 from megatune_cli.client import JOBS, Json
 from megatune_cli.connection import connect
-from megatune_cli.display.console import err, facts, literal, out, print_json, print_verbatim
+from megatune_cli.display.console import err, details_table, literal, out, print_json, print_verbatim
 from megatune_cli.display.memory import memory_plan
 from megatune_cli.options import AsJson, JobFlags, with_flags
 from megatune_cli.uploads import uploaded
@@ -16,10 +16,10 @@ _TRAINED_STYLE = "black on green"
 @with_flags
 def preview(flags: JobFlags, as_json: AsJson = False) -> None:
     """Show the text that would carry loss, the token counts and the memory plan. Trains nothing."""
-    described = flags.job()
+    job_file = flags.job()
     with (
         connect() as client,
-        uploaded(client, described, keep=False) as request,
+        uploaded(client, job_file, keep=False) as request,
         err.status("Tokenizing and planning"),
     ):
         result = client.post(f"{JOBS}/preview", request)
@@ -28,12 +28,12 @@ def preview(flags: JobFlags, as_json: AsJson = False) -> None:
         return
 
     out.print(Text.assemble("Text that carries loss looks ", _marked("like this"), "."))
-    if described.method in ("dpo", "reward_model"):
+    if job_file.method in ("dpo", "reward_model"):
         out.print("Each example shows the chosen reply, then the rejected one.")
     for number, sample in enumerate(result["samples"], start=1):
         out.print(Rule(f"Example {number}", align="left", style="dim"))
         print_verbatim(*map(_segment, sample["segments"]))
-    out.print(Rule("Data", align="left", style="dim"), facts(_counts(result)))
+    out.print(Rule("Data", align="left", style="dim"), details_table(_counts(result)))
     if result["memory"]:
         out.print(Rule("Memory", align="left", style="dim"), memory_plan(result["memory"]))
     for warning in result["warnings"]:

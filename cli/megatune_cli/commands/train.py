@@ -7,7 +7,7 @@ from typer import Option
 
 from megatune_cli.client import JOBS, Json
 from megatune_cli.connection import connect
-from megatune_cli.display.console import facts, note, out, print_json
+from megatune_cli.display.console import details_table, note, out, print_json
 from megatune_cli.downloads import download_checkpoint
 from megatune_cli.errors import InputError
 from megatune_cli.names import newest_checkpoint
@@ -26,7 +26,7 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Upload data, fine-tune a model on it, and download the result."""
-    described = flags.job()
+    job_file = flags.job()
     if output and detach:
         raise InputError("--output waits for the model, so it cannot go with --detach.")
     if output:
@@ -35,7 +35,7 @@ def train(
     with connect(worker=not detach) as client:
         if detach and client.embedded:
             raise InputError("--detach needs a running service. Start `megatune serve`, or set MEGATUNE_URL.")
-        with uploaded(client, described, keep=True) as request:
+        with uploaded(client, job_file, keep=True) as request:
             job = client.post(JOBS, request)
         if detach:
             if as_json:
@@ -61,4 +61,4 @@ def _show_result(job: Json, output: Path | None) -> None:
         "Files": str(output) if output else f"megatune download {job['id']} --output DIR",
         "Try it": f"megatune chat {job['id']}" if can_chat else None,
     }
-    out.print("", facts(rows))
+    out.print("", details_table(rows))

@@ -34,7 +34,7 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def facts(rows: dict[str, str | Text | None]) -> Table:
+def details_table(rows: dict[str, str | Text | None]) -> Table:
     """Names beside their values. A row with no value is left out."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
@@ -45,7 +45,7 @@ def facts(rows: dict[str, str | Text | None]) -> Table:
     return table
 
 
-def listing(*headers: str) -> Table:
+def list_table(*headers: str) -> Table:
     """A table that wraps and never cuts. Its first column, an id, stays on one line to be copied."""
     columns = (Column(header, overflow="fold") for header in headers)
     table = Table(*columns, box=None, header_style="dim", pad_edge=False)

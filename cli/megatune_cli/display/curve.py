@@ -7,8 +7,6 @@ from itertools import pairwise
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-Point = tuple[float, float]
-
 _BRAILLE_BLANK = 0x2800
 _DOT_BITS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # by column, then row
 _LABEL_WIDTH = 9
@@ -19,7 +17,7 @@ _WIDEST = 100
 class Line:
     name: str
     style: str
-    points: Sequence[Point]  # (step, value), at least one
+    points: Sequence[tuple[float, float]]  # (step, value), at least one
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from megatune_cli.client import Json
 from megatune_cli.display import units
-from megatune_cli.display.console import facts, listing, literal
+from megatune_cli.display.console import details_table, list_table, literal
 from megatune_cli.display.curve import Curve, Line
 
 _STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "paused": "yellow"}
@@ -46,7 +46,7 @@ def _phase(work: Json) -> str:
 
 
 def job_table(jobs: Iterable[Json]) -> Table:
-    table = listing("ID", "STATUS", "NAME", "PROGRESS", "AGE")
+    table = list_table("ID", "STATUS", "NAME", "PROGRESS", "AGE")
     table.columns[1].no_wrap = True
     for job in jobs:
         name = literal(job["suffix"] or job["model"].rpartition("/")[2])
@@ -55,10 +55,10 @@ def job_table(jobs: Iterable[Json]) -> Table:
     return table
 
 
-def job_facts(job: Json) -> Table:
+def job_details(job: Json) -> Table:
     method = job["method"]["type"]
     settings = job["method"][method]["hyperparameters"].items()
-    return facts(
+    return details_table(
         {
             "Job": job["id"],
             "Status": status(job),
@@ -82,7 +82,7 @@ def _setting(value: object) -> str:
 
 
 def checkpoint_table(checkpoints: Iterable[Json]) -> Table:
-    table = listing("CHECKPOINT", "STEP", "SIZE", "NAME")
+    table = list_table("CHECKPOINT", "STEP", "SIZE", "NAME")
     for checkpoint in checkpoints:
         step, name = f"{checkpoint['step_number']:,}", literal(checkpoint["fine_tuned_model_checkpoint"])
         table.add_row(checkpoint["id"], step, units.size(checkpoint["bytes"]), name)
@@ -94,7 +94,9 @@ def event_line(event: Json) -> Text:
 
 
 def metrics_line(job: Json, row: Json) -> str:
-    values = [f"{name} {row[key]:.4f}" for key, name in _headline(job).items() if row.get(key) is not None]
+    values = [
+        f"{name} {row[key]:.4f}" for key, name in _main_metrics(job).items() if row.get(key) is not None
+    ]
     if row.get("tokens_per_second"):
         values.append(f"{row['tokens_per_second']:,.0f} tokens/s")
     return ", ".join([f"step {row['step']}/{job['total_steps']}", *values])
@@ -103,7 +105,7 @@ def metrics_line(job: Json, row: Json) -> str:
 def job_curve(job: Json, rows: Sequence[Json]) -> Curve | None:
     lines = [
         Line(name, style, points)
-        for (key, name), style in zip(_headline(job).items(), ("cyan", "magenta"), strict=True)
+        for (key, name), style in zip(_main_metrics(job).items(), ("cyan", "magenta"), strict=True)
         if (points := [(row["step"], row[key]) for row in rows if row.get(key) is not None])
     ]
     return Curve(lines) if lines else None
@@ -123,6 +125,6 @@ def live_view(job: Json, rows: Sequence[Json]) -> RenderableType:
     return Group("", curve, "", line) if curve else line
 
 
-def _headline(job: Json) -> dict[str, str]:
+def _main_metrics(job: Json) -> dict[str, str]:
     """Reinforcement's loss hovers around zero and says little: its reward is the thing to watch."""
     return _REWARD if job["method"]["type"] == "reinforcement" else _LOSS

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from megatune_cli.display import units
-from megatune_cli.display.console import facts
+from megatune_cli.display.console import details_table
 
 _TIERS = {"gpu": "GPU", "host": "Host memory", "disk": "Disk"}
 _ACTIVATIONS = {"gpu": "on the GPU", "host": "in host memory", "both": "on the GPU and in host memory"}
@@ -18,7 +18,7 @@ def memory_plan(plan: dict[str, Any], capacity: dict[str, int] | None = None) ->
     """`capacity` gives each tier's bytes, where they are known."""
     trained = plan["trainable_parameters"]
     share = "all" if trained == plan["parameters"] else units.count(trained)
-    choices = facts(
+    choices = details_table(
         {
             "Parameters": f"{units.count(plan['parameters'])}, {share} trained",
             "Device": plan["device"],

@@ -24,7 +24,7 @@ def store(service: Service, project: str, path: Path, filename: str, lifetime: i
         expires_at=time.time() + lifetime if lifetime else None,
     )
     if validation.is_quick(path):
-        validation.set_verdict(file, validation.syntax_problem(DataFile(path, filename)))
+        validation.record_syntax_check(file, validation.syntax_problem(DataFile(path, filename)))
     service.storage.put(path, file.key)
     return file
 

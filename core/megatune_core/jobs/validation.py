@@ -35,7 +35,7 @@ def syntax_problem(file: DataFile) -> str | None:
     return None
 
 
-def set_verdict(file: File, problem: str | None) -> None:
+def record_syntax_check(file: File, problem: str | None) -> None:
     file.status = "error" if problem else "processed"
     file.status_details = problem
 
@@ -80,7 +80,7 @@ def check_next_file(service: Service) -> bool:
         problem = f"The file could not be checked. {error}"
     with service.db.write() as session:
         if file := session.get(File, file_id, with_for_update=True):
-            set_verdict(file, problem)
+            record_syntax_check(file, problem)
     return True
 
 

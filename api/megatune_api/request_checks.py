@@ -25,7 +25,7 @@ _TAKES_A_FILE = re.compile(r"/v1/files|/v1/uploads/[^/]+/parts")
 _FORM_OVERHEAD_BYTES = 2**16
 
 
-class Gate:
+class RequestCheckMiddleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
@@ -50,7 +50,7 @@ class Gate:
                 return caller
             raise AuthenticationError("The API key is wrong, or has been revoked.")
         if (signature := request.query_params.get("signature")) and request.method in ("GET", "HEAD"):
-            return signatures.signer_of(self._service, request.scope["path"], signature)
+            return signatures.verify(self._service, request.scope["path"], signature)
         raise AuthenticationError("Send an API key, as the header `Authorization: Bearer KEY`.")
 
     def _admit_file(self, request: Request) -> Receive:
