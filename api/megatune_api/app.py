@@ -1,12 +1,13 @@
 """Puts the API together."""
 
+import json
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from anyio import CapacityLimiter
-from fastapi import Depends, FastAPI
+from fastapi import Depends, FastAPI, Response
 from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
@@ -30,6 +31,7 @@ from megatune_api.routes import (
 from megatune_api.schemas.common import ErrorReply
 from megatune_core import housekeeping
 from megatune_core.service import Service
+from megatune_engine.catalog import METHODS
 
 _DASHBOARD = Path(__file__).with_name("dashboard")
 _PREVIEWS_AT_ONCE = 2  # each is a process that imports torch
@@ -59,6 +61,7 @@ def create_app(service: Service) -> FastAPI:
         app.include_router(module.router, dependencies=[bearer])
     app.include_router(system.open_router)
     app.add_api_route("/", _dashboard_page, include_in_schema=False)
+    app.add_api_route("/dashboard/methods.js", _dashboard_methods, include_in_schema=False)
     app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
 
     errors.install(app)
@@ -69,6 +72,15 @@ def create_app(service: Service) -> FastAPI:
 
 def _dashboard_page() -> FileResponse:
     return FileResponse(_DASHBOARD / "index.html")
+
+
+def _dashboard_methods() -> Response:
+    """The training methods as an ES module, the default first. Each hyperparameter maps to its default."""
+    methods = {}
+    for name, method in METHODS.items():
+        defaults = {key: setting.default for key, setting in method.hyperparameters.items()}
+        methods[name] = vars(method) | {"hyperparameters": defaults, "takes_grader": method.takes_grader}
+    return Response(f"export const METHODS = {json.dumps(methods)};", media_type="text/javascript")
 
 
 @asynccontextmanager

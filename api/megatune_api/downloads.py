@@ -16,7 +16,7 @@ from fastapi.responses import StreamingResponse
 from megatune_core.errors import ServiceError
 from megatune_core.storage.backend import Storage
 
-BINARY_RESPONSES: dict[int | str, dict] = {
+BINARY: dict[int | str, dict] = {
     status: {"description": text, "content": {"application/octet-stream": {}}}
     for status, text in {200: "All the bytes", 206: "The range that was asked for"}.items()
 }

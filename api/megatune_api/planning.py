@@ -15,6 +15,7 @@ from megatune_core.models.lookup import ModelRef
 from megatune_core.processes import children
 from megatune_core.processes.children import ChildError
 from megatune_core.service import Service
+from megatune_engine.catalog import METHODS
 from megatune_engine.errors import EngineError
 from megatune_engine.graders import Grader, parse_grader
 
@@ -35,7 +36,7 @@ def recipe_of(service: Service, project: str, body: JobRequest) -> Recipe:
     hyperparameters = body.engine_hyperparameters()
     grader = body.method.grader()
     model = find_model(service, project, body.model)
-    if model.is_reward_model and body.method.type != "reward_model":
+    if model.is_reward_model and METHODS[body.method.type].head != "scalar":
         raise InvalidRequestError(
             f"{model.name} is a reward model: it scores text and cannot write any.", param="model"
         )

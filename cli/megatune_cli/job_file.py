@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from megatune_cli.errors import InputError
+from megatune_engine.catalog import DEFAULT_METHOD
 
 SUFFIXES = (".yaml", ".yml")
 
@@ -22,7 +23,7 @@ class JobFile:
     model: str | None = None
     training_file: Path | None = None
     validation_file: Path | None = None
-    method: str = "supervised"
+    method: str = DEFAULT_METHOD
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     grader: dict[str, Any] | None = None
     columns: dict[str, str] = field(default_factory=dict)

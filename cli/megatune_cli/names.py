@@ -1,7 +1,13 @@
-"""Finding the checkpoint that a user means."""
+"""Finding the checkpoint or the training method that a name means."""
 
 from megatune_cli.client import Client, Json, escaped, job_path
 from megatune_cli.errors import InputError
+from megatune_engine.catalog import DEFAULT_METHOD, METHODS, MethodDescription
+
+
+def method_named(name: str) -> MethodDescription:
+    """A newer service may have a method that this release lacks. Its jobs are shown as the default's are."""
+    return METHODS.get(name, METHODS[DEFAULT_METHOD])
 
 
 def is_job_id(name: str) -> bool:

@@ -12,9 +12,11 @@ from typer import Argument, Option
 from megatune_cli import job_file
 from megatune_cli.errors import InputError
 from megatune_cli.job_file import JobFile
+from megatune_engine.catalog import METHODS, OWN_HYPERPARAMETERS
 from megatune_engine.spec import Method
 
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+_SET_HELP = f"Any hyperparameter: lora.alpha=32. Some methods add {', '.join(OWN_HYPERPARAMETERS)}."
 
 
 def _data(*names: str, **details: Any) -> Any:
@@ -27,18 +29,14 @@ def _setting(*names: str, **details: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingFlags:
-    method: Annotated[
-        Method | None, _setting(metavar="NAME", help="supervised, dpo, reinforcement or reward_model.")
-    ] = None
+    method: Annotated[Method | None, _setting(metavar="NAME", help=f"One of {', '.join(METHODS)}.")] = None
     epochs: Annotated[int | None, _setting(help="Passes over the data.")] = None
     max_steps: Annotated[int | None, _setting(help="Optimizer steps; overrides --epochs.")] = None
     batch_size: Annotated[int | None, _setting(help="Rows, pairs or prompts a step.")] = None
     learning_rate: Annotated[float | None, _setting(help="Peak learning rate.")] = None
     max_seq_len: Annotated[int | None, _setting(help="Longest row, in tokens.")] = None
     lora_rank: Annotated[int | None, _setting(help="Train a LoRA adapter, not every weight.")] = None
-    settings: Annotated[
-        list[str] | None, _setting("--set", metavar="KEY=VALUE", help="Any hyperparameter: lora.alpha=32.")
-    ] = None
+    settings: Annotated[list[str] | None, _setting("--set", metavar="KEY=VALUE", help=_SET_HELP)] = None
 
     def hyperparameters(self, base: dict[str, Any]) -> dict[str, Any]:
         """`base`, with what the flags say on top."""

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from megatune_api.dependencies import PagingDep, Project, ServiceDep
-from megatune_api.downloads import BINARY_RESPONSES, StoredFile, download, tar_of
+from megatune_api.downloads import BINARY, StoredFile, download, tar_of
 from megatune_api.schemas.common import Deleted, Page, page_of
 from megatune_api.schemas.progress import CheckpointFile, CheckpointObject
 from megatune_core.db.database import find
@@ -45,9 +45,7 @@ def list_checkpoint_files(service: ServiceDep, project: Project, checkpoint_id: 
 
 
 @router.head("/checkpoints/{checkpoint_id}/files/{name:path}", include_in_schema=False)
-@router.get(
-    "/checkpoints/{checkpoint_id}/files/{name:path}", response_class=Response, responses=BINARY_RESPONSES
-)
+@router.get("/checkpoints/{checkpoint_id}/files/{name:path}", response_class=Response, responses=BINARY)
 def download_checkpoint_file(
     request: Request, service: ServiceDep, project: Project, checkpoint_id: str, name: str
 ) -> Response:
@@ -59,7 +57,7 @@ def download_checkpoint_file(
 
 
 @router.head("/checkpoints/{checkpoint_id}/archive", include_in_schema=False)
-@router.get("/checkpoints/{checkpoint_id}/archive", response_class=Response, responses=BINARY_RESPONSES)
+@router.get("/checkpoints/{checkpoint_id}/archive", response_class=Response, responses=BINARY)
 def download_checkpoint(
     request: Request, service: ServiceDep, project: Project, checkpoint_id: str
 ) -> Response:

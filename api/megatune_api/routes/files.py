@@ -8,7 +8,7 @@ from fastapi import APIRouter, Form, Query, Request, Response, UploadFile
 from sqlalchemy import select
 
 from megatune_api.dependencies import Project, ServiceDep
-from megatune_api.downloads import BINARY_RESPONSES, StoredFile, download
+from megatune_api.downloads import BINARY, StoredFile, download
 from megatune_api.schemas.common import Deleted, Page, page_of
 from megatune_api.schemas.files import LIFETIMES, LONGEST_FILENAME, FileObject
 from megatune_core.data import files
@@ -78,7 +78,7 @@ def get_file(service: ServiceDep, project: Project, file_id: str) -> FileObject:
 
 
 @router.head("/{file_id}/content", include_in_schema=False)
-@router.get("/{file_id}/content", response_class=Response, responses=BINARY_RESPONSES)
+@router.get("/{file_id}/content", response_class=Response, responses=BINARY)
 def download_file(request: Request, service: ServiceDep, project: Project, file_id: str) -> Response:
     with service.db.read() as session:
         file = find(session, File, project, file_id)

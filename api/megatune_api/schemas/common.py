@@ -1,12 +1,15 @@
 """Shapes that several resources share."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, create_model
+
+from megatune_engine.catalog import METHODS
 
 ItemT = TypeVar("ItemT")
 RowT = TypeVar("RowT")
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 Timestamp = Annotated[int, BeforeValidator(int)]
 
@@ -19,6 +22,17 @@ class RequestModel(BaseModel):
 
 class ResponseModel(BaseModel):
     model_config = ConfigDict(from_attributes=True, json_schema_serialization_defaults_required=True)
+
+
+def with_fields(types: dict[str, Any]) -> Callable[[type[ModelT]], type[ModelT]]:
+    """A class decorator that adds fields which are known only at import. Each defaults to None."""
+    fields: dict[str, Any] = {name: (kind, None) for name, kind in types.items()}
+    return lambda model: create_model(model.__name__, __base__=model, **fields)
+
+
+def with_methods(plain: type, *, graded: type) -> Callable[[type[ModelT]], type[ModelT]]:
+    """Adds a field named after each training method. Those that take a grader get the `graded` type."""
+    return with_fields({name: (graded if it.takes_grader else plain) | None for name, it in METHODS.items()})
 
 
 class Page(ResponseModel, Generic[ItemT]):

@@ -1,13 +1,16 @@
 """The body that creates or previews a job. Types are checked here; ranges are the engine's to check."""
 
-from dataclasses import fields
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
-from megatune_api.schemas.common import RequestModel
+from megatune_api.schemas.common import RequestModel, with_fields, with_methods
 from megatune_core.errors import InvalidRequestError
 from megatune_engine import spec
+from megatune_engine.catalog import DEFAULT_METHOD, METHODS
+
+_ENGINE_TYPES = get_type_hints(spec.Hyperparameters)
+_ENGINE_ADAPTER = TypeAdapter(spec.Hyperparameters)
 
 
 def _or_auto(kind: Any) -> BeforeValidator:
@@ -34,29 +37,16 @@ class BasicHyperparameters(RequestModel):
     n_epochs: IntOrAuto = None
 
 
+_AUTO_FIELDS = {name: Annotated[kind | None, _or_auto(kind)] for name, kind in _ENGINE_TYPES.items()}
+
+
+@with_fields(_AUTO_FIELDS | {"lora": LoraSettings | None})
 class Hyperparameters(BasicHyperparameters):
-    max_steps: IntOrAuto = None
-    max_seq_len: IntOrAuto = None
-    learning_rate: FloatOrAuto = None
-    lr_schedule: Annotated[spec.Schedule | None, _or_auto(spec.Schedule)] = None
-    warmup_ratio: FloatOrAuto = None
-    weight_decay: FloatOrAuto = None
-    max_grad_norm: FloatOrAuto = None
-    eval_interval: IntOrAuto = None
-    eval_samples: IntOrAuto = None
-    checkpoint_interval: IntOrAuto = None
-    resumable: Annotated[bool | None, _or_auto(bool)] = None
-    lora: LoraSettings | None = None
-    optimizer_state: Annotated[spec.StateLayout | None, _or_auto(spec.StateLayout)] = None
-    beta: FloatOrAuto = None
-    group_size: IntOrAuto = None
-    max_new_tokens: IntOrAuto = None
-    temperature: FloatOrAuto = None
-    top_p: FloatOrAuto = None
+    pass
 
 
 class ReinforcementHyperparameters(Hyperparameters):
-    # OpenAI's, and without meaning here: only the values that change nothing are accepted.
+    # OpenAI has these two. They do nothing here, so only their defaults are accepted.
     compute_multiplier: Annotated[float | None, Field(ge=1, le=1, exclude=True), _or_auto(Literal[1])] = None
     reasoning_effort: Annotated[Literal["default"] | None, Field(exclude=True)] = None
 
@@ -70,15 +60,12 @@ class ReinforcementSettings(RequestModel):
     hyperparameters: ReinforcementHyperparameters | None = None
 
 
+@with_methods(MethodSettings, graded=ReinforcementSettings)
 class MethodRequest(RequestModel):
-    type: spec.Method = "supervised"
-    supervised: MethodSettings | None = None
-    dpo: MethodSettings | None = None
-    reward_model: MethodSettings | None = None
-    reinforcement: ReinforcementSettings | None = None
+    type: spec.Method = DEFAULT_METHOD
 
     def hyperparameters(self) -> Hyperparameters | None:
-        for name in type(self).model_fields.keys() - {"type", self.type}:
+        for name in METHODS.keys() - {self.type}:
             if getattr(self, name) is not None:
                 raise InvalidRequestError(
                     f"method.{name} is set, but method.type is {self.type}.", param=f"method.{name}"
@@ -87,11 +74,11 @@ class MethodRequest(RequestModel):
         return settings and settings.hyperparameters
 
     def grader(self) -> dict[str, Any] | None:
-        if self.type == "reinforcement" and self.reinforcement is None:
-            raise InvalidRequestError(
-                "A reinforcement job needs method.reinforcement.grader.", param="grader"
-            )
-        return self.reinforcement.grader if self.reinforcement else None
+        if not METHODS[self.type].takes_grader:
+            return None
+        if (settings := getattr(self, self.type)) is None:
+            raise InvalidRequestError(f"A {self.type} job needs method.{self.type}.grader.", param="grader")
+        return settings.grader
 
 
 _EXAMPLE = {
@@ -134,17 +121,13 @@ class JobRequest(RequestModel):
         for name in older.keys() & given.keys():
             if older[name] != given[name]:
                 raise InvalidRequestError(f"{name} is given twice, with different values.", param=name)
-        if (lora := given.get("lora")) is not None:
-            if "target_modules" in lora:
-                lora["target_modules"] = tuple(lora["target_modules"])
-            given["lora"] = spec.Lora(**lora)
-        hyperparameters = spec.Hyperparameters(**older | given)
+        hyperparameters = _ENGINE_ADAPTER.validate_python(older | given)
         hyperparameters.check_for(self.method.type)
         return hyperparameters
 
 
 def wire_param(param: str | None, method: str) -> str | None:
     head = (param or "").partition(".")[0]
-    if head in {field.name for field in fields(spec.Hyperparameters)}:
+    if head in _ENGINE_TYPES:
         return f"method.{method}.hyperparameters.{param}"
-    return f"method.reinforcement.{param}" if head == "grader" else param
+    return f"method.{method}.{param}" if head == "grader" else param

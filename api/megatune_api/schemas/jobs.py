@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 from sqlalchemy.orm import Session
 
-from megatune_api.schemas.common import ResponseModel, Timestamp
+from megatune_api.schemas.common import ResponseModel, Timestamp, with_methods
 from megatune_api.schemas.job_requests import wire_param
 from megatune_core.db.tables import Job
 from megatune_core.jobs import actions
@@ -43,12 +43,9 @@ class ShownReinforcement(ShownSettings):
     grader: dict[str, Any]
 
 
+@with_methods(ShownSettings, graded=ShownReinforcement)
 class ShownMethod(ResponseModel):
     type: Method
-    supervised: ShownSettings | None = None
-    dpo: ShownSettings | None = None
-    reward_model: ShownSettings | None = None
-    reinforcement: ShownReinforcement | None = None
 
 
 class JobObject(ResponseModel):

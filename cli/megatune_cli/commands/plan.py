@@ -10,6 +10,7 @@ from megatune_cli.display import units
 from megatune_cli.display.console import err, literal, out, print_json
 from megatune_cli.display.memory import memory_plan
 from megatune_cli.options import AsJson, TrainingFlags, with_flags
+from megatune_engine.catalog import DEFAULT_METHOD
 
 
 def parse_size(text: str) -> int:
@@ -39,7 +40,7 @@ def plan(
         from megatune_cli import local_plan
 
         machine = local_plan.machine_with(gpu=gpu_memory, host=host_memory, disk=disk)
-        method = flags.method or "supervised"
+        method = flags.method or DEFAULT_METHOD
         memory = local_plan.plan(model, method, flags.hyperparameters({}), tokens_per_step, machine)
     if as_json:
         print_json(memory | {"machine": asdict(machine)})

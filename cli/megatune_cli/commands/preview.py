@@ -5,8 +5,9 @@ from rich.text import Text
 
 from megatune_cli.client import JOBS, Json
 from megatune_cli.connection import connect
-from megatune_cli.display.console import err, details_table, literal, out, print_json, print_verbatim
+from megatune_cli.display.console import details_table, err, literal, out, print_json, print_verbatim
 from megatune_cli.display.memory import memory_plan
+from megatune_cli.names import method_named
 from megatune_cli.options import AsJson, JobFlags, with_flags
 from megatune_cli.uploads import uploaded
 
@@ -28,7 +29,7 @@ def preview(flags: JobFlags, as_json: AsJson = False) -> None:
         return
 
     out.print(Text.assemble("Text that carries loss looks ", _marked("like this"), "."))
-    if job_file.method in ("dpo", "reward_model"):
+    if method_named(job_file.method).data == "pairs":
         out.print("Each example shows the chosen reply, then the rejected one.")
     for number, sample in enumerate(result["samples"], start=1):
         out.print(Rule(f"Example {number}", align="left", style="dim"))

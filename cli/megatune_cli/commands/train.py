@@ -10,7 +10,7 @@ from megatune_cli.connection import connect
 from megatune_cli.display.console import details_table, note, out, print_json
 from megatune_cli.downloads import download_checkpoint
 from megatune_cli.errors import InputError
-from megatune_cli.names import newest_checkpoint
+from megatune_cli.names import method_named, newest_checkpoint
 from megatune_cli.options import AsJson, JobFlags, with_flags
 from megatune_cli.uploads import uploaded
 from megatune_cli.watching import require_success, watch
@@ -55,7 +55,7 @@ def train(
 
 
 def _show_result(job: Json, output: Path | None) -> None:
-    can_chat = job["method"]["type"] != "reward_model"
+    can_chat = method_named(job["method"]["type"]).head == "logits"
     rows = {
         "Model": job["fine_tuned_model"],
         "Files": str(output) if output else f"megatune download {job['id']} --output DIR",

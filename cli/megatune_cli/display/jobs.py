@@ -13,6 +13,7 @@ from megatune_cli.client import Json
 from megatune_cli.display import units
 from megatune_cli.display.console import details_table, list_table, literal
 from megatune_cli.display.curve import Curve, Line
+from megatune_cli.names import method_named
 
 _STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "paused": "yellow"}
 _LEVEL_STYLES = {"warn": "yellow", "error": "red"}
@@ -126,5 +127,5 @@ def live_view(job: Json, rows: Sequence[Json]) -> RenderableType:
 
 
 def _main_metrics(job: Json) -> dict[str, str]:
-    """Reinforcement's loss hovers around zero and says little: its reward is the thing to watch."""
-    return _REWARD if job["method"]["type"] == "reinforcement" else _LOSS
+    """With a grader the loss stays near zero and says little, so the reward is shown."""
+    return _REWARD if method_named(job["method"]["type"]).takes_grader else _LOSS

@@ -12,6 +12,7 @@ from megatune_core.models import lookup
 from megatune_core.models.lookup import ModelRef
 from megatune_core.service import Service
 from megatune_core.storage.backend import OnProgress, unwatched
+from megatune_engine.catalog import DEFAULT_METHOD
 from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, Method, ModelSource
 
 
@@ -20,7 +21,7 @@ class Recipe:
     model: ModelRef
     training_file: str
     validation_file: str | None = None
-    method: Method = "supervised"
+    method: Method = DEFAULT_METHOD
     hyperparameters: Hyperparameters = field(default_factory=Hyperparameters)
     columns: dict[str, str] = field(default_factory=dict)
     grader: dict[str, Any] | None = None

@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session
 from megatune_core.db.tables import Checkpoint, Job
 from megatune_core.errors import InvalidRequestError
 from megatune_core.settings import Settings
+from megatune_engine.catalog import METHODS
 from megatune_engine.spec import ModelSource
 
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
@@ -28,7 +29,7 @@ class ModelRef:
     weights_name: str  # what an export calls them; for an adapter, this is its base
     revision: str | None = None
     adapter: str | None = None  # a checkpoint's id
-    is_reward_model: bool = False  # known only of our own
+    is_reward_model: bool = False  # known only for models that were trained here
 
     @property
     def base_id(self) -> str | None:
@@ -103,4 +104,4 @@ def _reference_to(session: Session, checkpoint: Checkpoint) -> ModelRef:
         ref = ModelRef(
             name=checkpoint.name, origin="checkpoint", weights=checkpoint.id, weights_name=checkpoint.name
         )
-    return replace(ref, name=checkpoint.name, is_reward_model=job.recipe["method"] == "reward_model")
+    return replace(ref, name=checkpoint.name, is_reward_model=METHODS[job.recipe["method"]].head == "scalar")

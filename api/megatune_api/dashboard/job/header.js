@@ -7,7 +7,7 @@ import {
   headline,
   isActive,
   jobName,
-  METHODS,
+  methodTitle,
   progress,
   statusBadge,
   timeLeft,
@@ -57,7 +57,7 @@ export function jobHeader(job, finalCheckpoint, act) {
           <h1>${jobName(job)}</h1>
           ${statusBadge(job)}
         </div>
-        <p class="muted">${METHODS[job.method.type]} · ${job.model} · <code>${job.id}</code></p>
+        <p class="muted">${methodTitle(job)} · ${job.model} · <code>${job.id}</code></p>
       </div>
       <div class="actions">${buttons(job, finalCheckpoint, act)}</div>
     </header>

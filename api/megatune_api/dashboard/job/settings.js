@@ -1,7 +1,7 @@
 import { get, jobPath } from "../api.js";
 import * as format from "../format.js";
 import { card, facts } from "../parts/card.js";
-import { METHODS } from "../parts/job-summary.js";
+import { methodTitle } from "../parts/job-summary.js";
 
 const fileLabels = new Map(); // by id; a stored file never changes
 
@@ -29,7 +29,7 @@ export function settingsOf(job) {
   const { hyperparameters, grader } = job.method[job.method.type];
   const settings = {
     model: job.model,
-    method: METHODS[job.method.type],
+    method: methodTitle(job),
     training_file: fileLabels.get(job.training_file),
     validation_file: fileLabels.get(job.validation_file),
     columns: job.columns,

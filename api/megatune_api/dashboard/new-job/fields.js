@@ -2,15 +2,9 @@
 
 import * as format from "../format.js";
 import { html, nothing } from "../html.js";
-import { METHODS } from "../parts/job-summary.js";
+import { METHODS } from "../methods.js";
 import { notice } from "../parts/messages.js";
 
-const METHOD_HINTS = {
-  supervised: "Imitate the replies in the data.",
-  dpo: "Prefer each pair's chosen reply to its rejected one.",
-  reinforcement: "Sample replies, grade them, and favour the better ones.",
-  reward_model: "Learn to score replies, from chosen and rejected pairs.",
-};
 const EXAMPLE_GRADER = JSON.stringify(
   {
     type: "string_check",
@@ -33,6 +27,19 @@ const jsonArea = (name, label, placeholder) =>
     >${label}<textarea name=${name} rows="2" placeholder=${placeholder} spellcheck="false"></textarea>
   </label>`;
 
+const graderField = html`<label class="field"
+  >Grader<textarea
+    name="grader"
+    rows="8"
+    required
+    spellcheck="false"
+    .defaultValue=${EXAMPLE_GRADER}
+  ></textarea>
+</label>`;
+
+const ownFields = ({ hyperparameters }) =>
+  Object.entries(hyperparameters).map(([name, value]) => input(name, format.sentence(name), value));
+
 export const modelFields = (models, method) => html`
   <label class="field">
     Base model
@@ -50,23 +57,11 @@ export const modelFields = (models, method) => html`
   <label class="field">
     Method
     <select name="method">
-      ${Object.entries(METHODS).map(([type, name]) => html`<option value=${type}>${name}</option>`)}
+      ${Object.entries(METHODS).map(([type, { title }]) => html`<option value=${type}>${title}</option>`)}
     </select>
   </label>
-  <small>${METHOD_HINTS[method]}</small>
-  ${
-    method === "reinforcement"
-      ? html`<label class="field"
-          >Grader<textarea
-            name="grader"
-            rows="8"
-            required
-            spellcheck="false"
-            .defaultValue=${EXAMPLE_GRADER}
-          ></textarea>
-        </label>`
-      : nothing
-  }
+  <small>${METHODS[method].summary}</small>
+  ${METHODS[method].takes_grader ? graderField : nothing}
 `;
 
 export function fileField(name, label, file, onChoose) {
@@ -79,7 +74,8 @@ export function fileField(name, label, file, onChoose) {
   `;
 }
 
-export const settingFields = () => html`
+// Each method has its own slot in the list, so that lit-html never reuses one method's inputs for another's.
+export const settingFields = (method) => html`
   <div class="field-grid">
     ${input("n_epochs", "Epochs", "auto")} ${input("batch_size", "Batch size", "auto")}
     ${input("learning_rate", "Learning rate", "auto")} ${input("rank", "LoRA rank", "none: full")}
@@ -90,13 +86,14 @@ export const settingFields = () => html`
     <div class="field-grid">
       ${input("max_steps", "Most steps", "auto")} ${input("max_seq_len", "Longest row", "auto")}
       ${input("seed", "Seed", "random")}
+      ${Object.keys(METHODS).map((type) => (type === method ? ownFields(METHODS[type]) : nothing))}
     </div>
     ${jsonArea("columns", "Columns, for unusual field names", '{"prompt": "text", "completion": "category"}')}
     ${jsonArea("hyperparameters", "Other hyperparameters", '{"lr_schedule": "constant", "eval_interval": 50}')}
   </details>
 `;
 
-/** Put the cursor in the field that `param`, such as `method.dpo.hyperparameters.batch_size`, points at. */
+/** Put the cursor in the field that `param`, such as `method.TYPE.hyperparameters.batch_size`, points at. */
 export function focusField(form, param) {
   const names = param?.split(".").reverse() ?? [];
   const field = names.map((name) => form.elements.namedItem(name)).find(Boolean);

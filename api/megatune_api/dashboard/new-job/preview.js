@@ -1,5 +1,6 @@
 import * as format from "../format.js";
 import { html, nothing } from "../html.js";
+import { METHODS } from "../methods.js";
 import { card, figures } from "../parts/card.js";
 import { memoryPlan } from "../parts/memory-plan.js";
 import { emptyState, notice } from "../parts/messages.js";
@@ -30,7 +31,7 @@ export const previewCards = (preview, { stale, method }) => html`
         Dropped: format.whole(preview.dropped),
         Steps: format.whole(preview.steps),
       })}
-      ${["dpo", "reward_model"].includes(method) ? html`<small>Each shows the chosen reply, then the rejected one.</small>` : nothing}
+      ${METHODS[method].data === "pairs" ? html`<small>Each shows the chosen reply, then the rejected one.</small>` : nothing}
       ${preview.samples.map((sample) => html`<pre class="example" tabindex="0">${sample.segments.map(segment)}</pre>`)}
     `,
     html`<small><mark>Marked text</mark> carries loss</small>`,

@@ -1,6 +1,9 @@
 // From the form's fields to the body that both preview and create take.
 
+import { METHODS } from "../methods.js";
+
 const NUMBERS = ["n_epochs", "max_steps", "batch_size", "learning_rate", "max_seq_len"];
+const BOOLEANS = { true: true, false: false };
 
 /** A mistake that the browser can see for itself. Like an `ApiError`, it names the field in `param`. */
 const mistake = (param, message) => Object.assign(new Error(message), { param });
@@ -31,9 +34,12 @@ export function jobRequest(form, files) {
   if (!files.training_file) throw mistake("training_file", "Choose a training file.");
 
   const type = text("method");
-  const more = object("hyperparameters");
-  const hyperparameters = { ...Object.fromEntries(NUMBERS.map((name) => [name, number(name)])), ...more };
-  if (number("rank") !== undefined) hyperparameters.lora = { ...more?.lora, rank: number("rank") };
+  const hyperparameters = Object.fromEntries(NUMBERS.map((name) => [name, number(name)]));
+  const readers = { number, string: text, boolean: (name) => BOOLEANS[text(name)] ?? text(name) };
+  for (const [name, fallback] of Object.entries(METHODS[type].hyperparameters))
+    hyperparameters[name] = readers[typeof fallback](name);
+  Object.assign(hyperparameters, object("hyperparameters"));
+  if (number("rank") !== undefined) hyperparameters.lora = { ...hyperparameters.lora, rank: number("rank") };
   return {
     model: text("model"),
     training_file: files.training_file.id,

@@ -4,7 +4,7 @@ import { html, nothing } from "../html.js";
 import {
   headline,
   jobName,
-  METHODS,
+  methodTitle,
   modelName,
   progress,
   statusBadge,
@@ -105,7 +105,7 @@ const table = (jobs, chosen, choose) => html`
               </td>
               <td>
                 <a class="name" href="#/jobs/${job.id}">${jobName(job)}</a>
-                <small>${METHODS[job.method.type]} · ${modelName(job)}</small>
+                <small>${methodTitle(job)} · ${modelName(job)}</small>
               </td>
               <td>${statusBadge(job)}</td>
               <td>

@@ -1,5 +1,6 @@
 import { get, JOBS, post, remove } from "../api.js";
 import { html } from "../html.js";
+import { METHODS } from "../methods.js";
 import { fileField, focusField, modelFields, settingFields } from "../new-job/fields.js";
 import { noPreview, previewCards } from "../new-job/preview.js";
 import { jobRequest } from "../new-job/request.js";
@@ -9,7 +10,7 @@ import { notice } from "../parts/messages.js";
 export function newJobPage(page) {
   const files = {}; // by field: { name, size, share, id, problem, sent }
   let models = [];
-  let method = "supervised";
+  let [method] = Object.keys(METHODS);
   let busy = null; // "preview" or "start"
   let preview, stale, problem;
 
@@ -72,7 +73,7 @@ export function newJobPage(page) {
             ${modelFields(models, method)}
             ${fileField("training_file", "Training file", files.training_file, chooseFile)}
             ${fileField("validation_file", "Validation file (optional)", files.validation_file, chooseFile)}
-            ${settingFields()} ${notice("error", problem)}
+            ${settingFields(method)} ${notice("error", problem)}
             <div class="actions">
               <button value="preview" aria-disabled=${Boolean(busy)}>Preview</button>
               <button value="start" class="primary" aria-disabled=${Boolean(busy)}>Start training</button>

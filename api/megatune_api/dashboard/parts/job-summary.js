@@ -2,15 +2,10 @@
 
 import * as format from "../format.js";
 import { html, nothing } from "../html.js";
-
-export const METHODS = {
-  supervised: "Supervised",
-  dpo: "DPO",
-  reinforcement: "Reinforcement",
-  reward_model: "Reward model",
-};
+import { METHODS } from "../methods.js"; // the service generates this module
 
 export const isActive = (job) => ["validating_files", "queued", "running"].includes(job.status);
+export const methodTitle = (job) => METHODS[job.method.type].title;
 export const modelName = (job) => job.model.split("/").at(-1);
 // An unnamed job goes by the end of its id, as its ft: name does. Its base model's name would be another job's.
 export const jobName = (job) => job.suffix || `Job ${job.id.slice(-10)}`;
@@ -25,9 +20,9 @@ export const timeLeft = (job) =>
     ? format.duration(job.estimated_finish - format.now())
     : null;
 
-/** The figure to watch. Reinforcement's loss hovers around zero and says little, so there it is the reward. */
+/** The figure to watch. With a grader it is the reward, as the loss then stays near zero and says little. */
 export function headline({ method, latest_metrics: latest }) {
-  const [measure, key] = method.type === "reinforcement" ? ["reward", "reward_mean"] : ["loss", "loss"];
+  const [measure, key] = METHODS[method.type].takes_grader ? ["reward", "reward_mean"] : ["loss", "loss"];
   return { measure, training: latest[`train_${key}`], validation: latest[`valid_${key}`] };
 }
 
