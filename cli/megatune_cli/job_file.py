@@ -23,6 +23,7 @@ class JobFile:
     model: str | None = None
     training_file: Path | None = None
     validation_file: Path | None = None
+    encoding: str | None = None
     method: str = DEFAULT_METHOD
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     grader: dict[str, Any] | None = None

@@ -67,6 +67,7 @@ class JobFlags(TrainingFlags):
         str | None, Option("--model", "-m", help="A Hugging Face id, a local model's name or an ft: name.")
     ] = None
     validation: Annotated[Path | None, _data(metavar="FILE", help="Held-out data.")] = None
+    encoding: Annotated[str | None, _data(metavar="NAME", help="The files' text encoding: cp1250.")] = None
     columns: Annotated[
         list[str] | None, _data("--column", metavar="ROLE=NAME", help="Name a field: prompt=text.")
     ] = None
@@ -81,6 +82,7 @@ class JobFlags(TrainingFlags):
         job.model = self.model or job.model
         job.method = self.method or job.method
         job.validation_file = self.validation or job.validation_file
+        job.encoding = self.encoding or job.encoding
         job.hyperparameters = self.hyperparameters(job.hyperparameters)
         job.grader = job_file.read_mapping(self.grader) if self.grader else job.grader
         job.columns |= _pairs("--column", self.columns)

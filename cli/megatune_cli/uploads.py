@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from megatune_cli.client import Client, Json
 from megatune_cli.display.progress import transfer_bar
@@ -12,17 +11,16 @@ from megatune_cli.errors import CommandError, InputError
 from megatune_cli.job_file import JobFile
 
 PART_BYTES = 16 * 2**20
-_PURPOSE = "fine-tune"
 _POLL_SECONDS = 0.2
 
 
 @contextmanager
-def uploaded(client: Client, job: JobFile, *, keep: bool) -> Iterator[dict[str, Any]]:
+def uploaded(client: Client, job: JobFile, *, keep: bool) -> Iterator[Json]:
     """Upload a job's files and yield its request. They are deleted again on any failure, or unless `keep`."""
     with ExitStack() as cleanup:
 
         def send(path: Path) -> str:
-            file = _upload(client, path)
+            file = _upload(client, path, job.encoding)
             cleanup.callback(_discard, client, file["id"])
             _wait_until_checked(client, file)
             return file["id"]
@@ -33,23 +31,19 @@ def uploaded(client: Client, job: JobFile, *, keep: bool) -> Iterator[dict[str, 
             cleanup.pop_all()
 
 
-def _upload(client: Client, path: Path) -> Json:
+def _upload(client: Client, path: Path, encoding: str | None) -> Json:
     size = path.stat().st_size
     name = path.name.encode(errors="replace").decode()  # a file's name need not be UTF-8
+    fields = {"purpose": "fine-tune"} | ({"encoding": encoding} if encoding else {})
     with transfer_bar(f"Uploading {name}", size) as show:
-        if size > PART_BYTES:
-            return _upload_in_parts(client, path, name, size, show)
-        return client.post("/files", data={"purpose": _PURPOSE}, files={"file": (name, path.read_bytes())})
+        if size <= PART_BYTES:
+            return client.post("/files", data=fields, files={"file": (name, path.read_bytes())})
+        details = {"filename": name, "bytes": size, "mime_type": "application/octet-stream"}
+        return _upload_in_parts(client, path, fields | details, show)
 
 
-def _upload_in_parts(client: Client, path: Path, name: str, size: int, show: Callable[[int], None]) -> Json:
-    details = {
-        "filename": name,
-        "bytes": size,
-        "purpose": _PURPOSE,
-        "mime_type": "application/octet-stream",
-    }
-    upload = f"/uploads/{client.post('/uploads', details)['id']}"
+def _upload_in_parts(client: Client, path: Path, request: Json, show: Callable[[int], None]) -> Json:
+    upload = f"/uploads/{client.post('/uploads', request)['id']}"
     part_ids = []
     with path.open("rb") as source:
         while part := source.read(PART_BYTES):

@@ -10,17 +10,13 @@ from sqlalchemy import select
 from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.downloads import BINARY, StoredFile, download
 from megatune_api.schemas.common import Deleted, Page, page_of
-from megatune_api.schemas.files import LIFETIMES, LONGEST_FILENAME, FileObject
+from megatune_api.schemas.files import LONGEST_FILENAME, Encoding, FileObject, Lifetime
 from megatune_core.data import files
 from megatune_core.db.database import find
 from megatune_core.db.tables import File
 from megatune_core.errors import InvalidRequestError, TooLargeError
 
 router = APIRouter(prefix="/v1/files", tags=["Files"])
-
-_Lifetime = Annotated[
-    int | None, Form(alias="expires_after[seconds]", ge=LIFETIMES["ge"], le=LIFETIMES["le"])
-]
 
 
 def copy_to(folder: Path, upload: UploadFile) -> Path:
@@ -36,7 +32,8 @@ def create_file(
     project: Project,
     file: UploadFile,
     purpose: Annotated[Literal["fine-tune"], Form()],
-    lifetime: _Lifetime = None,
+    lifetime: Annotated[Lifetime | None, Form(alias="expires_after[seconds]")] = None,
+    encoding: Annotated[Encoding | None, Form()] = None,
 ) -> FileObject:
     """Upload training data. Its syntax is checked; its layout is checked when a job names it."""
     filename = file.filename or "upload"
@@ -47,7 +44,7 @@ def create_file(
     if (file.size or 0) > service.settings.max_upload_bytes:
         raise TooLargeError(f"A file may have at most {service.settings.max_upload_bytes} bytes.")
     with service.scratch() as folder:
-        row = files.store(service, project, copy_to(folder, file), filename, lifetime)
+        row = files.store(service, project, copy_to(folder, file), filename, lifetime, encoding)
     with service.db.write() as session:
         session.add(row)
     return FileObject.model_validate(row)

@@ -18,7 +18,8 @@ router = APIRouter(prefix="/v1/uploads", tags=["Files"])
 def create_upload(service: ServiceDep, project: Project, body: UploadRequest) -> UploadObject:
     """Begin a file that will come in parts. It expires an hour after its last part."""
     lifetime = body.expires_after.seconds if body.expires_after else None
-    return UploadObject.model_validate(uploads.begin(service, project, body.filename, body.bytes, lifetime))
+    upload = uploads.begin(service, project, body.filename, body.bytes, lifetime, body.encoding)
+    return UploadObject.model_validate(upload)
 
 
 @router.post("/{upload_id}/parts")

@@ -1,13 +1,28 @@
 """Files and uploads."""
 
+import codecs
+from contextlib import suppress
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from megatune_api.schemas.common import RequestModel, ResponseModel, Timestamp
 
 LONGEST_FILENAME = 255
-LIFETIMES = {"ge": 3600, "le": 30 * 24 * 3600}
+# Python counts these as text encodings, but they escape strings and do not read files.
+_ESCAPE_CODECS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape")
+
+
+def _check_encoding(name: str) -> str:
+    with suppress(LookupError, ValueError):
+        "".encode(name)  # unlike codecs.lookup, this refuses codecs such as hex and rot13
+        if codecs.lookup(name).name not in _ESCAPE_CODECS:
+            return name
+    raise ValueError(f"{name!r} is not a known text encoding. Use a name such as utf-8, cp1250 or shift_jis")
+
+
+Encoding = Annotated[str, Field(max_length=64, examples=["cp1250"]), AfterValidator(_check_encoding)]
+Lifetime = Annotated[int, Field(ge=3600, le=30 * 24 * 3600)]
 
 
 class FileObject(ResponseModel):
@@ -20,11 +35,12 @@ class FileObject(ResponseModel):
     purpose: Literal["fine-tune", "fine-tune-results"]
     status: Literal["uploaded", "processed", "error"]
     status_details: str | None
+    encoding: str | None
 
 
 class Expiry(RequestModel):
     anchor: Literal["created_at"]
-    seconds: Annotated[int, Field(ge=LIFETIMES["ge"], le=LIFETIMES["le"])]
+    seconds: Lifetime
 
 
 class UploadRequest(RequestModel):
@@ -33,6 +49,7 @@ class UploadRequest(RequestModel):
     mime_type: str = Field(examples=["text/jsonl"])
     purpose: Literal["fine-tune"]
     expires_after: Expiry | None = None
+    encoding: Encoding | None = None
 
 
 class CompletionOfUpload(RequestModel):
@@ -50,6 +67,7 @@ class UploadObject(ResponseModel):
     purpose: Literal["fine-tune"] = "fine-tune"
     status: Literal["pending", "completed", "cancelled", "expired"]
     file: FileObject | None = None
+    encoding: str | None
 
 
 class PartObject(ResponseModel):

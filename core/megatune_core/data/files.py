@@ -11,20 +11,23 @@ from megatune_core.service import Service
 from megatune_engine.spec import DataFile
 
 
-def store(service: Service, project: str, path: Path, filename: str, lifetime: int | None) -> File:
+def store(
+    service: Service, project: str, path: Path, filename: str, lifetime: int | None, encoding: str | None
+) -> File:
     """Move `path` into storage. Returns its row, for the caller to commit."""
     file = File(
         id=new_id("file-"),
         project=project,
         created_at=time.time(),
         filename=filename,
+        encoding=encoding,
         purpose="fine-tune",
         bytes=path.stat().st_size,
         status="uploaded",
         expires_at=time.time() + lifetime if lifetime else None,
     )
     if validation.is_quick(path):
-        validation.record_syntax_check(file, validation.syntax_problem(DataFile(path, filename)))
+        validation.record_syntax_check(file, validation.syntax_problem(DataFile(path, filename, encoding)))
     service.storage.put(path, file.key)
     return file
 

@@ -17,7 +17,9 @@ _IDLE_SECONDS = 3600
 _MOST_PARTS = 10_000
 
 
-def begin(service: Service, project: str, filename: str, size: int, file_lifetime: int | None) -> Upload:
+def begin(
+    service: Service, project: str, filename: str, size: int, file_lifetime: int | None, encoding: str | None
+) -> Upload:
     if size > service.settings.max_upload_bytes:
         raise TooLargeError(
             f"A file may have at most {service.settings.max_upload_bytes} bytes.", param="bytes"
@@ -31,6 +33,7 @@ def begin(service: Service, project: str, filename: str, size: int, file_lifetim
         status="pending",
         expires_at=time.time() + _IDLE_SECONDS,
         file_lifetime=file_lifetime,
+        encoding=encoding,
     )
     with service.db.write() as session:
         session.add(upload)
@@ -59,8 +62,9 @@ def complete(service: Service, project: str, upload_id: str, part_ids: list[str]
             return upload
         _pending(session, project, upload_id)
     with service.scratch() as folder:
-        _join(service, upload, part_ids, md5, folder / "whole")
-        file = files.store(service, project, folder / "whole", upload.filename, upload.file_lifetime)
+        path = folder / "joined"
+        _join(service, upload, part_ids, md5, path)
+        file = files.store(service, project, path, upload.filename, upload.file_lifetime, upload.encoding)
     with service.db.write() as session:
         upload = find(session, Upload, project, upload_id, lock=True)
         if upload.status == "pending":

@@ -67,6 +67,7 @@ class File(Owned):
     status: Mapped[str] = mapped_column(index=True)
     status_details: Mapped[str | None]
     expires_at: Mapped[float | None]
+    encoding: Mapped[str | None]  # as the user named it; None has the engine detect it
 
     @staticmethod
     def key_of(file_id: str) -> str:
@@ -86,6 +87,7 @@ class Upload(Owned):
     parts: Mapped[Json] = mapped_column(default=dict)  # sizes, by part id
     expires_at: Mapped[float]
     file_lifetime: Mapped[int | None]
+    encoding: Mapped[str | None]
     file_id: Mapped[str | None]
 
     @property

@@ -83,7 +83,7 @@ class Fetcher:
             file = session.get(File, file_id)
         if file is None:
             raise _deleted(file_id)
-        return DataFile(self.stored(file.key), file.filename)
+        return DataFile(self.stored(file.key), file.filename, file.encoding)
 
     def stored(self, key: str) -> Path:
         return self.service.storage.fetch(key, self.folder, self.on_progress, self._is_wanted)
