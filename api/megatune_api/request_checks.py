@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -29,6 +30,7 @@ class RequestCheckMiddleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
+        self._json_app = _limited(self._read_json, MAX_JSON_BYTES, "A JSON body")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -36,12 +38,13 @@ class RequestCheckMiddleware:
         request = Request(scope, receive)
         if UNSTORABLE.search(scope["path"] + unquote(scope["query_string"].decode("latin-1"))):
             raise InvalidRequestError("The URL holds a NUL.")
+        app = self._app
         if not _OPEN.fullmatch(scope["path"]):
             request.state.caller = await run_in_threadpool(self._identify, request)
             if request.method == "POST":
                 is_upload = _TAKES_A_FILE.fullmatch(scope["path"])
-                receive = self._admit_file(request) if is_upload else await _admit_json(request)
-        return await self._app(scope, receive, send)
+                app = self._upload_app(request) if is_upload else self._json_app
+        return await app(scope, receive, send)
 
     def _identify(self, request: Request) -> keys.Caller:
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
@@ -53,29 +56,28 @@ class RequestCheckMiddleware:
             return signatures.verify(self._service, request.scope["path"], signature)
         raise AuthenticationError("Send an API key, as the header `Authorization: Bearer KEY`.")
 
-    def _admit_file(self, request: Request) -> Receive:
-        settings = self._service.settings
-        receive = _limited(request, settings.max_upload_bytes, "A file", slack=_FORM_OVERHEAD_BYTES)
-        # It is spooled first, and then copied to where it can be checked.
-        require_space(settings.scratch_dir, 2 * _declared_size(request), "this upload")
-        return receive
+    def _upload_app(self, request: Request) -> ASGIApp:
+        settings, size = self._service.settings, int(request.headers.get("content-length", 0))
+        if size <= settings.max_upload_bytes + _FORM_OVERHEAD_BYTES:  # a larger one gets a 413, not a 507
+            # Starlette spools the file to disk, and the route then copies it.
+            require_space(settings.scratch_dir, 2 * size, "this upload")
+        return _limited(self._app, settings.max_upload_bytes, "A file", slack=_FORM_OVERHEAD_BYTES)
 
+    async def _read_json(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = await Request(scope, receive).body()
+        try:
+            _check_json(json.loads(body or b"null"), ())
+        except RecursionError:
+            raise _too_deep(()) from None
+        except ValueError as error:
+            raise InvalidRequestError(f"The body is not JSON: {error}.") from None
+        MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` sends a form's type
+        unread = [{"type": "http.request", "body": body}]
 
-async def _admit_json(request: Request) -> Receive:
-    body = await Request(request.scope, _limited(request, MAX_JSON_BYTES, "A JSON body")).body()
-    try:
-        _check_json(json.loads(body or b"null"), ())
-    except RecursionError:
-        raise _too_deep(()) from None
-    except ValueError as error:
-        raise InvalidRequestError(f"The body is not JSON: {error}.") from None
-    MutableHeaders(scope=request.scope)["content-type"] = "application/json"  # which `curl -d` does not say
-    unread = [{"type": "http.request", "body": body}]
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
 
-    async def replay() -> Message:
-        return unread.pop() if unread else await request.receive()
-
-    return replay
+        await self._app(scope, replay, send)
 
 
 def _check_json(value: Any, path: tuple[str, ...]) -> None:
@@ -96,23 +98,15 @@ def _too_deep(path: tuple[str, ...]) -> InvalidRequestError:
     )
 
 
-def _limited(request: Request, limit: int, what: str, slack: int = 0) -> Receive:
-    """Refuses at once if the size is declared, and otherwise as soon as it is passed."""
-    refusal = TooLargeError(f"{what} may have at most {limit} bytes.")
-    if _declared_size(request) > limit + slack:
-        raise refusal
-    received = 0
+def _limited(app: ASGIApp, limit: int, what: str, slack: int = 0) -> ASGIApp:
+    """Starlette enforces the limit. Its 413 is plain text, so ours replaces it: JSON that states the limit."""
 
-    async def receive() -> Message:
-        nonlocal received
-        message = await request.receive()
-        received += len(message.get("body", b""))
-        if received > limit + slack:
-            raise refusal
-        return message
+    async def limited(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_unless_413(message: Message) -> None:
+            if message.get("status") == 413:
+                raise TooLargeError(f"{what} may have at most {limit} bytes.")
+            await send(message)
 
-    return receive
+        await RequestBodyLimitMiddleware(app, limit + slack)(scope, receive, send_unless_413)
 
-
-def _declared_size(request: Request) -> int:
-    return int(request.headers.get("content-length", 0))
+    return limited

@@ -2,12 +2,12 @@
 
 import hashlib
 import shutil
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from megatune_cli.client import Client, Json, checkpoint_path
 from megatune_cli.display import units
@@ -15,8 +15,8 @@ from megatune_cli.display.console import err, note
 from megatune_cli.display.progress import transfer_bar
 from megatune_cli.errors import CommandError, ConnectionLostError, InputError
 
-_ATTEMPTS = 6  # in a row with no new bytes
-_FIRST_PAUSE_SECONDS = 0.5
+_STOP = stop_after_attempt(6)  # in a row with no new bytes
+_BACKOFF = wait_exponential(multiplier=0.5)
 _LOADED_IF_PRESENT = ("*.safetensors", "*.safetensors.index.json", "adapter_config.json")
 
 
@@ -85,18 +85,16 @@ def _fetch(client: Client, file: _Download) -> Iterator[int]:
 
 def _complete(client: Client, file: _Download) -> Iterator[int]:
     file.partial.touch()
-    failures = 0
-    while (before := file.downloaded) < file.size:
-        try:
-            yield from _append(client, file)
-            return
-        except ConnectionLostError as error:
-            failures = 1 if file.downloaded > before else failures + 1
-            if failures == _ATTEMPTS:
-                raise ConnectionLostError(
-                    f"{error}\nDownload again to go on from where it stopped."
-                ) from error
-            time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (failures - 1))
+    is_lost = retry_if_exception_type(ConnectionLostError)
+    try:
+        for attempt in Retrying(retry=is_lost, stop=_STOP, wait=_BACKOFF, reraise=True):
+            with attempt:
+                if (before := file.downloaded) < file.size:
+                    yield from _append(client, file)
+            if file.downloaded > before:
+                attempt.retry_state.attempt_number = 1
+    except ConnectionLostError as error:
+        raise ConnectionLostError(f"{error}\nDownload again to go on from where it stopped.") from error
 
 
 def _append(client: Client, file: _Download) -> Iterator[int]:

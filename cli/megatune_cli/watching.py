@@ -7,6 +7,7 @@ from functools import partial
 from itertools import takewhile
 
 from rich.live import Live
+from tenacity import retry, retry_if_exception_type, stop_after_delay
 
 from megatune_cli.client import Client, Json, job_path
 from megatune_cli.display import jobs as display
@@ -17,7 +18,7 @@ ACTIVE = ("validating_files", "queued", "running")
 CURVE_POINTS = 400
 _POLL_SECONDS = 0.5
 _PAUSE_FACTOR = 4  # times as long as the last poll took, so that a slow service is asked less often
-_LONGEST_OUTAGE_SECONDS = 300  # long enough for the service to be restarted or upgraded
+_OUTAGE_SECONDS = 300  # long enough for the service to be restarted or upgraded
 _LOG_SECONDS = 5
 
 
@@ -99,16 +100,12 @@ def _poll(client: Client, last: _JobUpdate) -> _JobUpdate:
     return _JobUpdate(job, events[-1]["id"] if events else last.newest_event, events, rows)
 
 
+@retry(
+    retry=retry_if_exception_type(ConnectionLostError), stop=stop_after_delay(_OUTAGE_SECONDS), reraise=True
+)
 def _wait_for_service(client: Client, job_id: str) -> None:
-    deadline = time.monotonic() + _LONGEST_OUTAGE_SECONDS
-    while True:
-        time.sleep(_POLL_SECONDS)
-        try:
-            client.get(job_path(job_id))
-            return
-        except ConnectionLostError:
-            if time.monotonic() > deadline:
-                raise
+    time.sleep(_POLL_SECONDS)
+    client.get(job_path(job_id))
 
 
 def _draw(updates: Iterator[_JobUpdate]) -> Json:
