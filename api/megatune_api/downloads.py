@@ -87,12 +87,10 @@ def _requested_range(header: str, size: int) -> tuple[int, int] | None:
 def _read(storage: Storage, sources: Sequence[ByteSource], start: int, stop: int) -> Iterator[bytes]:
     for source in sources:
         first, last = max(start, 0), min(stop, len(source))
-        if first < last:
-            yield from (
-                storage.read(source.key, first, last)
-                if isinstance(source, StoredFile)
-                else [source[first:last]]
-            )
+        if first < last and isinstance(source, StoredFile):
+            yield from storage.read(source.key, first, last)
+        elif first < last and isinstance(source, bytes):
+            yield source[first:last]
         start, stop = start - len(source), stop - len(source)
 
 

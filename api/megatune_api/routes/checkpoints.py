@@ -22,9 +22,8 @@ def list_checkpoints(
     """Newest first. A finished job's newest is its final model."""
     with service.db.read() as session:
         find(session, Job, project, job_id)
-        rows = [
-            row for row in checkpoints.of_job(session, job_id) if not paging.after or row.id < paging.after
-        ]
+        rows = checkpoints.of_job(session, job_id)
+    rows = [row for row in rows if not paging.after or row.id < paging.after]
     return page_of(rows, paging.limit, CheckpointObject.of)
 
 
@@ -63,10 +62,8 @@ def download_checkpoint(
 ) -> Response:
     """One tar, with the model's files at its root."""
     checkpoint = _find(service, project, checkpoint_id)
-    sources = tar_of(_stored(checkpoint), checkpoint.created_at)
-    return download(
-        request, service.storage, sources, f"{checkpoint.name.replace(':', '_')}.tar", checkpoint.id
-    )
+    tar = tar_of(_stored(checkpoint), checkpoint.created_at)
+    return download(request, service.storage, tar, f"{checkpoint.name.replace(':', '_')}.tar", checkpoint.id)
 
 
 def _find(service: Service, project: str, checkpoint_id: str) -> Checkpoint:

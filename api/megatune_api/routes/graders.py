@@ -85,21 +85,18 @@ async def try_grader(request: Request, service: ServiceDep, project: Project, bo
     item, began = body.item or {}, time.perf_counter()
     if models:
         arguments = {"grader": body.grader, "item": item, "output_text": body.model_sample}
-        grade = Grade(
-            **(await replies.final(replies.follow(request, "grade", models, arguments))).result or {}
-        )
+        reply = await replies.final(replies.follow(request, "grade", models, arguments))
+        grade = Grade(**reply.result or {})
     else:
         run = partial(run_grader, grader, item, body.model_sample, models={})
         grade = await anyio.to_thread.run_sync(run, limiter=request.app.state.grader_slots)
     error = storable(grade.error)
-    flags = {flag: grade.failure == failure for flag, failure in _FLAGS.items()} | dict.fromkeys(
-        _NEVER_SET, False
-    )
+    flags = {flag: grade.failure == failure for flag, failure in _FLAGS.items()}
     details = {"python_grader_runtime_error_details": error if grade.failure == "python_runtime" else None}
     metadata = TrialMetadata(
         name=grader.name,
         type=body.grader["type"],
-        errors={**flags, **details},
+        errors={**flags, **dict.fromkeys(_NEVER_SET, False), **details},
         error=error,
         execution_time=time.perf_counter() - began,
     )

@@ -47,9 +47,8 @@ def create_job(
         job = submission.earlier_job(session)
     if job is None:
         with planning.with_wire_params(body):
-            job = actions.submit(
-                service, submission, planning.recipe_of(service, project, body), body.suffix, body.metadata
-            )
+            recipe = planning.recipe_of(service, project, body)
+            job = actions.submit(service, submission, recipe, body.suffix, body.metadata)
     return _show(service, job)
 
 

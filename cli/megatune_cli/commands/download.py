@@ -32,6 +32,5 @@ def download(
         print_json({"checkpoint_id": checkpoint_id, "folder": str(folder), "files": files})
     else:
         size = units.size(sum(file["bytes"] for file in files))
-        out.print(
-            literal(f"{folder} holds the model: {len(files)} files, {size}, all checked."), soft_wrap=True
-        )
+        summary = f"{folder} holds the model: {len(files)} files, {size}, all checked."
+        out.print(literal(summary), soft_wrap=True)

@@ -11,7 +11,7 @@ from megatune_cli import watching
 from megatune_cli.client import JOBS, Client, Json, job_path
 from megatune_cli.connection import connect
 from megatune_cli.display import jobs as display
-from megatune_cli.display.console import note, out, print_json
+from megatune_cli.display.console import note, out, print_json, print_result
 from megatune_cli.options import AsJson
 
 app = typer.Typer(help="List, follow and control jobs.", no_args_is_help=True)
@@ -97,10 +97,7 @@ def delete(
         typer.confirm(f"Delete {job_id} and the models that it made?", abort=True, err=True)
     with connect() as client:
         deleted = client.delete(job_path(job_id))
-    if as_json:
-        print_json(deleted)
-    else:
-        print(f"{job_id} is deleted.")
+    print_result(deleted, f"{job_id} is deleted.", as_json)
 
 
 def _follow(client: Client, job_id: str, as_json: bool) -> None:
@@ -113,11 +110,5 @@ def _follow(client: Client, job_id: str, as_json: bool) -> None:
 
 
 def _report(job: Json, wanted: str, as_json: bool) -> None:
-    if as_json:
-        print_json(job)
-    else:
-        print(
-            f"{job['id']} is {wanted}."
-            if job["status"] == wanted
-            else f"{job['id']} will be {wanted} shortly."
-        )
+    state = f"is {wanted}" if job["status"] == wanted else f"will be {wanted} shortly"
+    print_result(job, f"{job['id']} {state}.", as_json)

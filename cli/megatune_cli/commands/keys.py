@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from megatune_cli.display import units
-from megatune_cli.display.console import list_table, note, out, print_json
+from megatune_cli.display.console import list_table, note, out, print_json, print_result
 from megatune_cli.options import AsJson
 
 app = typer.Typer(help="Make and revoke API keys, on the service's own machine.", no_args_is_help=True)
@@ -26,10 +26,8 @@ def create(
     from megatune_core import keys
 
     secret = keys.create_key(migrate(), name, project)
-    if as_json:
-        print_json({"name": name, "project": project, "key": secret})
-    else:
-        print(secret)
+    print_result({"name": name, "project": project, "key": secret}, secret, as_json)
+    if not as_json:
         note("Keep it now: only its hash is stored.", "dim")
 
 
@@ -57,7 +55,4 @@ def revoke(name: KeyName, as_json: AsJson = False) -> None:
     from megatune_core import keys
 
     keys.revoke_key(migrate(), name)
-    if as_json:
-        print_json({"name": name, "revoked": True})
-    else:
-        print(f"{name} is revoked.")
+    print_result({"name": name, "revoked": True}, f"{name} is revoked.", as_json)

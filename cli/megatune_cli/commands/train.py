@@ -7,7 +7,7 @@ from typer import Option
 
 from megatune_cli.client import JOBS, Json
 from megatune_cli.connection import connect
-from megatune_cli.display.console import details_table, note, out, print_json
+from megatune_cli.display.console import details_table, note, out, print_json, print_result
 from megatune_cli.downloads import download_checkpoint
 from megatune_cli.errors import InputError
 from megatune_cli.names import method_named, newest_checkpoint
@@ -38,10 +38,7 @@ def train(
         with uploaded(client, job_file, keep=True) as request:
             job = client.post(JOBS, request)
         if detach:
-            if as_json:
-                print_json(job)
-            else:
-                print(job["id"])
+            print_result(job, job["id"], as_json)
             return
         note(f"Training {job['model']} as {job['id']}", "bold")
         job = watch(client, job["id"])

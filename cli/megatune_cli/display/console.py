@@ -34,6 +34,10 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
+def print_result(value: Any, line: str, as_json: bool) -> None:
+    print(json.dumps(value, indent=2) if as_json else line)
+
+
 def details_table(rows: dict[str, str | Text | None]) -> Table:
     """Names beside their values. A row with no value is left out."""
     table = Table.grid(padding=(0, 2))

@@ -95,9 +95,7 @@ def event_line(event: Json) -> Text:
 
 
 def metrics_line(job: Json, row: Json) -> str:
-    values = [
-        f"{name} {row[key]:.4f}" for key, name in _main_metrics(job).items() if row.get(key) is not None
-    ]
+    values = [f"{name} {row[key]:.4f}" for key, name in _main_curves(job).items() if row.get(key) is not None]
     if row.get("tokens_per_second"):
         values.append(f"{row['tokens_per_second']:,.0f} tokens/s")
     return ", ".join([f"step {row['step']}/{job['total_steps']}", *values])
@@ -106,7 +104,7 @@ def metrics_line(job: Json, row: Json) -> str:
 def job_curve(job: Json, rows: Sequence[Json]) -> Curve | None:
     lines = [
         Line(name, style, points)
-        for (key, name), style in zip(_main_metrics(job).items(), ("cyan", "magenta"), strict=True)
+        for (key, name), style in zip(_main_curves(job).items(), ("cyan", "magenta"), strict=True)
         if (points := [(row["step"], row[key]) for row in rows if row.get(key) is not None])
     ]
     return Curve(lines) if lines else None
@@ -126,6 +124,6 @@ def live_view(job: Json, rows: Sequence[Json]) -> RenderableType:
     return Group("", curve, "", line) if curve else line
 
 
-def _main_metrics(job: Json) -> dict[str, str]:
+def _main_curves(job: Json) -> dict[str, str]:
     """With a grader the loss stays near zero and says little, so the reward is shown."""
     return _REWARD if method_named(job["method"]["type"]).takes_grader else _LOSS
