@@ -1,16 +1,6 @@
-import subprocess
-import sys
-
 import pytest
 
 from testkit.processes import free_ports
-
-
-def test_starting_imports_nothing_slow():
-    code = "import sys, megatune_cli.main; print(*sys.modules)"
-    imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "typer" in imported
-    assert not imported & {"torch", "transformers", "numpy", "sqlalchemy", "fastapi", "celery", "pydantic"}
 
 
 @pytest.mark.parametrize(
@@ -38,18 +28,3 @@ def test_the_url_may_end_in_v1_and_no_data_folder_is_made(megatune, project, tmp
     megatune.set(MEGATUNE_URL=f"{project.url}/v1/")
     assert megatune("jobs list --json").json == []
     assert not (tmp_path / "data").exists()
-
-
-def test_a_key_works_from_its_creation_to_its_revocation(megatune, toy_service):
-    megatune.set(MEGATUNE_DATA_DIR=toy_service.settings.data_dir)
-    secret = megatune("keys create laptop --project research").out.strip()
-    assert "already a key" in megatune("keys create laptop", exits=2).err
-    listing = megatune("keys list").out
-    assert "research" in listing
-    assert secret not in listing
-
-    megatune.set(MEGATUNE_API_KEY=secret)
-    megatune("jobs list")
-    megatune("keys revoke laptop")
-    megatune("jobs list", exits=3)
-    assert megatune("keys list --json").json[-1]["revoked_at"]

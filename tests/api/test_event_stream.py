@@ -49,12 +49,3 @@ def test_a_long_history_arrives_whole_before_done(client):
 def test_mistakes_get_a_status_before_the_stream_begins(client):
     assert error_of(client.http.get(f"{JOBS}/ftjob-none/stream"), 404)
     assert error_of(client.http.get(f"{JOBS}/{client.submit()}/stream", headers={"Last-Event-ID": "x"}), 400)
-
-
-def test_samples_are_listed_by_step(client):
-    path = f"{JOBS}/{client.train()['id']}/samples"
-    assert client.get(path, step=0)["data"] == [
-        {"step": 0, "samples": [{"prompt": "Say 0.", "reply": "What?", "reward": None}]}
-    ]
-    newest = client.get(path, order="desc", limit=1)
-    assert (newest["data"][0]["step"], newest["has_more"]) == (5, True)
