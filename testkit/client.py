@@ -50,9 +50,11 @@ class Client:
     def delete(self, path):
         return self._checked(self.http.delete(path))
 
-    def upload(self, content, name="train.jsonl"):
+    def upload(self, content, name="train.jsonl", **fields):
         content = content if isinstance(content, bytes) else jsonl(content)
-        return self.post("/v1/files", data={"purpose": "fine-tune"}, files={"file": (name, content)})
+        return self.post(
+            "/v1/files", data={"purpose": "fine-tune", **fields}, files={"file": (name, content)}
+        )
 
     def job_body(
         self, model="toy", *, rows=None, script=None, method="supervised", grader=None, seed=1, **settings

@@ -53,6 +53,15 @@ def test_json_has_limits(client):
     assert "line 1 column 2" in error_of(client.http.post(JOBS, content=b"{'a'}"), 400)["message"]
 
 
+def test_a_413_is_an_error_object_that_states_the_limit(client):
+    """Starlette's own is the plain text `Content Too Large`, which the SDK and the CLI cannot explain."""
+    response = client.http.post(JOBS, content=b" " * (MAX_JSON_BYTES + 1))
+    error = error_of(response, 413)
+    assert (error["code"], error["message"]) == ("too_large", "A JSON body may have at most 1048576 bytes.")
+    assert "x-request-id" in response.headers
+    assert error_of(client.http.post(JOBS, content=b" " * MAX_JSON_BYTES), 400)
+
+
 def test_json_is_read_whatever_curl_calls_it(client):
     headers = {"content-type": "application/x-www-form-urlencoded"}
     assert client.post(JOBS, content=json.dumps(client.job_body()), headers=headers)["model"] == "toy"
@@ -108,7 +117,7 @@ def test_uploads_and_the_queue_have_limits(tmp_path):
             "content": iter([request.read()]),
             "headers": {"content-type": request.headers["content-type"]},
         }
-        assert error_of(service.http.post("/v1/files", **of_unknown_size), 413)
+        assert "1000 bytes" in error_of(service.http.post("/v1/files", **of_unknown_size), 413)["message"]
 
         jobs = [service.submit(), service.submit()]
         assert [service.job(job_id)["queue_position"] for job_id in jobs] == [1, 2]

@@ -52,6 +52,13 @@ def test_chat_with_an_adapter_on_a_fine_tuned_base(service, tuned):
     assert service.get("/v1/workers")["data"][0]["warm_model"] == tuned
 
 
+def test_a_file_is_read_in_the_encoding_that_its_upload_names(service):
+    """Too short to detect: in cp1252 the same bytes are `mìsto`."""
+    file = service.upload("prompt,completion\ncity,město\n".encode("cp1250"), "a.csv", encoding="cp1250")
+    preview = service.post(f"{JOBS}/preview", {"model": "tiny", "training_file": file["id"]})
+    assert "město" in "".join(part["text"] for part in preview["samples"][0]["segments"])
+
+
 def test_a_job_takes_the_worker_from_chat_but_not_from_previews_and_no_damage_is_resumed(service, tuned):
     body = service.job_body("tiny", max_steps=10**6)
     job_id = service.post(JOBS, body)["id"]

@@ -5,7 +5,9 @@ from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
+from tenacity import wait_none
 
+from megatune_cli import downloads
 from testkit.client import CHECKPOINTS
 
 
@@ -35,8 +37,11 @@ def weights_of(project, checkpoint):
 
 
 @contextmanager
-def relay(url, *, cut_after):
-    """A network that drops each connection after so many bytes of replies. Yields its URL and what was asked."""
+def relay(url, *, cut_after, drop=None):
+    """A network that drops each connection after so many bytes of replies, or at a request that holds `drop`.
+
+    Yields its URL and what was asked.
+    """
     target, asked = httpx.URL(url), bytearray()
 
     class Handler(socketserver.BaseRequestHandler):
@@ -52,6 +57,8 @@ def relay(url, *, cut_after):
             with suppress(OSError):
                 while data := self.request.recv(65536):
                     asked.extend(data)
+                    if drop and drop in data:
+                        break
                     service.sendall(data)
                 service.shutdown(socket.SHUT_RDWR)
 
@@ -89,6 +96,25 @@ def test_a_download_resumes_from_an_earlier_run_and_through_dropped_connections(
     assert not list(folder.glob("*.partial"))
     assert b"Range: bytes=100-" in asked
     assert asked.count(b"Range:") == asked.count(b"model.safetensors HTTP") > 1
+
+
+def test_only_attempts_that_bring_no_new_bytes_count_against_a_download(
+    megatune, project, job, weights, folder, monkeypatch
+):
+    monkeypatch.setattr(downloads, "_BACKOFF", wait_none())
+    with relay(project.url, cut_after=1000) as (url, asked):
+        megatune.set(MEGATUNE_URL=url)
+        megatune(f"download {project.checkpoints(job['id'])[0]['id']} -o model")
+    assert (folder / "model.safetensors").read_bytes() == weights
+    assert asked.count(b"model.safetensors HTTP") > 6
+
+
+def test_a_download_that_gets_nothing_gives_up_and_says_how_to_go_on(megatune, project, job, monkeypatch):
+    monkeypatch.setattr(downloads, "_BACKOFF", wait_none())
+    with relay(project.url, cut_after=10**6, drop=b"model.safetensors HTTP") as (url, asked):
+        megatune.set(MEGATUNE_URL=url)
+        assert "Download again" in megatune(f"download {job['id']} -o model", exits=3).err
+    assert asked.count(b"model.safetensors HTTP") == 6
 
 
 @pytest.mark.parametrize("size", [100, 6400, 9999])

@@ -31,6 +31,14 @@ def row_counts(db):
         return {name: connection.exec_driver_sql(f"SELECT count(*) FROM {name}").scalar() for name in names}
 
 
+def all_rows(db):
+    with db.engine.connect() as connection:
+        return {
+            name: [dict(row) for row in connection.exec_driver_sql(f"SELECT * FROM {name}").mappings()]
+            for name in row_counts(db)
+        }
+
+
 @pytest.fixture
 def db_of_first_release(empty_db, tmp_path):
     """The same rows, in either database."""
@@ -61,6 +69,24 @@ def test_an_upgrade_keeps_every_row_and_a_downgrade_leaves_nothing(db_of_first_r
     with alembic_config(db) as config:
         command.downgrade(config, "base")
     assert row_counts(db) == {}
+
+
+def test_the_encoding_comes_and_goes_with_every_row_in_place(db_of_first_release):
+    db = db_of_first_release
+    with db.write() as session:  # the stored release has no upload in parts
+        columns = "id, project, created_at, filename, bytes, status, parts, expires_at"
+        session.execute(
+            sa.text(f"INSERT INTO uploads ({columns}) VALUES ('u', 'p', 1, 'a', 1, 'pending', '{{}}', 2)")
+        )
+    before = all_rows(db)
+    with alembic_config(db) as config:
+        command.upgrade(config, "0002")
+    widened = {name: [row | {"encoding": None} for row in before[name]] for name in ("files", "uploads")}
+    assert all(widened.values())
+    assert all_rows(db) == before | widened
+    with alembic_config(db) as config:
+        command.downgrade(config, "0001")
+    assert all_rows(db) == before
 
 
 def test_altering_jobs_in_batch_keeps_their_children(db_of_first_release):

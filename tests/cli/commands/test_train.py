@@ -31,6 +31,20 @@ def test_a_large_file_goes_up_in_parts_and_arrives_whole(megatune, project, tmp_
     assert project.http.get(f"/v1/files/{job['training_file']}/content").content == content
 
 
+@pytest.mark.parametrize("part_bytes", [100, 10**6])
+@pytest.mark.parametrize(("flags", "encoding"), [("", "cp1250"), ("--encoding latin-1", "latin-1")])
+def test_both_files_go_up_with_the_encoding_of_the_flag_or_the_job_file(
+    megatune, project, data_file, tmp_path, monkeypatch, part_bytes, flags, encoding
+):
+    monkeypatch.setattr(uploads, "PART_BYTES", part_bytes)
+    job = f"model: toy\ntraining_file: {data_file()}\nvalidation_file: {data_file()}\nencoding: cp1250"
+    (tmp_path / "job.yaml").write_text(job)
+
+    megatune(f"train job.yaml --detach {flags}")
+
+    assert [file["encoding"] for file in project.get("/v1/files")["data"]] == [encoding, encoding]
+
+
 def test_a_failed_job_exits_with_1_and_its_cause_shown_as_plain_text(megatune, data_file):
     file = data_file(raise_at=1, say="[bold]:smile: \x1b[2J")
     output = megatune(f"train {file} --model toy --json", exits=1)
@@ -48,6 +62,7 @@ def test_a_failed_job_exits_with_1_and_its_cause_shown_as_plain_text(megatune, d
         ("train.jsonl", "--model"),
         ("train.jsonl --model ../toy", "never"),
         ("train.jsonl --model toy --validation broken.jsonl", "line 2"),
+        ("train.jsonl --model toy --encoding klingon", "'klingon' is not a known text encoding"),
         ("train.jsonl --model toy --set epocs=2", "epocs"),
         ("train.jsonl --model toy --set beta", "equals sign"),
         ("train.jsonl --model toy --learning-rate nan", "learning_rate"),

@@ -1,0 +1,44 @@
+import pytest
+
+from megatune_core.jobs.recipes import Fetcher
+from megatune_core.service import Service
+from testkit.client import chat_rows, error_of, jsonl
+
+CONTENT = jsonl(chat_rows())
+UPLOAD = {"bytes": len(CONTENT), "filename": "a.jsonl", "mime_type": "text/jsonl", "purpose": "fine-tune"}
+
+
+def upload_in_parts(client, **fields):
+    path = f"/v1/uploads/{client.post('/v1/uploads', UPLOAD | fields)['id']}"
+    part = client.post(f"{path}/parts", files={"data": CONTENT})
+    upload = client.post(f"{path}/complete", {"part_ids": [part["id"]]})
+    assert upload["encoding"] == fields.get("encoding")
+    return upload["file"]
+
+
+@pytest.mark.parametrize("fields", [{}, {"encoding": "Windows-1250"}])
+def test_an_encoding_is_stored_shown_and_given_to_the_engine(client_on_each, tmp_path, fields):
+    client, encoding = client_on_each, fields.get("encoding")
+    service = Service(client.service.settings)
+    for file in (client.upload(CONTENT, **fields), upload_in_parts(client, **fields)):
+        assert file["encoding"] == client.get(f"/v1/files/{file['id']}")["encoding"] == encoding
+        assert Fetcher(service, tmp_path).file(file["id"]).encoding == encoding
+    service.db.close()
+
+
+@pytest.mark.parametrize(
+    "encoding", ["klingon", "rot13", "hex", "undefined", "punycode", "unicode_escape", "a\0"]
+)
+def test_what_is_not_a_text_encoding_is_refused(client, encoding):
+    form = {"purpose": "fine-tune", "encoding": encoding}
+    for response in (
+        client.http.post("/v1/files", data=form, files={"file": CONTENT}),
+        client.http.post("/v1/uploads", json=UPLOAD | {"encoding": encoding}),
+    ):
+        assert error_of(response, 400)["param"] == "encoding"
+    assert client.get("/v1/files")["data"] == []
+
+
+def test_an_unknown_encoding_is_quoted_with_examples(client):
+    error = error_of(client.http.post("/v1/uploads", json=UPLOAD | {"encoding": "klingon"}), 400)
+    assert "'klingon' is not a known text encoding. Use a name such as utf-8" in error["message"]
