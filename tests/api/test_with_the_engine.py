@@ -53,10 +53,12 @@ def test_chat_with_an_adapter_on_a_fine_tuned_base(service, tuned):
 
 
 def test_a_file_is_read_in_the_encoding_that_its_upload_names(service):
-    """Too short to detect: in cp1252 the same bytes are `mìsto`."""
-    file = service.upload("prompt,completion\ncity,město\n".encode("cp1250"), "a.csv", encoding="cp1250")
-    preview = service.post(f"{JOBS}/preview", {"model": "tiny", "training_file": file["id"]})
-    assert "město" in "".join(part["text"] for part in preview["samples"][0]["segments"])
+    """The bytes are the same both times, so no lucky detection can pass."""
+    content = "prompt,completion\ncity,město\n".encode("cp1250")
+    for encoding, word in [("cp1250", "město"), ("cp1252", "mìsto")]:
+        file = service.upload(content, "a.csv", encoding=encoding)
+        preview = service.post(f"{JOBS}/preview", {"model": "tiny", "training_file": file["id"]})
+        assert word in "".join(part["text"] for part in preview["samples"][0]["segments"])
 
 
 def test_a_job_takes_the_worker_from_chat_but_not_from_previews_and_no_damage_is_resumed(service, tuned):
