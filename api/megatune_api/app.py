@@ -1,20 +1,21 @@
 """Puts the API together."""
 
+import json
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from anyio import CapacityLimiter
-from fastapi import Depends, FastAPI
+from fastapi import Depends, FastAPI, Response
 from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 
 from megatune_api import errors
-from megatune_api.gate import Gate
-from megatune_api.monitoring import Monitor, Observer
-from megatune_api.openapi import DescribedApp
+from megatune_api.monitoring import MetricsCollector, MonitoringMiddleware
+from megatune_api.openapi import MegaTuneApp
+from megatune_api.request_checks import RequestCheckMiddleware
 from megatune_api.routes import (
     chat,
     checkpoints,
@@ -30,6 +31,7 @@ from megatune_api.routes import (
 from megatune_api.schemas.common import ErrorReply
 from megatune_core import housekeeping
 from megatune_core.service import Service
+from megatune_engine.catalog import METHODS
 
 _DASHBOARD = Path(__file__).with_name("dashboard")
 _PREVIEWS_AT_ONCE = 2  # each is a process that imports torch
@@ -37,33 +39,34 @@ _GRADERS_AT_ONCE = 4
 
 
 def create_app(service: Service) -> FastAPI:
-    app = DescribedApp(
+    app = MegaTuneApp(
         title="MegaTune",
         summary="Self-hosted fine-tuning, compatible with OpenAI's fine-tuning API.",
         version="1",
         docs_url=None,  # these pages load their scripts from other sites
         redoc_url=None,
-        lifespan=_keeping_house,
+        lifespan=_lifespan,
         generate_unique_id_function=lambda route: route.name,
         responses={"default": {"model": ErrorReply, "description": "An error"}},
     )
     app.state.service = service
     app.state.closing = threading.Event()
-    app.state.monitor = Monitor(service.db)
+    app.state.metrics = MetricsCollector(service.db)
     app.state.preview_slots = CapacityLimiter(_PREVIEWS_AT_ONCE)
     app.state.grader_slots = CapacityLimiter(_GRADERS_AT_ONCE)
 
-    # The gate checks the key. This dependency only tells OpenAPI that one is needed.
+    # RequestCheckMiddleware checks the key. This dependency only tells OpenAPI that one is needed.
     bearer = Depends(HTTPBearer(auto_error=False))
     for module in (jobs, progress, checkpoints, files, uploads, links, graders, models, chat, system):
         app.include_router(module.router, dependencies=[bearer])
     app.include_router(system.open_router)
     app.add_api_route("/", _dashboard_page, include_in_schema=False)
+    app.add_api_route("/dashboard/methods.js", _dashboard_methods, include_in_schema=False)
     app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
 
     errors.install(app)
-    app.add_middleware(Gate, service=service)
-    app.add_middleware(Observer, monitor=app.state.monitor)
+    app.add_middleware(RequestCheckMiddleware, service=service)
+    app.add_middleware(MonitoringMiddleware, metrics=app.state.metrics)
     return app
 
 
@@ -71,8 +74,17 @@ def _dashboard_page() -> FileResponse:
     return FileResponse(_DASHBOARD / "index.html")
 
 
+def _dashboard_methods() -> Response:
+    """The training methods as an ES module, the default first. Each hyperparameter maps to its default."""
+    methods = {}
+    for name, method in METHODS.items():
+        defaults = {key: setting.default for key, setting in method.hyperparameters.items()}
+        methods[name] = vars(method) | {"hyperparameters": defaults, "takes_grader": method.takes_grader}
+    return Response(f"export const METHODS = {json.dumps(methods)};", media_type="text/javascript")
+
+
 @asynccontextmanager
-async def _keeping_house(app: FastAPI) -> AsyncIterator[None]:
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     housekeeping.start(app.state.service, app.state.closing)
     try:
         yield

@@ -15,6 +15,7 @@ from megatune_core.models.lookup import ModelRef
 from megatune_core.processes import children
 from megatune_core.processes.children import ChildError
 from megatune_core.service import Service
+from megatune_engine.catalog import METHODS
 from megatune_engine.errors import EngineError
 from megatune_engine.graders import Grader, parse_grader
 
@@ -22,8 +23,8 @@ _PREVIEW_SECONDS = 1800
 
 
 @contextmanager
-def naming_fields_of(body: JobRequest) -> Iterator[None]:
-    """The engine names a field by its own name; a reply names it by its place in the request."""
+def with_wire_params(body: JobRequest) -> Iterator[None]:
+    """Rewrites an error's `param` from the engine's name for a field to its path in the request."""
     try:
         yield
     except (EngineError, ChildError, InvalidRequestError) as error:
@@ -35,7 +36,7 @@ def recipe_of(service: Service, project: str, body: JobRequest) -> Recipe:
     hyperparameters = body.engine_hyperparameters()
     grader = body.method.grader()
     model = find_model(service, project, body.model)
-    if model.is_reward_model and body.method.type != "reward_model":
+    if model.is_reward_model and METHODS[body.method.type].head != "scalar":
         raise InvalidRequestError(
             f"{model.name} is a reward model: it scores text and cannot write any.", param="model"
         )
@@ -70,7 +71,7 @@ def checked_grader(service: Service, project: str, config: Json) -> tuple[Grader
 
 def preview(service: Service, project: str, body: JobRequest) -> Json:
     """Planned for the largest live worker, or for this machine if there is none."""
-    with naming_fields_of(body), service.scratch() as folder:
+    with with_wire_params(body), service.scratch() as folder:
         recipe = recipe_of(service, project, body)
         with service.db.read() as session:
             actions.usable_files(session, project, recipe)

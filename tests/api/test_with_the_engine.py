@@ -52,6 +52,15 @@ def test_chat_with_an_adapter_on_a_fine_tuned_base(service, tuned):
     assert service.get("/v1/workers")["data"][0]["warm_model"] == tuned
 
 
+def test_a_file_is_read_in_the_encoding_that_its_upload_names(service):
+    """The bytes are the same both times, so no lucky detection can pass."""
+    content = "prompt,completion\ncity,město\n".encode("cp1250")
+    for encoding, word in [("cp1250", "město"), ("cp1252", "mìsto")]:
+        file = service.upload(content, "a.csv", encoding=encoding)
+        preview = service.post(f"{JOBS}/preview", {"model": "tiny", "training_file": file["id"]})
+        assert word in "".join(part["text"] for part in preview["samples"][0]["segments"])
+
+
 def test_a_job_takes_the_worker_from_chat_but_not_from_previews_and_no_damage_is_resumed(service, tuned):
     body = service.job_body("tiny", max_steps=10**6)
     job_id = service.post(JOBS, body)["id"]

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from megatune_api.dependencies import PagingDep, Project, ServiceDep
-from megatune_api.downloads import BINARY, Stored, download, tar_of
+from megatune_api.downloads import BINARY, StoredFile, download, tar_of
 from megatune_api.schemas.common import Deleted, Page, page_of
 from megatune_api.schemas.progress import CheckpointFile, CheckpointObject
 from megatune_core.db.database import find
@@ -22,9 +22,8 @@ def list_checkpoints(
     """Newest first. A finished job's newest is its final model."""
     with service.db.read() as session:
         find(session, Job, project, job_id)
-        rows = [
-            row for row in checkpoints.of_job(session, job_id) if not paging.after or row.id < paging.after
-        ]
+        rows = checkpoints.of_job(session, job_id)
+    rows = [row for row in rows if not paging.after or row.id < paging.after]
     return page_of(rows, paging.limit, CheckpointObject.of)
 
 
@@ -63,10 +62,8 @@ def download_checkpoint(
 ) -> Response:
     """One tar, with the model's files at its root."""
     checkpoint = _find(service, project, checkpoint_id)
-    pieces = tar_of(_stored(checkpoint), checkpoint.created_at)
-    return download(
-        request, service.storage, pieces, f"{checkpoint.name.replace(':', '_')}.tar", checkpoint.id
-    )
+    tar = tar_of(_stored(checkpoint), checkpoint.created_at)
+    return download(request, service.storage, tar, f"{checkpoint.name.replace(':', '_')}.tar", checkpoint.id)
 
 
 def _find(service: Service, project: str, checkpoint_id: str) -> Checkpoint:
@@ -74,8 +71,8 @@ def _find(service: Service, project: str, checkpoint_id: str) -> Checkpoint:
         return find(session, Checkpoint, project, checkpoint_id)
 
 
-def _stored(checkpoint: Checkpoint) -> dict[str, Stored]:
+def _stored(checkpoint: Checkpoint) -> dict[str, StoredFile]:
     return {
-        file["name"]: Stored(f"{checkpoint.key}/model/{file['name']}", file["bytes"])
+        file["name"]: StoredFile(f"{checkpoint.key}/model/{file['name']}", file["bytes"])
         for file in checkpoint.files
     }

@@ -46,10 +46,9 @@ def create_job(
     with service.db.read() as session:
         job = submission.earlier_job(session)
     if job is None:
-        with planning.naming_fields_of(body):
-            job = actions.submit(
-                service, submission, planning.recipe_of(service, project, body), body.suffix, body.metadata
-            )
+        with planning.with_wire_params(body):
+            recipe = planning.recipe_of(service, project, body)
+            job = actions.submit(service, submission, recipe, body.suffix, body.metadata)
     return _show(service, job)
 
 
@@ -63,7 +62,11 @@ async def preview_job(request: Request, service: ServiceDep, project: Project, b
 
 @router.get("")
 def list_jobs(
-    request: Request, service: ServiceDep, project: Project, paging: PagingDep, status: Status | None = None
+    request: Request,
+    service: ServiceDep,
+    project: Project,
+    paging: PagingDep,
+    status: Status | None = None,
 ) -> Page[JobObject]:
     """Newest first. `metadata[KEY]=VALUE` keeps the jobs that have that label."""
     labels = {
@@ -90,7 +93,7 @@ async def get_job(service: ServiceDep, project: Project, job_id: str) -> JobObje
         with service.db.read() as session:
             return job_objects(session, [find(session, Job, project, job_id)])[0]
 
-    # Clients poll this route, and a plain function's reply would make a second trip to a thread.
+    # Clients poll this route. For a plain function, FastAPI would use a second thread to validate the response.
     return await anyio.to_thread.run_sync(read)
 
 

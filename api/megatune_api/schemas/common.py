@@ -1,49 +1,63 @@
 """Shapes that several resources share."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, create_model
 
-Item = TypeVar("Item")
-Row = TypeVar("Row")
+from megatune_engine.catalog import METHODS
 
-Seconds = Annotated[int, BeforeValidator(int)]
+ItemT = TypeVar("ItemT")
+RowT = TypeVar("RowT")
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+Timestamp = Annotated[int, BeforeValidator(int)]
 
 
-class Body(BaseModel):
+class RequestModel(BaseModel):
     """A request. What is misspelled or of the wrong type is refused, never guessed at or dropped."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
-class Reply(BaseModel):
+class ResponseModel(BaseModel):
     model_config = ConfigDict(from_attributes=True, json_schema_serialization_defaults_required=True)
 
 
-class Page(Reply, Generic[Item]):
+def with_fields(types: dict[str, Any]) -> Callable[[type[ModelT]], type[ModelT]]:
+    """A class decorator that adds fields which are known only at import. Each defaults to None."""
+    fields: dict[str, Any] = {name: (kind, None) for name, kind in types.items()}
+    return lambda model: create_model(model.__name__, __base__=model, **fields)
+
+
+def with_methods(plain: type, *, graded: type) -> Callable[[type[ModelT]], type[ModelT]]:
+    """Adds a field named after each training method. Those that take a grader get the `graded` type."""
+    return with_fields({name: (graded if it.takes_grader else plain) | None for name, it in METHODS.items()})
+
+
+class Page(ResponseModel, Generic[ItemT]):
     object: Literal["list"] = "list"
-    data: list[Item]
+    data: list[ItemT]
     has_more: bool = False
 
 
-def page_of(rows: Sequence[Row], limit: int, show: Callable[[Row], Item]) -> Page[Item]:
-    """`rows` were read with one to spare, which says whether there are more."""
+def page_of(rows: Sequence[RowT], limit: int, show: Callable[[RowT], ItemT]) -> Page[ItemT]:
+    """Query for `limit + 1` rows: the extra one shows whether there is another page."""
     return Page(data=[show(row) for row in rows[:limit]], has_more=len(rows) > limit)
 
 
-class Deleted(Reply):
+class Deleted(ResponseModel):
     id: str
     object: str
     deleted: bool = True
 
 
-class ErrorDetail(Reply):
+class ErrorDetail(ResponseModel):
     message: str
     type: str
     param: str | None
     code: str
 
 
-class ErrorReply(Reply):
+class ErrorReply(ResponseModel):
     error: ErrorDetail

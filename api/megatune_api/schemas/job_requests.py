@@ -1,13 +1,16 @@
 """The body that creates or previews a job. Types are checked here; ranges are the engine's to check."""
 
-from dataclasses import fields
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
-from megatune_api.schemas.common import Body
+from megatune_api.schemas.common import RequestModel, with_fields, with_methods
 from megatune_core.errors import InvalidRequestError
 from megatune_engine import spec
+from megatune_engine.catalog import DEFAULT_METHOD, METHODS
+
+_ENGINE_TYPES = get_type_hints(spec.Hyperparameters)
+_ENGINE_ADAPTER = TypeAdapter(spec.Hyperparameters)
 
 
 def _or_auto(kind: Any) -> BeforeValidator:
@@ -16,69 +19,53 @@ def _or_auto(kind: Any) -> BeforeValidator:
     )
 
 
-Count = Annotated[int | None, _or_auto(int)]
-Number = Annotated[float | None, _or_auto(float)]
+IntOrAuto = Annotated[int | None, _or_auto(int)]
+FloatOrAuto = Annotated[float | None, _or_auto(float)]
 
 
-class LoraSettings(Body):
-    rank: Count = None
-    alpha: Number = None
-    dropout: Number = None
+class LoraSettings(RequestModel):
+    rank: IntOrAuto = None
+    alpha: FloatOrAuto = None
+    dropout: FloatOrAuto = None
     target_modules: Annotated[list[str] | None, _or_auto(list[str])] = None
     merge: bool | None = None
 
 
-class BasicHyperparameters(Body):
-    batch_size: Count = None
-    learning_rate_multiplier: Number = None
-    n_epochs: Count = None
+class BasicHyperparameters(RequestModel):
+    batch_size: IntOrAuto = None
+    learning_rate_multiplier: FloatOrAuto = None
+    n_epochs: IntOrAuto = None
 
 
+_AUTO_FIELDS = {name: Annotated[kind | None, _or_auto(kind)] for name, kind in _ENGINE_TYPES.items()}
+
+
+@with_fields(_AUTO_FIELDS | {"lora": LoraSettings | None})
 class Hyperparameters(BasicHyperparameters):
-    max_steps: Count = None
-    max_seq_len: Count = None
-    learning_rate: Number = None
-    lr_schedule: Annotated[spec.Schedule | None, _or_auto(spec.Schedule)] = None
-    warmup_ratio: Number = None
-    weight_decay: Number = None
-    max_grad_norm: Number = None
-    eval_interval: Count = None
-    eval_samples: Count = None
-    checkpoint_interval: Count = None
-    resumable: Annotated[bool | None, _or_auto(bool)] = None
-    lora: LoraSettings | None = None
-    optimizer_state: Annotated[spec.StateLayout | None, _or_auto(spec.StateLayout)] = None
-    beta: Number = None
-    group_size: Count = None
-    max_new_tokens: Count = None
-    temperature: Number = None
-    top_p: Number = None
+    pass
 
 
 class ReinforcementHyperparameters(Hyperparameters):
-    # OpenAI's, and without meaning here: only the values that change nothing are accepted.
+    # OpenAI has these two. They do nothing here, so only their defaults are accepted.
     compute_multiplier: Annotated[float | None, Field(ge=1, le=1, exclude=True), _or_auto(Literal[1])] = None
     reasoning_effort: Annotated[Literal["default"] | None, Field(exclude=True)] = None
 
 
-class MethodSettings(Body):
+class MethodSettings(RequestModel):
     hyperparameters: Hyperparameters | None = None
 
 
-class ReinforcementSettings(Body):
+class ReinforcementSettings(RequestModel):
     grader: dict[str, Any]
     hyperparameters: ReinforcementHyperparameters | None = None
 
 
-class MethodRequest(Body):
-    type: spec.Method = "supervised"
-    supervised: MethodSettings | None = None
-    dpo: MethodSettings | None = None
-    reward_model: MethodSettings | None = None
-    reinforcement: ReinforcementSettings | None = None
+@with_methods(MethodSettings, graded=ReinforcementSettings)
+class MethodRequest(RequestModel):
+    type: spec.Method = DEFAULT_METHOD
 
     def hyperparameters(self) -> Hyperparameters | None:
-        for name in type(self).model_fields.keys() - {"type", self.type}:
+        for name in METHODS.keys() - {self.type}:
             if getattr(self, name) is not None:
                 raise InvalidRequestError(
                     f"method.{name} is set, but method.type is {self.type}.", param=f"method.{name}"
@@ -87,11 +74,11 @@ class MethodRequest(Body):
         return settings and settings.hyperparameters
 
     def grader(self) -> dict[str, Any] | None:
-        if self.type == "reinforcement" and self.reinforcement is None:
-            raise InvalidRequestError(
-                "A reinforcement job needs method.reinforcement.grader.", param="grader"
-            )
-        return self.reinforcement.grader if self.reinforcement else None
+        if not METHODS[self.type].takes_grader:
+            return None
+        if (settings := getattr(self, self.type)) is None:
+            raise InvalidRequestError(f"A {self.type} job needs method.{self.type}.grader.", param="grader")
+        return settings.grader
 
 
 _EXAMPLE = {
@@ -106,7 +93,7 @@ _EXAMPLE = {
 _Label = Annotated[str, Field(max_length=64)]
 
 
-class JobRequest(Body):
+class JobRequest(RequestModel):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})  # type: ignore[list-item]
 
     model: str = Field(
@@ -134,17 +121,13 @@ class JobRequest(Body):
         for name in older.keys() & given.keys():
             if older[name] != given[name]:
                 raise InvalidRequestError(f"{name} is given twice, with different values.", param=name)
-        if (lora := given.get("lora")) is not None:
-            if "target_modules" in lora:
-                lora["target_modules"] = tuple(lora["target_modules"])
-            given["lora"] = spec.Lora(**lora)
-        hyperparameters = spec.Hyperparameters(**older | given)
+        hyperparameters = _ENGINE_ADAPTER.validate_python(older | given)
         hyperparameters.check_for(self.method.type)
         return hyperparameters
 
 
 def wire_param(param: str | None, method: str) -> str | None:
     head = (param or "").partition(".")[0]
-    if head in {field.name for field in fields(spec.Hyperparameters)}:
+    if head in _ENGINE_TYPES:
         return f"method.{method}.hyperparameters.{param}"
-    return f"method.reinforcement.{param}" if head == "grader" else param
+    return f"method.{method}.{param}" if head == "grader" else param
