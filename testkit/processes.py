@@ -88,6 +88,11 @@ class Process:
         self.send(signal.SIGCONT)
         return self._process.wait(timeout=120)
 
+    def child(self):
+        """Its only one. A worker's is the pool process."""
+        (child,) = psutil.Process(self.pid).children()
+        return child
+
     def descendants(self):
         return psutil.Process(self.pid).children(recursive=True)
 

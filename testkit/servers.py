@@ -35,6 +35,13 @@ def answers(url):
     return False
 
 
+def active_tasks(broker_url):
+    """What `celery inspect active` lists for each worker that answers in time."""
+    command = [sys.executable, "-m", "celery", "--broker", broker_url, "inspect", "active", "--json"]
+    output = subprocess.run([*command, "--timeout", "3"], capture_output=True, text=True).stdout
+    return json.loads(output or "{}")
+
+
 @contextmanager
 def run_redis(folder, password=""):
     (port,) = free_ports(1)

@@ -40,7 +40,7 @@ class Monitor(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         with self._db.read() as session:
             counts = dict(session.execute(select(Job.status, func.count()).group_by(Job.status)).all())
-            states = [state for _, state, _ in workers.register(session)]
+            states = [state for _, state, _ in workers.list_all(session)]
             oldest = session.scalar(select(func.min(Job.created_at)).filter_by(status=Status.QUEUED))
             running = session.scalars(select(Job.latest_metrics).filter_by(status=Status.RUNNING)).all()
         yield _by_status("megatune_jobs", "Jobs", {status: counts.get(status, 0) for status in Status})

@@ -23,11 +23,11 @@ async def follow(
     """The reply each time that it grows; the last has a `result`."""
     service: Service = request.app.state.service
     project = request.state.caller.project
-    inference_id = await run_in_threadpool(inferences.ask, service, project, kind, models, arguments)
-    wanted_at, length = time.monotonic(), 0
+    inference_id = await run_in_threadpool(inferences.submit, service, project, kind, models, arguments)
+    renewed_at, length = time.monotonic(), 0
     try:
         while not await request.is_disconnected():
-            reply = await run_in_threadpool(inferences.look, service.db, inference_id)
+            reply = await run_in_threadpool(inferences.poll, service.db, inference_id)
             if reply.error:
                 raise ServiceError(**reply.error)
             if reply.result or len(reply.text) > length:
@@ -35,14 +35,14 @@ async def follow(
                 length = len(reply.text)
             if reply.result:
                 return
-            if time.monotonic() - wanted_at > inferences.WANTED_SECONDS / 3:
-                await run_in_threadpool(inferences.keep_wanting, service.db, inference_id)
-                wanted_at = time.monotonic()
+            if time.monotonic() - renewed_at > inferences.TTL_SECONDS / 3:
+                await run_in_threadpool(inferences.renew, service.db, inference_id)
+                renewed_at = time.monotonic()
             await anyio.sleep(_POLL_SECONDS)
         raise ClientDisconnect
     finally:
         with anyio.CancelScope(shield=True):
-            await run_in_threadpool(inferences.forget, service.db, inference_id)
+            await run_in_threadpool(inferences.remove, service.db, inference_id)
 
 
 async def whole(replies: AsyncIterator[Inference]) -> Inference:

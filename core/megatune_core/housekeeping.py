@@ -1,4 +1,4 @@
-"""Chores that the API does in the background. Any number of processes may do them at once."""
+"""The API's periodic background work. Any number of processes may do it at once."""
 
 import threading
 import time
@@ -7,9 +7,10 @@ from contextlib import suppress
 from sqlalchemy import delete, select
 
 from megatune_core.data import files
-from megatune_core.db.tables import File, Upload
+from megatune_core.db.tables import File, Job, Upload
 from megatune_core.errors import ConflictError, NotFoundError
 from megatune_core.jobs import inferences, leases, validation, workers
+from megatune_core.jobs.lifecycle import Status
 from megatune_core.processes.background import repeat
 from megatune_core.service import Service
 from megatune_core.storage import scratch
@@ -18,22 +19,26 @@ _UPLOADS_REMEMBERED_SECONDS = 24 * 3600
 
 
 def start(service: Service, stop: threading.Event) -> None:
-    """Each chore has a thread, as checking a large file must not delay the reaper."""
+    """Each has a thread, as checking a large file must not delay the reaper."""
     repeat("validation", lambda: _validate(service), 1, stop)
     repeat("reaper", lambda: reap(service), min(5, service.settings.lease_seconds / 4), stop)
     repeat("expiry", lambda: expire(service), 60, stop)
 
 
 def reap(service: Service) -> None:
-    if leases.reap(service.db):
-        service.doorbell.ring()
+    """Requeue the jobs of dead workers, and replace the messages that the broker has lost."""
+    leases.reap(service.db)
+    with service.db.read() as session:
+        waiting = session.scalars(select(Job.id).filter_by(status=Status.QUEUED).order_by(Job.id)).all()
+    if waiting:
+        service.queue.resend_if_empty(waiting)
 
 
 def expire(service: Service) -> None:
     now = time.time()
     with service.db.write() as session:
-        workers.forget_the_dead(session)
-        inferences.forget_the_unwanted(session)
+        workers.remove_dead(session)
+        inferences.remove_expired(session)
         session.execute(
             delete(Upload).where(
                 Upload.expires_at < now - _UPLOADS_REMEMBERED_SECONDS, Upload.status != "pending"

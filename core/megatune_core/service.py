@@ -1,14 +1,13 @@
 """The shared parts of one installation, as a process holds them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from megatune_core.db.database import Database
 from megatune_core.settings import Settings
 from megatune_core.storage.backend import Storage
 from megatune_core.storage.scratch import scratch_folder
-from megatune_core.wakeups import Doorbell
+from megatune_core.task_queue import TaskQueue
 
 
 class Service:
@@ -16,9 +15,7 @@ class Service:
         self.settings = settings
         self.db = Database(settings)
         self.storage = Storage(settings.storage)
-        self.doorbell = Doorbell(settings, self.db)
+        self.queue = TaskQueue(settings)
 
-    @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        with scratch_folder(self.settings.scratch_dir) as folder:
-            yield folder
+    def scratch(self) -> AbstractContextManager[Path]:
+        return scratch_folder(self.settings.scratch_dir)

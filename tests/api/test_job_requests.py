@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from megatune_core.db.tables import Job
-from megatune_core.jobs.idempotency import Submission
+from megatune_core.jobs.idempotency import RequestFingerprint
 from megatune_core.jobs.validation import QUICK_BYTES
 from testkit.client import JOBS, chat_rows, error_of, jsonl
 from testkit.processes import wait_until
@@ -142,7 +142,7 @@ def test_a_retry_is_not_mistaken_for_one_of_long_ago_and_is_found_by_a_slow_firs
 
         def earlier(seconds_later, **tried):
             arrival = job.created_at + seconds_later
-            return Submission(
+            return RequestFingerprint(
                 project=job.project, digest=job.request_digest, arrived_at=arrival, **tried
             ).earlier_job(session)
 

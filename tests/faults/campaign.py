@@ -104,7 +104,8 @@ class Campaign:
             for note in self.notes.glob(name.replace("jsonl", "*.training")):
                 with suppress(psutil.NoSuchProcess, StopIteration):
                     trainer = psutil.Process(int(note.suffixes[0][1:]))
-                    worker = next(each for each in self.service.workers if each.pid == trainer.ppid())
+                    main_pid = psutil.Process(trainer.ppid()).ppid()  # its parent is the pool process
+                    worker = next(each for each in self.service.workers if each.pid == main_pid)
                     if change["data"]["status"] == "running" and is_alive(trainer):
                         return Target(job["id"], name, trainer, worker, last_event)
         return None

@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import redis
 
-from megatune_core import wakeups
+from megatune_core.task_queue import JOB_QUEUE, JOB_TASK, celery_app
 from testkit.processes import is_alive, wait_until
 
 FAULTS = []
@@ -58,10 +58,23 @@ def terminate_worker(campaign, target):
 
 @fault
 def freeze_worker_past_its_lease(campaign, target):
-    target.worker.send(signal.SIGSTOP)
+    """Either of its processes, or both."""
+    main, pool = psutil.Process(target.worker.pid), target.worker.child()
+    frozen = campaign.random.choice([[main], [pool], [main, pool]])
+    for process in frozen:
+        process.suspend()
     campaign.ending_of(target)
     time.sleep(campaign.random.uniform(0, 2))  # so that it sometimes wakes beside the next attempt
-    target.worker.send(signal.SIGCONT)
+    for process in frozen:
+        process.resume()
+    return LEASE_RAN_OUT
+
+
+@fault
+def kill_pool_process(campaign, target):
+    target.worker.child().kill()
+    wait_until(lambda: not target.worker.is_running, "the worker to exit")
+    target.worker.start()
     return LEASE_RAN_OUT
 
 
@@ -116,10 +129,10 @@ def freeze_redis(campaign, target):
 
 
 @fault
-def repeat_wakeups(campaign, target):
-    with wakeups.celery_app(campaign.service.settings) as app:
-        for worker in 20 * campaign.service.get("/v1/workers")["data"]:
-            app.send_task(wakeups.WAKE_TASK, queue=wakeups.queue_of(worker["id"]))
+def repeat_messages(campaign, target):
+    with celery_app(campaign.service.settings) as app:
+        for job_id in 5 * list(campaign.jobs):
+            app.send_task(JOB_TASK, [job_id], task_id=job_id, queue=JOB_QUEUE)
 
 
 @fault

@@ -1,1 +1,1 @@
-"""The worker: claims jobs and supervises one training process at a time."""
+"""The Celery worker, whose task claims a job and supervises its training process."""

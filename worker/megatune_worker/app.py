@@ -1,21 +1,38 @@
-"""A worker process: one agent that runs jobs, and a Celery consumer that wakes it.
+"""A worker's main process: Celery's consumer, the heartbeat and the database poller.
 
-The Celery task only rings a bell and is acknowledged at once. No message is held for the length of a job, so
-neither a redelivery nor a dead broker can start, repeat or stop one.
+The tasks run in one pool process that is forked from it. Neither process outlives the other.
 """
 
+import logging
+import multiprocessing
+import os
+import secrets
+import shutil
 import signal
+import socket
+import sys
 import threading
+from contextlib import suppress
+from dataclasses import replace
 from types import FrameType
 
-from megatune_core import wakeups
+from celery import signals
+from celery.worker import WorkController, state
+from celery.worker.consumer import Consumer
+
 from megatune_core.errors import ServiceError
+from megatune_core.jobs import leases, workers
 from megatune_core.processes import children
-from megatune_core.processes.background import repeat
+from megatune_core.processes.background import log_errors, repeat
 from megatune_core.processes.logs import configure_logging
 from megatune_core.service import Service
 from megatune_core.settings import load_settings
-from megatune_worker.agent import Agent
+from megatune_core.task_queue import JOB_QUEUE, celery_app
+from megatune_engine.system.machine import Machine
+from megatune_worker import poller
+from megatune_worker.tasks import Tasks
+
+log = logging.getLogger(__name__)
 
 TRAINER = "megatune_engine.training:train"
 
@@ -25,49 +42,106 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 def run(device: str = "auto", trainer: str = TRAINER) -> None:
     """Work until SIGTERM or SIGINT, which checkpoints and requeues the job. A second one ends it at once."""
     configure_logging()
+    signals.setup_logging.connect(lambda **_: None, weak=False)  # a receiver keeps Celery from replacing ours
     service = Service(load_settings())
+    detect = "megatune_engine.system.machine:Machine.detect"
     try:
-        machine = children.call(
-            "megatune_engine.system.machine:Machine.detect",
-            device,
-            service.settings.scratch_dir,
-            timeout=600,
-        )
+        machine = children.call(detect, device, service.settings.scratch_dir, timeout=600)
     except children.ChildError as error:
         raise ServiceError(f"Cannot use the device {device!r}: {error}") from None
-    agent = Agent(service, device, machine, trainer)
+    worker = CeleryWorker(service, device, machine, trainer)
 
     def stop(number: int, frame: FrameType | None) -> None:
         for each in _STOP_SIGNALS:
             signal.signal(each, signal.SIG_DFL)
-        agent.stop()
+        state.should_stop = 0  # Celery's warm shutdown, with this exit status
+        worker.on_close()
 
     for number in _STOP_SIGNALS:
         signal.signal(number, stop)
-    _listen_for_wakeups(service, agent)
-    # The signal handler takes the agent's locks, so the agent must not be on the handler's thread.
-    thread = threading.Thread(target=agent.run, name="agent")
-    thread.start()
-    thread.join()
+    worker.start()
+    if worker.exitcode:
+        sys.exit(worker.exitcode)
 
 
-def _listen_for_wakeups(service: Service, agent: Agent) -> None:
-    app = wakeups.celery_app(service.settings)
-    app.set_default()  # where Celery's pool looks its tasks up
-
-    @app.task(name=wakeups.WAKE_TASK, shared=False)
-    def wake() -> None:
-        agent.wake()
-
-    def consume() -> None:
-        app.WorkController(
-            hostname=agent.id,
-            queues=[wakeups.queue_of(agent.id)],
-            pool_cls="solo",
+class CeleryWorker(WorkController):
+    def __init__(self, service: Service, device: str, machine: Machine, trainer: str) -> None:
+        self._id = f"worker-{socket.gethostname()}-{secrets.token_hex(3)}"
+        self._service = service
+        self._device = device
+        self._machine = machine
+        self._stopping = multiprocessing.Event()  # the pool process inherits it
+        self._stopped = threading.Event()
+        app = celery_app(service.settings)
+        app.set_default()
+        Tasks(service.settings, self._id, device, trainer, self._stopping).register(app)
+        super().__init__(
+            app,
+            hostname=self._id,
+            queues=[JOB_QUEUE, self._id],
+            consumer_cls=_Consumer,
+            pool_cls="prefork",
             concurrency=1,
+            # Celery's event loop feeds the pool only while the broker is up. Without it, threads do.
+            use_eventloop=False,
+            pool_putlocks=False,  # the consumer must not block on a busy pool
             without_gossip=True,
             without_heartbeat=True,
             without_mingle=True,
-        ).start()
+        )
 
-    repeat("celery", consume, 5, agent.stopping)
+    def on_pool_started(self) -> None:
+        """Threads and database connections must come after the fork."""
+        threading.Thread(target=self._exit_with_the_pool_process, daemon=True).start()
+        with log_errors("heartbeat"):
+            self._beat()
+        period = min(5, self._service.settings.lease_seconds / 4)
+        self._heartbeat = repeat("heartbeat", self._beat, period, self._stopped)
+        repeat("poller", self._poll, poller.POLL_SECONDS, self._stopped)
+        log.info("%s is ready, on %s.", self._id, self._machine.gpu_name or "the CPU")
+
+    def on_close(self) -> None:
+        """Celery waits for the running task, so tell it to checkpoint."""
+        self._stopping.set()
+
+    def on_stopped(self) -> None:
+        self._stopped.set()
+        self._heartbeat.join()
+        with log_errors("shutdown"), self._service.db.write() as session:
+            workers.deregister(session, self._id)
+        super().on_stopped()
+
+    def _poll(self) -> None:
+        poller.run_waiting_task(self._service.db, self._id, self)
+
+    def _beat(self) -> None:
+        settings = self._service.settings
+        machine = replace(self._machine, disk_bytes=shutil.disk_usage(settings.data_dir).free)
+        with self._service.db.write() as session:
+            workers.heartbeat(session, self._id, self._device, machine, settings.lease_seconds)
+        leases.reap(self._service.db)
+
+    def _exit_with_the_pool_process(self) -> None:
+        """A killed pool process can keep the pool's lock, and Celery's replacement would wait for it for ever."""
+        (pid,) = self.pool.info["processes"]
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        if state.should_stop is None and self.exitcode is None:
+            log.error("The pool process of %s has died, so the worker exits.", self._id)
+            os._exit(1)
+
+
+class _Consumer(Consumer):
+    def start(self) -> None:
+        self.controller.on_pool_started()
+        super().start()
+
+    def loop(self, *_: object) -> None:
+        """Celery's blocking loop takes 2 seconds to notice a free pool, and each chat reply would wait for it."""
+        seconds = 0.02 if self.connection.transport.driver_type == "redis" else 1  # other brokers are polled
+        self.task_consumer.on_message = self.create_task_handler()
+        self.task_consumer.consume()
+        while True:
+            state.maybe_shutdown()
+            with suppress(TimeoutError):
+                self.connection.drain_events(timeout=seconds)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
+from multiprocessing.synchronize import Event
 from pathlib import Path
 
 from sqlalchemy.orm import Session
@@ -25,24 +26,23 @@ from megatune_engine.errors import CapacityError
 from megatune_engine.reports import Metrics, Progress, Saved
 from megatune_engine.spec import JobSpec
 from megatune_worker import oom
-from megatune_worker.patience import keep_trying
 from megatune_worker.publisher import Publisher
 from megatune_worker.recorder import Recorder
-from megatune_worker.trainer import STOP
+from megatune_worker.training_process import STOP
 
 log = logging.getLogger(__name__)
 
-Ending = Callable[[Session, Job], None]
+JobUpdate = Callable[[Session, Job], None]
 
 _POLL_SECONDS = 0.1
 
 
 class _StoppedError(Exception):
-    """A pause or a shutdown has ended the attempt, and nothing that could be saved was lost."""
+    """A pause or a shutdown has ended the attempt, after saving whatever could be saved."""
 
 
 class Attempt:
-    def __init__(self, service: Service, lease: Lease, stopping: threading.Event) -> None:
+    def __init__(self, service: Service, lease: Lease, stopping: Event) -> None:
         self._service = service
         self._lease = lease
         self._stopping = stopping
@@ -57,7 +57,9 @@ class Attempt:
         if job is None:
             return
         over = threading.Event()
-        recording = threading.Thread(target=copy_context().run, args=[self._recorder.keep_writing, over])
+        recording = threading.Thread(
+            target=copy_context().run, args=[self._recorder.flush_periodically, over]
+        )
         recording.start()
         try:
             with suppress(LeaseLostError):
@@ -67,24 +69,22 @@ class Attempt:
                 except LeaseLostError:
                     raise
                 except Exception as error:
-                    self._recorder.write(self._ending_for(error))
+                    self._recorder.write(self._outcome_of(error))
         finally:
             over.set()
             recording.join()
-        checkpoints.tidy(self._service, job.project, job.id)
+        checkpoints.prune(self._service, job.project, job.id)
 
     def _train(self, project: str, trainer: str, device: str) -> None:
         recipe, resume_key = self._recorder.write(self._begin)
-        publisher = Publisher(self._service, self._recorder, project, self._stopping)
+        publisher = Publisher(self._service, self._recorder, project)
         with self._service.scratch() as folder:
             fetch = partial(self._fetch, project, recipe, resume_key, folder / "inputs")
-            hopeless = (ServiceError, _StoppedError)
-            spec, resume_from = keep_trying(
-                fetch, "read the storage", self._recorder, self._stopping, unless=hopeless
-            )
+            permanent = (ServiceError, _StoppedError)
+            spec, resume_from = self._recorder.retry_storage(fetch, "read the storage", unless=permanent)
             arguments = trainer, spec, folder / "job", device, resume_from
             try:
-                with children.running("megatune_worker.trainer:train", *arguments) as child:
+                with children.running("megatune_worker.training_process:train", *arguments) as child:
                     final = self._supervise(child, publisher, recipe.hyperparameters.resumable)
             finally:
                 publisher.wait()
@@ -94,12 +94,12 @@ class Attempt:
         self, project: str, recipe: Recipe, resume_key: str | None, folder: Path
     ) -> tuple[JobSpec, Path | None]:
         self._on_fetch(0, None)
-        checkpoints.tidy(self._service, project, self._lease.job_id)
+        checkpoints.prune(self._service, project, self._lease.job_id)
         shutil.rmtree(folder, ignore_errors=True)  # an earlier try may have left half a copy
         folder.mkdir()
         fetcher = Fetcher(self._service, folder, self._on_fetch)
         spec, resume_from = fetcher.spec(recipe), fetcher.stored(resume_key) if resume_key else None
-        self._recorder.show("starting", 0, None, "steps")
+        self._recorder.set_progress("starting", 0, None, "steps")
         return spec, resume_from
 
     def _begin(self, session: Session, job: Job) -> tuple[Recipe, str | None]:
@@ -142,7 +142,7 @@ class Attempt:
                 case Saved():
                     publisher.submit(report)
                 case Progress(phase, done, total, unit):
-                    self._recorder.show(phase, done, total, unit)
+                    self._recorder.set_progress(phase, done, total, unit)
                 case _:
                     has_trained |= isinstance(report, Metrics) and report.step > self._first_step
                     self._recorder.add(report)
@@ -161,15 +161,15 @@ class Attempt:
         self._recorder.check()
         if self._should_stop():
             raise _StoppedError
-        self._recorder.show("downloading", done, total)
+        self._recorder.set_progress("downloading", done, total)
 
     def _require_progress_since(self, heard_at: float) -> None:
         limit = self._service.settings.stall_seconds
         if time.monotonic() - heard_at > limit:
             raise ChildDiedError(f"made no progress for {limit:g} seconds, and was killed.", "stalled")
 
-    def _ending_for(self, error: Exception) -> Ending:
-        """An error that would only happen again fails the job. A death gets another try."""
+    def _outcome_of(self, error: Exception) -> JobUpdate:
+        """An error that would only happen again fails the job. A process that died gets another try."""
         match error:
             case _StoppedError():
                 reason = (
@@ -177,15 +177,17 @@ class Attempt:
                 )
                 return partial(lifecycle.release, reason=reason)
             case ChildDiedError(code="killed") if time.monotonic() >= self._allowed_until:
-                return leases.lapse
+                return leases.expire
             case ChildDiedError(code="killed") if oom.kills() > self._oom_kills:
                 return partial(lifecycle.fail, code="out_of_memory", message=oom.EXPLANATION)
             case ChildDiedError():
                 return partial(lifecycle.crash, code=error.code, cause=f"The training process {error}")
             case ChildError(code=CapacityError.code) | DiskFullError():
-                return partial(leases.pass_on, code=error.code, message=str(error), param=error.param)
+                return partial(
+                    leases.reject_as_too_large, code=error.code, message=str(error), param=error.param
+                )
             case ChildError() | ServiceError():
                 return partial(lifecycle.fail, code=error.code, message=str(error), param=error.param)
-        log.error("The attempt broke down.", exc_info=error)
+        log.error("The attempt failed with an unexpected error.", exc_info=error)
         cause = f"The worker hit {type(error).__name__}: {error}."
         return partial(lifecycle.crash, code="worker_error", cause=cause)

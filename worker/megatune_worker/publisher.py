@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
@@ -15,23 +14,21 @@ from megatune_core.db.tables import File, Job, new_id
 from megatune_core.jobs import checkpoints, curves, lifecycle
 from megatune_core.jobs.leases import LeaseLostError
 from megatune_core.jobs.lifecycle import Status
-from megatune_core.processes.background import persist
+from megatune_core.processes.background import log_errors
 from megatune_core.service import Service
 from megatune_engine.reports import Message, Saved
-from megatune_worker.patience import LONGEST_OUTAGE_SECONDS, keep_trying
-from megatune_worker.recorder import Recorder
+from megatune_worker.recorder import LONGEST_OUTAGE_SECONDS, Recorder
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 60
+_CHECKPOINT_RETRY_SECONDS = 60
 
 
 class Publisher:
-    def __init__(self, service: Service, recorder: Recorder, project: str, stopping: threading.Event) -> None:
+    def __init__(self, service: Service, recorder: Recorder, project: str) -> None:
         self._service = service
         self._recorder = recorder
         self._project = project
-        self._stopping = stopping
         self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="publisher")
         self._submitted = 0
 
@@ -80,16 +77,17 @@ class Publisher:
             log.exception("Could not publish step %d.", saved.step)
             self._recorder.add(Message(f"The checkpoint of step {saved.step} is lost. {error}", "warn"))
         shutil.rmtree(saved.folder, ignore_errors=True)
-        persist("tidy", lambda: checkpoints.tidy(self._service, self._project, self._recorder.lease.job_id))
+        with log_errors("pruning"):
+            checkpoints.prune(self._service, self._project, self._recorder.lease.job_id)
 
     def _store(self, source: Path, key: str, is_final: bool) -> None:
-        """Waits out the storage's troubles: briefly for a checkpoint, and long for the job's only result."""
+        """A checkpoint is retried briefly, as another will follow. The final model is retried for hours."""
 
         def on_progress(done: int, total: int) -> None:
             self._recorder.check()
             if is_final:
-                self._recorder.show("publishing", done, total)
+                self._recorder.set_progress("publishing", done, total)
 
         put = partial(self._service.storage.put, source, key, on_progress)
-        seconds = LONGEST_OUTAGE_SECONDS if is_final else _PATIENCE_SECONDS
-        keep_trying(put, f"store {key}", self._recorder, self._stopping, seconds)
+        seconds = LONGEST_OUTAGE_SECONDS if is_final else _CHECKPOINT_RETRY_SECONDS
+        self._recorder.retry_storage(put, f"store {key}", seconds)

@@ -5,14 +5,25 @@ Reports wait in memory and go in batches, so a slow or absent database never hol
 
 import logging
 import math
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict
+from multiprocessing.synchronize import Event
 from typing import TypeVar
 
+import psutil
 from sqlalchemy.orm import Session
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception_type,
+    retry_if_not_exception_type,
+    stop_after_delay,
+    wait_fixed,
+)
 
 from megatune_core.db.database import OUTAGES, Database, describe_outage
 from megatune_core.db.tables import Job, Json, SampleSet
@@ -23,34 +34,35 @@ from megatune_engine.reports import Message, Metrics, Planned, Samples
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-Record = Message | Metrics | Planned | Samples
+StoredReport = Message | Metrics | Planned | Samples
 
+LONGEST_OUTAGE_SECONDS = 6 * 3600
 _TICK_SECONDS = 0.3
 _METRIC_EVENTS = 100  # in a whole job, so that they do not bury its warnings
 
 
 class Recorder:
-    def __init__(self, db: Database, lease: Lease, stopping: threading.Event) -> None:
+    def __init__(self, db: Database, lease: Lease, stopping: Event) -> None:
         self.lease = lease
         self.deadline = time.monotonic() + lease.seconds  # once written, never later than the database's
         self.pause_requested = False
         self._db = db
         self._stopping = stopping
-        self._pending: deque[Record] = deque()
+        self._pending: deque[StoredReport] = deque()
         self._progress: Json | None = None
         self._first_step: tuple[int, float] | None = None
-        self._seconds_a_step: float | None = None
+        self._seconds_per_step: float | None = None
         self._failure: Exception | None = None
         self._writing = threading.Lock()
 
-    def add(self, record: Record) -> None:
+    def add(self, record: StoredReport) -> None:
         if isinstance(record, Metrics) and record.step > 0:
             step, began = self._first_step = self._first_step or (record.step, time.monotonic())
             if record.step > step:
-                self._seconds_a_step = (time.monotonic() - began) / (record.step - step)
+                self._seconds_per_step = (time.monotonic() - began) / (record.step - step)
         self._pending.append(record)
 
-    def show(self, phase: str, done: int, total: int | None, unit: str = "bytes") -> None:
+    def set_progress(self, phase: str, done: int, total: int | None, unit: str = "bytes") -> None:
         self._progress = {"phase": phase, "done": done, "total": total, "unit": unit}
 
     def check(self) -> None:
@@ -58,7 +70,7 @@ class Recorder:
         if self._failure:
             raise self._failure
 
-    def keep_writing(self, until: threading.Event) -> None:
+    def flush_periodically(self, until: threading.Event) -> None:
         try:
             while not until.wait(_TICK_SECONDS):
                 self.write(lambda session, job: None)
@@ -67,18 +79,46 @@ class Recorder:
             self._failure = error
 
     def write(self, change: Callable[[Session, Job], Result]) -> Result:
-        """One fenced transaction: all reports so far, then `change`. It waits out the database's absence."""
+        """Write all reports so far and then `change`, in one transaction. It is retried through an outage."""
         with self._writing:
-            while True:
-                try:
-                    return self._write_once(change)
-                except OUTAGES as error:
-                    log.warning("The database is out of reach: %s", describe_outage(error))
-                    if self._stopping.is_set() and time.monotonic() > self.deadline:
-                        raise LeaseLostError from error
-                    time.sleep(_TICK_SECONDS)
+            retrying = Retrying(
+                retry=retry_if_exception_type(OUTAGES), wait=wait_fixed(_TICK_SECONDS), after=self._on_outage
+            )
+            return retrying(self._write_once, change)
+
+    def retry_storage(
+        self,
+        action: Callable[[], Result],
+        what: str,
+        seconds: float = LONGEST_OUTAGE_SECONDS,
+        unless: tuple[type[Exception], ...] = (),
+    ) -> Result:
+        """Retry `action` for `seconds` after it first fails, with a warning that says "Cannot `what` yet"."""
+        try:
+            return action()
+        except (LeaseLostError, *unless):
+            raise
+        except Exception as error:  # each storage driver has its own
+            self.add(Message(f"Cannot {what} yet, and will keep trying: {error}", "warn"))
+        retrying = Retrying(
+            retry=retry_if_not_exception_type((LeaseLostError, *unless)),
+            wait=wait_fixed(2),
+            stop=lambda state: self._stopping.is_set() or stop_after_delay(seconds)(state),
+            before=lambda state: self.check(),
+            reraise=True,
+        )
+        return retrying(action)
+
+    def _on_outage(self, state: RetryCallState) -> None:
+        error = state.outcome and state.outcome.exception()
+        log.warning("The database is out of reach: %s", describe_outage(error))
+        if self._stopping.is_set() and time.monotonic() > self.deadline:
+            raise LeaseLostError from error
 
     def _write_once(self, change: Callable[[Session, Job], Result]) -> Result:
+        # A worker whose main process is frozen looks dead to everyone else, so it must lose its lease too.
+        while psutil.Process(os.getppid()).status() == psutil.STATUS_STOPPED:
+            time.sleep(_TICK_SECONDS)
         began = time.monotonic()
         batch = list(self._pending.copy())
         with self._db.write() as session:
@@ -91,7 +131,7 @@ class Recorder:
         self.pause_requested = job.pause_requested
         return result
 
-    def _apply(self, session: Session, job: Job, batch: list[Record]) -> None:
+    def _apply(self, session: Session, job: Job, batch: list[StoredReport]) -> None:
         for record in batch:
             match record:
                 case Message(text, level, data):
@@ -102,16 +142,16 @@ class Recorder:
                 case Samples(step, samples):
                     session.merge(SampleSet(job_id=job.id, step=step, samples=[asdict(s) for s in samples]))
                 case Metrics():
-                    _quote(session, job, record)
+                    _add_metrics_event(session, job, record)
         if metrics := [record for record in batch if isinstance(record, Metrics)]:
             curves.record(session, job, metrics)
-            if self._seconds_a_step and job.total_steps:
-                job.estimated_finish = time.time() + (job.total_steps - job.step) * self._seconds_a_step
+            if self._seconds_per_step and job.total_steps:
+                job.estimated_finish = time.time() + (job.total_steps - job.step) * self._seconds_per_step
         job.progress = self._progress or job.progress
 
 
-def _quote(session: Session, job: Job, metrics: Metrics) -> None:
-    """OpenAI's clients follow a job by its events, so some steps become one."""
+def _add_metrics_event(session: Session, job: Job, metrics: Metrics) -> None:
+    """OpenAI's clients follow a job by its events, so evenly spaced steps each get an event."""
     total = job.total_steps or metrics.step
     if metrics.step % max(1, math.ceil(total / _METRIC_EVENTS)) and metrics.step != total:
         return

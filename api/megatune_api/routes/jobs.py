@@ -18,7 +18,7 @@ from megatune_core.db.columns import storable
 from megatune_core.db.database import find
 from megatune_core.db.tables import Job
 from megatune_core.jobs import actions
-from megatune_core.jobs.idempotency import Submission
+from megatune_core.jobs.idempotency import RequestFingerprint
 from megatune_core.jobs.lifecycle import Status
 from megatune_core.service import Service
 
@@ -36,7 +36,7 @@ def create_job(
 ) -> JobObject:
     """Queue a fine-tune. A retry of the same request returns the same job."""
     has_timeout = re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", x_stainless_read_timeout)
-    submission = Submission(
+    fingerprint = RequestFingerprint(
         project=project,
         digest=hashlib.sha256(json.dumps(body.model_dump(), sort_keys=True).encode()).hexdigest(),
         idempotency_key=idempotency_key or None,
@@ -44,11 +44,11 @@ def create_job(
         client_timeout=float(x_stainless_read_timeout) if has_timeout else None,
     )
     with service.db.read() as session:
-        job = submission.earlier_job(session)
+        job = fingerprint.earlier_job(session)
     if job is None:
         with planning.naming_fields_of(body):
             job = actions.submit(
-                service, submission, planning.recipe_of(service, project, body), body.suffix, body.metadata
+                service, fingerprint, planning.recipe_of(service, project, body), body.suffix, body.metadata
             )
     return _show(service, job)
 

@@ -41,7 +41,7 @@ class Health(Reply):
 def list_workers(service: ServiceDep, project: Project) -> Page[WorkerObject]:
     """Every worker and its hardware. What one is doing for another project is not shown."""
     with service.db.read() as session:
-        register = workers.register(session)
+        register = workers.list_all(session)
     shown = [
         WorkerObject(
             id=worker.id,

@@ -1,16 +1,14 @@
 """Sessions on SQLite or PostgreSQL, and the look-ups that keep projects apart."""
 
-import math
 import re
 import sqlite3
-import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from sqlalchemy import URL, Engine, create_engine, event, func, make_url, select, text
-from sqlalchemy.exc import ArgumentError, DisconnectionError, InterfaceError, InternalError, OperationalError
+from sqlalchemy.exc import ArgumentError, InterfaceError, InternalError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.orm import Session
 
@@ -21,8 +19,6 @@ from megatune_core.settings import Settings
 Row = TypeVar("Row", bound=Owned)
 
 OUTAGES = (OperationalError, InterfaceError, InternalError, PoolTimeoutError)  # worth trying again
-
-_TRUSTED_SECONDS = 0.2  # too short for a server to have restarted
 
 # Older releases can corrupt a write-ahead log that several processes share.
 _WAL_IS_SAFE = sqlite3.sqlite_version_info >= (3, 51, 3)
@@ -67,7 +63,7 @@ def find(session: Session, table: type[Row], project: str, row_id: str, *, lock:
     return row
 
 
-def describe_outage(error: Exception) -> str:
+def describe_outage(error: BaseException | None) -> str:
     """The driver's own first line, without the statement and its parameters."""
     return str(getattr(error, "orig", error)).partition("\n")[0]
 
@@ -107,6 +103,7 @@ def _open_postgresql(url: URL, lease_seconds: float, **options: Any) -> Engine:
             pool_size=10,
             max_overflow=5,
             pool_use_lifo=True,
+            pool_pre_ping=True,
             hide_parameters=True,
             **options,
         )
@@ -118,18 +115,5 @@ def _open_postgresql(url: URL, lease_seconds: float, **options: Any) -> Engine:
         # A worker that freezes inside a transaction must not keep its job's row locked.
         connection.execute(f"SET idle_in_transaction_session_timeout = {int(lease_seconds * 1000)}")
         connection.commit()
-
-    @event.listens_for(engine, "checkin")
-    def note_use(connection: Any, record: Any) -> None:
-        record.info["trusted_until"] = time.monotonic() + _TRUSTED_SECONDS
-
-    @event.listens_for(engine, "checkout")
-    def ping(connection: Any, record: Any, _: Any) -> None:
-        """As `pool_pre_ping`, which would double the round trips of a busy service."""
-        if time.monotonic() > record.info.get("trusted_until", math.inf):
-            try:
-                engine.dialect.do_ping(connection)
-            except engine.dialect.loaded_dbapi.Error as error:
-                raise DisconnectionError from error
 
     return engine

@@ -10,7 +10,7 @@ from megatune_core.db.tables import Checkpoint, File, Job, JobInput, Json, new_i
 from megatune_core.errors import ConflictError, InvalidRequestError, QueueFullError
 from megatune_core.jobs import checkpoints, lifecycle, validation
 from megatune_core.jobs.dependents import require_unneeded
-from megatune_core.jobs.idempotency import Submission
+from megatune_core.jobs.idempotency import RequestFingerprint
 from megatune_core.jobs.lifecycle import Status
 from megatune_core.jobs.recipes import Fetcher, Recipe
 from megatune_core.models import lookup
@@ -20,16 +20,16 @@ _WAITING = (Status.VALIDATING, Status.QUEUED)
 
 
 def submit(
-    service: Service, submission: Submission, recipe: Recipe, suffix: str | None, labels: Json | None
+    service: Service, fingerprint: RequestFingerprint, recipe: Recipe, suffix: str | None, labels: Json | None
 ) -> Job:
-    project = submission.project
+    project = fingerprint.project
     with service.db.read() as session:
         _require_room(service, session, project)
         sizes = [file.bytes for file in usable_files(session, project, recipe)]
     is_checked = max(sizes) <= validation.QUICK_BYTES and _check_if_quick(service, recipe)
 
     with service.db.write(lock=project) as session:
-        if earlier := submission.earlier_job(session):
+        if earlier := fingerprint.earlier_job(session):
             return earlier
         _require_room(service, session, project)
         _require_inputs(session, project, recipe)
@@ -41,9 +41,9 @@ def submit(
             name=lookup.fine_tuned_name(recipe.model.name, project, suffix, job_id),
             suffix=suffix,
             labels=labels,
-            idempotency_key=submission.idempotency_key,
-            request_digest=submission.digest,
-            made_by_retry=submission.retry_count > 0,
+            idempotency_key=fingerprint.idempotency_key,
+            request_digest=fingerprint.digest,
+            made_by_retry=fingerprint.retry_count > 0,
             status=Status.QUEUED if is_checked else Status.VALIDATING,
         )
         session.add(job)
@@ -52,7 +52,8 @@ def submit(
         session.add_all(JobInput(job_id=job_id, input_id=input_id) for input_id in inputs)
         next_step = "Waiting for a worker." if is_checked else "Checking its files."
         lifecycle.add_event(session, job, f"Created {job_id}. {next_step}", data={"status": job.status})
-    service.doorbell.ring()
+    if is_checked:
+        service.queue.send(job_id)
     return job
 
 
@@ -71,7 +72,7 @@ def cancel(service: Service, project: str, job_id: str) -> Job:
     with service.db.write() as session:
         job = find(session, Job, project, job_id, lock=True)
         lifecycle.cancel(session, job)
-    checkpoints.tidy(service, project, job_id)
+    checkpoints.prune(service, project, job_id)
     return job
 
 
@@ -88,7 +89,8 @@ def resume(service: Service, project: str, job_id: str) -> Job:
         if job.status == Status.FAILED:
             _require_inputs(session, project, Recipe.from_json(job.recipe))
         lifecycle.resume(session, job)
-    service.doorbell.ring()
+    if job.status == Status.QUEUED:
+        service.queue.send(job_id)
     return job
 
 
@@ -108,7 +110,7 @@ def delete(service: Service, project: str, job_id: str) -> None:
 
 
 def queue_positions(session: Session, jobs: Sequence[Job]) -> dict[str, int]:
-    """Of those that are queued, among every project's jobs."""
+    """The place of each queued job, counted among the queued jobs of all projects."""
     queued = [job.id for job in jobs if job.status == Status.QUEUED]
     if not queued:
         return {}
@@ -118,7 +120,7 @@ def queue_positions(session: Session, jobs: Sequence[Job]) -> dict[str, int]:
 
 
 def _check_if_quick(service: Service, recipe: Recipe) -> bool:
-    """Returns whether it did."""
+    """Check the data now if its files are small. Returns whether they were."""
     with service.scratch() as folder:
         files = Fetcher(service, folder).files(recipe)
         if is_quick := all(validation.is_quick(file.path) for file in files.values()):

@@ -61,7 +61,7 @@ def resume_point(session: Session, job_id: str) -> Checkpoint | None:
     return next((checkpoint for checkpoint in of_job(session, job_id) if checkpoint.resumable), None)
 
 
-def tidy(service: Service, project: str, job_id: str) -> None:
+def prune(service: Service, project: str, job_id: str) -> None:
     """Keep the newest models and one resumable state. Drop what dead attempts stored but never published."""
     stored = service.storage.children(Job.key_of(job_id))
     with service.db.write(lock=project) as session:
@@ -69,10 +69,10 @@ def tidy(service: Service, project: str, job_id: str) -> None:
         if job is None:
             unwanted = [Job.key_of(job_id)]
         else:
-            stale_states = _retire(session, job, service.settings.keep_checkpoints)
+            stale_states = _apply_retention(session, job, service.settings.keep_checkpoints)
             published = {checkpoint.key for checkpoint in of_job(session, job_id)}
-            on_their_way = {key for key in stored if _is_of_live_attempt(job, key)} - published
-            unwanted = [*stale_states, *(set(stored) - published - on_their_way)]
+            being_uploaded = {key for key in stored if _is_of_live_attempt(job, key)} - published
+            unwanted = [*stale_states, *(set(stored) - published - being_uploaded)]
     service.storage.delete(*unwanted)
 
 
@@ -88,7 +88,7 @@ def delete(service: Service, project: str, checkpoint_id: str) -> None:
     service.storage.delete(checkpoint.key)
 
 
-def _retire(session: Session, job: Job, keep: int) -> list[str]:
+def _apply_retention(session: Session, job: Job, keep: int) -> list[str]:
     """Apply the retention rule to the rows. Returns the keys that they no longer cover."""
     needed = None if job.status in (Status.SUCCEEDED, Status.CANCELLED) else resume_point(session, job.id)
     keys = []

@@ -14,7 +14,7 @@ _SDK_LONGEST_BACKOFF_SECONDS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Submission:
+class RequestFingerprint:
     project: str
     digest: str  # of the body
     idempotency_key: str | None = None

@@ -1,11 +1,11 @@
 """Short requests for a worker. The API adds a row and watches it; a worker claims it and appends its reply.
 
-A request lasts only while the API keeps wanting it, so a client that leaves frees the worker.
+A request expires unless the API renews it, so a client that leaves frees the worker.
 """
 
 from dataclasses import asdict
 
-from sqlalchemy import delete, exists, select, update
+from sqlalchemy import ColumnElement, and_, delete, exists, select, update
 from sqlalchemy.orm import Session
 
 from megatune_core.db.columns import Now
@@ -15,13 +15,14 @@ from megatune_core.errors import UnavailableError
 from megatune_core.jobs import workers
 from megatune_core.models.lookup import ModelRef
 from megatune_core.service import Service
+from megatune_core.task_queue import INFERENCE_TASK
 
-WANTED_SECONDS = 30
+TTL_SECONDS = 30
 
 
-def ask(service: Service, project: str, kind: str, models: dict[str, ModelRef], arguments: Json) -> str:
+def submit(service: Service, project: str, kind: str, models: dict[str, ModelRef], arguments: Json) -> str:
     with service.db.write() as session:
-        _require_free_worker(session)
+        idle = _require_idle_workers(session)
         inference = Inference(
             id=new_id("chatcmpl-"),
             project=project,
@@ -29,21 +30,22 @@ def ask(service: Service, project: str, kind: str, models: dict[str, ModelRef], 
             model=", ".join(sorted(models)),
             models={name: asdict(ref) for name, ref in models.items()},
             arguments=arguments,
-            wanted_until=Now() + WANTED_SECONDS,
+            wanted_until=Now() + TTL_SECONDS,
         )
         session.add(inference)
-    service.doorbell.ring()
+    for worker_id in idle:
+        service.queue.send(inference.id, INFERENCE_TASK, queue=worker_id)
     return inference.id
 
 
-def look(db: Database, inference_id: str) -> Inference:
+def poll(db: Database, inference_id: str) -> Inference:
     """The reply so far. Raises if no more of it can come."""
     with db.read() as session:
         inference = session.get(Inference, inference_id)
         if inference is None:
             raise UnavailableError("The request was lost. Try again.")
         if inference.worker_id is None:
-            _require_free_worker(session)
+            _require_idle_workers(session)
         elif not (inference.result or inference.error) and not session.scalar(
             select(Worker.id).where(Worker.id == inference.worker_id, workers.ALIVE)
         ):
@@ -51,37 +53,27 @@ def look(db: Database, inference_id: str) -> Inference:
         return inference
 
 
-def keep_wanting(db: Database, inference_id: str) -> None:
+def renew(db: Database, inference_id: str) -> None:
     with db.write() as session:
-        session.execute(
-            update(Inference).filter_by(id=inference_id).values(wanted_until=Now() + WANTED_SECONDS)
-        )
+        session.execute(update(Inference).filter_by(id=inference_id).values(wanted_until=Now() + TTL_SECONDS))
 
 
-def forget(db: Database, inference_id: str) -> None:
+def remove(db: Database, inference_id: str) -> None:
     with db.write() as session:
         session.execute(delete(Inference).filter_by(id=inference_id))
 
 
-def claim(db: Database, worker_id: str) -> Inference | None:
-    """The oldest request, unless its model is loaded on another free worker and not on this one."""
-    has_it_warm = Worker.warm_model == Inference.model, Worker.warm_project == Inference.project
-    here = exists().where(*has_it_warm, Worker.id == worker_id)
-    anywhere = exists().where(*has_it_warm, workers.ALIVE, ~workers.TRAINING)
-    oldest = select(Inference).where(
-        Inference.worker_id.is_(None), Inference.wanted_until > Now(), here | ~anywhere
-    )
-    oldest = oldest.order_by(Inference.id).limit(1)
-    with db.read() as session:
-        if session.scalar(oldest) is None:
-            return None
+def next_id(session: Session, worker_id: str) -> str | None:
+    return session.scalar(select(Inference.id).where(_is_open_to(worker_id)).order_by(Inference.id).limit(1))
+
+
+def claim(db: Database, inference_id: str, worker_id: str) -> Inference | None:
+    claimed = update(Inference).filter_by(id=inference_id).where(_is_open_to(worker_id))
     with db.write() as session:
-        if inference := session.scalar(oldest.with_for_update(skip_locked=True, of=Inference)):
-            inference.worker_id = worker_id
-        return inference
+        return session.scalar(claimed.values(worker_id=worker_id).returning(Inference))
 
 
-def answer(
+def append_reply(
     db: Database, inference_id: str, text: str = "", result: Json | None = None, error: Json | None = None
 ) -> bool:
     """Add to the reply. Returns whether anyone still wants it."""
@@ -91,15 +83,23 @@ def answer(
         return session.connection().execute(change).rowcount > 0
 
 
-def forget_the_unwanted(session: Session) -> None:
+def remove_expired(session: Session) -> None:
     session.execute(delete(Inference).where(Inference.wanted_until < Now()))
 
 
-def _require_free_worker(session: Session) -> None:
-    training = session.scalars(select(workers.TRAINING).select_from(Worker).where(workers.ALIVE)).all()
-    if not training:
-        raise UnavailableError("No worker is running. Start one with `megatune worker`.", code="no_worker")
-    if all(training):
+def _is_open_to(worker_id: str) -> ColumnElement[bool]:
+    """An unclaimed request is, unless its model is loaded on another idle worker and not on this one."""
+    has_it_loaded = Worker.warm_model == Inference.model, Worker.warm_project == Inference.project
+    here = exists().where(*has_it_loaded, Worker.id == worker_id)
+    anywhere = exists().where(*has_it_loaded, workers.ALIVE, ~workers.TRAINING)
+    return and_(Inference.worker_id.is_(None), Inference.wanted_until > Now(), here | ~anywhere)
+
+
+def _require_idle_workers(session: Session) -> list[str]:
+    if idle := workers.idle_ids(session):
+        return idle
+    if session.scalar(select(exists().where(workers.ALIVE))):
         raise UnavailableError(
             "Every worker is training. Try again when a job has ended, or pause one.", code="workers_busy"
         )
+    raise UnavailableError("No worker is running. Start one with `megatune worker`.", code="no_worker")

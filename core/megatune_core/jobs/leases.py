@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from sqlalchemy import exists, select
+from sqlalchemy import ColumnElement, Select, exists, select
 from sqlalchemy.orm import Session
 
 from megatune_core.db.columns import Now
@@ -24,17 +24,16 @@ class Lease:
     seconds: float
 
 
-def claim(db: Database, worker_id: str, seconds: float) -> Lease | None:
-    """Start the oldest queued job that this worker has not found too large."""
-    misfit = exists().where(CapacityFailure.job_id == Job.id, CapacityFailure.worker_id == worker_id)
-    oldest = select(Job).where(Job.status == Status.QUEUED, ~misfit).order_by(Job.id).limit(1)
-    with db.read() as session:
-        if session.scalar(oldest) is None:
-            return None
+def next_job_id(session: Session, worker_id: str) -> str | None:
+    return session.scalar(_next_job(worker_id).with_only_columns(Job.id))
+
+
+def claim(db: Database, job_id: str, worker_id: str, seconds: float) -> Lease | None:
+    """Start the job if it is this worker's next. The order is the database's, as a resumed job's message is last."""
     with db.write() as session:
         # PostgreSQL tests the status again once it has the row's lock.
-        job = session.scalar(oldest.with_for_update(skip_locked=True, of=Job))
-        if job is None:
+        job = session.scalar(_next_job(worker_id).with_for_update(skip_locked=True, of=Job))
+        if job is None or job.id != job_id:
             return None
         job.attempt += 1
         lifecycle.move(session, job, Status.RUNNING, f"Started on {worker_id} (attempt {job.attempt}).")
@@ -46,7 +45,7 @@ def claim(db: Database, worker_id: str, seconds: float) -> Lease | None:
 
 
 def renew(session: Session, lease: Lease) -> Job:
-    """The fence: the job stays locked, and this attempt's, until the transaction ends."""
+    """Prove that this attempt still holds the job, whose row then stays locked until the transaction ends."""
     job = session.get(Job, lease.job_id, with_for_update=True)
     if job is None or job.status != Status.RUNNING or job.attempt != lease.attempt:
         raise LeaseLostError
@@ -54,37 +53,48 @@ def renew(session: Session, lease: Lease) -> Job:
     return job
 
 
-def reap(db: Database) -> int:
-    """Take back the jobs of workers that have stopped renewing. Returns how many."""
-    lapsed = select(Job).where(Job.status == Status.RUNNING, Job.lease_expires_at < Now())
+def can_start_now(db: Database, job_id: str) -> bool:
+    """Whether the job is queued, and some idle worker has not found it too large."""
     with db.read() as session:
-        if session.scalar(lapsed.limit(1)) is None:
-            return 0
+        is_queued = session.scalar(select(Job.status).filter_by(id=job_id)) == Status.QUEUED
+        return is_queued and bool(workers.idle_ids(session, _has_not_rejected(job_id)))
+
+
+def reap(db: Database) -> None:
+    """Take back the jobs of workers that have stopped renewing their leases."""
+    expired = select(Job).where(Job.status == Status.RUNNING, Job.lease_expires_at < Now())
     with db.write() as session:
-        jobs = session.scalars(lapsed.with_for_update(skip_locked=True)).all()
-        for job in jobs:
-            lapse(session, job)
-    return len(jobs)
+        for job in session.scalars(expired.with_for_update(skip_locked=True)).all():
+            expire(session, job)
 
 
-def lapse(session: Session, job: Job) -> None:
+def expire(session: Session, job: Job) -> None:
     cause = f"The lease of {job.worker_id} ran out: that worker died, froze or lost the database."
     lifecycle.crash(session, job, "worker_lost", cause)
 
 
-def pass_on(session: Session, job: Job, code: str, message: str, param: str | None) -> None:
-    """The job is too large for its worker. It fails only when no other is left to try, or to wait for."""
+def reject_as_too_large(session: Session, job: Job, code: str, message: str, param: str | None) -> None:
+    """Requeue the job for a larger worker. It fails if there is none to try, and none to wait for."""
     session.merge(CapacityFailure(job_id=job.id, worker_id=job.worker_id))
-    tried = select(CapacityFailure.worker_id).where(CapacityFailure.job_id == job.id)
-    untried = session.scalar(select(Worker.id).where(workers.ALIVE, Worker.id.not_in(tried)).limit(1))
+    untried = session.scalar(select(Worker.id).where(workers.ALIVE, _has_not_rejected(job.id)).limit(1))
     if untried or _has_run_on_a_larger_machine(session, job):
         lifecycle.release(session, job, f"Too large for {job.worker_id}: {message}", "warn")
     else:
         lifecycle.fail(session, job, code, message, param)
 
 
+def _next_job(worker_id: str) -> Select[Job]:
+    """The oldest queued job that this worker has not found too large."""
+    rejected = exists().where(CapacityFailure.job_id == Job.id, CapacityFailure.worker_id == worker_id)
+    return select(Job).where(Job.status == Status.QUEUED, ~rejected).order_by(Job.id).limit(1)
+
+
+def _has_not_rejected(job_id: str) -> ColumnElement[bool]:
+    return Worker.id.not_in(select(CapacityFailure.worker_id).filter_by(job_id=job_id))
+
+
 def _has_run_on_a_larger_machine(session: Session, job: Job) -> bool:
-    """That machine's worker may only be restarting."""
+    """If so the job should wait, because that machine's worker may only be restarting."""
     worker, planned = session.get(Worker, job.worker_id), job.memory or {}
     return bool(
         worker and any(planned.get(kind, 0) > worker.machine[kind] for kind in ("gpu_bytes", "host_bytes"))

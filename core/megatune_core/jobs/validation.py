@@ -111,7 +111,7 @@ def check_next_job(service: Service) -> bool:
                 lifecycle.fail(session, job, problem.code, str(problem), problem.param)
             else:
                 lifecycle.move(session, job, Status.QUEUED, "The files are valid. Waiting for a worker.")
-    service.doorbell.ring()
+    service.queue.send(waiting.id)
     return True
 
 

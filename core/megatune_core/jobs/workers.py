@@ -1,10 +1,10 @@
-"""The register of workers and their hardware."""
+"""Which workers exist, what hardware they have, and what they are doing."""
 
 import socket
 from dataclasses import asdict
 from typing import Literal, get_args
 
-from sqlalchemy import delete, exists, select
+from sqlalchemy import ColumnElement, delete, exists, select
 from sqlalchemy.orm import Session
 
 from megatune_core.db.columns import Now
@@ -18,10 +18,10 @@ STATES = get_args(State)
 ALIVE = Worker.alive_until > Now()
 TRAINING = exists().where(Job.status == Status.RUNNING, Job.worker_id == Worker.id)
 
-_FORGOTTEN_AFTER_SECONDS = 3600
+_KEEP_DEAD_SECONDS = 3600
 
 
-def announce(session: Session, worker_id: str, device: str, machine: Machine, seconds: float) -> None:
+def heartbeat(session: Session, worker_id: str, device: str, machine: Machine, seconds: float) -> None:
     """Register the worker, or say that it is still there."""
     worker = session.get(Worker, worker_id) or Worker(
         id=worker_id, hostname=socket.gethostname(), device=device, started_at=Now()
@@ -32,7 +32,7 @@ def announce(session: Session, worker_id: str, device: str, machine: Machine, se
     session.add(worker)
 
 
-def register(session: Session) -> list[tuple[Worker, State, Job | None]]:
+def list_all(session: Session) -> list[tuple[Worker, State, Job | None]]:
     """Every worker, oldest first, with the job that it holds."""
     jobs = {job.worker_id: job for job in session.scalars(select(Job).filter_by(status=Status.RUNNING))}
     return [
@@ -45,14 +45,18 @@ def register(session: Session) -> list[tuple[Worker, State, Job | None]]:
     ]
 
 
+def idle_ids(session: Session, *conditions: ColumnElement[bool]) -> list[str]:
+    return list(session.scalars(select(Worker.id).where(ALIVE, ~TRAINING, *conditions)))
+
+
 def largest_machine(session: Session) -> Machine | None:
     machines = [Machine(**machine) for machine in session.scalars(select(Worker.machine).where(ALIVE))]
     return max(machines, key=lambda machine: (machine.gpu_bytes, machine.host_bytes), default=None)
 
 
-def withdraw(session: Session, worker_id: str) -> None:
+def deregister(session: Session, worker_id: str) -> None:
     session.execute(delete(Worker).where(Worker.id == worker_id))
 
 
-def forget_the_dead(session: Session) -> None:
-    session.execute(delete(Worker).where(Worker.alive_until < Now() - _FORGOTTEN_AFTER_SECONDS))
+def remove_dead(session: Session) -> None:
+    session.execute(delete(Worker).where(Worker.alive_until < Now() - _KEEP_DEAD_SECONDS))

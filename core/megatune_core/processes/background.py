@@ -1,18 +1,20 @@
-"""Work that is tried again and again, and must outlast its own failures."""
+"""Background work, which must go on after one of its rounds has failed."""
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from megatune_core.db.database import OUTAGES, describe_outage
 
 log = logging.getLogger(__name__)
 
 
-def repeat(name: str, chore: Callable[[], None], seconds: float, stop: threading.Event) -> threading.Thread:
+def repeat(name: str, action: Callable[[], None], seconds: float, stop: threading.Event) -> threading.Thread:
     def loop() -> None:
         while not stop.is_set():
-            persist(name, chore)
+            with log_errors(name):
+                action()
             stop.wait(seconds)
 
     thread = threading.Thread(target=loop, name=name, daemon=True)
@@ -20,10 +22,11 @@ def repeat(name: str, chore: Callable[[], None], seconds: float, stop: threading
     return thread
 
 
-def persist(name: str, chore: Callable[[], object]) -> None:
-    """Its failure is logged, and ends nothing."""
+@contextmanager
+def log_errors(name: str) -> Iterator[None]:
+    """Log an exception instead of raising it."""
     try:
-        chore()
+        yield
     except OUTAGES as error:
         log.warning("The database is out of reach (%s): %s", name, describe_outage(error))
     except Exception:

@@ -115,8 +115,8 @@ class Child:
         how = (
             f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         )
-        last_words = f" Its last output: {' | '.join(self._last_lines)}" if self._last_lines else ""
-        return ChildDiedError(f"{how}.{last_words}", "crashed")
+        last_output = f" Its last output: {' | '.join(self._last_lines)}" if self._last_lines else ""
+        return ChildDiedError(f"{how}.{last_output}", "crashed")
 
     def _log_output(self) -> None:
         assert self._process.stdout is not None

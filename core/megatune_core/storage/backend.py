@@ -46,7 +46,7 @@ class Storage:
         if self._is_local and self._rename(source, Path(self._path(key))):
             return
         files = [source] if source.is_file() else sorted(p for p in source.rglob("*") if p.is_file())
-        meter = _Meter(sum(file.stat().st_size for file in files), on_progress)
+        meter = _TransferProgress(sum(file.stat().st_size for file in files), on_progress)
         if self._is_local:
             require_space(Path(self._root), meter.total, "the storage folder's copy")
         for file in files:
@@ -75,7 +75,7 @@ class Storage:
         if not copy.exists():
             listing = self._fs.find(source, detail=True)
             sizes = {path: entry["size"] for path, entry in listing.items() if wanted(path)}
-            meter = _Meter(sum(sizes.values()), on_progress)
+            meter = _TransferProgress(sum(sizes.values()), on_progress)
             require_space(scratch, meter.total, f"a local copy of {key}")
             for path in sizes:
                 target = copy / PurePosixPath(path).relative_to(source)
@@ -125,7 +125,7 @@ class Storage:
         return True
 
 
-class _Meter(Callback):
+class _TransferProgress(Callback):
     """Adds up the progress of several files' transfers."""
 
     def __init__(self, total: int, on_progress: OnProgress) -> None:
@@ -137,7 +137,7 @@ class _Meter(Callback):
         self._on_progress(self.value, self.total)
 
 
-def _copy_durably(source: Path, target: Path, meter: _Meter) -> None:
+def _copy_durably(source: Path, target: Path, meter: _TransferProgress) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as reader, target.open("wb") as writer:
         while chunk := reader.read(16 * _CHUNK_BYTES):

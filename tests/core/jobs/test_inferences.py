@@ -14,11 +14,11 @@ def request_id(db):
     """A request for the model `m`, which the worker `warm` has loaded and the worker `cold` has not."""
     with db.write() as session:
         for name in ("warm", "cold"):
-            workers.announce(session, name, "cpu", Machine(None, 0, 1, 1, 1), seconds=600)
+            workers.heartbeat(session, name, "cpu", Machine(None, 0, 1, 1, 1), seconds=600)
         worker = session.get(Worker, "warm")
         worker.warm_project, worker.warm_model = "p", "m"
-    service = SimpleNamespace(db=db, doorbell=SimpleNamespace(ring=lambda: None))
-    return inferences.ask(
+    service = SimpleNamespace(db=db, queue=SimpleNamespace(send=lambda *arguments, queue: None))
+    return inferences.submit(
         service, "p", "chat", {"m": ModelRef(name="m", origin="hub", weights="m", weights_name="m")}, {}
     )
 
@@ -28,39 +28,40 @@ def start_job_on(db, worker_id):
         session.add(
             Job(id=worker_id, project="p", recipe={}, name=worker_id, request_digest="", status="queued")
         )
-    assert leases.claim(db, worker_id, 600)
+    assert leases.claim(db, worker_id, worker_id, 600)
 
 
 def test_the_worker_with_the_model_loaded_answers_in_pieces(db, request_id):
-    assert inferences.claim(db, "cold") is None
-    assert inferences.claim(db, "warm").id == request_id
-    assert inferences.answer(db, request_id, "Hel")
-    assert inferences.answer(db, request_id, "lo", result={"finish_reason": "stop"})
-    reply = inferences.look(db, request_id)
+    assert inferences.claim(db, request_id, "cold") is None
+    assert inferences.claim(db, request_id, "warm").id == request_id
+    assert inferences.claim(db, request_id, "warm") is None
+    assert inferences.append_reply(db, request_id, "Hel")
+    assert inferences.append_reply(db, request_id, "lo", result={"finish_reason": "stop"})
+    reply = inferences.poll(db, request_id)
     assert (reply.text, reply.result) == ("Hello", {"finish_reason": "stop"})
 
 
 def test_another_worker_answers_when_that_one_is_training(db, request_id):
     start_job_on(db, "warm")
-    assert inferences.claim(db, "cold").id == request_id
+    assert inferences.claim(db, request_id, "cold").id == request_id
 
 
 def test_a_waiting_request_is_refused_once_every_worker_trains(db, request_id):
     start_job_on(db, "warm")
     start_job_on(db, "cold")
     with pytest.raises(UnavailableError, match="Every worker is training"):
-        inferences.look(db, request_id)
+        inferences.poll(db, request_id)
 
 
 def test_a_worker_learns_that_nobody_is_listening(db, request_id):
-    inferences.claim(db, "warm")
-    inferences.forget(db, request_id)
-    assert not inferences.answer(db, request_id, "Hel")
+    inferences.claim(db, request_id, "warm")
+    inferences.remove(db, request_id)
+    assert not inferences.append_reply(db, request_id, "Hel")
 
 
 def test_a_request_does_not_wait_for_a_worker_that_is_gone(db, request_id):
-    inferences.claim(db, "warm")
+    inferences.claim(db, request_id, "warm")
     with db.write() as session:
-        workers.withdraw(session, "warm")
+        workers.deregister(session, "warm")
     with pytest.raises(UnavailableError, match="stopped before"):
-        inferences.look(db, request_id)
+        inferences.poll(db, request_id)

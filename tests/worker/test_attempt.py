@@ -105,7 +105,7 @@ def test_a_job_without_state_cannot_pause(client):
 def test_cancel_kills_even_a_hung_trainer_with_all_that_it_started(client):
     job_id = client.submit(script={"hang_at": 2})
     client.wait_for(job_id, "running", step=1)
-    family = client.service.workers[0].descendants()
+    family = client.service.workers[0].child().children(recursive=True)
     assert "sleep" in map(psutil.Process.name, family)
     assert client.post(f"{JOBS}/{job_id}/cancel")["status"] == "cancelled"
     wait_until(lambda: not any(map(is_alive, family)), "the trainer to die", seconds=30)

@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import ExitStack
+from multiprocessing.synchronize import Event
 
 from sqlalchemy import update
 
@@ -12,45 +13,45 @@ from megatune_core.jobs import inferences
 from megatune_core.jobs.recipes import Fetcher
 from megatune_core.models.lookup import ModelRef
 from megatune_core.processes import children
-from megatune_core.processes.background import persist
+from megatune_core.processes.background import log_errors
 from megatune_core.processes.children import ChildDiedError, ChildError
 from megatune_core.service import Service
 
-_WARM_SECONDS = 300
 _WRITE_SECONDS = 0.05
 _QUIET_WRITE_SECONDS = 1  # a write also says whether the reply is still wanted
 
 
-class Responder:
-    def __init__(self, service: Service, worker_id: str, device: str, stopping: threading.Event) -> None:
+class InferenceRunner:
+    def __init__(self, service: Service, worker_id: str, device: str, stopping: Event) -> None:
         self._service = service
         self._worker_id = worker_id
         self._device = device
         self._stopping = stopping
         self._resources = ExitStack()
-        self._warm: tuple[Json, children.Child] | None = None  # the models, and who holds them
+        self._warm: tuple[Json, children.Child] | None = None  # the loaded models, and their process
         self._used_at = 0.0
+        self._lock = threading.RLock()  # another thread unloads a model that has been idle
 
     def answer(self, inference: Inference) -> None:
-        try:
-            child = self._child_for(inference)
-            child.send((inference.kind, inference.arguments))
-            if not self._relay(child, inference.id):
+        with self._lock:
+            try:
+                child = self._child_for(inference)
+                child.send((inference.kind, inference.arguments))
+                if not self._relay(child, inference.id):
+                    self.unload()
+            except Exception as error:
                 self.unload()
-        except Exception as error:
-            self.unload()
-            inferences.answer(self._service.db, inference.id, error=_describe(error))
-        self._used_at = time.monotonic()
+                inferences.append_reply(self._service.db, inference.id, error=_describe(error))
+            self._used_at = time.monotonic()
 
-    def unload_if_idle(self) -> None:
-        if time.monotonic() - self._used_at > _WARM_SECONDS:
-            self.unload()
-
-    def unload(self) -> None:
-        self._resources.close()
-        if self._warm:
-            self._warm = None
-            persist("unload", lambda: self._advertise(None, None))
+    def unload(self, idle_seconds: float = 0) -> None:
+        """Free the model's memory, unless it was used in the last `idle_seconds`."""
+        with self._lock, log_errors("unload"):
+            if time.monotonic() - self._used_at >= idle_seconds:
+                self._resources.close()
+                if self._warm:
+                    self._warm = None
+                    self._record_loaded_model(None, None)
 
     def _child_for(self, inference: Inference) -> children.Child:
         if self._warm and self._warm[0] == inference.models:
@@ -59,10 +60,10 @@ class Responder:
         fetcher = Fetcher(self._service, self._resources.enter_context(self._service.scratch()))
         sources = {name: fetcher.model(ModelRef(**ref)) for name, ref in inference.models.items()}
         child = self._resources.enter_context(
-            children.running("megatune_worker.replier:serve", sources, self._device)
+            children.running("megatune_worker.inference_process:serve", sources, self._device)
         )
         self._warm = inference.models, child
-        self._advertise(inference.project, inference.model)
+        self._record_loaded_model(inference.project, inference.model)
         return child
 
     def _relay(self, child: children.Child, inference_id: str) -> bool:
@@ -71,16 +72,16 @@ class Responder:
         while not self._stopping.is_set():
             message = child.receive(_WRITE_SECONDS)
             if isinstance(message, dict):
-                inferences.answer(self._service.db, inference_id, text, **message)
+                inferences.append_reply(self._service.db, inference_id, text, **message)
                 return True
             text += message or ""
             if time.monotonic() - written_at > (_WRITE_SECONDS if text else _QUIET_WRITE_SECONDS):
-                if not inferences.answer(self._service.db, inference_id, text):
+                if not inferences.append_reply(self._service.db, inference_id, text):
                     return False
                 text, written_at = "", time.monotonic()
         raise UnavailableError("The worker is shutting down. Try again.")
 
-    def _advertise(self, project: str | None, model: str | None) -> None:
+    def _record_loaded_model(self, project: str | None, model: str | None) -> None:
         with self._service.db.write() as session:
             session.execute(
                 update(Worker).filter_by(id=self._worker_id).values(warm_project=project, warm_model=model)
