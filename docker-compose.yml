@@ -86,7 +86,7 @@ services:
       <<: *healthcheck
       test: [CMD, pg_isready, --host, 127.0.0.1, --username, megatune]
 
-  redis: # it carries only wake-ups, so it keeps nothing on disk
+  redis: # lost messages are sent again from the database, so it keeps nothing on disk
     image: redis:7
     user: redis
     restart: unless-stopped

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -34,12 +34,6 @@ def migrate(data_dir: Path | None = None) -> Database:
     db = Database(load_settings(data_dir))
     schema.migrate(db)
     return db
-
-
-def run_worker(device: str = "auto") -> None:
-    from megatune_worker.app import run
-
-    run(device)
 
 
 def serve(
@@ -111,14 +105,12 @@ def _advertising(settings: Settings, url: str) -> Iterator[None]:
     """Leave the address where the CLI finds it. Services can share a data folder only with a broker URL."""
     with settings.address_file.open("a") as file:
         for _ in range(10):  # a reader holds the lock for an instant
-            try:
+            with suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.02)
-            else:
                 file.truncate(0)
                 print(url, end="", file=file, flush=True)
                 break
+            time.sleep(0.02)
         else:
             if settings.broker_url is None:
                 raise ServiceError(
@@ -129,7 +121,7 @@ def _advertising(settings: Settings, url: str) -> Iterator[None]:
 
 @contextmanager
 def _kept_running(command: list[str], settings: Settings) -> Iterator[None]:
-    """The keeper's thread outlives its children, since the kernel ties a child to the starting thread."""
+    """Restart the command when it ends. One thread starts and stops it, as PDEATHSIG fires when that thread exits."""
     stop = threading.Event()
 
     def keep() -> None:
@@ -173,11 +165,9 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 def _wait_until_ready(settings: Settings, process: subprocess.Popen[bytes] | None) -> str:
     deadline = time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline and (process is None or process.poll() is None):
-        try:
+        with suppress(httpx.TransportError):
             if (url := settings.local_url()) and httpx.get(f"{url}/healthz", trust_env=False).is_success:
                 return url
-        except httpx.TransportError:
-            pass
         time.sleep(0.1)
     raise ServiceError(f"The service did not start. Its log is {settings.data_dir / 'service.log'}.")
 

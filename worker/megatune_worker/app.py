@@ -14,7 +14,7 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import replace
-from types import FrameType
+from functools import partial
 
 from celery import signals
 from celery.worker import WorkController, state
@@ -50,18 +50,10 @@ def run(device: str = "auto", trainer: str = TRAINER) -> None:
     except children.ChildError as error:
         raise ServiceError(f"Cannot use the device {device!r}: {error}") from None
     worker = CeleryWorker(service, device, machine, trainer)
-
-    def stop(number: int, frame: FrameType | None) -> None:
-        for each in _STOP_SIGNALS:
-            signal.signal(each, signal.SIG_DFL)
-        state.should_stop = 0  # Celery's warm shutdown, with this exit status
-        worker.on_close()
-
     for number in _STOP_SIGNALS:
-        signal.signal(number, stop)
+        signal.signal(number, worker.on_stop_signal)
     worker.start()
-    if worker.exitcode:
-        sys.exit(worker.exitcode)
+    sys.exit(worker.exitcode)
 
 
 class CeleryWorker(WorkController):
@@ -97,8 +89,14 @@ class CeleryWorker(WorkController):
             self._beat()
         period = min(5, self._service.settings.lease_seconds / 4)
         self._heartbeat = repeat("heartbeat", self._beat, period, self._stopped)
-        repeat("poller", self._poll, poller.POLL_SECONDS, self._stopped)
+        repeat("poller", partial(poller.run_waiting_task, self._service.db, self._id, self), 1, self._stopped)
         log.info("%s is ready, on %s.", self._id, self._machine.gpu_name or "the CPU")
+
+    def on_stop_signal(self, *_: object) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        state.should_stop = 0  # starts Celery's warm shutdown, with this exit status
+        self._stopping.set()  # now, as the consumer may be waiting on a frozen broker
 
     def on_close(self) -> None:
         """Celery waits for the running task, so tell it to checkpoint."""
@@ -110,9 +108,6 @@ class CeleryWorker(WorkController):
         with log_errors("shutdown"), self._service.db.write() as session:
             workers.deregister(session, self._id)
         super().on_stopped()
-
-    def _poll(self) -> None:
-        poller.run_waiting_task(self._service.db, self._id, self)
 
     def _beat(self) -> None:
         settings = self._service.settings

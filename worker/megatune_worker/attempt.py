@@ -5,7 +5,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -19,8 +19,7 @@ from megatune_core.errors import DiskFullError, ServiceError
 from megatune_core.jobs import checkpoints, curves, leases, lifecycle
 from megatune_core.jobs.leases import Lease, LeaseLostError
 from megatune_core.jobs.recipes import Fetcher, Recipe
-from megatune_core.processes import children
-from megatune_core.processes.children import ChildDiedError, ChildError, Returned
+from megatune_core.processes.children import Child, ChildDiedError, ChildError, Returned
 from megatune_core.service import Service
 from megatune_engine.errors import CapacityError
 from megatune_engine.reports import Metrics, Progress, Saved
@@ -52,49 +51,42 @@ class Attempt:
         self._oom_kills = oom.kills()
 
     def run(self, trainer: str, device: str, make_room: Callable[[], None]) -> None:
-        with self._service.db.read() as session:
-            job = session.get(Job, self._lease.job_id)
-        if job is None:
-            return
         over = threading.Event()
         recording = threading.Thread(
             target=copy_context().run, args=[self._recorder.flush_periodically, over]
         )
         recording.start()
         try:
+            make_room()
+            self._train(trainer, device)
+        except LeaseLostError:
+            pass  # the job is no longer this attempt's to change
+        except Exception as error:
             with suppress(LeaseLostError):
-                try:
-                    make_room()
-                    self._train(job.project, trainer, device)
-                except LeaseLostError:
-                    raise
-                except Exception as error:
-                    self._recorder.write(self._outcome_of(error))
+                self._recorder.write(self._outcome_of(error))
         finally:
             over.set()
             recording.join()
-        checkpoints.prune(self._service, job.project, job.id)
+        checkpoints.prune(self._service, self._lease.project, self._lease.job_id)
 
-    def _train(self, project: str, trainer: str, device: str) -> None:
+    def _train(self, trainer: str, device: str) -> None:
         recipe, resume_key = self._recorder.write(self._begin)
-        publisher = Publisher(self._service, self._recorder, project)
+        publisher = Publisher(self._service, self._recorder)
         with self._service.scratch() as folder:
-            fetch = partial(self._fetch, project, recipe, resume_key, folder / "inputs")
+            fetch = partial(self._fetch, recipe, resume_key, folder / "inputs")
             permanent = (ServiceError, _StoppedError)
             spec, resume_from = self._recorder.retry_storage(fetch, "read the storage", unless=permanent)
             arguments = trainer, spec, folder / "job", device, resume_from
             try:
-                with children.running("megatune_worker.training_process:train", *arguments) as child:
+                with closing(Child("megatune_worker.training_process:train", *arguments)) as child:
                     final = self._supervise(child, publisher, recipe.hyperparameters.resumable)
             finally:
                 publisher.wait()
             publisher.finish(final, folder)
 
-    def _fetch(
-        self, project: str, recipe: Recipe, resume_key: str | None, folder: Path
-    ) -> tuple[JobSpec, Path | None]:
+    def _fetch(self, recipe: Recipe, resume_key: str | None, folder: Path) -> tuple[JobSpec, Path | None]:
         self._on_fetch(0, None)
-        checkpoints.prune(self._service, project, self._lease.job_id)
+        checkpoints.prune(self._service, self._lease.project, self._lease.job_id)
         shutil.rmtree(folder, ignore_errors=True)  # an earlier try may have left half a copy
         folder.mkdir()
         fetcher = Fetcher(self._service, folder, self._on_fetch)
@@ -113,7 +105,7 @@ class Attempt:
         recipe = Recipe.from_json(job.recipe | {"hyperparameters": job.resolved_hyperparameters})
         return replace(recipe, model=replace(recipe.model, revision=job.revision)), checkpoint.key
 
-    def _supervise(self, child: children.Child, publisher: Publisher, resumable: bool) -> Saved:
+    def _supervise(self, child: Child, publisher: Publisher, resumable: bool) -> Saved:
         """Relay the trainer's reports until it has finished, waiting for neither database nor storage."""
         final = None
         has_trained = has_asked = False
@@ -148,8 +140,8 @@ class Attempt:
                     self._recorder.add(report)
             heard_at = time.monotonic()
 
-    def _extend(self, child: children.Child) -> None:
-        # A later deadline must not hide that the last one has already killed the child.
+    def _extend(self, child: Child) -> None:
+        # Once a deadline has passed it is kept, so that `_outcome_of` can tell why the child was killed.
         if time.monotonic() < self._allowed_until:
             self._allowed_until = self._recorder.deadline
             child.allow_until(self._allowed_until)

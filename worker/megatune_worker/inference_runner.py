@@ -12,9 +12,8 @@ from megatune_core.errors import ServiceError, UnavailableError
 from megatune_core.jobs import inferences
 from megatune_core.jobs.recipes import Fetcher
 from megatune_core.models.lookup import ModelRef
-from megatune_core.processes import children
 from megatune_core.processes.background import log_errors
-from megatune_core.processes.children import ChildDiedError, ChildError
+from megatune_core.processes.children import Child, ChildDiedError, ChildError
 from megatune_core.service import Service
 
 _WRITE_SECONDS = 0.05
@@ -28,7 +27,7 @@ class InferenceRunner:
         self._device = device
         self._stopping = stopping
         self._resources = ExitStack()
-        self._warm: tuple[Json, children.Child] | None = None  # the loaded models, and their process
+        self._warm: tuple[Json, Child] | None = None  # the loaded models, and their process
         self._used_at = 0.0
         self._lock = threading.RLock()  # another thread unloads a model that has been idle
 
@@ -53,20 +52,19 @@ class InferenceRunner:
                     self._warm = None
                     self._record_loaded_model(None, None)
 
-    def _child_for(self, inference: Inference) -> children.Child:
+    def _child_for(self, inference: Inference) -> Child:
         if self._warm and self._warm[0] == inference.models:
             return self._warm[1]
         self.unload()
         fetcher = Fetcher(self._service, self._resources.enter_context(self._service.scratch()))
         sources = {name: fetcher.model(ModelRef(**ref)) for name, ref in inference.models.items()}
-        child = self._resources.enter_context(
-            children.running("megatune_worker.inference_process:serve", sources, self._device)
-        )
+        child = Child("megatune_worker.inference_process:serve", sources, self._device)
+        self._resources.callback(child.close)
         self._warm = inference.models, child
         self._record_loaded_model(inference.project, inference.model)
         return child
 
-    def _relay(self, child: children.Child, inference_id: str) -> bool:
+    def _relay(self, child: Child, inference_id: str) -> bool:
         """Returns whether the reply ran to its end."""
         text, written_at = "", time.monotonic()
         while not self._stopping.is_set():

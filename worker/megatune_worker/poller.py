@@ -12,8 +12,6 @@ from megatune_core.db.database import Database
 from megatune_core.jobs import inferences, leases, workers
 from megatune_core.task_queue import INFERENCE_TASK, JOB_TASK
 
-POLL_SECONDS = 1
-
 
 def run_waiting_task(db: Database, worker_id: str, celery_worker: WorkController) -> None:
     with db.read() as session:

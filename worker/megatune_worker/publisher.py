@@ -25,10 +25,9 @@ _CHECKPOINT_RETRY_SECONDS = 60
 
 
 class Publisher:
-    def __init__(self, service: Service, recorder: Recorder, project: str) -> None:
+    def __init__(self, service: Service, recorder: Recorder) -> None:
         self._service = service
         self._recorder = recorder
-        self._project = project
         self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="publisher")
         self._submitted = 0
 
@@ -78,7 +77,7 @@ class Publisher:
             self._recorder.add(Message(f"The checkpoint of step {saved.step} is lost. {error}", "warn"))
         shutil.rmtree(saved.folder, ignore_errors=True)
         with log_errors("pruning"):
-            checkpoints.prune(self._service, self._project, self._recorder.lease.job_id)
+            checkpoints.prune(self._service, self._recorder.lease.project, self._recorder.lease.job_id)
 
     def _store(self, source: Path, key: str, is_final: bool) -> None:
         """A checkpoint is retried briefly, as another will follow. The final model is retried for hours."""

@@ -15,15 +15,8 @@ from multiprocessing.synchronize import Event
 from typing import TypeVar
 
 import psutil
+import tenacity
 from sqlalchemy.orm import Session
-from tenacity import (
-    RetryCallState,
-    Retrying,
-    retry_if_exception_type,
-    retry_if_not_exception_type,
-    stop_after_delay,
-    wait_fixed,
-)
 
 from megatune_core.db.database import OUTAGES, Database, describe_outage
 from megatune_core.db.tables import Job, Json, SampleSet
@@ -55,12 +48,12 @@ class Recorder:
         self._failure: Exception | None = None
         self._writing = threading.Lock()
 
-    def add(self, record: StoredReport) -> None:
-        if isinstance(record, Metrics) and record.step > 0:
-            step, began = self._first_step = self._first_step or (record.step, time.monotonic())
-            if record.step > step:
-                self._seconds_per_step = (time.monotonic() - began) / (record.step - step)
-        self._pending.append(record)
+    def add(self, report: StoredReport) -> None:
+        if isinstance(report, Metrics) and report.step > 0:
+            step, began = self._first_step = self._first_step or (report.step, time.monotonic())
+            if report.step > step:
+                self._seconds_per_step = (time.monotonic() - began) / (report.step - step)
+        self._pending.append(report)
 
     def set_progress(self, phase: str, done: int, total: int | None, unit: str = "bytes") -> None:
         self._progress = {"phase": phase, "done": done, "total": total, "unit": unit}
@@ -80,11 +73,11 @@ class Recorder:
 
     def write(self, change: Callable[[Session, Job], Result]) -> Result:
         """Write all reports so far and then `change`, in one transaction. It is retried through an outage."""
+        outage, pause = tenacity.retry_if_exception_type(OUTAGES), tenacity.wait_fixed(_TICK_SECONDS)
         with self._writing:
-            retrying = Retrying(
-                retry=retry_if_exception_type(OUTAGES), wait=wait_fixed(_TICK_SECONDS), after=self._on_outage
+            return tenacity.Retrying(retry=outage, wait=pause, after=self._on_outage)(
+                self._write_once, change
             )
-            return retrying(self._write_once, change)
 
     def retry_storage(
         self,
@@ -94,23 +87,24 @@ class Recorder:
         unless: tuple[type[Exception], ...] = (),
     ) -> Result:
         """Retry `action` for `seconds` after it first fails, with a warning that says "Cannot `what` yet"."""
+        permanent: tuple[type[Exception], ...] = (LeaseLostError, *unless)
         try:
             return action()
-        except (LeaseLostError, *unless):
+        except permanent:
             raise
         except Exception as error:  # each storage driver has its own
             self.add(Message(f"Cannot {what} yet, and will keep trying: {error}", "warn"))
-        retrying = Retrying(
-            retry=retry_if_not_exception_type((LeaseLostError, *unless)),
-            wait=wait_fixed(2),
-            stop=lambda state: self._stopping.is_set() or stop_after_delay(seconds)(state),
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_not_exception_type(permanent),
+            wait=tenacity.wait_fixed(2),
+            stop=lambda state: self._stopping.is_set() or tenacity.stop_after_delay(seconds)(state),
             before=lambda state: self.check(),
             reraise=True,
         )
         return retrying(action)
 
-    def _on_outage(self, state: RetryCallState) -> None:
-        error = state.outcome and state.outcome.exception()
+    def _on_outage(self, state: tenacity.RetryCallState) -> None:
+        error = state.outcome.exception() if state.outcome else None
         log.warning("The database is out of reach: %s", describe_outage(error))
         if self._stopping.is_set() and time.monotonic() > self.deadline:
             raise LeaseLostError from error
@@ -132,8 +126,8 @@ class Recorder:
         return result
 
     def _apply(self, session: Session, job: Job, batch: list[StoredReport]) -> None:
-        for record in batch:
-            match record:
+        for report in batch:
+            match report:
                 case Message(text, level, data):
                     lifecycle.add_event(session, job, text, level, data)
                 case Planned(hyperparameters, steps, revision, memory):
@@ -142,8 +136,8 @@ class Recorder:
                 case Samples(step, samples):
                     session.merge(SampleSet(job_id=job.id, step=step, samples=[asdict(s) for s in samples]))
                 case Metrics():
-                    _add_metrics_event(session, job, record)
-        if metrics := [record for record in batch if isinstance(record, Metrics)]:
+                    _add_metrics_event(session, job, report)
+        if metrics := [report for report in batch if isinstance(report, Metrics)]:
             curves.record(session, job, metrics)
             if self._seconds_per_step and job.total_steps:
                 job.estimated_finish = time.time() + (job.total_steps - job.step) * self._seconds_per_step

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from dataclasses import dataclass
 from multiprocessing.synchronize import Event
 
 from celery import Celery, signals
@@ -19,57 +20,51 @@ from megatune_worker.inference_runner import InferenceRunner
 _KEEP_LOADED_SECONDS = 300
 
 
+@dataclass(eq=False)
 class Tasks:
-    def __init__(
-        self, settings: Settings, worker_id: str, device: str, trainer: str, stopping: Event
-    ) -> None:
-        self._settings = settings
-        self._worker_id = worker_id
-        self._device = device
-        self._trainer = trainer
-        self._stopping = stopping
+    settings: Settings
+    worker_id: str
+    device: str
+    trainer: str
+    stopping: Event
 
     def register(self, app: Celery) -> None:
         app.task(name=JOB_TASK, shared=False)(self.run_job)
         app.task(name=INFERENCE_TASK, shared=False)(self.run_inference)
         signals.worker_process_init.connect(self._on_process_start, weak=False)
         signals.worker_process_shutdown.connect(lambda **_: self._inference.unload(), weak=False)
-        signals.task_prerun.connect(_leave_signals_to_the_main_process)
+        signals.task_prerun.connect(_ignore_sigterm)
 
     @log_errors("job")
     def run_job(self, job_id: str) -> None:
         """Claim the job's lease, and supervise its training process to the end."""
-        db, seconds = self._service.db, self._settings.lease_seconds
-        if not self._stopping.is_set() and (lease := leases.claim(db, job_id, self._worker_id, seconds)):
+        db, seconds = self._service.db, self.settings.lease_seconds
+        if not self.stopping.is_set() and (lease := leases.claim(db, job_id, self.worker_id, seconds)):
             with log_context(job_id=job_id):
-                attempt = Attempt(self._service, lease, self._stopping)
-                attempt.run(self._trainer, self._device, make_room=self._free_resources)
-        # The message is used up. With no worker free to take another, the API's reaper sends it later.
+                attempt = Attempt(self._service, lease, self.stopping)
+                attempt.run(self.trainer, self.device, make_room=self._free_resources)
+        # A job that is still queued needs a new message. If no worker could take it now, the reaper sends it later.
         if leases.can_start_now(db, job_id):
             self._service.queue.send(job_id)
 
     @log_errors("inference")
     def run_inference(self, inference_id: str) -> None:
-        if self._stopping.is_set():
-            return
-        if inference := inferences.claim(self._service.db, inference_id, self._worker_id):
+        db = self._service.db
+        if not self.stopping.is_set() and (inference := inferences.claim(db, inference_id, self.worker_id)):
             self._inference.answer(inference)
 
     def _on_process_start(self, **_: object) -> None:
         """Connections and threads do not survive a fork, so the pool process makes its own."""
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Celery has just undone `nohup`
-        self._service = Service(self._settings)
-        self._inference = InferenceRunner(self._service, self._worker_id, self._device, self._stopping)
+        self._service = Service(self.settings)
+        self._inference = InferenceRunner(self._service, self.worker_id, self.device, self.stopping)
         repeat("cleanup", lambda: self._free_resources(_KEEP_LOADED_SECONDS), 5, threading.Event())
 
     def _free_resources(self, idle_seconds: float = 0) -> None:
         self._inference.unload(idle_seconds)
-        scratch.remove_abandoned(self._settings.scratch_dir)
+        scratch.remove_abandoned(self.settings.scratch_dir)
 
 
-def _leave_signals_to_the_main_process(**_: object) -> None:
-    """A SIGTERM to the whole process group must not end a task before its checkpoint is saved.
-
-    The pool installs its own handler after `worker_process_init`, so this has to come later.
-    """
+def _ignore_sigterm(**_: object) -> None:
+    """One sent to the whole process group must not cut a checkpoint short. The pool undoes an earlier handler."""
     signal.signal(signal.SIGTERM, lambda number, frame: None)

@@ -27,9 +27,9 @@ def serve(
 
 def worker(device: Annotated[str, Option(help="auto, cpu, or a GPU such as cuda:1.")] = "auto") -> None:
     """Run one more worker."""
-    from megatune_cli import embedded
+    from megatune_worker.app import run
 
-    embedded.run_worker(device)
+    run(device)
 
 
 def migrate() -> None:

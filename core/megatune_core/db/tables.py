@@ -1,4 +1,4 @@
-"""Everything that the service remembers. Times are Unix seconds; ids sort by age."""
+"""The service's tables. Times are Unix seconds; ids sort by age."""
 
 import secrets
 import time

@@ -1,4 +1,4 @@
-"""Publishing, keeping and deleting checkpoints. A row goes before its files, and comes after them."""
+"""Publishing, keeping and deleting checkpoints. A row is added after its files, and deleted before them."""
 
 from dataclasses import asdict
 
@@ -23,7 +23,7 @@ def key_for(lease: Lease, saved: Saved) -> str:
 
 
 def publish(session: Session, job: Job, saved: Saved, key: str) -> None:
-    """The one step that makes stored files a checkpoint. The caller has passed the fence."""
+    """Add the row that makes stored files a checkpoint. The caller has renewed its lease in this transaction."""
     if session.scalar(select(Checkpoint.id).filter_by(job_id=job.id, key=key)):
         return  # a commit that seemed to fail had gone through
     name = job.name if saved.final else f"{job.name}:ckpt-step-{saved.step}"

@@ -1,4 +1,4 @@
-"""What still needs a file or checkpoint. Whoever adds a need, or deletes, holds the project's lock."""
+"""What still needs a file or checkpoint. Adding a dependent and deleting both take the project's lock."""
 
 from collections.abc import Collection
 
@@ -11,7 +11,7 @@ from megatune_core.jobs.lifecycle import FINISHED
 
 
 def dependent_of(session: Session, input_ids: Collection[str]) -> str | None:
-    """The first thing that would be stranded without them, in words."""
+    """Describe the first job or adapter that needs one of them."""
     unfinished = (
         select(Job.id).join(JobInput).where(JobInput.input_id.in_(input_ids), Job.status.not_in(FINISHED))
     )

@@ -1,4 +1,4 @@
-"""Who may run a job. A lease is an attempt's number; each write of a worker first proves that it holds it."""
+"""Who may run a job. Each write of a worker first checks that the job's attempt number is still its own."""
 
 import time
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ class LeaseLostError(Exception):
 @dataclass(frozen=True)
 class Lease:
     job_id: str
+    project: str
     attempt: int
     seconds: float
 
@@ -41,7 +42,7 @@ def claim(db: Database, job_id: str, worker_id: str, seconds: float) -> Lease | 
         job.lease_expires_at = Now() + seconds
         job.started_at = job.started_at or time.time()
         job.progress = {"phase": "starting", "done": 0, "total": None, "unit": "steps"}
-        return Lease(job.id, job.attempt, seconds)
+        return Lease(job.id, job.project, job.attempt, seconds)
 
 
 def renew(session: Session, lease: Lease) -> Job:

@@ -95,7 +95,7 @@ def resume(session: Session, job: Job) -> None:
 
 
 def release(session: Session, job: Job, reason: str, level: str = "info") -> None:
-    """A running job has stopped short: it waits for a worker, or for `resume` if a pause was asked for."""
+    """A running job has stopped before its end. It waits for a worker, or for `resume` if a pause was asked for."""
     if job.pause_requested:
         move(session, job, Status.PAUSED, f"{reason} The job is paused.", level)
     else:

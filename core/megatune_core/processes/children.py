@@ -15,8 +15,8 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from typing import Any
@@ -29,16 +29,15 @@ log = logging.getLogger(__name__)
 class ChildError(Exception):
     """The child's function raised. `by_input` says that the request is to blame."""
 
-    def __init__(self, message: str, code: str, param: str | None = None, by_input: bool = False) -> None:
-        super().__init__(message, code, param, by_input)
-        self.message, self.code, self.param, self.by_input = message, code, param, by_input
-
-    def __str__(self) -> str:
-        return self.message
+    def __init__(
+        self, message: str, code: str = "", param: str | None = None, by_input: bool = False
+    ) -> None:
+        super().__init__(message)  # unpickling passes only the message, and then restores the attributes
+        self.code, self.param, self.by_input = code, param, by_input
 
 
 class ChildDiedError(ChildError):
-    """The child ended without a word."""
+    """The child exited or was killed before it had sent a result."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ class Child:
 
 
 def load(function: str) -> Any:
-    """For a process's main function. What it imports never dies, and sweeping that would slow its start by a fifth."""
+    """Import a process's main function. Garbage collection is off meanwhile, as it slows a start by a fifth."""
     gc.disable()
     try:
         return pkgutil.resolve_name(function)
@@ -136,21 +135,12 @@ def load(function: str) -> Any:
         gc.enable()
 
 
-@contextmanager
-def running(function: str, *arguments: Any) -> Iterator[Child]:
-    child = Child(function, *arguments)
-    try:
-        yield child
-    finally:
-        child.close()
-
-
 def call(
     function: str, *arguments: Any, timeout: float, wanted: Callable[[], bool] = lambda: True, **keywords: Any
 ) -> Any:
-    """The result of an ordinary function, which knows nothing of being in a child."""
+    """Run an ordinary function in a child process, and return its result."""
     deadline = time.monotonic() + timeout
-    with running("megatune_core.processes.child_main:call", function, arguments, keywords) as child:
+    with closing(Child("megatune_core.processes.child_main:call", function, arguments, keywords)) as child:
         while time.monotonic() < deadline:
             if not wanted():
                 raise ChildError("Nobody waits for the child process any more.", "cancelled")

@@ -1,13 +1,13 @@
-"""Working folders on local disk. Each is locked while in use, so those of killed processes stand out."""
+"""Working folders on local disk. Each is locked while in use, so an unlocked one was left by a killed process."""
 
 import fcntl
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from megatune_core.errors import DiskFullError
 
@@ -18,12 +18,8 @@ _SPARE_BYTES = 64 * 2**20  # so that the database can still record what went wro
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-    try:
-        with _locked(folder):
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    with TemporaryDirectory(prefix=_PREFIX, dir=parent, ignore_cleanup_errors=True) as name, _locked(name):
+        yield Path(name)
 
 
 def remove_abandoned(parent: Path) -> None:
@@ -44,7 +40,7 @@ def require_space(folder: Path, needed: int, what: str) -> None:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path | str) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,6 +1,7 @@
 import signal
 import sys
 import time
+from contextlib import closing
 
 import psutil
 import pytest
@@ -61,7 +62,9 @@ while True:
 
 
 def test_a_child_past_its_deadline_is_gone():
-    with children.running("megatune_core.processes.child_main:call", "time:sleep", [1000], {}) as child:
+    with closing(
+        children.Child("megatune_core.processes.child_main:call", "time:sleep", [1000], {})
+    ) as child:
         child.allow_until(time.monotonic())
         with pytest.raises(children.ChildDiedError, match="SIGKILL"):
             child.receive(timeout=60)
