@@ -5,10 +5,11 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
+from multiprocessing.synchronize import Event
 from pathlib import Path
 
 from sqlalchemy.orm import Session
@@ -18,31 +19,29 @@ from megatune_core.errors import DiskFullError, ServiceError
 from megatune_core.jobs import checkpoints, curves, leases, lifecycle
 from megatune_core.jobs.leases import Lease, LeaseLostError
 from megatune_core.jobs.recipes import Fetcher, Recipe
-from megatune_core.processes import children
-from megatune_core.processes.children import ChildDiedError, ChildError, Returned
+from megatune_core.processes.children import Child, ChildDiedError, ChildError, Returned
 from megatune_core.service import Service
 from megatune_engine.errors import CapacityError
 from megatune_engine.reports import Metrics, Progress, Saved
 from megatune_engine.spec import JobSpec
 from megatune_worker import oom
-from megatune_worker.patience import keep_trying
 from megatune_worker.publisher import Publisher
 from megatune_worker.recorder import Recorder
-from megatune_worker.trainer import STOP
+from megatune_worker.training_process import STOP
 
 log = logging.getLogger(__name__)
 
-Ending = Callable[[Session, Job], None]
+JobUpdate = Callable[[Session, Job], None]
 
 _POLL_SECONDS = 0.1
 
 
 class _StoppedError(Exception):
-    """A pause or a shutdown has ended the attempt, and nothing that could be saved was lost."""
+    """A pause or a shutdown has ended the attempt, after saving whatever could be saved."""
 
 
 class Attempt:
-    def __init__(self, service: Service, lease: Lease, stopping: threading.Event) -> None:
+    def __init__(self, service: Service, lease: Lease, stopping: Event) -> None:
         self._service = service
         self._lease = lease
         self._stopping = stopping
@@ -52,54 +51,47 @@ class Attempt:
         self._oom_kills = oom.kills()
 
     def run(self, trainer: str, device: str, make_room: Callable[[], None]) -> None:
-        with self._service.db.read() as session:
-            job = session.get(Job, self._lease.job_id)
-        if job is None:
-            return
         over = threading.Event()
-        recording = threading.Thread(target=copy_context().run, args=[self._recorder.keep_writing, over])
+        recording = threading.Thread(
+            target=copy_context().run, args=[self._recorder.flush_periodically, over]
+        )
         recording.start()
         try:
+            make_room()
+            self._train(trainer, device)
+        except LeaseLostError:
+            pass  # the job is no longer this attempt's to change
+        except Exception as error:
             with suppress(LeaseLostError):
-                try:
-                    make_room()
-                    self._train(job.project, trainer, device)
-                except LeaseLostError:
-                    raise
-                except Exception as error:
-                    self._recorder.write(self._ending_for(error))
+                self._recorder.write(self._outcome_of(error))
         finally:
             over.set()
             recording.join()
-        checkpoints.tidy(self._service, job.project, job.id)
+        checkpoints.prune(self._service, self._lease.project, self._lease.job_id)
 
-    def _train(self, project: str, trainer: str, device: str) -> None:
+    def _train(self, trainer: str, device: str) -> None:
         recipe, resume_key = self._recorder.write(self._begin)
-        publisher = Publisher(self._service, self._recorder, project, self._stopping)
+        publisher = Publisher(self._service, self._recorder)
         with self._service.scratch() as folder:
-            fetch = partial(self._fetch, project, recipe, resume_key, folder / "inputs")
-            hopeless = (ServiceError, _StoppedError)
-            spec, resume_from = keep_trying(
-                fetch, "read the storage", self._recorder, self._stopping, unless=hopeless
-            )
+            fetch = partial(self._fetch, recipe, resume_key, folder / "inputs")
+            permanent = (ServiceError, _StoppedError)
+            spec, resume_from = self._recorder.retry_storage(fetch, "read the storage", unless=permanent)
             arguments = trainer, spec, folder / "job", device, resume_from
             try:
-                with children.running("megatune_worker.trainer:train", *arguments) as child:
+                with closing(Child("megatune_worker.training_process:train", *arguments)) as child:
                     final = self._supervise(child, publisher, recipe.hyperparameters.resumable)
             finally:
                 publisher.wait()
             publisher.finish(final, folder)
 
-    def _fetch(
-        self, project: str, recipe: Recipe, resume_key: str | None, folder: Path
-    ) -> tuple[JobSpec, Path | None]:
+    def _fetch(self, recipe: Recipe, resume_key: str | None, folder: Path) -> tuple[JobSpec, Path | None]:
         self._on_fetch(0, None)
-        checkpoints.tidy(self._service, project, self._lease.job_id)
+        checkpoints.prune(self._service, self._lease.project, self._lease.job_id)
         shutil.rmtree(folder, ignore_errors=True)  # an earlier try may have left half a copy
         folder.mkdir()
         fetcher = Fetcher(self._service, folder, self._on_fetch)
         spec, resume_from = fetcher.spec(recipe), fetcher.stored(resume_key) if resume_key else None
-        self._recorder.show("starting", 0, None, "steps")
+        self._recorder.set_progress("starting", 0, None, "steps")
         return spec, resume_from
 
     def _begin(self, session: Session, job: Job) -> tuple[Recipe, str | None]:
@@ -113,7 +105,7 @@ class Attempt:
         recipe = Recipe.from_json(job.recipe | {"hyperparameters": job.resolved_hyperparameters})
         return replace(recipe, model=replace(recipe.model, revision=job.revision)), checkpoint.key
 
-    def _supervise(self, child: children.Child, publisher: Publisher, resumable: bool) -> Saved:
+    def _supervise(self, child: Child, publisher: Publisher, resumable: bool) -> Saved:
         """Relay the trainer's reports until it has finished, waiting for neither database nor storage."""
         final = None
         has_trained = has_asked = False
@@ -142,14 +134,14 @@ class Attempt:
                 case Saved():
                     publisher.submit(report)
                 case Progress(phase, done, total, unit):
-                    self._recorder.show(phase, done, total, unit)
+                    self._recorder.set_progress(phase, done, total, unit)
                 case _:
                     has_trained |= isinstance(report, Metrics) and report.step > self._first_step
                     self._recorder.add(report)
             heard_at = time.monotonic()
 
-    def _extend(self, child: children.Child) -> None:
-        # A later deadline must not hide that the last one has already killed the child.
+    def _extend(self, child: Child) -> None:
+        # Once a deadline has passed it is kept, so that `_outcome_of` can tell why the child was killed.
         if time.monotonic() < self._allowed_until:
             self._allowed_until = self._recorder.deadline
             child.allow_until(self._allowed_until)
@@ -161,15 +153,15 @@ class Attempt:
         self._recorder.check()
         if self._should_stop():
             raise _StoppedError
-        self._recorder.show("downloading", done, total)
+        self._recorder.set_progress("downloading", done, total)
 
     def _require_progress_since(self, heard_at: float) -> None:
         limit = self._service.settings.stall_seconds
         if time.monotonic() - heard_at > limit:
             raise ChildDiedError(f"made no progress for {limit:g} seconds, and was killed.", "stalled")
 
-    def _ending_for(self, error: Exception) -> Ending:
-        """An error that would only happen again fails the job. A death gets another try."""
+    def _outcome_of(self, error: Exception) -> JobUpdate:
+        """An error that would only happen again fails the job. A process that died gets another try."""
         match error:
             case _StoppedError():
                 reason = (
@@ -177,15 +169,17 @@ class Attempt:
                 )
                 return partial(lifecycle.release, reason=reason)
             case ChildDiedError(code="killed") if time.monotonic() >= self._allowed_until:
-                return leases.lapse
+                return leases.expire
             case ChildDiedError(code="killed") if oom.kills() > self._oom_kills:
                 return partial(lifecycle.fail, code="out_of_memory", message=oom.EXPLANATION)
             case ChildDiedError():
                 return partial(lifecycle.crash, code=error.code, cause=f"The training process {error}")
             case ChildError(code=CapacityError.code) | DiskFullError():
-                return partial(leases.pass_on, code=error.code, message=str(error), param=error.param)
+                return partial(
+                    leases.reject_as_too_large, code=error.code, message=str(error), param=error.param
+                )
             case ChildError() | ServiceError():
                 return partial(lifecycle.fail, code=error.code, message=str(error), param=error.param)
-        log.error("The attempt broke down.", exc_info=error)
+        log.error("The attempt failed with an unexpected error.", exc_info=error)
         cause = f"The worker hit {type(error).__name__}: {error}."
         return partial(lifecycle.crash, code="worker_error", cause=cause)

@@ -5,13 +5,17 @@ Reports wait in memory and go in batches, so a slow or absent database never hol
 
 import logging
 import math
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict
+from multiprocessing.synchronize import Event
 from typing import TypeVar
 
+import psutil
+import tenacity
 from sqlalchemy.orm import Session
 
 from megatune_core.db.database import OUTAGES, Database, describe_outage
@@ -23,34 +27,35 @@ from megatune_engine.reports import Message, Metrics, Planned, Samples
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-Record = Message | Metrics | Planned | Samples
+StoredReport = Message | Metrics | Planned | Samples
 
+LONGEST_OUTAGE_SECONDS = 6 * 3600
 _TICK_SECONDS = 0.3
 _METRIC_EVENTS = 100  # in a whole job, so that they do not bury its warnings
 
 
 class Recorder:
-    def __init__(self, db: Database, lease: Lease, stopping: threading.Event) -> None:
+    def __init__(self, db: Database, lease: Lease, stopping: Event) -> None:
         self.lease = lease
         self.deadline = time.monotonic() + lease.seconds  # once written, never later than the database's
         self.pause_requested = False
         self._db = db
         self._stopping = stopping
-        self._pending: deque[Record] = deque()
+        self._pending: deque[StoredReport] = deque()
         self._progress: Json | None = None
         self._first_step: tuple[int, float] | None = None
-        self._seconds_a_step: float | None = None
+        self._seconds_per_step: float | None = None
         self._failure: Exception | None = None
         self._writing = threading.Lock()
 
-    def add(self, record: Record) -> None:
-        if isinstance(record, Metrics) and record.step > 0:
-            step, began = self._first_step = self._first_step or (record.step, time.monotonic())
-            if record.step > step:
-                self._seconds_a_step = (time.monotonic() - began) / (record.step - step)
-        self._pending.append(record)
+    def add(self, report: StoredReport) -> None:
+        if isinstance(report, Metrics) and report.step > 0:
+            step, began = self._first_step = self._first_step or (report.step, time.monotonic())
+            if report.step > step:
+                self._seconds_per_step = (time.monotonic() - began) / (report.step - step)
+        self._pending.append(report)
 
-    def show(self, phase: str, done: int, total: int | None, unit: str = "bytes") -> None:
+    def set_progress(self, phase: str, done: int, total: int | None, unit: str = "bytes") -> None:
         self._progress = {"phase": phase, "done": done, "total": total, "unit": unit}
 
     def check(self) -> None:
@@ -58,7 +63,7 @@ class Recorder:
         if self._failure:
             raise self._failure
 
-    def keep_writing(self, until: threading.Event) -> None:
+    def flush_periodically(self, until: threading.Event) -> None:
         try:
             while not until.wait(_TICK_SECONDS):
                 self.write(lambda session, job: None)
@@ -67,18 +72,47 @@ class Recorder:
             self._failure = error
 
     def write(self, change: Callable[[Session, Job], Result]) -> Result:
-        """One fenced transaction: all reports so far, then `change`. It waits out the database's absence."""
+        """Write all reports so far and then `change`, in one transaction. It is retried through an outage."""
+        outage, pause = tenacity.retry_if_exception_type(OUTAGES), tenacity.wait_fixed(_TICK_SECONDS)
         with self._writing:
-            while True:
-                try:
-                    return self._write_once(change)
-                except OUTAGES as error:
-                    log.warning("The database is out of reach: %s", describe_outage(error))
-                    if self._stopping.is_set() and time.monotonic() > self.deadline:
-                        raise LeaseLostError from error
-                    time.sleep(_TICK_SECONDS)
+            return tenacity.Retrying(retry=outage, wait=pause, after=self._on_outage)(
+                self._write_once, change
+            )
+
+    def retry_storage(
+        self,
+        action: Callable[[], Result],
+        what: str,
+        seconds: float = LONGEST_OUTAGE_SECONDS,
+        unless: tuple[type[Exception], ...] = (),
+    ) -> Result:
+        """Retry `action` for `seconds` after it first fails, with a warning that says "Cannot `what` yet"."""
+        permanent: tuple[type[Exception], ...] = (LeaseLostError, *unless)
+        try:
+            return action()
+        except permanent:
+            raise
+        except Exception as error:  # each storage driver has its own
+            self.add(Message(f"Cannot {what} yet, and will keep trying: {error}", "warn"))
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_not_exception_type(permanent),
+            wait=tenacity.wait_fixed(2),
+            stop=lambda state: self._stopping.is_set() or tenacity.stop_after_delay(seconds)(state),
+            before=lambda state: self.check(),
+            reraise=True,
+        )
+        return retrying(action)
+
+    def _on_outage(self, state: tenacity.RetryCallState) -> None:
+        error = state.outcome.exception() if state.outcome else None
+        log.warning("The database is out of reach: %s", describe_outage(error))
+        if self._stopping.is_set() and time.monotonic() > self.deadline:
+            raise LeaseLostError from error
 
     def _write_once(self, change: Callable[[Session, Job], Result]) -> Result:
+        # A worker whose main process is frozen looks dead to everyone else, so it must lose its lease too.
+        while psutil.Process(os.getppid()).status() == psutil.STATUS_STOPPED:
+            time.sleep(_TICK_SECONDS)
         began = time.monotonic()
         batch = list(self._pending.copy())
         with self._db.write() as session:
@@ -91,9 +125,9 @@ class Recorder:
         self.pause_requested = job.pause_requested
         return result
 
-    def _apply(self, session: Session, job: Job, batch: list[Record]) -> None:
-        for record in batch:
-            match record:
+    def _apply(self, session: Session, job: Job, batch: list[StoredReport]) -> None:
+        for report in batch:
+            match report:
                 case Message(text, level, data):
                     lifecycle.add_event(session, job, text, level, data)
                 case Planned(hyperparameters, steps, revision, memory):
@@ -102,16 +136,16 @@ class Recorder:
                 case Samples(step, samples):
                     session.merge(SampleSet(job_id=job.id, step=step, samples=[asdict(s) for s in samples]))
                 case Metrics():
-                    _quote(session, job, record)
-        if metrics := [record for record in batch if isinstance(record, Metrics)]:
+                    _add_metrics_event(session, job, report)
+        if metrics := [report for report in batch if isinstance(report, Metrics)]:
             curves.record(session, job, metrics)
-            if self._seconds_a_step and job.total_steps:
-                job.estimated_finish = time.time() + (job.total_steps - job.step) * self._seconds_a_step
+            if self._seconds_per_step and job.total_steps:
+                job.estimated_finish = time.time() + (job.total_steps - job.step) * self._seconds_per_step
         job.progress = self._progress or job.progress
 
 
-def _quote(session: Session, job: Job, metrics: Metrics) -> None:
-    """OpenAI's clients follow a job by its events, so some steps become one."""
+def _add_metrics_event(session: Session, job: Job, metrics: Metrics) -> None:
+    """OpenAI's clients follow a job by its events, so evenly spaced steps each get an event."""
     total = job.total_steps or metrics.step
     if metrics.step % max(1, math.ceil(total / _METRIC_EVENTS)) and metrics.step != total:
         return
