@@ -31,7 +31,7 @@ from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.models.tensor_files import TensorHeader
 from megatune_engine.spec import ModelSource
 from megatune_engine.store.host_store import HostStore
-from megatune_engine.system.threads import ProgressCounter, run_tasks
+from megatune_engine.system.disk_io import ProgressCounter, run_tasks
 from testkit.loaded_models import Loaded, ignore
 from testkit.tiny_models import tiny_tokenizer
 

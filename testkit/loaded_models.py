@@ -7,22 +7,22 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.func import functional_call
 
-from megatune_engine.checkpoints.card import TrainingSummary
+from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.loading import load_weights
-from megatune_engine.checkpoints.saving import Export, save_checkpoint
+from megatune_engine.checkpoints.saving import save_checkpoint
 from megatune_engine.models.hub import ModelFiles, locate
 from megatune_engine.models.skeleton import Skeleton, build_skeleton
 from megatune_engine.spec import ModelSource
 from megatune_engine.store.host_store import HostStore
 
 TOKENS = torch.arange(10, 34).view(2, 12) * 7
-CARD = TrainingSummary(
-    method="supervised",
-    settings={"learning_rate": 1e-5, "beta": None},
-    data_sha256="ab" * 32,
-    step=3,
-    metrics={"train_loss": 1.25},
-)
+CARD = {
+    "method": "supervised",
+    "settings": {"learning_rate": 1e-5, "beta": None},
+    "data_sha256": "ab" * 32,
+    "step": 3,
+    "metrics": {"train_loss": 1.25},
+}
 
 
 def ignore(report):
@@ -61,10 +61,21 @@ class Loaded:
             inputs = {"input_ids": tokens, "use_cache": False}
             return functional_call(self.skeleton.model.eval(), weights, (), inputs).logits
 
-    def save(self, folder, *, tokenizer=None, stop_token_ids=(2,), card=CARD, merge=False, **changes):
-        export = Export(self.files, tokenizer or self.files.load_tokenizer(), stop_token_ids, card, merge)
-        options = {"progress": None, "attachments": {}, "report": ignore} | changes
-        self.saved = save_checkpoint(folder, self.skeleton, self.store, export, **options)
+    def export(self, tokenizer=None, stop_token_ids=(2,), merge=False):
+        tokenizer = tokenizer or self.files.load_tokenizer()
+        return Export(
+            files=self.files,
+            skeleton=self.skeleton,
+            tokenizer=tokenizer,
+            stop_token_ids=stop_token_ids,
+            merge=merge,
+            **CARD,
+        )
+
+    def save(self, folder, *, progress=None, attachments=None, report=ignore, **export):
+        self.saved = save_checkpoint(
+            folder, self.store, self.export(**export), progress, attachments or {}, report
+        )
         return folder / "model"
 
 

@@ -12,22 +12,10 @@ from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 
-from megatune_api import errors
+from megatune_api import errors, routes
 from megatune_api.monitoring import MetricsCollector, MonitoringMiddleware
 from megatune_api.openapi import MegaTuneApp
 from megatune_api.request_checks import RequestCheckMiddleware
-from megatune_api.routes import (
-    chat,
-    checkpoints,
-    files,
-    graders,
-    jobs,
-    links,
-    models,
-    progress,
-    system,
-    uploads,
-)
 from megatune_api.schemas.common import ErrorReply
 from megatune_core import housekeeping
 from megatune_core.service import Service
@@ -57,9 +45,9 @@ def create_app(service: Service) -> FastAPI:
 
     # RequestCheckMiddleware checks the key. This dependency only tells OpenAPI that one is needed.
     bearer = Depends(HTTPBearer(auto_error=False))
-    for module in (jobs, progress, checkpoints, files, uploads, links, graders, models, chat, system):
+    for module in routes.NEEDING_A_KEY:
         app.include_router(module.router, dependencies=[bearer])
-    app.include_router(system.open_router)
+    app.include_router(routes.system.open_router)
     app.add_api_route("/", _dashboard_page, include_in_schema=False)
     app.add_api_route("/dashboard/methods.js", _dashboard_methods, include_in_schema=False)
     app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))

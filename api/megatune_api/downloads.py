@@ -52,12 +52,9 @@ def download(
         if isinstance(source, StoredFile) and storage.size(source.key) != source.size:
             raise ServiceError(f"{source.key} is missing from the storage, or damaged.", code="storage_error")
     size = sum(map(len, sources))
-    headers = {
-        "accept-ranges": "bytes",
-        "etag": f'"{version}"',
-        "content-disposition": _disposition(filename),
-    }
-    is_unchanged = request.headers.get("if-range", headers["etag"]) == headers["etag"]
+    etag = f'"{version}"'
+    headers = {"accept-ranges": "bytes", "etag": etag, "content-disposition": _disposition(filename)}
+    is_unchanged = request.headers.get("if-range", etag) == etag
     part = _requested_range(request.headers.get("range", ""), size) if is_unchanged else None
     start, stop = part or (0, size)
     headers["content-length"] = str(stop - start)

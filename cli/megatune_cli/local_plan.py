@@ -28,14 +28,9 @@ def machine_with(*, gpu: int | None, host: int | None, disk: int | None) -> Mach
 def plan(
     model: str, method: Method, given: dict[str, Any], tokens_per_step: int | None, machine: Machine
 ) -> dict[str, Any]:
-    hyperparameters = _hyperparameters(given)
-    hyperparameters.check_for(method)
+    asked, source = _hyperparameters(given), _source(model, load_settings())
     return plan_model(
-        _source(model, load_settings()),
-        method=method,
-        hyperparameters=hyperparameters,
-        tokens_per_step=tokens_per_step,
-        machine=machine,
+        source, method=method, hyperparameters=asked, tokens_per_step=tokens_per_step, machine=machine
     )
 
 

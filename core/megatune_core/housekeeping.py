@@ -39,11 +39,8 @@ def expire(service: Service) -> None:
     with service.db.write() as session:
         workers.remove_dead(session)
         inferences.remove_expired(session)
-        session.execute(
-            delete(Upload).where(
-                Upload.expires_at < now - _UPLOADS_REMEMBERED_SECONDS, Upload.status != "pending"
-            )
-        )
+        is_old = Upload.expires_at < now - _UPLOADS_REMEMBERED_SECONDS
+        session.execute(delete(Upload).where(is_old, Upload.status != "pending"))
         idle = select(Upload).where(Upload.status == "pending", Upload.expires_at < now)
         uploads = session.scalars(idle.with_for_update(skip_locked=True)).all()
         for upload in uploads:

@@ -56,12 +56,8 @@ def _completion(body: ChatRequest, reply: Inference) -> ChatCompletion:
 async def _chunks(
     body: ChatRequest, reply: Inference, updates: AsyncIterator[Inference]
 ) -> AsyncIterator[bytes]:
-    head = {
-        "id": reply.id,
-        "object": "chat.completion.chunk",
-        "created": int(reply.created_at),
-        "model": body.model,
-    }
+    created = int(reply.created_at)
+    head = {"id": reply.id, "object": "chat.completion.chunk", "created": created, "model": body.model}
 
     def chunk(delta: Json, finish_reason: str | None = None) -> bytes:
         return _event({**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]})

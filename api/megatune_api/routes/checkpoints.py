@@ -10,7 +10,6 @@ from megatune_core.db.database import find
 from megatune_core.db.tables import Checkpoint, Job
 from megatune_core.errors import NotFoundError
 from megatune_core.jobs import checkpoints
-from megatune_core.service import Service
 
 router = APIRouter(prefix="/v1/fine_tuning", tags=["Checkpoints"])
 
@@ -29,7 +28,7 @@ def list_checkpoints(
 
 @router.get("/checkpoints/{checkpoint_id}")
 def get_checkpoint(service: ServiceDep, project: Project, checkpoint_id: str) -> CheckpointObject:
-    return CheckpointObject.of(_find(service, project, checkpoint_id))
+    return CheckpointObject.of(service.db.find(Checkpoint, project, checkpoint_id))
 
 
 @router.delete("/checkpoints/{checkpoint_id}")
@@ -40,7 +39,8 @@ def delete_checkpoint(service: ServiceDep, project: Project, checkpoint_id: str)
 
 @router.get("/checkpoints/{checkpoint_id}/files")
 def list_checkpoint_files(service: ServiceDep, project: Project, checkpoint_id: str) -> Page[CheckpointFile]:
-    return Page(data=[CheckpointFile(**file) for file in _find(service, project, checkpoint_id).files])
+    checkpoint = service.db.find(Checkpoint, project, checkpoint_id)
+    return Page(data=[CheckpointFile(**file) for file in checkpoint.files])
 
 
 @router.head("/checkpoints/{checkpoint_id}/files/{name:path}", include_in_schema=False)
@@ -48,7 +48,7 @@ def list_checkpoint_files(service: ServiceDep, project: Project, checkpoint_id: 
 def download_checkpoint_file(
     request: Request, service: ServiceDep, project: Project, checkpoint_id: str, name: str
 ) -> Response:
-    checkpoint = _find(service, project, checkpoint_id)
+    checkpoint = service.db.find(Checkpoint, project, checkpoint_id)
     for file in checkpoint.files:  # the name picks from this list; it never reaches the storage
         if file["name"] == name:
             return download(request, service.storage, [_stored(checkpoint)[name]], name, file["sha256"])
@@ -61,14 +61,9 @@ def download_checkpoint(
     request: Request, service: ServiceDep, project: Project, checkpoint_id: str
 ) -> Response:
     """One tar, with the model's files at its root."""
-    checkpoint = _find(service, project, checkpoint_id)
+    checkpoint = service.db.find(Checkpoint, project, checkpoint_id)
     tar = tar_of(_stored(checkpoint), checkpoint.created_at)
     return download(request, service.storage, tar, f"{checkpoint.name.replace(':', '_')}.tar", checkpoint.id)
-
-
-def _find(service: Service, project: str, checkpoint_id: str) -> Checkpoint:
-    with service.db.read() as session:
-        return find(session, Checkpoint, project, checkpoint_id)
 
 
 def _stored(checkpoint: Checkpoint) -> dict[str, StoredFile]:

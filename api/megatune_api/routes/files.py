@@ -12,7 +12,6 @@ from megatune_api.downloads import BINARY, StoredFile, download
 from megatune_api.schemas.common import Deleted, Page, page_of
 from megatune_api.schemas.files import LONGEST_FILENAME, Encoding, FileObject, Lifetime
 from megatune_core.data import files
-from megatune_core.db.database import find
 from megatune_core.db.tables import File
 from megatune_core.errors import InvalidRequestError, TooLargeError
 
@@ -70,15 +69,13 @@ def list_files(
 
 @router.get("/{file_id}")
 def get_file(service: ServiceDep, project: Project, file_id: str) -> FileObject:
-    with service.db.read() as session:
-        return FileObject.model_validate(find(session, File, project, file_id))
+    return FileObject.model_validate(service.db.find(File, project, file_id))
 
 
 @router.head("/{file_id}/content", include_in_schema=False)
 @router.get("/{file_id}/content", response_class=Response, responses=BINARY)
 def download_file(request: Request, service: ServiceDep, project: Project, file_id: str) -> Response:
-    with service.db.read() as session:
-        file = find(session, File, project, file_id)
+    file = service.db.find(File, project, file_id)
     return download(request, service.storage, [StoredFile(file.key, file.bytes)], file.filename, file.id)
 
 

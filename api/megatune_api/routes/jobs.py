@@ -62,11 +62,7 @@ async def preview_job(request: Request, service: ServiceDep, project: Project, b
 
 @router.get("")
 def list_jobs(
-    request: Request,
-    service: ServiceDep,
-    project: Project,
-    paging: PagingDep,
-    status: Status | None = None,
+    request: Request, service: ServiceDep, project: Project, paging: PagingDep, status: Status | None = None
 ) -> Page[JobObject]:
     """Newest first. `metadata[KEY]=VALUE` keeps the jobs that have that label."""
     labels = {

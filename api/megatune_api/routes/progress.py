@@ -94,8 +94,7 @@ def stream_job(
     last_event_id: Annotated[str | None, Header()] = None,
 ) -> Response:
     """Server-sent events named `job`, `metrics`, `event` and, at the end, `done`."""
-    with service.db.read() as session:
-        find(session, Job, project, job_id)
+    service.db.find(Job, project, job_id)
     stream = JobStream(service.db, job_id, last_event_id, -1 if after_step is None else after_step)
     frames = stream.frames(request.app.state.closing)
     return StreamingResponse(frames, media_type="text/event-stream", headers={"x-accel-buffering": "no"})

@@ -8,7 +8,6 @@ from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.routes.files import copy_to
 from megatune_api.schemas.files import CompletionOfUpload, FileObject, PartObject, UploadObject, UploadRequest
 from megatune_core.data import uploads
-from megatune_core.db.database import find
 from megatune_core.db.tables import File
 
 router = APIRouter(prefix="/v1/uploads", tags=["Files"])
@@ -37,8 +36,7 @@ def complete_upload(
     upload = uploads.complete(service, project, upload_id, body.part_ids, body.md5)
     shown = UploadObject.model_validate(upload)
     if upload.file_id:
-        with service.db.read() as session:
-            shown.file = FileObject.model_validate(find(session, File, project, upload.file_id))
+        shown.file = FileObject.model_validate(service.db.find(File, project, upload.file_id))
     return shown
 
 

@@ -1,24 +1,22 @@
 """Files and uploads."""
 
-import codecs
-from contextlib import suppress
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
 from megatune_api.schemas.common import RequestModel, ResponseModel, Timestamp
+from megatune_engine.data.formats import codec_name
+from megatune_engine.errors import DataError
 
 LONGEST_FILENAME = 255
-# Python counts these as text encodings, but they escape strings and do not read files.
-_ESCAPE_CODECS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape")
 
 
 def _check_encoding(name: str) -> str:
-    with suppress(LookupError, ValueError):
-        "".encode(name)  # unlike codecs.lookup, this refuses codecs such as hex and rot13
-        if codecs.lookup(name).name not in _ESCAPE_CODECS:
-            return name
-    raise ValueError(f"{name!r} is not a known text encoding. Use a name such as utf-8, cp1250 or shift_jis")
+    try:
+        codec_name(name)
+    except DataError as error:
+        raise ValueError(str(error).removesuffix(".")) from None
+    return name
 
 
 Encoding = Annotated[str, Field(max_length=64, examples=["cp1250"]), AfterValidator(_check_encoding)]

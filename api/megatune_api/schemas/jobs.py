@@ -93,27 +93,23 @@ def _job_object(job: Job, queue_position: int | None) -> JobObject:
     hyperparameters = {name: value for name, value in values.items() if value is not None}
     if job.resolved_hyperparameters and (asked := recipe["hyperparameters"]).get("learning_rate") is None:
         hyperparameters["learning_rate_multiplier"] = asked.get("learning_rate_multiplier") or 1
-    return JobObject.model_validate(
-        {
-            **{name: getattr(job, name) for name in _AS_STORED},
-            **{name: recipe[name] for name in ("training_file", "validation_file", "columns", "seed")},
-            "organization_id": job.project,
-            "error": job.error and job.error | {"param": wire_param(job.error["param"], method)},
-            "model": recipe["model"]["name"],
-            "model_revision": job.revision,
-            "fine_tuned_model": job.name if job.status == Status.SUCCEEDED else None,
-            "result_files": [job.result_file_id] if job.result_file_id else [],
-            "method": {
-                "type": method,
-                method: {"hyperparameters": hyperparameters, "grader": recipe["grader"]},
-            },
-            "hyperparameters": {
-                name: hyperparameters.get(name, "auto") for name in ShownHyperparameters.model_fields
-            },
-            "metadata": job.labels,
-            "queue_position": queue_position,
-        }
-    )
+    stored = {name: getattr(job, name) for name in _AS_STORED}
+    stored |= {name: recipe[name] for name in ("training_file", "validation_file", "columns", "seed")}
+    derived = {
+        "organization_id": job.project,
+        "error": job.error and job.error | {"param": wire_param(job.error["param"], method)},
+        "model": recipe["model"]["name"],
+        "model_revision": job.revision,
+        "fine_tuned_model": job.name if job.status == Status.SUCCEEDED else None,
+        "result_files": [job.result_file_id] if job.result_file_id else [],
+        "method": {"type": method, method: {"hyperparameters": hyperparameters, "grader": recipe["grader"]}},
+        "hyperparameters": {
+            key: hyperparameters.get(key, "auto") for key in ShownHyperparameters.model_fields
+        },
+        "metadata": job.labels,
+        "queue_position": queue_position,
+    }
+    return JobObject.model_validate(stored | derived)
 
 
 _AS_STORED = [name for name in JobObject.model_fields if name in Job.__table__.columns]

@@ -4,8 +4,6 @@ import hashlib
 import time
 from pathlib import Path
 
-from sqlalchemy.orm import Session
-
 from megatune_core.data import files
 from megatune_core.db.database import find
 from megatune_core.db.tables import Upload, new_id
@@ -42,28 +40,25 @@ def begin(
 
 def add_part(service: Service, project: str, upload_id: str, path: Path) -> str:
     part_id, size = new_id("part_"), path.stat().st_size
-    with service.db.read() as session:
-        upload = _pending(session, project, upload_id)
+    upload = _pending(service.db.find(Upload, project, upload_id))
     # Twice the size leaves room for parts that were sent again after a lost reply.
     if sum(upload.parts.values()) + size > 2 * upload.bytes or len(upload.parts) >= _MOST_PARTS:
         raise TooLargeError(f"The parts are too many, or too large for the {upload.bytes} bytes announced.")
     service.storage.put(path, f"{upload.key}/{part_id}")
     with service.db.write() as session:
-        upload = _pending(session, project, upload_id, lock=True)
+        upload = _pending(find(session, Upload, project, upload_id, lock=True))
         upload.parts = {**upload.parts, part_id: size}
         upload.expires_at = time.time() + _IDLE_SECONDS
     return part_id
 
 
 def complete(service: Service, project: str, upload_id: str, part_ids: list[str], md5: str | None) -> Upload:
-    with service.db.read() as session:
-        upload = find(session, Upload, project, upload_id)
-        if upload.status == "completed":
-            return upload
-        _pending(session, project, upload_id)
+    upload = service.db.find(Upload, project, upload_id)
+    if upload.status == "completed":
+        return upload
     with service.scratch() as folder:
         path = folder / "joined"
-        _join(service, upload, part_ids, md5, path)
+        _join(service, _pending(upload), part_ids, md5, path)
         file = files.store(service, project, path, upload.filename, upload.file_lifetime, upload.encoding)
     with service.db.write() as session:
         upload = find(session, Upload, project, upload_id, lock=True)
@@ -78,13 +73,12 @@ def cancel(service: Service, project: str, upload_id: str) -> Upload:
     with service.db.write() as session:
         upload = find(session, Upload, project, upload_id, lock=True)
         if upload.status != "cancelled":
-            _pending(session, project, upload_id).status = "cancelled"
+            _pending(upload).status = "cancelled"
     service.storage.delete(upload.key)
     return upload
 
 
-def _pending(session: Session, project: str, upload_id: str, lock: bool = False) -> Upload:
-    upload = find(session, Upload, project, upload_id, lock=lock)
+def _pending(upload: Upload) -> Upload:
     if upload.status != "pending":
         raise InvalidRequestError(f"Upload {upload.id} is {upload.status}.", code="invalid_status")
     return upload

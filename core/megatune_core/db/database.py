@@ -30,14 +30,16 @@ class Database:
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self.engine = _open_sqlite(url) if self.is_sqlite else _open_postgresql(url, settings.lease_seconds)
         # Each read sees the newest commits either way, so a transaction would only add two round trips.
-        self.reader = (
-            self.engine
-            if self.is_sqlite
-            else _open_postgresql(url, settings.lease_seconds, isolation_level="AUTOCOMMIT")
-        )
+        self.reader = self.engine
+        if not self.is_sqlite:
+            self.reader = _open_postgresql(url, settings.lease_seconds, isolation_level="AUTOCOMMIT")
 
     def read(self) -> Session:
         return Session(self.reader)
+
+    def find(self, table: type[Row], project: str, row_id: str) -> Row:
+        with self.read() as session:
+            return find(session, table, project, row_id)
 
     def close(self) -> None:
         self.engine.dispose()

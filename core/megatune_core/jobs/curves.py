@@ -116,13 +116,9 @@ def _extremes(points: Sequence[Point]) -> Iterator[int]:
 
 
 def _outline(session: Session, where: list[ColumnElement[bool]]) -> Sequence[Point]:
-    query = (
-        select(Metric.step, Metric.loss, Metric.grad_norm, Metric.landmark)
-        .where(*where)
-        .order_by(Metric.step)
-    )
+    query = select(Metric.step, Metric.loss, Metric.grad_norm, Metric.landmark).where(*where)
     # Plain tuples from the driver: building result rows would take most of the time.
-    with session.connection().execute(query) as result:
+    with session.connection().execute(query.order_by(Metric.step)) as result:
         return result.cursor.fetchall()
 
 

@@ -12,7 +12,7 @@ from megatune_core.jobs.lifecycle import Status
 from megatune_core.jobs.recipes import Fetcher, Recipe
 from megatune_core.processes import children
 from megatune_core.service import Service
-from megatune_engine.data.formats import check_syntax, is_packed
+from megatune_engine.data.formats import check_syntax, is_compressed
 from megatune_engine.data.layouts import check_layout
 from megatune_engine.errors import DataError, EngineError
 from megatune_engine.graders import parse_grader
@@ -24,7 +24,7 @@ _TIMEOUT_SECONDS = 4 * 3600
 
 
 def is_quick(path: Path) -> bool:
-    return path.stat().st_size <= QUICK_BYTES and not is_packed(path)
+    return path.stat().st_size <= QUICK_BYTES and not is_compressed(path)
 
 
 def syntax_problem(file: DataFile) -> str | None:

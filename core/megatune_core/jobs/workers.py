@@ -35,14 +35,11 @@ def heartbeat(session: Session, worker_id: str, device: str, machine: Machine, s
 def list_all(session: Session) -> list[tuple[Worker, State, Job | None]]:
     """Every worker, oldest first, with the job that it holds."""
     jobs = {job.worker_id: job for job in session.scalars(select(Job).filter_by(status=Status.RUNNING))}
-    return [
-        (
-            worker,
-            ("training" if worker.id in jobs else "idle") if is_alive else "offline",
-            jobs.get(worker.id),
-        )
-        for worker, is_alive in session.execute(select(Worker, ALIVE).order_by(Worker.started_at))
-    ]
+    listed: list[tuple[Worker, State, Job | None]] = []
+    for worker, is_alive in session.execute(select(Worker, ALIVE).order_by(Worker.started_at)):
+        state: State = "training" if worker.id in jobs else "idle"
+        listed.append((worker, state if is_alive else "offline", jobs.get(worker.id)))
+    return listed
 
 
 def idle_ids(session: Session, *conditions: ColumnElement[bool]) -> list[str]:

@@ -5,7 +5,6 @@ points at it, so a half-written key is never read.
 """
 
 import errno
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,6 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from megatune_core.errors import ServiceError
 from megatune_core.storage.scratch import require_space
+from megatune_engine.system.disk_io import sync_to_disk
 
 OnProgress = Callable[[int, int], None]  # bytes done, and in all; it may raise to stop the transfer
 
@@ -121,7 +121,7 @@ class Storage:
             if error.errno == errno.EXDEV:
                 return False
             raise
-        _sync(target, target.parent, target.parent.parent)
+        sync_to_disk(target, target.parent, target.parent.parent)
         return True
 
 
@@ -143,13 +143,4 @@ def _copy_durably(source: Path, target: Path, meter: _TransferProgress) -> None:
         while chunk := reader.read(16 * _CHUNK_BYTES):
             writer.write(chunk)
             meter.relative_update(len(chunk))
-    _sync(target, *target.parents[:3])
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    sync_to_disk(target, *target.parents[:3])

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.shards import Shard, TensorGroup
 from megatune_engine.models.adapter import CONFIG_NAME, WEIGHTS_NAME, adapter_key
 from megatune_engine.models.json_files import write_json
@@ -16,26 +17,24 @@ from megatune_engine.store.host_store import HostStore
 
 def adapter_shard(skeleton: Skeleton, store: HostStore) -> Shard:
     """peft reads one file, and keeps adapters in fp32."""
-    groups = [
-        TensorGroup.of_one(
-            adapter_key(name), TensorHeader(spec.shape, torch.float32), partial(store.read, name)
-        )
-        for name, spec in skeleton.tensors.items()
-        if spec.trainable
-    ]
+    groups = []
+    for name, spec in skeleton.tensors.items():
+        if spec.trainable:
+            header = TensorHeader(spec.shape, torch.float32)
+            groups.append(TensorGroup.of_one(adapter_key(name), header, partial(store.read, name)))
     return Shard(WEIGHTS_NAME, groups)
 
 
-def write_adapter_config(folder: Path, skeleton: Skeleton, base_name: str, revision: str | None) -> None:
+def write_adapter_config(folder: Path, export: Export) -> None:
     """Holds only what differs from peft's defaults, so that older releases and other readers take it."""
-    lora = skeleton.lora
+    skeleton, lora = export.skeleton, export.skeleton.lora
     assert lora
     assert lora.target_modules
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if skeleton.scalar_head else "CAUSAL_LM",
-        "base_model_name_or_path": base_name,
-        "revision": revision,
+        "base_model_name_or_path": export.base_name,
+        "revision": export.files.revision,
         "inference_mode": True,
         "r": lora.rank,
         "lora_alpha": lora.alpha,

@@ -2,82 +2,59 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from megatune_engine.spec import Method
+from megatune_engine.checkpoints.export import Export
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainingSummary:
-    """What only the training loop knows. The base model and its revision come from the model's files."""
-
-    method: Method
-    settings: Mapping[str, Any]  # those that are `None` are left out
-    data_sha256: str
-    step: int
-    metrics: Mapping[str, float | None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lineage:
-    base_name: str
-    revision: str | None
-    earlier_adapter: str | None  # that the job started from
-    is_on_hub: bool
-    is_adapter: bool
-    is_reward_model: bool
-    pad_token_id: int | None
-
-
-def render_card(card: TrainingSummary, lineage: Lineage) -> str:
-    kind = "LoRA adapter" if lineage.is_adapter else "fine-tune"
+def render_card(export: Export) -> str:
     origin = {
-        "Base model": lineage.base_name,
-        "Revision": lineage.revision,
-        "Earlier adapter": lineage.earlier_adapter,
-        "Method": card.method,
-        "Step": card.step,
-        "Training data, SHA-256": card.data_sha256,
+        "Base model": export.base_name,
+        "Revision": export.files.revision,
+        "Earlier adapter": export.files.name if export.skeleton.adapter else None,
+        "Method": export.method,
+        "Step": export.step,
+        "Training data, SHA-256": export.data_sha256,
     }
     sections = [
-        _front_matter(card, lineage),
-        f"# A {kind} of {lineage.base_name}",
+        _front_matter(export),
+        f"# A {'LoRA adapter' if export.is_adapter else 'fine-tune'} of {export.base_name}",
         "Trained with MegaTune. The base model's licence applies.",
         _table("Origin", origin),
-        f"## Use\n\n```python\n{_usage(lineage)}\n```",
-        _table("Metrics", card.metrics),
-        _table("Settings", card.settings),
+        f"## Use\n\n```python\n{_usage(export)}\n```",
+        _table("Metrics", export.metrics),
+        _table("Settings", export.settings),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _front_matter(card: TrainingSummary, lineage: Lineage) -> str:
+def _front_matter(export: Export) -> str:
     data = ModelCardData(
-        base_model=lineage.base_name if lineage.is_on_hub else None,  # the hub refuses any other
-        library_name="peft" if lineage.is_adapter else "transformers",
-        pipeline_tag="text-classification" if lineage.is_reward_model else "text-generation",
-        tags=["megatune", card.method],
+        base_model=export.base_name if export.files.snapshot else None,  # the hub takes only its own models
+        library_name="peft" if export.is_adapter else "transformers",
+        pipeline_tag="text-classification" if export.skeleton.scalar_head else "text-generation",
+        tags=["megatune", export.method],
     )
     return f"---\n{data.to_yaml()}\n---"
 
 
-def _usage(lineage: Lineage) -> str:
-    auto_class = "AutoModelForSequenceClassification" if lineage.is_reward_model else "AutoModelForCausalLM"
+def _usage(export: Export) -> str:
+    is_reward_model = export.skeleton.scalar_head
+    auto_class = "AutoModelForSequenceClassification" if is_reward_model else "AutoModelForCausalLM"
     imports = [f"from transformers import {auto_class}, AutoTokenizer"]
     steps = ['tokenizer = AutoTokenizer.from_pretrained(".")']
-    if not lineage.is_adapter:
+    if not export.is_adapter:
         return "\n".join([*imports, "", *steps, f'model = {auto_class}.from_pretrained(".")'])
-    arguments = [json.dumps(lineage.base_name)]
-    if lineage.revision:
-        arguments.append(f"revision={json.dumps(lineage.revision)}")
-    if lineage.is_reward_model:
+    arguments = [json.dumps(export.base_name)]
+    if export.files.revision:
+        arguments.append(f"revision={json.dumps(export.files.revision)}")
+    if is_reward_model:
         arguments.append("num_labels=1")
     steps.append(f"base = {auto_class}.from_pretrained({', '.join(arguments)})")
-    if lineage.is_reward_model:
-        steps.append(f"base.config.get_text_config().pad_token_id = {lineage.pad_token_id}")
+    if is_reward_model:
+        steps.append(f"base.config.get_text_config().pad_token_id = {export.tokenizer.pad_token_id}")
     steps.append('model = PeftModel.from_pretrained(base, ".")')
     return "\n".join(["from peft import PeftModel", *imports, "", *steps])
 

@@ -15,7 +15,7 @@ from megatune_engine.models.lora import factor_names, fold, is_factor, is_transp
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.reports import Message, Reporter
 from megatune_engine.store.host_store import HostStore
-from megatune_engine.system.threads import IoTask, ProgressCounter, run_tasks
+from megatune_engine.system.disk_io import IoTask, ProgressCounter, run_tasks
 
 _COPIES = 3  # of a tensor at worst: as it is read, and converted or in fp32
 

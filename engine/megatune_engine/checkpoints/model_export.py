@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.shards import Shard, TensorGroup, split_into_shards
-from megatune_engine.models.hub import COMPANIONS, INDEX_NAME, ModelFiles
+from megatune_engine.models.hub import COPIED_FILES, INDEX_NAME, ModelFiles
 from megatune_engine.models.inventory import InventoryEntry, take_inventory
 from megatune_engine.models.json_files import read_json, write_json
 from megatune_engine.models.lora import factor_names, fold, is_transposed
@@ -35,23 +36,16 @@ def model_shards(files: ModelFiles, skeleton: Skeleton, store: HostStore, report
     return split_into_shards("model", groups)
 
 
-def write_model_settings(
-    folder: Path,
-    files: ModelFiles,
-    skeleton: Skeleton,
-    shards: Sequence[Shard],
-    *,
-    stop_token_ids: Sequence[int],
-    pad_token_id: int | None,
-) -> None:
+def write_model_settings(folder: Path, export: Export, shards: Sequence[Shard]) -> None:
     """The config is the source's own JSON, edited: whatever could read the source can read the export."""
+    files, skeleton = export.files, export.skeleton
     config = _without(read_json(files.folder / "config.json"), "_name_or_path", "quantization_config")
     if skeleton.scalar_head:
         config |= {"architectures": [type(skeleton.model).__name__], "id2label": {"0": "reward"}}
         config["label2id"] = {"reward": 0}
-        edits: dict[str, Any] = {"pad_token_id": pad_token_id}
+        edits: dict[str, Any] = {"pad_token_id": export.tokenizer.pad_token_id}
     else:
-        edits = {"eos_token_id": write_generation_config(folder, files, stop_token_ids)}
+        edits = {"eos_token_id": write_generation_config(folder, export)}
     for part in filter(None, (config, config.get("text_config"))):
         part.update(edits)
     write_json(folder / "config.json", config)
@@ -61,16 +55,14 @@ def write_model_settings(
         sizes = {"total_size": sum(shard.bytes for shard in shards)}
         write_json(folder / INDEX_NAME, {"metadata": sizes, "weight_map": places})
     code = ["*.py"] if files.source.trust_remote_code and "auto_map" in config else []
-    for pattern in (*COMPANIONS, *code):
+    for pattern in (*COPIED_FILES, *code):
         for path in filter(Path.is_file, files.folder.glob(pattern)):
             shutil.copyfile(path, folder / path.name)
 
 
-def write_generation_config(
-    folder: Path, files: ModelFiles, stop_token_ids: Sequence[int]
-) -> int | list[int]:
-    """Adds `stop_token_ids` to those that the source stops on, and returns them all as a config has them."""
-    name = "generation_config.json"
+def write_generation_config(folder: Path, export: Export) -> int | list[int]:
+    """Adds the export's stop tokens to those of the source, and returns them all as a config has them."""
+    files, name = export.files, "generation_config.json"
     if (files.folder / name).is_file():
         settings = read_json(files.folder / name)
     else:
@@ -78,9 +70,8 @@ def write_generation_config(
         settings = {key: getattr(text_config, key, None) for key in ("bos_token_id", "eos_token_id")}
     settings.pop("_from_model_config", None)  # which would let the model's config overrule this one
     earlier = settings.get("eos_token_id")
-    stops = list(
-        dict.fromkeys([*stop_token_ids, *([earlier] if isinstance(earlier, int) else earlier or ())])
-    )
+    earlier = [earlier] if isinstance(earlier, int) else earlier or []
+    stops = list(dict.fromkeys([*export.stop_token_ids, *earlier]))
     settings["eos_token_id"] = stops[0] if len(stops) == 1 else stops
     write_json(folder / name, settings)
     return settings["eos_token_id"]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatune_engine.models.tensor_files import TensorHeader, write_tensors
 from megatune_engine.reports import SavedFile
-from megatune_engine.system.threads import IoTask, ProgressCounter
+from megatune_engine.system.disk_io import IoTask, ProgressCounter
 
 SHARD_BYTES = 2**30  # small enough that even a small model keeps several threads busy
 

@@ -18,14 +18,14 @@ import torch
 
 from megatune_engine.checkpoints.shards import SHARD_BYTES, Shard, TensorGroup, split_into_shards
 from megatune_engine.errors import CheckpointError
-from megatune_engine.models.checksums import file_sum
+from megatune_engine.models.checksums import file_sha256
 from megatune_engine.models.json_files import write_json
 from megatune_engine.models.tensor_files import StoredTensor, TensorHeader, list_tensors
 from megatune_engine.reports import Reporter, SavedFile
 from megatune_engine.spec import StateLayout
 from megatune_engine.store.host_store import HostStore, array_dtypes
 from megatune_engine.store.units import Block
-from megatune_engine.system.threads import IoTask, ProgressCounter, run_tasks
+from megatune_engine.system.disk_io import IoTask, ProgressCounter, run_tasks
 
 FORMAT_VERSION = 1
 
@@ -137,7 +137,7 @@ def _read_manifest(state: Path) -> list[SavedFile]:
 
 def _verify_sum(state: Path, file: SavedFile, counter: ProgressCounter | None = None) -> None:
     try:
-        found = file_sum(state / file.name, counter)
+        found = file_sha256(state / file.name, counter)
     except OSError as error:
         raise _damaged(state, f"{file.name} cannot be read ({error.strerror})") from error
     if found != file.sha256:

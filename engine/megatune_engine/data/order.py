@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from megatune_engine.system.seeds import derive_seed
 
 
-def examples_at(step: int, *, examples: int, batch_size: int, seed: int) -> list[int]:
+def examples_at(step: int, examples: int, batch_size: int, seed: int) -> list[int]:
     """Steps count from 1. Each epoch is shuffled anew, and its last step takes what is left."""
     epoch, position = divmod(step - 1, math.ceil(examples / batch_size))
     order = _shuffled(examples, derive_seed(seed, "shuffle", epoch))

@@ -9,6 +9,7 @@ import numpy as np
 
 from megatune_engine.catalog import METHODS
 from megatune_engine.data import fitting
+from megatune_engine.data.batching import batched_by_size
 from megatune_engine.data.entries import Conversation, Document, Entry, GradedPrompt, Preference
 from megatune_engine.data.examples import Row
 from megatune_engine.data.findings import Findings, Note
@@ -19,8 +20,10 @@ from megatune_engine.data.rendering.renderer import Renderer, is_empty
 from megatune_engine.errors import DataError
 from megatune_engine.spec import Method
 
+_Entries = Iterable[tuple[Record, Entry]]
+
 _BATCH_CHARS = 2**19
-_BATCH_ENTRIES = 1024
+_LEAST_CHARS = 512  # what an entry counts for however short it is, so that a batch has 1,024 at most
 
 
 class _Drafted(NamedTuple):
@@ -29,22 +32,17 @@ class _Drafted(NamedTuple):
 
 
 def tokenize(
-    entries: Iterable[tuple[Record, Entry]],
-    *,
-    method: Method,
-    renderer: Renderer,
-    max_seq_len: int,
-    findings: Findings,
+    entries: _Entries, *, method: Method, renderer: Renderer, max_seq_len: int, findings: Findings
 ) -> Iterator[tuple[str, Kept | Dropped]]:
     """Each entry's place in the file, and what became of it."""
-    for batch in _batches(_drafted(entries, method, renderer, findings)):
+    for batch in batched_by_size(_drafted(entries, method, renderer, findings), _characters, _BATCH_CHARS):
         rows = iter(renderer.encoder.rows([draft for _, drafted in batch for draft in drafted.drafts]))
         for place, (drafts, fit) in batch:
             yield place, fit(list(islice(rows, len(drafts))), max_seq_len)
 
 
 def _drafted(
-    entries: Iterable[tuple[Record, Entry]], method: Method, renderer: Renderer, findings: Findings
+    entries: _Entries, method: Method, renderer: Renderer, findings: Findings
 ) -> Iterator[tuple[str, _Drafted]]:
     for record, entry in entries:
         try:
@@ -90,13 +88,5 @@ def _fit_scored_pair(rows: list[Row], max_seq_len: int) -> Kept | Dropped:
     return fitting.fit_pair(marked, max_seq_len)
 
 
-def _batches(drafted: Iterator[tuple[str, _Drafted]]) -> Iterator[list[tuple[str, _Drafted]]]:
-    batch = []
-    size = 0
-    for place, entry in drafted:
-        batch.append((place, entry))
-        size += sum(len(piece.text) for draft in entry.drafts for piece in draft)
-        if size >= _BATCH_CHARS or len(batch) >= _BATCH_ENTRIES:
-            yield batch
-            batch, size = [], 0
-    yield batch
+def _characters(entry: tuple[str, _Drafted]) -> int:
+    return max(_LEAST_CHARS, sum(len(piece.text) for draft in entry[1].drafts for piece in draft))

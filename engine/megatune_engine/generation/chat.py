@@ -95,10 +95,9 @@ class ChatModel:
 
     def _deltas(self, request: Request, sampling: Sampling, stop: list[str]) -> Iterator[ChatDelta]:
         reply, sent = Reply(), 0
+        decoder = Decoder(self._model.module, self._model.device)
         try:
-            for running in decode(
-                Decoder(self._model.module, self._model.device), [request], [reply], sampling
-            ):
+            for running in decode(decoder, [request], [reply], sampling):
                 text = reply.text(self._renderer.tokenizer)
                 cut = min((text.index(mark) for mark in stop if mark in text), default=None)
                 counts = len(request.prompt), len(reply.tokens)

@@ -36,10 +36,8 @@ class InferenceMemory:
             key_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
             cached += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * key_size
             inner = getattr(layer, "intermediate_size", None)
-            widest = max(
-                widest,
-                8 * layer.hidden_size + 3 * (inner if isinstance(inner, int) else 4 * layer.hidden_size),
-            )
+            inner = inner if isinstance(inner, int) else 4 * layer.hidden_size
+            widest = max(widest, 8 * layer.hidden_size + 3 * inner)
         # Fused attention holds only its mask. Eager attention holds every head's scores, in fp32 too.
         attention = 1 + itemsize if text._attn_implementation == "sdpa" else heads * (4 + 2 * itemsize)
         return cls(cached * itemsize, widest * itemsize, attention, getattr(text, "vocab_size", 0))
@@ -83,7 +81,7 @@ def place_layers(
     if not costs:
         raise CapacityError(
             f"One sequence needs {least / 1e9:.1f} GB beside the model's embeddings and two layers, and the GPU has "
-            f"{budget / 1e9:.1f} GB free. Use shorter prompts or replies.",
+            f"{budget / 1e9:.1f} GB free. Use shorter prompts or replies."
         )
     return min(costs, key=costs.__getitem__)
 

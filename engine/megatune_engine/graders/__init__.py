@@ -12,12 +12,7 @@ __all__ = ["Completion", "Grade", "Grader", "GradingContext", "GradingError", "p
 
 
 def run_grader(
-    grader: Grader,
-    item: dict[str, Any],
-    output_text: str,
-    *,
-    models: dict[str, ModelSource],
-    device: str = "auto",
+    grader: Grader, item: dict[str, Any], reply: str, *, models: dict[str, ModelSource], device: str = "auto"
 ) -> Grade:
     """Grade one reply. Only a grader with `model_names` imports torch."""
-    return grader.grade([Completion(item, output_text)], GradingContext(models, device))[0]
+    return grader.grade([Completion(item, reply)], GradingContext(models, device))[0]

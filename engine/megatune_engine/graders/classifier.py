@@ -30,9 +30,8 @@ class Classifier:
         streams = open_streams(device)
         self._tokenizer = files.load_tokenizer()
         self._renderer = Renderer(self._tokenizer) if self._tokenizer.chat_template else None
-        skeleton, store = _move_to_store(
-            _load(files, compute_dtype(on_gpu=streams.device.type == "cuda"), report)
-        )
+        dtype = compute_dtype(on_gpu=streams.device.type == "cuda")
+        skeleton, store = _move_to_store(_load(files, dtype, report))
         self._feed, self._model = WeightFeed(store, streams), InferenceModel(skeleton, streams.device)
         self._config = self._model.module.config
         if source.adapter:  # the base model's own padding may be the token that ends a turn
@@ -102,9 +101,8 @@ def classifier_bytes(source: ModelSource, dtype: torch.dtype) -> int:
 def _locate_classifier(source: ModelSource) -> ModelFiles:
     """Given any other model, transformers would make up a head at random."""
     files = locate(source)
-    if not (
-        Adapter.open(source.adapter).has_scalar_head if source.adapter else is_reward_model(files.config)
-    ):
+    scores = Adapter.open(source.adapter).has_scalar_head if source.adapter else is_reward_model(files.config)
+    if not scores:
         raise ModelError(
             f"{files.name} is neither a reward model nor a sequence classifier.", param="grader.model"
         )

@@ -42,9 +42,8 @@ class AttentionSpan:
 @dataclass(frozen=True)
 class RowMask:
     lengths: tuple[int, ...]  # of the runs of tokens that attend among themselves
-    boundaries: (
-        Tensor | None
-    )  # their running sum, or None if each fills one row of the batch and has no window
+    # Their running sum, or None if each fills one row of the batch and has no window.
+    boundaries: Tensor | None
     longest: int
     window: int | None
 
@@ -120,14 +119,9 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: fl
     if query.is_cuda and not _fits_flash(query, value):
         # The one kernel left that is not quadratic in memory does not take grouped heads.
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
+    grouped = key.shape[1] != query.shape[1]
     return F.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        dropout_p=dropout,
-        is_causal=True,
-        scale=scale,
-        enable_gqa=key.shape[1] != query.shape[1],
+        query, key, value, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=grouped
     )
 
 
@@ -163,9 +157,8 @@ def _attend_tile(
 ) -> Tensor:
     """The definition, for queries that are the last of the keys. No fused kernel has soft caps or sinks."""
     (heads, queries, _), (groups, keys, _) = query.shape, key.shape
-    scores = (query.reshape(groups, -1, query.shape[-1]) @ key.mT).view(
-        heads, queries, keys
-    ).float() * scoring.scale
+    products = query.reshape(groups, -1, query.shape[-1]) @ key.mT
+    scores = products.view(heads, queries, keys).float() * scoring.scale
     if scoring.softcap is not None:
         scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
     positions = torch.arange(keys, device=query.device)

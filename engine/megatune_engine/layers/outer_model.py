@@ -45,11 +45,7 @@ def call_model(model: PreTrainedModel, skeleton: Skeleton, weights: Weights, **i
 
 class OuterModel:
     def __init__(
-        self,
-        skeleton: Skeleton,
-        model: PreTrainedModel,
-        output_specs: list[OutputSpec],
-        routing: Routing | None,
+        self, skeleton: Skeleton, model: PreTrainedModel, outputs: list[OutputSpec], routing: Routing | None
     ) -> None:
         self.routing = routing
         self.head = model.get_submodule(skeleton.head_path)
@@ -63,7 +59,7 @@ class OuterModel:
         width = model.config.get_text_config().hidden_size
         stack = model.get_submodule(skeleton.layers_path)
         self.layers = [
-            LayerTemplate(module, f"{skeleton.layers_path}.{index}", output_specs[index], routing, width)
+            LayerTemplate(module, f"{skeleton.layers_path}.{index}", outputs[index], routing, width)
             for index, module in enumerate(stack)
         ]
         for index, layer in enumerate(self.layers):

@@ -10,11 +10,8 @@ from torch import Tensor, nn
 
 
 def widening_projections(layer: nn.Module, width: int) -> dict[str, nn.Linear]:
-    return {
-        path: module
-        for path, module in layer.named_modules()
-        if type(module) is nn.Linear and module.in_features == width < module.out_features
-    }
+    linear = {path: module for path, module in layer.named_modules() if type(module) is nn.Linear}
+    return {path: each for path, each in linear.items() if each.in_features == width < each.out_features}
 
 
 class SavingLinear(nn.Linear):

@@ -129,15 +129,11 @@ def _recompute(
     for path, output in saved.items():
         module.get_submodule(path).saved = output
     outputs, load = _apply(module, parts, weights, call)
-    surrogates = [
-        _InjectGradient.apply(outputs[index], gradient)
-        for index, gradient in output_gradients.outputs.items()
-    ]
-    return (
-        sum(surrogates)
-        if load is None
-        else sum(surrogates) + _InjectGradient.apply(load, output_gradients.router_load)
-    )
+    gradients = output_gradients.outputs
+    surrogate = sum(_InjectGradient.apply(outputs[index], gradients[index]) for index in gradients)
+    if load is None:
+        return surrogate
+    return surrogate + _InjectGradient.apply(load, output_gradients.router_load)
 
 
 def _apply(module: nn.Module, parts: _Parts, weights: Weights, call: LayerInputs) -> tuple[list[Any], Any]:

@@ -8,8 +8,6 @@ from megatune_engine.methods.base import Algorithm
 
 def algorithm_for(method: str) -> type[Algorithm]:
     module = importlib.import_module(f"{__name__}.{method}")
-    classes = (
-        cls for _, cls in inspect.getmembers(module, inspect.isclass) if cls.__module__ == module.__name__
-    )
-    (algorithm,) = (cls for cls in classes if issubclass(cls, Algorithm))
+    own = [cls for cls in vars(module).values() if inspect.isclass(cls) and cls.__module__ == module.__name__]
+    (algorithm,) = (cls for cls in own if issubclass(cls, Algorithm))
     return algorithm

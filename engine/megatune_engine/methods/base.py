@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from megatune_engine.data.batching import batched_by_size
 from megatune_engine.data.examples import Example, Row
 from megatune_engine.planning.job import PreparedJob
 from megatune_engine.planning.workload import PlanningInputs, Workload
@@ -33,12 +34,15 @@ class Algorithm(ABC):
     def __init__(
         self, job: PreparedJob, engine: Engine, report: Reporter, attachments: dict[str, Path]
     ) -> None:
-        """The engine still holds the weights that the job starts from, even if it is being resumed.
+        self.job, self.engine, self.report, self.attachments = job, engine, report, attachments
+        self.own = job.hyperparameters.own
+        self.setup()
+
+    def setup(self) -> None:  # noqa: B027
+        """Called while the engine holds the weights that the job starts from, even if it is being resumed.
 
         `attachments` are the files that the checkpoint kept. The method may add its own, under `job.scratch`.
         """
-        self.job, self.engine, self.report, self.attachments = job, engine, report, attachments
-        self.own = job.hyperparameters.own
 
     @classmethod  # noqa: B027
     def check(cls, job: PreparedJob) -> None:
@@ -65,13 +69,6 @@ class Algorithm(ABC):
 
     def score_in_passes(self, examples: Iterable[Example]) -> Iterator[tuple[list[Row], Tensor]]:
         """The rows and scores of any number of examples, in order. No example straddles two passes."""
-        rows: list[Row] = []
-        tokens = 0
-        for example in examples:
-            rows += example.rows
-            tokens += sum(map(len, example.rows))
-            if tokens >= _TOKENS_A_PASS:
-                yield rows, self.engine.score(rows)
-                rows, tokens = [], 0
-        if rows:
+        for batch in batched_by_size(examples, lambda example: sum(map(len, example.rows)), _TOKENS_A_PASS):
+            rows = [row for example in batch for row in example.rows]
             yield rows, self.engine.score(rows)

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import partial
-from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,14 +9,11 @@ from torch import Tensor
 
 from megatune_engine.catalog import MethodDescription, Setting
 from megatune_engine.data.examples import Example, Row
-from megatune_engine.data.order import examples_at
 from megatune_engine.methods.base import Algorithm, TrainingBatch
 from megatune_engine.methods.preference import BradleyTerry, validation_curves
 from megatune_engine.methods.replies import report_sample_replies
-from megatune_engine.planning.job import PreparedJob
-from megatune_engine.reports import Message, Reporter
+from megatune_engine.reports import Message
 from megatune_engine.rules import POSITIVE
-from megatune_engine.streaming.engine import Engine
 
 DESCRIPTION = MethodDescription(
     title="DPO",
@@ -33,15 +28,13 @@ _REFERENCE = "reference_log_probs.safetensors"
 class DPO(Algorithm):
     """The reference is two numbers for each pair, found before the first update and kept with every checkpoint."""
 
-    def __init__(
-        self, job: PreparedJob, engine: Engine, report: Reporter, attachments: dict[str, Path]
-    ) -> None:
-        super().__init__(job, engine, report, attachments)
-        if _REFERENCE not in attachments:
-            report(Message("Scoring the pairs under the starting model, which is the reference."))
-            attachments[_REFERENCE] = job.scratch / _REFERENCE
-            save_file(self._score_reference(), attachments[_REFERENCE])
-        self._reference = {name: sums.clone() for name, sums in load_file(attachments[_REFERENCE]).items()}
+    def setup(self) -> None:
+        if _REFERENCE not in self.attachments:
+            self.report(Message("Scoring the pairs under the starting model, which is the reference."))
+            self.attachments[_REFERENCE] = self.job.scratch / _REFERENCE
+            save_file(self._score_reference(), self.attachments[_REFERENCE])
+        saved = load_file(self.attachments[_REFERENCE])
+        self._reference = {name: sums.clone() for name, sums in saved.items()}
 
     def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         rows = self.rows_of(examples)
@@ -57,10 +50,7 @@ class DPO(Algorithm):
         report_sample_replies(self.job, self.engine, step, self.report)
 
     def _score_reference(self) -> dict[str, Tensor]:
-        training, settings = self.job.training, self.job.hyperparameters
-        order = partial(
-            examples_at, examples=len(training), batch_size=settings.batch_size, seed=self.job.spec.seed
-        )
+        training, settings, order = self.job.training, self.job.hyperparameters, self.job.examples_at
         # A job that ends within its first epoch never reads the other pairs.
         steps = min(settings.max_steps, math.ceil(len(training) / settings.batch_size))
         first, rest = order(1), [index for step in range(2, steps + 1) for index in order(step)]

@@ -1,5 +1,7 @@
 """The arithmetic of GRPO: group-relative advantages, and the clipped objective with its KL term."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -20,43 +22,34 @@ def group_advantages(rewards: Tensor) -> Tensor:
     return centred / (rewards.std(1, keepdim=True) + _SPREAD_FLOOR) * has_spread(rewards)[:, None]
 
 
+@dataclass(kw_only=True)
 class ClippedPolicy(TokenObjective):
-    """The mean over all of a step's tokens. Each tensor has one value a token.
+    """The mean over all of a step's tokens. Each tensor has one value a token, and is on the device.
 
     The ratio is taken against the sampler's own log-probabilities, so it also corrects for the little by which
     a cached, token-by-token pass rounds differently from the trainer's.
     """
 
-    def __init__(
-        self,
-        *,
-        advantages: Tensor,
-        sampled: Tensor,
-        reference: Tensor | None,
-        beta: float,
-        temperature: float,
-        device: torch.device,
-    ) -> None:
-        self.temperature = temperature
-        self._beta = beta
-        self._advantages = advantages.to(device, torch.float32)
-        self._sampled = sampled.to(device)
-        self._reference = None if reference is None else reference.to(device)
+    advantages: Tensor
+    sampled: Tensor
+    reference: Tensor | None
+    beta: float
+    temperature: float
 
     def token_losses(self, scores: Tensor, index: Tensor) -> Tensor:
-        ratio, advantages = (scores - self._sampled[index]).exp(), self._advantages[index]
+        ratio, advantages = (scores - self.sampled[index]).exp(), self.advantages[index]
         losses = -torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
-        if self._reference is not None:
-            losses = losses + self._beta * _kl(scores, self._reference[index])
-        return losses / len(self._sampled)
+        if self.reference is not None:
+            losses = losses + self.beta * _kl(scores, self.reference[index])
+        return losses / len(self.sampled)
 
     def metrics(self, scores: Tensor) -> dict[str, float]:
-        scores = scores.to(self._sampled.device)
-        gap = scores - self._sampled
-        clipped = (gap.exp() - 1) * self._advantages.sign() > CLIP
+        scores = scores.to(self.sampled.device)
+        gap = scores - self.sampled
+        clipped = (gap.exp() - 1) * self.advantages.sign() > CLIP
         curves = {"train_logprob_gap": gap.abs(), "train_clipped_share": clipped, "train_entropy": -scores}
-        if self._reference is not None:
-            curves["train_kl"] = _kl(scores, self._reference)
+        if self.reference is not None:
+            curves["train_kl"] = _kl(scores, self.reference)
         return {name: values.float().mean().item() for name, values in curves.items()}
 
 

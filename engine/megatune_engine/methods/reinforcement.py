@@ -4,7 +4,6 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,10 +22,9 @@ from megatune_engine.methods.replies import PolicySampler
 from megatune_engine.planning.job import PreparedJob
 from megatune_engine.planning.rollouts import with_rollouts
 from megatune_engine.planning.workload import PlanningInputs, Workload
-from megatune_engine.reports import Message, Reporter, Samples
+from megatune_engine.reports import Message, Samples
 from megatune_engine.rules import FRACTION, NOT_NEGATIVE, POSITIVE, between
 from megatune_engine.store.units import group_into_units
-from megatune_engine.streaming.engine import Engine
 from megatune_engine.system.seeds import derive_seed
 
 DESCRIPTION = MethodDescription(
@@ -65,15 +63,12 @@ class Rollout:
 class Reinforcement(Algorithm):
     """Every step samples from the newest weights and makes one update, so nothing is carried between steps."""
 
-    def __init__(
-        self, job: PreparedJob, engine: Engine, report: Reporter, attachments: dict[str, Path]
-    ) -> None:
-        super().__init__(job, engine, report, attachments)
-        self._grader = _grader_of(job)
-        self._grading = GradingContext(job.spec.grader_models, str(engine.device), report)
+    def setup(self) -> None:
+        self._grader = _grader_of(self.job)
+        self._grading = GradingContext(self.job.spec.grader_models, str(self.engine.device), self.report)
         self._grader.prepare(self._grading)
-        self._sampler = PolicySampler(job, engine, report)
-        self._reference = engine.frozen_copy() if self.own["beta"] else None
+        self._sampler = PolicySampler(self.job, self.engine, self.report)
+        self._reference = self.engine.frozen_copy() if self.own["beta"] else None
         self._occurrences: Counter[str] = Counter()
 
     @classmethod
@@ -114,23 +109,23 @@ class Reinforcement(Algorithm):
                 "reward. Try a grader that gives partial credit, a larger group_size or temperature, or "
                 "supervised training first.",
             )
-        if not self.job.validation and (
-            step in (1, settings.max_steps) or step % settings.eval_interval == 0
-        ):
+        shows_replies = step in (1, settings.max_steps) or step % settings.eval_interval == 0
+        if shows_replies and not self.job.validation:
             self._keep(step, rollouts)
 
         rows = [rollout.row for rollout in rollouts]
         lengths = torch.tensor([len(rollout.reply.tokens) for rollout in rollouts])
-        reference = None
+        advantages = group_advantages(rewards).flatten().repeat_interleave(lengths)
+        log_probs = [value for rollout in rollouts for value in rollout.reply.log_probs]
+        temperature, device, reference = self.own["temperature"], self.engine.device, None
         if self._reference is not None:
-            reference = self.engine.score(rows, temperature=self.own["temperature"], frozen=self._reference)
+            reference = self.engine.score(rows, temperature=temperature, frozen=self._reference).to(device)
         objective = ClippedPolicy(
-            advantages=group_advantages(rewards).flatten().repeat_interleave(lengths),
-            sampled=torch.tensor([value for rollout in rollouts for value in rollout.reply.log_probs]),
+            advantages=advantages.to(device, torch.float32),
+            sampled=torch.tensor(log_probs, device=device),
             reference=reference,
             beta=self.own["beta"],
-            temperature=self.own["temperature"],
-            device=self.engine.device,
+            temperature=temperature,
         )
         curves = _curves("train", rollouts) | {
             "train_reward_std": rewards.std(1).mean().item(),
@@ -152,11 +147,9 @@ class Reinforcement(Algorithm):
         return _curves("valid", rollouts)
 
     def _roll_out(self, prompts: Sequence[Example], seed: int) -> list[Rollout]:
-        tokenizer = self.job.renderer.tokenizer
+        tokenizer, limit = self.job.renderer.tokenizer, self.own["max_new_tokens"]
         requests = [
-            self._sampler.request(
-                prompt.rows[0].tokens.tolist(), self.own["max_new_tokens"], derive_seed(seed, number)
-            )
+            self._sampler.request(prompt.rows[0].tokens.tolist(), limit, derive_seed(seed, number))
             for number, prompt in enumerate(prompts)
         ]
         replies = self._sampler.reply(requests, temperature=self.own["temperature"], top_p=self.own["top_p"])

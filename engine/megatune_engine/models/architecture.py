@@ -69,13 +69,8 @@ def find_head(model: PreTrainedModel, *, scalar_head: bool) -> str:
 def find_other_modalities(model: PreTrainedModel, layers_path: str, head_path: str) -> list[str]:
     """The paths of the modules and tensors that serve images or sound: towers and their projectors."""
     text_config = model.config.get_text_config()
-    decoders = [
-        path
-        for path, module in model.named_modules()
-        if isinstance(module, PreTrainedModel)
-        and module.config is text_config
-        and is_within(layers_path, path)
-    ]
+    of_text = (path for path, config in _submodels(model).items() if config is text_config)
+    decoders = [path for path in of_text if is_within(layers_path, path)]
     paths = _towers(model)
     if decoders and text_config is not model.config:
         beside = (name for name in model.state_dict() if not is_within(name, decoders[0], head_path))
@@ -106,9 +101,8 @@ def _auto_class(config: PreTrainedConfig, scalar_head: bool) -> type[AutoModelFo
     else:
         candidates = [AutoModelForCausalLM, AutoModelForImageTextToText]
     for auto_class in candidates:
-        if type(config) in auto_class._model_mapping or auto_class.__name__ in getattr(
-            config, "auto_map", ()
-        ):
+        is_remote_code = auto_class.__name__ in getattr(config, "auto_map", ())
+        if type(config) in auto_class._model_mapping or is_remote_code:
             return auto_class
     wanted = "sequence classifier, which a reward model needs" if scalar_head else "causal language model"
     raise ModelError(f"For {config.model_type}, transformers has no {wanted}.", param="model")
@@ -140,15 +134,15 @@ def _towers(model: PreTrainedModel) -> list[str]:
     config = model.config
     others = [getattr(config, key, None) for key in config.sub_configs]
     kinds = {type(other) for other in others} - {type(config.get_text_config())}
-    return [
-        path
-        for path, module in model.named_modules()
-        if isinstance(module, PreTrainedModel) and type(module.config) in kinds
-    ]
+    return [path for path, its in _submodels(model).items() if type(its) in kinds]
 
 
-def _branch_off(name: str, trunk: str) -> str:
-    """The shortest start of `name` that is not on the way to `trunk`."""
+def _submodels(model: PreTrainedModel) -> dict[str, PreTrainedConfig]:
+    return {path: each.config for path, each in model.named_modules() if isinstance(each, PreTrainedModel)}
+
+
+def _branch_off(name: str, decoder: str) -> str:
+    """The shortest start of `name` that is not on the way to `decoder`."""
     parts = name.split(".")
     starts = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
-    return next(start for start in starts if not is_within(trunk, start))
+    return next(start for start in starts if not is_within(decoder, start))

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from megatune_engine.errors import ModelError
 from megatune_engine.reports import Reporter, SavedFile
-from megatune_engine.system.threads import IoTask, ProgressCounter, run_tasks
+from megatune_engine.system.disk_io import IoTask, ProgressCounter, run_tasks
 
 SUMS_NAME = "SHA256SUMS"
 _READ_BYTES = 16 * 2**20
 
 
-def file_sum(path: Path, progress: ProgressCounter | None = None) -> str:
+def file_sha256(path: Path, progress: ProgressCounter | None = None) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while piece := file.read(_READ_BYTES):
@@ -37,7 +37,7 @@ def verify_weights(folder: Path, report: Reporter = lambda _: None) -> None:
     progress = ProgressCounter(report, "loading", sum(path.stat().st_size for path in paths))
 
     def verify(path: Path) -> None:
-        if file_sum(path, progress) != sums[path.name]:
+        if file_sha256(path, progress) != sums[path.name]:
             raise ModelError(
                 f"{path.name} is damaged: it does not match its sum in {SUMS_NAME}.", param="model"
             )

@@ -106,9 +106,6 @@ def find_conversions(
             placeless[key] = sources[key]
             continue
         conversion = conversions.setdefault(name, Conversion(model, name, by_pattern.get(pattern)))
-        conversion.sources[key], conversion.patterns[key], conversion.renamed[key] = (
-            sources[key],
-            pattern,
-            renamed,
-        )
+        conversion.sources[key] = sources[key]
+        conversion.patterns[key], conversion.renamed[key] = pattern, renamed
     return list(conversions.values()), placeless

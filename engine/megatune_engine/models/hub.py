@@ -15,7 +15,7 @@ from megatune_engine.spec import ModelSource
 
 WEIGHTS_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
-COMPANIONS = ("*processor_config.json", "LICENSE*", "NOTICE*")  # copied into every exported model
+COPIED_FILES = ("*processor_config.json", "LICENSE*", "NOTICE*")  # copied into every exported model
 
 _VOCABULARIES = ("tokenizer.json", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 _SETTINGS_FILES = (
@@ -90,7 +90,7 @@ def locate(source: ModelSource) -> ModelFiles:
     snapshot = None
     if not (folder := Path(source.location)).is_absolute():
         code = ["*.py"] if source.trust_remote_code else []
-        snapshot = take_snapshot(source, [*_SETTINGS_FILES, *_VOCABULARIES, *COMPANIONS, *code])
+        snapshot = take_snapshot(source, [*_SETTINGS_FILES, *_VOCABULARIES, *COPIED_FILES, *code])
         folder = snapshot.folder
     elif not folder.is_dir():
         raise ModelError(f"The folder of {_public_name(source)} does not exist.", param="model")

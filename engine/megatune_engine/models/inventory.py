@@ -31,12 +31,8 @@ class Inventory:
 def take_inventory(files: ModelFiles, skeleton: Skeleton, report: Reporter) -> Inventory:
     """Reads no tensor, yet refuses files in which one is missing or has the wrong shape."""
     # The rules know nothing of LoRA's modules, nor of whatever else has been done to the skeleton's model.
-    model = empty_model(
-        files.config,
-        torch.float32,
-        scalar_head=skeleton.scalar_head,
-        trust_remote_code=files.source.trust_remote_code,
-    )
+    scalar_head, trusted = skeleton.scalar_head, files.source.trust_remote_code
+    model = empty_model(files.config, torch.float32, scalar_head=scalar_head, trust_remote_code=trusted)
     conversions, placeless = find_conversions(model, files.open_weights(report))
     names = {plain_name(name): name for name in skeleton.tensors if not is_factor(name)}
     names |= {plain_name(alias): name for alias, name in skeleton.aliases.items()}

@@ -74,10 +74,8 @@ def _block_shape(key: str, shape: torch.Size, grid: torch.Size, stated: list[int
     """The rows and columns that share a scale. The last block of a stated shape may be a partial one."""
     if len(shape) >= 2 and (grid.numel() == 1 or len(grid) == len(shape)):
         sizes, counts = shape[-2:], (1, 1, *grid)[-2:]
-        if (
-            stated
-            and tuple(math.ceil(size / side) for size, side in zip(sizes, stated, strict=True)) == counts
-        ):
+        blocks = stated and tuple(math.ceil(size / side) for size, side in zip(sizes, stated, strict=True))
+        if stated and blocks == counts:
             return tuple(stated)
         if all(size % count == 0 for size, count in zip(sizes, counts, strict=True)):
             return tuple(size // count for size, count in zip(sizes, counts, strict=True))

@@ -75,18 +75,9 @@ def build_skeleton(
             parameter.requires_grad_(False)
 
     tensors, aliases = index_tensors(model, unused)
-    router_loss_weight = _router_loss_weight(model.config.get_text_config(), max_router_loss_weight)
+    loss_weight = _router_loss_weight(model.config.get_text_config(), max_router_loss_weight)
     return Skeleton(
-        model,
-        layers_path,
-        head_path,
-        tensors,
-        aliases,
-        stored_bytes,
-        scalar_head,
-        router_loss_weight,
-        lora,
-        earlier,
+        model, layers_path, head_path, tensors, aliases, stored_bytes, scalar_head, loss_weight, lora, earlier
     )
 
 

@@ -115,11 +115,8 @@ def _encode(headers: Mapping[str, TensorHeader]) -> bytes:
     end = 0
     for key, header in headers.items():
         start, end = end, end + header.bytes
-        entries[key] = {
-            "dtype": _DTYPE_NAMES[header.dtype],
-            "shape": header.shape,
-            "data_offsets": (start, end),
-        }
+        dtype = _DTYPE_NAMES[header.dtype]
+        entries[key] = {"dtype": dtype, "shape": header.shape, "data_offsets": (start, end)}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)  # aligns the first tensor
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text

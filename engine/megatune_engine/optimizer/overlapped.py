@@ -101,10 +101,8 @@ class Optimizer:
         key = derive_seed(self._seed, "rounding", self.steps, next(iter(block.places))) + window.start
         length = window.stop - window.start
         decayed = min(max(block.decayed - window.start, 0), length)
-        for start, end, constants in (
-            (0, decayed, update),
-            (decayed, length, update._replace(decay=np.float32(1))),
-        ):
+        undecayed = update._replace(decay=np.float32(1))
+        for start, end, constants in ((0, decayed, update), (decayed, length, undecayed)):
             if start < end:
                 yield slice(start, end), constants, (key + start) % 2**32
 

@@ -4,9 +4,9 @@ First a large enough micro-batch, then the activations, then enough cached units
 AdamW. What is left saves projections from being recomputed, and then caches more units.
 """
 
-import dataclasses
 import itertools
 import math
+from dataclasses import replace
 
 from megatune_engine.planning.training_memory import TrainingMemory
 from megatune_engine.planning.workload import Workload
@@ -30,21 +30,15 @@ def allocate_gpu_memory(
     left = spare - activations
 
     cacheable = [] if workload.gpu_between_steps else units.in_order
-    cache_sizes = [
-        0,
-        *itertools.accumulate(sum(memory.unit_bytes(unit, layout).values()) for unit in cacheable),
-    ]
+    unit_sizes = (sum(memory.unit_bytes(unit, layout).values()) for unit in cacheable)
+    cache_sizes = list(itertools.accumulate(unit_sizes, initial=0))
     hiding = cache_sizes[min(_units_to_hide_the_host(memory, tokens, cores), len(cacheable))]
     a_layer = memory.projection_bytes * tokens if step.compiled and not step.tile_tokens else 0
     keeping = min(len(units.layers), max(0, left - hiding) // a_layer) if a_layer else 0
     cached = max(count for count, size in enumerate(cache_sizes) if size <= left - keeping * a_layer)
 
-    step = dataclasses.replace(
-        step,
-        cached_units=cached,
-        layers_keeping_projections=keeping,
-        activation_bytes=spare - cache_sizes[cached],
-    )
+    room = spare - cache_sizes[cached]
+    step = replace(step, cached_units=cached, layers_keeping_projections=keeping, activation_bytes=room)
     shares = {"activations": activations, "projections": keeping * a_layer, "cache": cache_sizes[cached]}
     return step, memory.transient_bytes(step, workload.longest_row) | shares
 
@@ -63,7 +57,7 @@ def _fastest_that_fits(memory: TrainingMemory, workload: Workload, budget: int) 
         )
         options = [whole]
         if longest_row > tokens and memory.can_tile:
-            options.append(dataclasses.replace(whole, tile_tokens=tokens))
+            options.append(replace(whole, tile_tokens=tokens))
         needs = [sum(memory.transient_bytes(option, longest_row).values()) for option in options]
         # A large micro-batch is not worth all the room for activations and cache; a decent one is.
         allowed = budget if tokens <= 4096 else 0.6 * budget

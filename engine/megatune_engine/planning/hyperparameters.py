@@ -19,18 +19,18 @@ class ResolvedHyperparameters:
     n_epochs: int
     max_steps: int
     batch_size: int
-    max_seq_len: int
+    max_seq_len: int = _LONGEST_AUTO_ROW
     learning_rate: float
     lr_schedule: Schedule
     warmup_ratio: float
-    weight_decay: float
-    max_grad_norm: float
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
     eval_interval: int
     eval_samples: int
-    checkpoint_interval: int | None  # None goes by the clock
-    resumable: bool
-    lora: Lora | None
-    optimizer_state: StateLayout | None  # None is the planner's choice
+    checkpoint_interval: int | None = None  # None goes by the clock
+    resumable: bool = True
+    lora: Lora | None = None
+    optimizer_state: StateLayout | None = None  # None is the planner's choice
     own: dict[str, Any]  # those that the method describes
 
     def learning_rate_at(self, step: int) -> float:
@@ -69,23 +69,16 @@ def resolve(
     epochs = asked.n_epochs or min(defaults.max_epochs, _auto_epochs(examples))
     max_steps = asked.max_steps or steps_an_epoch * epochs
     multiplier = given.pop("learning_rate_multiplier", 1)
-    given["n_epochs"] = math.ceil(max_steps / steps_an_epoch)
+    given.pop("n_epochs", None)  # max_steps overrules it
     automatic = ResolvedHyperparameters(
-        n_epochs=1,
+        n_epochs=math.ceil(max_steps / steps_an_epoch),
         max_steps=max_steps,
         batch_size=batch_size,
-        max_seq_len=_LONGEST_AUTO_ROW,
         learning_rate=min(1.0, multiplier * _scaled_rate(defaults.learning_rate, parameters, asked.lora)),
         lr_schedule=defaults.lr_schedule,
         warmup_ratio=0.0 if "constant" in (asked.lr_schedule, defaults.lr_schedule) else 0.05,
-        weight_decay=0.0,
-        max_grad_norm=1.0,
         eval_interval=min(500, max(10, math.ceil(max_steps / 10))),
         eval_samples=defaults.eval_samples,
-        checkpoint_interval=None,
-        resumable=True,
-        lora=None,
-        optimizer_state=None,
         own=own,
     )
     return dataclasses.replace(automatic, **given)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatune_engine.data.dataset import Dataset
+from megatune_engine.data.order import examples_at
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.models.hub import ModelFiles
 from megatune_engine.models.skeleton import Skeleton
@@ -25,3 +26,6 @@ class PreparedJob:
     @property
     def warnings(self) -> list[str]:
         return [text for data in (self.training, self.validation) if data for text in data.summary.warnings]
+
+    def examples_at(self, step: int) -> list[int]:
+        return examples_at(step, len(self.training), self.hyperparameters.batch_size, self.spec.seed)

@@ -106,12 +106,8 @@ class Planner:
             # The same on every machine, since a different split would round differently after a resume.
             step, gpu = StepPlan(), {}
             host |= memory.transient_bytes(step, workload.longest_row) | {"activations": activations}
-        return Plan(
-            layout,
-            on_disk,
-            step,
-            *({part: size for part, size in p.items() if size} for p in (gpu, host, disk)),
-        )
+        gpu, host, disk = ({part: size for part, size in tier.items() if size} for tier in (gpu, host, disk))
+        return Plan(layout, on_disk, step, gpu, host, disk)
 
     def _checkpoints(self, layout: StateLayout) -> dict[str, int]:
         sizes = checkpoint_bytes(self._skeleton, layout, merge=self._workload.merge)

@@ -14,12 +14,9 @@ def with_rollouts(
     settings, units = inputs.hyperparameters, group_into_units(inputs.skeleton)
     longest_row = min(workload.longest_row + max_new_tokens, max(settings.max_seq_len, workload.longest_row))
     tokens = workload.tokens_per_step + settings.batch_size * max_new_tokens
-    one_reply = InferenceMemory.of(inputs.skeleton.model.config, units.dtype.itemsize).generating(
-        prompts=1,
-        prompt_length=workload.longest_row,
-        replies=1,
-        reply_length=longest_row - workload.longest_row,
-    )
+    memory = InferenceMemory.of(inputs.skeleton.model.config, units.dtype.itemsize)
+    prompt, reply = workload.longest_row, longest_row - workload.longest_row
+    one_reply = memory.generating(prompts=1, prompt_length=prompt, replies=1, reply_length=reply)
     resident = sum(unit.bytes for unit in {units.root, units.embedding, units.head})
     # The CPU is the one device that computes in fp32, and its cache is in host memory.
     on_host = max(one_reply, CPU_WORKING_BYTES) if units.dtype.itemsize == 4 else 0

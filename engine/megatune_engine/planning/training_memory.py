@@ -48,9 +48,8 @@ class TrainingMemory:
         sizes = {"weights": 0, "gradients": 0, "optimizer state": 0}
         for block in unit.blocks:
             for part, dtype in array_dtypes(block, block_layout(block, layout, self.units.dtype)).items():
-                sizes["optimizer state" if part in STATE_ARRAYS else f"{part}s"] += (
-                    block.size * dtype.itemsize
-                )
+                kind = "optimizer state" if part in STATE_ARRAYS else f"{part}s"
+                sizes[kind] += block.size * dtype.itemsize
         return sizes
 
     def store_bytes(self, layout: StateLayout) -> dict[str, int]:
@@ -92,10 +91,8 @@ class TrainingMemory:
         a_token = self.layer.values * self.units.dtype.itemsize
         if plan.tile_tokens is None or tokens <= plan.tile_tokens:
             return int(tokens * a_token * _LAYER_VALUES[plan.compiled])
-        return (
-            int(plan.tile_tokens * a_token * _LAYER_VALUES[False])
-            + tokens * self.hidden_bytes * _TILED_HIDDEN_STATES
-        )
+        in_a_tile = int(plan.tile_tokens * a_token * _LAYER_VALUES[False])
+        return in_a_tile + tokens * self.hidden_bytes * _TILED_HIDDEN_STATES
 
 
 def _trained_size(unit: Unit) -> int:

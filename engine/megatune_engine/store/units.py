@@ -67,9 +67,8 @@ class Units:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the bulk of the model."""
-        return max(
-            (block for unit in self.layers for block in unit.blocks), key=lambda block: block.size
-        ).dtype
+        blocks = (block for unit in self.layers for block in unit.blocks)
+        return max(blocks, key=lambda block: block.size).dtype
 
 
 def group_into_units(skeleton: Skeleton) -> Units:

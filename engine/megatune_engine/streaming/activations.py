@@ -49,10 +49,8 @@ class Activations:
             if (spilled := self._spilled.get(key)) and key not in self._arriving:
                 tensor = torch.empty(spilled.shape, dtype=spilled.dtype, device=self._streams.device)
                 copies = [(piece, page[: len(piece)]) for piece, page in _paged(tensor, spilled.pages)]
-                self._arriving[key] = (
-                    tensor,
-                    self._streams.upload(copies, spilled.stored, self._streams.record_event()),
-                )
+                arrived = self._streams.upload(copies, spilled.stored, self._streams.record_event())
+                self._arriving[key] = tensor, arrived
 
     def get(self, key: Hashable) -> Tensor:
         if key in self._resident:

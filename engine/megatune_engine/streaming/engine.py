@@ -3,9 +3,7 @@
 import contextlib
 import gc
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -13,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatune_engine.checkpoints.saving import Export, save_checkpoint
+from megatune_engine.checkpoints.export import Export
+from megatune_engine.checkpoints.saving import save_checkpoint
 from megatune_engine.checkpoints.state import ResumableState
 from megatune_engine.data.examples import Row
 from megatune_engine.layers.batches import make_micro_batches, rope_switch_length
@@ -27,7 +26,7 @@ from megatune_engine.streaming.gradient_drain import GradientDrain
 from megatune_engine.streaming.objectives import Objective
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.self_check import check_streaming
-from megatune_engine.streaming.step import Step
+from megatune_engine.streaming.step import Step, StepResult
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.compiler import Compiler
 from megatune_engine.system.streams import Streams
@@ -40,18 +39,6 @@ _FASTEST_FIRST = [
     SDPBackend.EFFICIENT_ATTENTION,
     SDPBackend.MATH,
 ]
-
-
-@dataclass(frozen=True)
-class StepResult:
-    loss: float  # before the update, and without the routers' loss
-    scores: Tensor
-    grad_norm: float  # before clipping
-    router_loss: float | None
-
-    @property
-    def applied(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
 class Engine:
@@ -73,7 +60,7 @@ class Engine:
         shrink: Callable[[StepPlan], StepPlan] | None = None,
     ) -> None:
         self.store, self.plan, self.device = store, plan, streams.device
-        self._skeleton, self._streams, self._report, self._shrink = skeleton, streams, report, shrink
+        self._streams, self._report, self._shrink = streams, report, shrink
         self._optimizer = Optimizer(store, self.device, seed)
         self._compiler = Compiler(plan.compiled, report)
         self._activations = Activations(streams, plan.activation_bytes)
@@ -101,13 +88,7 @@ class Engine:
 
         def find_gradients() -> StepResult:
             drain = GradientDrain(self.store, self._filled_cache(), self._streams, self._compiler)
-            output = self._begin(rows, "training", objective.temperature, dropout_seed).train(
-                objective, drain
-            )
-            norm = drain.take_norm()
-            self._streams.synchronize()
-            router_loss = None if output.router_loss is None else output.router_loss.item()
-            return StepResult(output.loss.item(), output.scores.cpu(), norm.item(), router_loss)
+            return self._begin(rows, "training", objective.temperature, dropout_seed).train(objective, drain)
 
         result = self._within_memory(find_gradients)
         if result.applied:
@@ -144,15 +125,7 @@ class Engine:
         self._flush()
         if progress is not None:
             progress = progress | {"updates": self._optimizer.steps}
-        return save_checkpoint(
-            folder,
-            self._skeleton,
-            self.store,
-            export,
-            progress=progress,
-            attachments=attachments,
-            report=self._report,
-        )
+        return save_checkpoint(folder, self.store, export, progress, attachments, self._report)
 
     def restore(self, state: ResumableState) -> dict[str, Any]:
         """Returns the `progress` that was saved."""

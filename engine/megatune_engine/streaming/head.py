@@ -30,36 +30,30 @@ class Head:
         if self.kind == "finished":
             return self.outer_model.finish(weights, features)
         prefix, aliases = f"{self.skeleton.head_path}.", self.skeleton.aliases
-        names = {
-            name: aliases.get(prefix + name, prefix + name) for name in self.outer_model.head.state_dict()
-        }
-        return functional_call(
-            self.outer_model.head, {own: weights[name] for own, name in names.items()}, (features,)
-        )
+        head = self.outer_model.head
+        bound = {name: weights[aliases.get(prefix + name, prefix + name)] for name in head.state_dict()}
+        return functional_call(head, bound, (features,))
 
 
+@dataclass
 class HeadPass:
     """The head over a step's micro-batches, filling in `scores` and, going backward, `losses`."""
 
-    def __init__(
-        self,
-        head: Head,
-        weights: Weights,
-        batches: Sequence[MicroBatch],
-        compiler: Compiler,
-        chunk_tokens: int,
-        temperature: float,
-    ) -> None:
-        self._head, self._weights, self._compiler = head, weights, compiler
-        self._chunk_tokens, self._temperature = chunk_tokens, temperature
-        self.scores = torch.empty(
-            sum(len(batch.scored) for batch in batches), device=batches[0].tokens.device
-        )
+    head: Head
+    weights: Weights
+    batches: Sequence[MicroBatch]
+    compiler: Compiler
+    chunk_tokens: int
+    temperature: float
+
+    def __post_init__(self) -> None:
+        count = sum(len(batch.scored) for batch in self.batches)
+        self.scores = torch.empty(count, device=self.batches[0].tokens.device)
         self.losses = torch.empty_like(self.scores)
 
     def score(self, batch: MicroBatch, features: Tensor) -> None:
         for chunk in self._chunks(batch):
-            output = self._head(self._weights, features[chunk])
+            output = self.head(self.weights, features[chunk])
             self.scores[batch.order[chunk]] = self._read(output, batch.targets[chunk])[0]
 
     def backward(
@@ -70,12 +64,12 @@ class HeadPass:
         # A function, so that one chunk's logits are gone before the next's are made.
         def through(chunk: slice) -> Tensor:
             piece, index = features[chunk].detach().requires_grad_(), batch.order[chunk]
-            output = self._head(self._weights, piece)
+            output = self.head(self.weights, piece)
             scores, output_gradient = self._read(output, batch.targets[chunk])
             losses = objective.token_losses(scores.requires_grad_(), index)
             self.scores[index], self.losses[index] = scores.detach(), losses.detach()
             (scores_gradient,) = torch.autograd.grad(losses.sum(), scores)
-            return drain.backward([output], [output_gradient(scores_gradient)], self._weights, [piece])[0]
+            return drain.backward([output], [output_gradient(scores_gradient)], self.weights, [piece])[0]
 
         gradient = torch.empty_like(features)
         for chunk in self._chunks(batch):
@@ -83,17 +77,17 @@ class HeadPass:
         return gradient
 
     def _chunks(self, batch: MicroBatch) -> Iterator[slice]:
-        for start in range(0, len(batch.scored), self._chunk_tokens):
-            yield slice(start, start + self._chunk_tokens)
+        for start in range(0, len(batch.scored), self.chunk_tokens):
+            yield slice(start, start + self.chunk_tokens)
 
     def _read(self, output: Tensor, targets: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The scores in the head's output, and the way from their gradient back to the output's."""
-        if self._head.kind == "scalar":
+        if self.head.kind == "scalar":
             return output.detach()[:, 0].float(), lambda gradient: gradient[:, None].to(output.dtype)
 
         def run(kernel: Callable, *tensors: Tensor) -> Any:
-            varying = (self._compiler.mark_dynamic(tensor.detach(), len(targets)) for tensor in tensors)
-            return self._compiler.run(kernel, *varying, self._temperature)
+            varying = (self.compiler.mark_dynamic(tensor.detach(), len(targets)) for tensor in tensors)
+            return self.compiler.run(kernel, *varying, self.temperature)
 
         scores, normalizer = run(_log_probabilities, output, targets)
         return scores, lambda gradient: run(_logit_gradient, output, targets, normalizer, gradient)

@@ -68,11 +68,8 @@ class MicroBatchState:
         self._activations.prefetch((self, slot, "gradient") for slot in self._trace.outputs_of(layer))
 
     def _take(self, keys: dict[Any, Any]) -> dict[Any, Tensor]:
-        return {
-            name: self._mark_dynamic(self._activations.take(key))
-            for name, key in keys.items()
-            if key in self._activations
-        }
+        kept = {name: key for name, key in keys.items() if key in self._activations}
+        return {name: self._mark_dynamic(self._activations.take(key)) for name, key in kept.items()}
 
     def _mark_dynamic(self, leaf: Any) -> Any:
         """Tell the compiler that packed micro-batches differ in their counts of tokens and of rows."""

@@ -33,11 +33,9 @@ def run_reference(skeleton: Skeleton, feed: WeightFeed, row: Row) -> ReferenceOu
         raise NotImplementedError("its layers share weights")
     device, units = feed.streams.device, feed.store.units
     model = working_copy(skeleton, "eager", device).eval()
-    outer = {
-        name: weight
-        for unit in {units.root, units.embedding, units.head}
-        for name, weight in feed.hold(unit).items()
-    }
+    outer = feed.hold(units.root) | feed.hold(units.embedding)
+    if units.head is not units.embedding:
+        outer |= feed.hold(units.head)
     arrivals = feed.stream(units.layers)
     output_specs: list[OutputSpec] = []
     head_outputs: list[Tensor] = []
@@ -45,11 +43,8 @@ def run_reference(skeleton: Skeleton, feed: WeightFeed, row: Row) -> ReferenceOu
     def run_layer(index: int, layer: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
         if index != len(output_specs):
             raise NotImplementedError("it calls a layer twice, or out of order")
-        shared = {
-            name: value
-            for name, value in gather_arguments(args, kwargs).items()
-            if isinstance(value, MAPPINGS)
-        }
+        arguments = gather_arguments(args, kwargs)
+        shared = {name: value for name, value in arguments.items() if isinstance(value, MAPPINGS)}
         before = {name: dict(mapping) for name, mapping in shared.items()}
         prefix, empty = f"{skeleton.layers_path}.{index}.", layer.state_dict()
         weights = {name.removeprefix(prefix): weight for name, weight in next(arrivals).items()}

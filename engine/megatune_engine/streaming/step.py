@@ -5,6 +5,7 @@ backward pass recomputes the layer from them (activation checkpointing).
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -28,12 +29,15 @@ from megatune_engine.system.seeds import derive_seed
 
 
 @dataclass(frozen=True)
-class StepOutput:
-    """Still on the device, and perhaps not computed yet."""
-
-    loss: Tensor
+class StepResult:
+    loss: float  # before the update, and without the routers' loss
     scores: Tensor
-    router_loss: Tensor | None
+    grad_norm: float  # before clipping
+    router_loss: float | None
+
+    @property
+    def applied(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
 @dataclass
@@ -66,7 +70,7 @@ class Step:
             self._forward(layer, next(arrivals), training=False)
         return self._score(self._root | next(arrivals))
 
-    def train(self, objective: Objective, drain: GradientDrain) -> StepOutput:
+    def train(self, objective: Objective, drain: GradientDrain) -> StepResult:
         units = self._units
         trains_embedding = bool(units.embedding.trained_blocks or units.root.trained_blocks)
         back = [*reversed(units.layers), *([units.embedding] if trains_embedding else [])]
@@ -87,14 +91,15 @@ class Step:
             self._backward_embedding(self._root | next(arrivals), drain)
         drain.send(units.embedding)
         drain.send(units.root)
-        return StepOutput(loss, scores, router_loss)
+        self.feed.streams.synchronize()  # until the last gradients have reached the host
+        balancing = None if router_loss is None else router_loss.item()
+        return StepResult(loss.item(), scores.cpu(), drain.take_norm().item(), balancing)
 
     def _embed(self, weights: Weights) -> None:
         for number, batch in enumerate(self.batches):
             self._seed(number, EMBEDDING)
-            trace, embedded = self._outer_model.embed(
-                batch, weights
-            )  # with grad on, it finds what needs gradients
+            # Gradients are on, which is how the trace finds the tensors that need them.
+            trace, embedded = self._outer_model.embed(batch, weights)
             self._states.append(MicroBatchState(number, batch, trace, self.activations, self.compiler))
             self._states[-1].put_outputs(EMBEDDING, list(embedded.values()))
 
@@ -161,9 +166,8 @@ class Step:
     def _features(self, state: MicroBatchState, weights: Weights, hidden: Tensor) -> Tensor:
         """The head's input at the tokens that are scored."""
         with self._running(state, self._depth, next_layer=self._depth):
-            return self._outer_model.features(state.batch, weights, hidden).index_select(
-                0, state.batch.scored
-            )
+            features = self._outer_model.features(state.batch, weights, hidden)
+            return features.index_select(0, state.batch.scored)
 
     def _backward(
         self, layer: int, weights: Weights, load_gradient: Tensor | None, drain: GradientDrain

@@ -42,10 +42,8 @@ def train(
     machine = Machine.detect(device, folder)
     checkpoint = open_state(resume_from) if resume_from else None
     if checkpoint:
-        layout = checkpoint.progress["layout"]
-        spec = dataclasses.replace(
-            spec, hyperparameters=dataclasses.replace(spec.hyperparameters, optimizer_state=layout)
-        )
+        as_saved = dataclasses.replace(spec.hyperparameters, optimizer_state=checkpoint.progress["layout"])
+        spec = dataclasses.replace(spec, hyperparameters=as_saved)
 
     job = prepare_job(spec, compute_dtype(on_gpu=machine.has_gpu), folder / "scratch", report)
     algorithm = algorithm_for(spec.method)
@@ -64,7 +62,7 @@ def train(
         # Copies, since the checkpoint may be deleted while the job goes on.
         kept = checkpoint.attachments if checkpoint else {}
         attachments = {name: Path(shutil.copy(path, job.scratch)) for name, path in kept.items()}
-        loop = Loop(job, engine, algorithm(job, engine, report, attachments), plan.layout, folder, report)
+        loop = Loop(algorithm(job, engine, report, attachments), plan.layout, folder)
         if checkpoint:
             loop.resume(checkpoint)
         return loop.run(should_stop)
@@ -97,13 +95,11 @@ class _Planning:
             f"{gigabytes(memory['host_bytes'])} of host memory",
         ]
         if plan.gpu:
-            spilled = gigabytes(plan.host.get("activations", 0))
+            spilled = gigabytes(plan.host["activations"]) + " of" if "activations" in plan.host else "no"
             choices += [
                 f"{gigabytes(memory['gpu_bytes'])} of GPU memory",
                 f"{plan.step.cached_units} units cached there",
-                f"{spilled} of activations spilled"
-                if "activations" in plan.host
-                else "no activations spilled",
+                f"{spilled} activations spilled",
             ]
         text = f"Training {resolved.max_steps:,} steps on {memory['device']}: {', '.join(choices)}."
         self._report(Message(text, data=memory))

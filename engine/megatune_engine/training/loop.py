@@ -6,21 +6,19 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Final
 
 import psutil
 import torch
 
 from megatune_engine.catalog import METHODS
-from megatune_engine.checkpoints.card import TrainingSummary
-from megatune_engine.checkpoints.saving import Export, checkpoint_bytes
+from megatune_engine.checkpoints.export import Export
+from megatune_engine.checkpoints.saving import checkpoint_bytes
 from megatune_engine.checkpoints.state import ResumableState
-from megatune_engine.data.order import examples_at
 from megatune_engine.errors import CheckpointError, TrainingError
 from megatune_engine.methods.base import Algorithm
-from megatune_engine.planning.job import PreparedJob
-from megatune_engine.reports import Message, Metrics, Reporter, Saved
+from megatune_engine.reports import Message, Metrics, Saved
 from megatune_engine.spec import StateLayout
-from megatune_engine.streaming.engine import Engine
 from megatune_engine.system.seeds import derive_seed
 
 _MOST_SKIPS_IN_A_ROW = 5
@@ -51,18 +49,10 @@ class CheckpointTimer:
 
 
 class Loop:
-    def __init__(
-        self,
-        job: PreparedJob,
-        engine: Engine,
-        algorithm: Algorithm,
-        layout: StateLayout,
-        folder: Path,
-        report: Reporter,
-    ) -> None:
-        self._job, self._engine, self._algorithm = job, engine, algorithm
-        self._folder, self._report = folder, report
-        self._settings = job.hyperparameters
+    def __init__(self, algorithm: Algorithm, layout: StateLayout, folder: Path) -> None:
+        job = algorithm.job
+        self._job, self._engine, self._report = job, algorithm.engine, algorithm.report
+        self._algorithm, self._folder, self._settings = algorithm, folder, job.hyperparameters
         self._state = TrainerState(layout, job.training.summary.sha256)
         self._latest: dict[str, float | None] = {}
         sizes = checkpoint_bytes(job.skeleton, layout)
@@ -100,19 +90,15 @@ class Loop:
     def _train_step(self) -> dict[str, float]:
         state, settings, seed = self._state, self._settings, self._job.spec.seed
         began, step = time.perf_counter(), state.step + 1
-        examples = examples_at(
-            step, examples=len(self._job.training), batch_size=settings.batch_size, seed=seed
-        )
-        batch = self._algorithm.make_batch(step, examples)
+        has_dropout = METHODS[self._job.spec.method].dropout
+        batch = self._algorithm.make_batch(step, self._job.examples_at(step))
         result = self._engine.step(
             batch.rows,
             batch.objective,
             learning_rate=settings.learning_rate_at(step),
             weight_decay=settings.weight_decay,
             max_grad_norm=settings.max_grad_norm,
-            dropout_seed=derive_seed(seed, "dropout", step)
-            if METHODS[self._job.spec.method].dropout
-            else None,
+            dropout_seed=derive_seed(seed, "dropout", step) if has_dropout else None,
         )
         state.step = step
         state.trained_tokens += sum(int(row.trained.sum()) for row in batch.rows)
@@ -157,31 +143,25 @@ class Loop:
         """The final checkpoint has nothing to resume, so it holds the model alone."""
         job, state, lora, began = self._job, self._state, self._settings.lora, time.monotonic()
         folder = self._folder / f"step-{state.step:06d}"
-        resumable, merge = self._settings.resumable and not final, bool(final and lora and lora.merge)
+        resumable = self._settings.resumable and not final
         resolved = dataclasses.replace(self._settings, optimizer_state=state.layout).as_hyperparameters()
-        summary = TrainingSummary(
+        export = Export(
+            files=job.files,
+            skeleton=job.skeleton,
+            tokenizer=job.renderer.tokenizer,
+            stop_token_ids=job.renderer.stop_token_ids,
+            merge=bool(final and lora and lora.merge),
             method=job.spec.method,
             settings=dataclasses.asdict(resolved) | {"seed": job.spec.seed},
             data_sha256=state.data_sha256,
             step=state.step,
             metrics=self._latest,
         )
-        export = Export(job.files, job.renderer.tokenizer, job.renderer.stop_token_ids, summary, merge)
         progress = dataclasses.asdict(state) if resumable else None
         files = self._engine.save(folder, export, progress, self._algorithm.attachments)
         self._timer.saved(began, time.monotonic())
-        is_adapter = lora is not None and not merge
-        self._report(
-            Saved(
-                state.step,
-                folder,
-                files,
-                "adapter" if is_adapter else "model",
-                resumable,
-                final,
-                self._latest,
-            )
-        )
+        kind: Final = "adapter" if export.is_adapter else "model"
+        self._report(Saved(state.step, folder, files, kind, resumable, final, self._latest))
 
 
 def _memory_in_use(device: torch.device) -> dict[str, float]:

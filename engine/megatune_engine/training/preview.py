@@ -39,9 +39,7 @@ def preview(spec: JobSpec, *, folder: Path, machine: Machine | None = None) -> d
         "steps": job.hyperparameters.max_steps,
         "memory": memory,
         "warnings": warnings,
-        "samples": [
-            {"segments": segments(example, job.renderer.tokenizer)} for example in job.training[:_SAMPLES]
-        ],
+        "samples": [{"segments": segments(each, job.renderer.tokenizer)} for each in job.training[:_SAMPLES]],
     }
 
 
@@ -59,12 +57,8 @@ def plan_model(
     skeleton = skeleton_for(files, method, hyperparameters.lora, compute_dtype(on_gpu=machine.has_gpu))
     row = hyperparameters.max_seq_len or min(_TYPICAL_ROW, tokens_per_step or _TYPICAL_ROW)
     row = min(row, auto_max_seq_len(hyperparameters, files.config))
-    asked = dataclasses.replace(
-        hyperparameters,
-        max_seq_len=row,
-        batch_size=hyperparameters.batch_size or _TYPICAL_BATCH,
-        lora=skeleton.lora,
-    )
+    batch_size = hyperparameters.batch_size or _TYPICAL_BATCH
+    asked = dataclasses.replace(hyperparameters, max_seq_len=row, batch_size=batch_size, lora=skeleton.lora)
     resolved = resolve(asked, method, examples=_TYPICAL_EXAMPLES, parameters=skeleton.parameters)
     tokens = max(row, tokens_per_step or resolved.batch_size * row)
     planner = planner_for(

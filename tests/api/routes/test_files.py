@@ -41,4 +41,4 @@ def test_what_is_not_a_text_encoding_is_refused(client, encoding):
 
 def test_an_unknown_encoding_is_quoted_with_examples(client):
     error = error_of(client.http.post("/v1/uploads", json=UPLOAD | {"encoding": "klingon"}), 400)
-    assert "'klingon' is not a known text encoding. Use a name such as utf-8" in error["message"]
+    assert "'klingon' is not a text encoding. Give `encoding` a name such as utf-8" in error["message"]

@@ -62,7 +62,7 @@ def test_a_failed_job_exits_with_1_and_its_cause_shown_as_plain_text(megatune, d
         ("train.jsonl", "--model"),
         ("train.jsonl --model ../toy", "never"),
         ("train.jsonl --model toy --validation broken.jsonl", "line 2"),
-        ("train.jsonl --model toy --encoding klingon", "'klingon' is not a known text encoding"),
+        ("train.jsonl --model toy --encoding klingon", "'klingon' is not a text encoding"),
         ("train.jsonl --model toy --set epocs=2", "epocs"),
         ("train.jsonl --model toy --set beta", "equals sign"),
         ("train.jsonl --model toy --learning-rate nan", "learning_rate"),

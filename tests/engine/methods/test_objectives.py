@@ -14,7 +14,7 @@ from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.streams import open_streams
-from testkit.plain_pytorch import CPU, assert_same_gradients, engine_for, plain_scores, random_rows
+from testkit.plain_pytorch import assert_same_gradients, engine_for, plain_scores, random_rows
 from testkit.tiny_models import seeded_model, tiny_config, tiny_model
 
 ROWS = random_rows([17, 5, 9, 22, 12, 12])
@@ -84,7 +84,6 @@ def test_grpo(plan, beta):
         reference=reference if beta else None,
         beta=beta,
         temperature=temperature,
-        device=CPU,
     )
     curves = assert_step_matches(engine_for(model, plan), objective, model, (beta * kl - gain).mean())
     assert 0 < curves["train_clipped_share"] == pytest.approx(clipped.float().mean().item())

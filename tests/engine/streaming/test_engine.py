@@ -5,7 +5,6 @@ import time
 import pytest
 import torch
 
-from megatune_engine.checkpoints.saving import Export
 from megatune_engine.checkpoints.state import open_state
 from megatune_engine.errors import ModelError
 from megatune_engine.methods.supervised import CrossEntropy
@@ -14,7 +13,7 @@ from megatune_engine.streaming.engine import Engine
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system import host_memory
 from megatune_engine.system.streams import Streams, open_streams
-from testkit.loaded_models import CARD, assert_same_bits, load
+from testkit.loaded_models import assert_same_bits, load
 from testkit.plain_pytorch import CPU, engine_for, random_rows, weights_of
 from testkit.tiny_models import tiny_model
 
@@ -31,7 +30,7 @@ def test_restoring_undoes_later_steps_on_the_host_and_in_the_cache(tiny_model_fo
         overlapped, "update_on_host", lambda *args, **kwargs: time.sleep(0.02) or update(*args, **kwargs)
     )
     loaded = load(tiny_model_folder)
-    export = Export(loaded.files, loaded.files.load_tokenizer(), (2,), CARD)
+    export = loaded.export()
     with Engine(loaded.skeleton, loaded.store, Streams(CPU), StepPlan(cached_units=3)) as engine:
         step(engine)
         engine.save(tmp_path / "saved", export, {"step": 1}, {})

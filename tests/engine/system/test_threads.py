@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from megatune_engine.system.threads import IoTask, run_tasks
+from megatune_engine.system.disk_io import IoTask, run_tasks
 
 HUGE = 2**40
 

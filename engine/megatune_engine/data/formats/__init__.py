@@ -4,13 +4,12 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from megatune_engine.data.findings import Findings
-from megatune_engine.data.formats.detection import is_packed, read_records
-from megatune_engine.data.formats.record import Record
-from megatune_engine.data.formats.source import Source, codec_name
+from megatune_engine.data.formats.detection import is_compressed, read_records
+from megatune_engine.data.formats.source import Record, Source, codec_name
 from megatune_engine.data.names import PART_OF, normalize_name
 from megatune_engine.spec import DataFile
 
-__all__ = ["Record", "Source", "check_syntax", "codec_name", "is_packed", "open_source", "records"]
+__all__ = ["Record", "Source", "check_syntax", "codec_name", "is_compressed", "open_source", "records"]
 
 
 def check_syntax(file: DataFile) -> int:

@@ -9,8 +9,7 @@ from pathlib import Path
 from megatune_engine.data.formats.json_rows import read_json_document, read_json_lines
 from megatune_engine.data.formats.parquet import read_parquet
 from megatune_engine.data.formats.plain_text import read_plain_text
-from megatune_engine.data.formats.record import Record
-from megatune_engine.data.formats.source import BLANK, GZIP_MAGIC, Source
+from megatune_engine.data.formats.source import BLANK, GZIP_MAGIC, Record, Source
 from megatune_engine.data.formats.tables import CsvTable, find_table, read_table
 
 _HEAD_CHARS = 2**18
@@ -32,7 +31,7 @@ _UNSUPPORTED = {
 }
 
 
-def is_packed(path: Path) -> bool:
+def is_compressed(path: Path) -> bool:
     """Whether the file's size says little of how much it holds."""
     with path.open("rb") as stream:
         return stream.read(len(_PARQUET_MAGIC)).startswith((GZIP_MAGIC, _PARQUET_MAGIC))

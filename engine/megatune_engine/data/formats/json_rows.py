@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn, TextIO
 
 from megatune_engine.data.findings import Findings
-from megatune_engine.data.formats.record import Record
-from megatune_engine.data.formats.source import BLANK, Source
+from megatune_engine.data.formats.source import BLANK, Record, Source
 from megatune_engine.data.json_values import decode_value, describe, kind_of
 from megatune_engine.data.limits import MAX_ROW_CHARS, ROW_TOO_LONG
 from megatune_engine.errors import DataError

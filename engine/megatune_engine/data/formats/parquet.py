@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, cast
 
-from megatune_engine.data.formats.record import Record
-from megatune_engine.data.formats.source import Source
+from megatune_engine.data.formats.source import Record, Source
 from megatune_engine.data.limits import MAX_ROW_CHARS, ROW_TOO_LONG, unpacked_limit
 
 _BATCH_ROWS = 64

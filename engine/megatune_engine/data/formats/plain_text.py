@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from megatune_engine.data.formats.record import Record
-from megatune_engine.data.formats.source import Source
+from megatune_engine.data.formats.source import Record, Source
 
 _PASSAGE_CHARS = 4_000
 _BREAKS = ("\n\n", "\n", " ")  # best first

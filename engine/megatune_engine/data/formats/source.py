@@ -1,4 +1,4 @@
-"""A file as bytes or as lines of text, unpacked and decoded."""
+"""What the reader of every format takes and gives: a file, unpacked and decoded, and its records."""
 
 import codecs
 import gzip
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import dropwhile, islice
-from typing import BinaryIO, TextIO, cast
+from typing import Any, BinaryIO, NamedTuple, TextIO, cast
 
 import chardet
 
@@ -38,6 +38,12 @@ def codec_name(encoding: str) -> str:
         f"{excerpt(encoding)} is not a text encoding. Give `encoding` a name such as utf-8, cp1252 or gbk.",
         param="encoding",
     )
+
+
+class Record(NamedTuple):
+    place: str  # "line 12", or "row 12" where the format has no lines
+    fields: dict[str, Any]
+    continues: bool = False  # a passage of running text that the next record carries on
 
 
 class Source:

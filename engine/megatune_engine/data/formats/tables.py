@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from megatune_engine.data.findings import excerpt
-from megatune_engine.data.formats.record import Record
-from megatune_engine.data.formats.source import BLANK, Source
+from megatune_engine.data.formats.source import BLANK, Record, Source
 from megatune_engine.data.limits import MAX_ROW_CHARS, ROW_TOO_LONG
 from megatune_engine.data.names import normalize_name
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from megatune_engine.data.batching import batched_by_size
 from megatune_engine.data.examples import Row
 
 _NEVER_MERGES = "\ue000"  # a private-use character, which no vocabulary joins to its neighbour
@@ -57,7 +58,7 @@ class Encoder:
         sliced = [[part for piece in draft for part in self._slices(piece)] for draft in drafts]
         texts = list(dict.fromkeys(piece.prefix + piece.text for draft in sliced for piece in draft))
         encoded = {}
-        for batch in _batches(texts):
+        for batch in batched_by_size(texts, len, 16 * _SLICE_CHARS):
             for text, tokens in zip(batch, self._encode_all(batch), strict=True):
                 encoded[text] = array("i", tokens)  # a tenth of a list's memory
         return [self._row(draft, encoded) for draft in sliced]
@@ -97,16 +98,3 @@ class Encoder:
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
-
-
-def _batches(texts: list[str]) -> Iterator[list[str]]:
-    batch: list[str] = []
-    size = 0
-    for text in texts:
-        batch.append(text)
-        size += len(text)
-        if size >= 16 * _SLICE_CHARS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

@@ -1,9 +1,11 @@
-"""Runs disk work on a few threads, in bounded memory, with one count of its progress."""
+"""Disk work: on a few threads, in bounded memory, with one count of its progress, and synced at its end."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from megatune_engine.reports import Phase, Progress, Reporter
@@ -53,3 +55,13 @@ class ProgressCounter:
         with self._lock:
             self._done += count
             self._report(Progress(self._phase, self._done, self._total))
+
+
+def sync_to_disk(*paths: Path) -> None:
+    """Files or folders. Afterwards they would survive a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

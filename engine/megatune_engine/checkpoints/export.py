@@ -1,0 +1,35 @@
+"""All that a downloaded model is made of, besides its weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from megatune_engine.models.hub import ModelFiles
+from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.spec import Method
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    files: ModelFiles
+    skeleton: Skeleton
+    tokenizer: PreTrainedTokenizerBase
+    stop_token_ids: Sequence[int]
+    merge: bool = False  # a LoRA adapter into a whole model
+    # For the model card.
+    method: Method
+    settings: Mapping[str, Any]  # those that are `None` are left out
+    data_sha256: str
+    step: int
+    metrics: Mapping[str, float | None]
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.skeleton.lora is not None and not self.merge
+
+    @property
+    def base_name(self) -> str:
+        """A job that went on from an adapter has that adapter's base."""
+        return (self.skeleton.adapter and self.skeleton.adapter.base_name) or self.files.name
