@@ -71,9 +71,13 @@ def test_a_reply_depends_on_its_seed_and_not_on_its_batch():
 
 
 @pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda:0", marks=[pytest.mark.cuda, pytest.mark.quick])]
+    ("device", "share"),
+    [
+        *(("cpu", share) for share in (0.3, 0.55, 0.8)),
+        *(pytest.param("cuda:0", share, marks=pytest.mark.cuda) for share in (0.3, 0.8)),
+        pytest.param("cuda:0", 0.55, marks=[pytest.mark.cuda, pytest.mark.quick]),
+    ],
 )
-@pytest.mark.parametrize("share", [0.3, 0.55, 0.8])
 def test_a_model_that_does_not_fit_streams_and_gives_the_same_replies(device, share):
     model = tiny_model(num_hidden_layers=13, intermediate_size=512)
     replies, said = generate(model, device=device, budget=int(share * weight_bytes(model)))

@@ -1,6 +1,9 @@
+import itertools
+
 import pytest
 import torch
 
+from megatune_engine.catalog import METHODS
 from megatune_engine.reports import Metrics, Saved
 from megatune_engine.spec import Lora
 from tests.engine.jobs import run_job
@@ -20,9 +23,15 @@ def curves_after(step, job):
     ]
 
 
-@pytest.mark.parametrize("lora", [None, Lora(rank=2)], ids=["full", "lora"])
-@pytest.mark.parametrize("method", ["supervised", "dpo", "reward_model", "reinforcement"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.quick])])
+def cases():
+    for method, lora in itertools.product(METHODS, [None, Lora(rank=2)]):
+        name = f"{method}-{'lora' if lora else 'full'}"
+        quick = [pytest.mark.quick] if name in ("supervised-full", "dpo-lora") else []
+        yield pytest.param("cpu", method, lora, id=f"cpu-{name}")
+        yield pytest.param("cuda", method, lora, id=f"cuda-{name}", marks=[pytest.mark.cuda, *quick])
+
+
+@pytest.mark.parametrize(("device", "method", "lora"), list(cases()))
 def test_a_resumed_job_equals_an_unbroken_one_bit_for_bit(device, method, lora, tiny_model_folder, tmp_path):
     spec = spec_for(method, tiny_model_folder, tmp_path, lora=lora, max_steps=4, checkpoint_interval=2)
     unbroken = run_job(spec, tmp_path / "unbroken", device=device)

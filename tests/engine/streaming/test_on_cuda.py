@@ -31,6 +31,7 @@ pytestmark = pytest.mark.cuda
 GPU = torch.device("cuda:0")
 SETTINGS = {"learning_rate": 2e-5, "weight_decay": 0.1, "max_grad_norm": 0.1}
 BETA = 0.1
+ADAPTER = Lora(rank=16, alpha=16)
 VOCABULARY = 4096
 # Packed rows go to the variable-length kernel, and the three of 340 tokens to the one for rectangles.
 LENGTHS = [700, 340, 340, 340, 301, 190, 77, 23]
@@ -232,16 +233,20 @@ def test_training_is_within_bf16_error(wide, plan):
     assert wide.worst_excess(plan) < 1
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("plan", [STREAMED, CACHED], ids=["streamed", "cached"])
-@pytest.mark.parametrize("lora", [None, Lora(rank=16, alpha=16)], ids=["full", "lora"])
-@pytest.mark.parametrize("method", [Supervised(), DPO()], ids=["supervised", "dpo"])
+PLANS = [pytest.param(STREAMED, id="streamed", marks=pytest.mark.quick), pytest.param(CACHED, id="cached")]
+
+
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize(
+    ("method", "lora"),
+    [(Supervised(), ADAPTER), (DPO(), None), (DPO(), ADAPTER)],
+    ids=["supervised-lora", "dpo-full", "dpo-lora"],
+)
 def test_each_objective_is_within_bf16_error_in_full_and_with_lora(method, lora, plan):
     assert NarrowYardstick(method, lora).worst_excess(plan) < 1
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("plan", [STREAMED, CACHED], ids=["streamed", "cached"])
+@pytest.mark.parametrize("plan", PLANS)
 def test_optimizer_state_on_disk_is_within_bf16_error(narrow, plan, tmp_path):
     assert narrow.worst_excess(plan, state_folder=tmp_path) < 1
 
