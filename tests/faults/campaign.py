@@ -61,7 +61,7 @@ class Campaign:
         for job_id, (_, recipe) in self.jobs.items():
             assert self.service.outcome(job_id) == expected[recipe], self.service.messages(job_id)
         assert not list(self.notes.glob("*.twice")), "a job ran twice at once"
-        wait_until(lambda: not any(map(is_alive, self._processes)), "the last orphan to end", seconds=30)
+        wait_until(lambda: not self._orphans(), self._orphans, seconds=30)
         wait_until(lambda: not self._litter(), self._litter, seconds=60, pause=0.5)
 
     def submit(self):
@@ -128,6 +128,11 @@ class Campaign:
 
     def _finish_all(self):
         wait_until(lambda: not self._unfinished(), self._unfinished, seconds=1200, pause=0.5)
+
+    def _orphans(self):
+        """Of all that workers have started, only the pool process of each running worker may still be alive."""
+        pools = {worker.child() for worker in self.service.workers}
+        return [process for process in self._processes - pools if is_alive(process)]
 
     def _litter(self):
         """Scratch folders, and stored checkpoints that no job lists."""

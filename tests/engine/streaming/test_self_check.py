@@ -87,11 +87,11 @@ def test_a_router_loss_of_another_form_is_left_out_with_a_warning(monkeypatch):
 
 
 def test_one_disagreement_by_chance_is_not_held_against_a_model(monkeypatch):
-    observe, calls = self_check.observe, itertools.count()
+    run_reference, calls = self_check.run_reference, itertools.count()
 
     def tipped(*args):
-        observed = observe(*args)
+        observed = run_reference(*args)
         return dataclasses.replace(observed, scores=observed.scores + 0.1 * (next(calls) == 0))
 
-    monkeypatch.setattr(self_check, "observe", tipped)
+    monkeypatch.setattr(self_check, "run_reference", tipped)
     assert not warnings_of(tiny_model())

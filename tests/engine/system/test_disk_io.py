@@ -19,7 +19,7 @@ def test_small_tasks_run_together_even_beside_a_huge_one():
 
 
 def test_two_huge_tasks_never_run_together_and_none_starts_after_a_failure():
-    second_started = threading.StreamEvent()
+    second_started = threading.Event()
 
     def fail():
         second_started.wait(0.2)
