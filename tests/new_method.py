@@ -24,9 +24,9 @@ GRADER = {"type": "math_answer", "reference": "{{item.answer}}"}
 ROWS = [{"messages": [{"role": "user", "content": "1+1?"}], "answer": "2"}]
 
 
-def environment_with_new_method(folder):
-    """The variables under which a process imports that copy. The method is named `best_of_n`."""
+def environment_with_new_method(folder, name="best_of_n", source=_SOURCE):
+    """The variables under which a process imports that copy."""
     engine = folder / "engine/megatune_engine"
     shutil.copytree(Path(megatune_engine.__file__).parent, engine)
-    (engine / "methods/best_of_n.py").write_text(_SOURCE)
+    (engine / f"methods/{name}.py").write_text(source)
     return {"PYTHONPATH": os.pathsep.join([str(engine.parent), str(ROOT)])}

@@ -1,6 +1,8 @@
 """The README's commands and the scripts in examples/, run as written but for the model and the port."""
 
 import io
+import json
+import math
 import os
 import re
 import signal
@@ -9,14 +11,21 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from megatune_cli.display.console import literal
+from megatune_engine.graders import run_grader
+from megatune_engine.graders.templates import TextTemplate
 from testkit.client import Client
+from testkit.plain_pytorch import random_rows
 from testkit.processes import ROOT, Process, free_ports, program
+from tests.new_method import environment_with_new_method
 from tests.terminal import Terminal
 
 README = (ROOT / "README.md").read_text()
 MAKE, SERVE, CURL, COMMANDS = re.findall(r"```bash\n(.*?)```", README, re.DOTALL)
+CONTRIBUTING = (ROOT / "docs/contributing.md").read_text()
+NEW_METHOD, NEW_GRADER = re.findall(r"```python\n(.*?)```", CONTRIBUTING, re.DOTALL)
 
 
 class Checkout:
@@ -140,3 +149,27 @@ def test_the_engine_runs_alone_as_the_architecture_page_shows(checkout, monkeypa
     monkeypatch.chdir(checkout.folder)
     exec(script.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(checkout.folder / "tiny")), {})
     assert (checkout.folder / "run/step-000002/model/model.safetensors").exists()
+
+
+def test_the_one_file_of_a_new_method_is_all_that_the_service_needs(tmp_path, tiny_model_folder):
+    checkout = Checkout(tmp_path, tiny_model_folder)
+    checkout.environment |= environment_with_new_method(tmp_path, "focal", NEW_METHOD)
+    (command,) = re.findall(r"^megatune train .*", CONTRIBUTING, re.MULTILINE)
+    job = json.loads(checkout.run(f"{command} --max-steps 2 --json"))
+    assert (job["status"], job["step"]) == ("succeeded", 2)
+    assert job["method"]["focal"]["hyperparameters"]["gamma"] == 1.5
+
+
+def test_the_new_method_has_the_focal_loss():
+    exec(NEW_METHOD, names := {})
+    rows = random_rows([9])
+    losses = names["FocalLoss"](rows, gamma=2).token_losses(torch.tensor([0.75]).log(), torch.tensor([0]))
+    assert losses.item() == pytest.approx(-(0.25**2) * math.log(0.75) / rows[0].trained.sum())
+
+
+def test_the_new_grader_grades():
+    exec(NEW_GRADER, names := {})
+    texts = map(TextTemplate.parse, ["{{sample.output_text}}", "{{item.answer}}"])
+    grader = names["SameLines"]("lines", *texts)
+    rewards = [run_grader(grader, {"answer": "a\nb"}, reply, models={}).reward for reply in ("b\na", "a")]
+    assert rewards == [1, 0]

@@ -1,5 +1,6 @@
 """Small jobs of each method, run in this process."""
 
+from megatune_engine.catalog import METHODS
 from megatune_engine.reports import Samples
 from megatune_engine.spec import Hyperparameters, JobSpec, ModelSource
 from tests.engine.jobs import run_job, write_jsonl
@@ -19,9 +20,9 @@ def said(role, content):
 
 
 def rows_for(method):
-    if method == "supervised":
+    if METHODS[method].data == "demonstrations":
         return [{"messages": said("user", word) + said("assistant", f"Yes, {word}!")} for word in WORDS]
-    if method == "reinforcement":
+    if METHODS[method].data == "prompts":
         return [{"messages": said("user", word), "goal": {"text": "abcdefghijklm"}} for word in WORDS]
     return [
         {
@@ -47,7 +48,7 @@ def spec_for(
         validation_file=file if validate else None,
         method=method,
         hyperparameters=Hyperparameters(**defaults | settings),
-        grader=grader if method == "reinforcement" else None,
+        grader=grader if METHODS[method].takes_grader else None,
         grader_models=grader_models or {},
         allow_python_graders=True,
         seed=3,
