@@ -80,7 +80,8 @@ def _validation_loss(model: PreTrainedModel, store: HostStore, examples: Sequenc
 
 def _loss(model: PreTrainedModel, store: HostStore, examples: Sequence[Example]) -> torch.Tensor:
     """Under the bf16 weights, which are those that stream and are exported."""
-    model.load_state_dict(store.weights(), strict=False)
+    for block, arrays in store.arrays.items():
+        model.load_state_dict(block.views(arrays.weight), strict=False)
     return -plain_scores(model, [row for example in examples for row in example.rows]).mean()
 
 

@@ -57,7 +57,7 @@ class TaskQueue:
         """A queue that is not empty may still hold these jobs' messages, and copies would pile up."""
 
         def resend() -> None:
-            with self._app.connection_for_write() as connection:
+            with self._app.connection_or_acquire() as connection:
                 if connection.default_channel.queue_declare(JOB_QUEUE).message_count == 0:
                     for job_id in job_ids:
                         self.send(job_id)

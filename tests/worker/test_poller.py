@@ -54,3 +54,16 @@ def test_a_worker_that_starts_without_a_broker_answers_chat_requests(tmp_path, b
     with run_service(tmp_path, broker_url=broker.url, models_dir=tiny_model_folder.parent) as service:
         body = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
         assert service.post("/v1/chat/completions", body)["choices"][0]["message"]["role"] == "assistant"
+
+
+def test_a_damaged_sqlite_broker_stops_neither_the_worker_nor_its_jobs(tmp_path):
+    file = tmp_path / "broker.db"
+    with run_service(tmp_path, toy=True, broker_url=f"sqla+sqlite:///{file}") as service:
+        first = service.submit(script={"hold_at": 1})
+        service.wait_for(first, "running", step=1)
+        file.write_bytes(b"not a database" * 1000)
+        service.post(f"{JOBS}/{first}/cancel")
+        log = service.workers[0].log
+        wait_until(lambda: "file is not a database" in log.read_text(), "the worker to notice")
+        assert service.train()["status"] == "succeeded"
+        assert service.workers[0].stop(signal.SIGTERM) == 0

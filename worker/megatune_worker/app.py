@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -62,7 +63,9 @@ class CeleryWorker(WorkController):
         self._service = service
         self._device = device
         self._machine = machine
-        self._stopping = multiprocessing.Event()  # the pool process inherits it
+        self._stopping = (
+            multiprocessing.Event()
+        )  # the pool process inherits it. Poll it: `wait` can block `set`
         self._stopped = threading.Event()
         app = celery_app(service.settings)
         app.set_default()
@@ -83,7 +86,7 @@ class CeleryWorker(WorkController):
         )
 
     def on_pool_started(self) -> None:
-        """Threads and database connections must come after the fork."""
+        """Called after the fork, so that the pool process inherits no database connection."""
         threading.Thread(target=self._exit_with_the_pool_process, daemon=True).start()
         with log_errors("heartbeat"):
             self._beat()
@@ -129,7 +132,13 @@ class CeleryWorker(WorkController):
 class _Consumer(Consumer):
     def start(self) -> None:
         self.controller.on_pool_started()
+        self.channel_errors += (Exception,)  # reconnect after any error, or a damaged broker would stop a job
         super().start()
+
+    def on_close(self) -> None:
+        """Called after each such error, and Celery would try again at once."""
+        super().on_close()
+        time.sleep(2)
 
     def loop(self, *_: object) -> None:
         """Celery's blocking loop takes 2 seconds to notice a free pool, and each chat reply would wait for it."""

@@ -1,7 +1,7 @@
 """Starts the tasks whose messages have not arrived, as when the broker is down or was restarted empty.
 
-They go through the same one-slot pool as a message's task. So two never share the GPU, the worker takes no
-message meanwhile, and `celery inspect active` lists them.
+They go through the same one-slot pool as a message's task. So two never share the GPU, and
+`celery inspect active` lists them.
 """
 
 from celery.worker import WorkController, state

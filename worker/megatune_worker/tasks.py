@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from dataclasses import dataclass
 from multiprocessing.synchronize import Event
 
@@ -43,6 +44,8 @@ class Tasks:
             with log_context(job_id=job_id):
                 attempt = Attempt(self._service, lease, self.stopping)
                 attempt.run(self.trainer, self.device, make_room=self._free_resources)
+        else:
+            time.sleep(0.2)  # or a message that no worker claims would go round without pause
         # A job that is still queued needs a new message. If no worker could take it now, the reaper sends it later.
         if leases.can_start_now(db, job_id):
             self._service.queue.send(job_id)

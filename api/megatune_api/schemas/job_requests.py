@@ -85,8 +85,8 @@ _EXAMPLE = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "training_file": "file-064f1c2a9d3b7e5a1c9f04d2",
     "method": {
-        "type": "supervised",
-        "supervised": {"hyperparameters": {"n_epochs": 2, "lora": {"rank": 16}}},
+        "type": DEFAULT_METHOD,
+        DEFAULT_METHOD: {"hyperparameters": {"n_epochs": 2, "lora": {"rank": 16}}},
     },
     "suffix": "support",
 }

@@ -88,7 +88,7 @@ def remove_expired(session: Session) -> None:
 
 
 def _is_open_to(worker_id: str) -> ColumnElement[bool]:
-    """An unclaimed request is, unless its model is loaded on another idle worker and not on this one."""
+    """An unclaimed request is open, unless its model is loaded on another idle worker and not on this one."""
     has_it_loaded = Worker.warm_model == Inference.model, Worker.warm_project == Inference.project
     here = exists().where(*has_it_loaded, Worker.id == worker_id)
     anywhere = exists().where(*has_it_loaded, workers.ALIVE, ~workers.TRAINING)
