@@ -63,9 +63,8 @@ class CeleryWorker(WorkController):
         self._service = service
         self._device = device
         self._machine = machine
-        self._stopping = (
-            multiprocessing.Event()
-        )  # the pool process inherits it. Poll it: `wait` can block `set`
+        # The pool process inherits it. Only poll it: `set` would hang on a waiter that was interrupted.
+        self._stopping = multiprocessing.Event()
         self._stopped = threading.Event()
         app = celery_app(service.settings)
         app.set_default()
