@@ -24,7 +24,6 @@ from megatune_engine.planning.job import PreparedJob
 from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, ModelSource, StateLayout
 from megatune_engine.store.device_cache import DeviceCache
 from megatune_engine.store.host_store import HostStore
-from megatune_engine.system.compiler import UNCOMPILED
 from megatune_engine.system.streams import Streams
 from megatune_engine.training.prepare import prepare_job
 from testkit.loaded_models import ignore
@@ -53,7 +52,10 @@ def fine_tune(job: PreparedJob, model: PreTrainedModel, variant: Variant) -> Fig
     assert job.validation is not None
     store, settings = HostStore(job.skeleton, variant.layout), job.hyperparameters
     load_weights(job.files, job.skeleton, store, seed=0, report=ignore)
-    optimizer, no_cache = Optimizer(store, CPU, seed=0), DeviceCache(store, 0, Streams(CPU))
+    optimizer, no_cache = (
+        Optimizer(store, Streams(CPU), seed=0),
+        DeviceCache(store, [], Streams(CPU), fresh=True),
+    )
     losses = {0: _validation_loss(model, store, job.validation)}
     for step in range(1, settings.max_steps + 1):
         chosen = examples_at(step, examples=len(job.training), batch_size=settings.batch_size, seed=0)
@@ -63,7 +65,7 @@ def fine_tune(job: PreparedJob, model: PreTrainedModel, variant: Variant) -> Fig
         for name, gradient in zip(names, gradients, strict=True):
             store.write(name, gradient, "gradient")
         scale = min(1.0, settings.max_grad_norm / torch.nn.utils.get_total_norm(gradients).item())
-        optimizer.step(no_cache, UNCOMPILED, settings.learning_rate, settings.weight_decay, scale)
+        optimizer.step(no_cache, {}, settings.learning_rate, settings.weight_decay, scale)
         optimizer.wait()
         if variant.rounds_to_nearest:
             for arrays in store.arrays.values():

@@ -1,8 +1,10 @@
-"""One AdamW update, as the constants that the host's kernel and the GPU's share."""
+"""One AdamW update, as what the host's kernel and the GPU's share."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
+
+from megatune_engine.store.host_store import Arrays
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
@@ -24,3 +26,15 @@ class AdamWConstants(NamedTuple):
             np.float32(learning_rate / (1 - BETA1**step)),
             np.float32((1 - BETA2**step) ** -0.5),
         )
+
+
+class Kernel(Protocol):
+    def __call__(
+        self, arrays: Arrays, update: AdamWConstants, *, round_weights: bool, noise_key: int
+    ) -> None:
+        """Update `arrays` in place. `noise_key` is that of their first element."""
+
+
+def as_int32(value: int) -> int:
+    """The signed number with the same 32 bits: torch does little arithmetic on uint32."""
+    return (value + 2**31) % 2**32 - 2**31

@@ -1,117 +1,151 @@
-"""The optimizer overlaps the next step: a background thread updates units in forward order meanwhile.
+"""The optimizer overlaps the next step: background threads update units in forward order meanwhile.
+
+One thread uses the host's cores, and another may send state through the GPU. Their kernels give the same bits, so it
+does not matter which of them takes a window.
 
 Invariant: nothing reads a unit's host weights, or overwrites its host gradients, before `wait_for(unit)`.
 """
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numba
 import numpy as np
 import torch
+from torch import Tensor
 
-from megatune_engine.optimizer.adamw import AdamWConstants
-from megatune_engine.optimizer.device_adamw import as_int32, update_in_windows, update_on_device
+from megatune_engine.errors import CapacityError
+from megatune_engine.optimizer.adamw import AdamWConstants, Kernel
+from megatune_engine.optimizer.backlog import Backlog
+from megatune_engine.optimizer.device_adamw import choose_kernel
 from megatune_engine.optimizer.host_adamw import update_on_host
+from megatune_engine.optimizer.staging import Staging
+from megatune_engine.reports import Message, Reporter
 from megatune_engine.store.device_cache import DeviceCache
-from megatune_engine.store.host_store import HostStore
+from megatune_engine.store.host_store import Arrays, HostStore
 from megatune_engine.store.units import Block, Unit
-from megatune_engine.system.compiler import Compiler
 from megatune_engine.system.machine import usable_cores
 from megatune_engine.system.seeds import derive_seed
+from megatune_engine.system.streams import Streams
 
 _DEVICE_WINDOW = 2**30  # elements updated at once on the GPU, whose kernel numbers them in 32 bits
+_HOST_WINDOWS = 4  # of the GPU's, taken at once: the host's cores need longer runs to stay busy
 
 
 class Optimizer:
-    def __init__(self, store: HostStore, device: torch.device, seed: int) -> None:
+    def __init__(
+        self, store: HostStore, streams: Streams, seed: int, report: Reporter = lambda report: None
+    ) -> None:
         self.steps = 0  # updates applied so far
-        self._store, self._device, self._seed = store, device, seed
-        self._updates: dict[Unit, Future[None]] = {}
-        self._thread = ThreadPoolExecutor(
-            1, "optimizer", initializer=numba.set_num_threads, initargs=(_host_threads(device),)
+        self._store, self._streams, self._seed, self._report = store, streams, seed, report
+        self._device_kernel = choose_kernel(store, streams.device, report)
+        self._backlog = Backlog([])
+        self._working: list[Future[None]] = []
+        self._staging: Staging | None = None
+        self._host_window: int | None = None
+        self._can_stage = not store.disk
+        self._threads = ThreadPoolExecutor(
+            2, "optimizer", initializer=numba.set_num_threads, initargs=(_host_threads(streams.device),)
         )
 
+    def share_with_gpu(self, cache: DeviceCache, window: int | None) -> None:
+        """Let the GPU take windows of this many elements from the units outside `cache`, until `leave_gpu`."""
+        if not window or not self._can_stage:
+            return
+        try:
+            self._staging = Staging(self._store, self._on_host(cache), window, self._streams)
+            self._host_window = _HOST_WINDOWS * window
+        except CapacityError as refusal:
+            self._can_stage = False
+            self._report(
+                Message(f"The host updates the streamed weights alone, and slower. {refusal}", "warn")
+            )
+
+    def leave_gpu(self) -> None:
+        self.wait()
+        self._staging = self._host_window = None
+
     def step(
-        self, cache: DeviceCache, compiler: Compiler, learning_rate: float, weight_decay: float, scale: float
+        self,
+        cache: DeviceCache,
+        cached_gradients: Mapping[Block, Tensor],
+        learning_rate: float,
+        weight_decay: float,
+        scale: float,
     ) -> None:
-        """Start an update from the gradients in the store and the cache, and return at once."""
+        """Start an update from these gradients and those in the store, and return at once."""
+        self._join()
         self.steps += 1
         update = AdamWConstants.at(self.steps, learning_rate, weight_decay, scale)
-        trained = [unit for unit in self._store.units.in_order if unit.trained_blocks]
-        on_host = [unit for unit in trained if unit not in cache]
+        on_host = self._on_host(cache)
         if self._store.disk:
             self._store.disk.expect([block for unit in on_host for block in unit.trained_blocks])
-        self._updates = {unit: self._thread.submit(self._update_on_host, unit, update) for unit in on_host}
-        cached = [block for unit in trained if unit in cache for block in unit.trained_blocks]
-        self._update_on_device(cached, cache, compiler, update)
+        self._backlog = Backlog(on_host)
+        on_device = functools.partial(self._apply, self._device_kernel, update)
+        self._start(lambda: self._work_on_host(update))
+        if staging := self._staging:
+            self._start(lambda: staging.work_on(self._backlog, on_device))
+        for block, gradient in cached_gradients.items():
+            cache.dirty = True
+            arrays = dataclasses.replace(cache.arrays[block], gradient=gradient)
+            for elements in block.windows(_DEVICE_WINDOW):
+                on_device(block, elements, arrays[elements])
 
     def is_done_with(self, unit: Unit) -> bool:
-        return unit not in self._updates or self._updates[unit].done()
+        return self._backlog.is_done_with(unit)
 
     def wait_for(self, unit: Unit) -> None:
-        if unit in self._updates:
-            self._updates[unit].result()
+        self._backlog.wait_for(unit)
 
     def wait(self) -> None:
-        for update in self._updates.values():
-            update.result()
+        self._join()
         if self._store.disk:
             self._store.disk.flush()
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._threads.shutdown()
+        self._staging = None
 
-    def _update_on_host(self, unit: Unit, update: AdamWConstants) -> None:
+    def _on_host(self, cache: DeviceCache) -> list[Unit]:
+        return [unit for unit in self._store.units.in_order if unit.trained_blocks and unit not in cache]
+
+    def _start(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except BaseException as failure:
+                self._backlog.fail(failure)
+                raise
+
+        self._working.append(self._threads.submit(run))
+
+    def _join(self) -> None:
+        for work in self._working:
+            work.result()
+        self._working = []
+
+    def _work_on_host(self, update: AdamWConstants) -> None:
         disk = self._store.disk
-        for block in unit.trained_blocks:
-            arrays, compact = self._store.arrays[block], self._store.layouts[block] == "compact"
-            for window, staged in disk.visit(block) if disk else [(slice(0, block.size), {})]:
-                at_hand = dataclasses.replace(arrays[window], **staged)
-                for piece, constants, key in self._pieces(block, update, window):
-                    update_on_host(at_hand[piece], constants, round_weights=compact, noise_key=key)
+        for window in self._backlog.take(self._host_window):
+            block = window.block
+            for elements, staged in disk.visit(block) if disk else [(window.elements, {})]:
+                at_hand = dataclasses.replace(self._store.arrays[block][elements], **staged)
+                self._apply(update_on_host, update, block, elements, at_hand)
+            self._backlog.finish(window)
 
-    def _update_on_device(
-        self, blocks: list[Block], cache: DeviceCache, compiler: Compiler, update: AdamWConstants
+    def _apply(
+        self, kernel: Kernel, update: AdamWConstants, block: Block, elements: slice, arrays: Arrays
     ) -> None:
-        work = [
-            (block, window, *piece)
-            for block in blocks
-            for window in block.windows(_DEVICE_WINDOW)
-            for piece in self._pieces(block, update, window)
-        ]
-        if not work:
-            return
-        cache.dirty = True
-        constants = torch.tensor(np.array([constants for *_, constants, _ in work]), device=self._device)
-        keys = torch.tensor([as_int32(key) for *_, key in work], dtype=torch.int32, device=self._device)
-        for (block, window, piece, *_), row, key in zip(work, constants, keys, strict=True):
-            parts = {
-                part: array.detach() for part, array in cache.arrays[block][window][piece].present.items()
-            }
-            compact = self._store.layouts[block] == "compact"
-            compiler.run(
-                update_on_device,
-                parts,
-                row.clone(),
-                compact,
-                key.clone(),
-                dynamic=True,
-                uncompiled=update_in_windows,
-            )
-
-    def _pieces(
-        self, block: Block, update: AdamWConstants, window: slice
-    ) -> Iterator[tuple[slice, AdamWConstants, int]]:
-        """The runs within `window` that share their constants, each with the noise key of its first element."""
-        key = derive_seed(self._seed, "rounding", self.steps, next(iter(block.places))) + window.start
-        length = window.stop - window.start
-        decayed = min(max(block.decayed - window.start, 0), length)
+        """To `arrays`, which hold these `elements` of the block: first to those that decay, then to the rest."""
+        key = derive_seed(self._seed, "rounding", self.steps, next(iter(block.places))) + elements.start
+        length, compact = len(arrays.weight), self._store.layouts[block] == "compact"
+        decayed = min(max(block.decayed - elements.start, 0), length)
         undecayed = update._replace(decay=np.float32(1))
         for start, end, constants in ((0, decayed, update), (decayed, length, undecayed)):
             if start < end:
-                yield slice(start, end), constants, (key + start) % 2**32
+                kernel(arrays[start:end], constants, round_weights=compact, noise_key=(key + start) % 2**32)
 
 
 def _host_threads(device: torch.device) -> int:

@@ -1,13 +1,17 @@
 """Dividing the GPU's memory, starting with the uses that gain the most speed.
 
-First a large enough micro-batch, then the activations, then enough cached units that no step waits for the host's
-AdamW. What is left saves projections from being recomputed, and then caches more units.
+First a large enough micro-batch, then the activations. What is left can cache units, so that a step waits less for
+their updates, or keep projections, so that it recomputes less. Every split of it is timed, and the fastest is taken.
 """
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
+from megatune_engine.planning.step_time import StepTime
 from megatune_engine.planning.training_memory import TrainingMemory
 from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import StateLayout
@@ -16,31 +20,89 @@ from megatune_engine.streaming.plan import StepPlan
 _SMALLEST_MICRO_BATCH, _LARGEST_MICRO_BATCH = 512, 65_536
 # Compiling takes 45 s or more, and saves about half of each step. This much work takes an H100 90 s without it.
 _FLOPS_WORTH_COMPILING = 2e16
-# A fast GPU beside a slow host. On any other machine the plan errs towards more cache, which is harmless.
-_GPU_FLOPS, _BUS_BYTES, _UPDATES_A_CORE, _MOST_UPDATES = 7e14, 3.5e10, 1.7e8, 2.7e9  # all a second
+_UPDATE_WINDOW = 2**23
+_GAIN_WORTH_PINNING = 1.01  # state must be pinned before the GPU can share its update
+
+Allocation = tuple[StepPlan, dict[str, int]]
 
 
 def allocate_gpu_memory(
-    memory: TrainingMemory, workload: Workload, layout: StateLayout, budget: int, cores: int
-) -> tuple[StepPlan, dict[str, int]]:
-    units, tokens = memory.units, workload.tokens_per_step
-    step = _fastest_that_fits(memory, workload, budget)
-    spare = max(0, budget - sum(memory.transient_bytes(step, workload.longest_row).values()))
-    activations = min(memory.activation_bytes(tokens), spare)
-    left = spare - activations
+    memory: TrainingMemory, workload: Workload, layout: StateLayout, budget: int, cores: int, *, on_disk: bool
+) -> Allocation:
+    division, time = _Division(memory, workload, layout, budget), StepTime(memory, workload, cores)
+    least = _fastest_that_fits(memory, workload, budget)
+    found = list(division.ways_to_fill(least))
+    sharing = replace(least, update_window=_UPDATE_WINDOW)
+    if not on_disk and sum(memory.transient_bytes(sharing, workload.longest_row).values()) <= budget:
+        found += division.ways_to_fill(sharing)
 
-    cacheable = [] if workload.gpu_between_steps else units.in_order
-    unit_sizes = (sum(memory.unit_bytes(unit, layout).values()) for unit in cacheable)
-    cache_sizes = list(itertools.accumulate(unit_sizes, initial=0))
-    hiding = cache_sizes[min(_units_to_hide_the_host(memory, tokens, cores), len(cacheable))]
-    a_layer = memory.projection_bytes * tokens if step.compiled and not step.tile_tokens else 0
-    keeping = min(len(units.layers), max(0, left - hiding) // a_layer) if a_layer else 0
-    cached = max(count for count, size in enumerate(cache_sizes) if size <= left - keeping * a_layer)
+    def cost(allocation: Allocation) -> tuple[float, int]:
+        step = allocation[0]
+        return time.seconds(step) * (_GAIN_WORTH_PINNING if step.update_window else 1), -step.cached_units
 
-    room = spare - cache_sizes[cached]
-    step = replace(step, cached_units=cached, layers_keeping_projections=keeping, activation_bytes=room)
-    shares = {"activations": activations, "projections": keeping * a_layer, "cache": cache_sizes[cached]}
-    return step, memory.transient_bytes(step, workload.longest_row) | shares
+    return min(found, key=cost)
+
+
+class _Division:
+    """The backward pass frees activations and projections as it goes, and cached units' gradients take their place."""
+
+    def __init__(self, memory: TrainingMemory, workload: Workload, layout: StateLayout, budget: int) -> None:
+        self._memory, self._workload, self._budget, self._units = memory, workload, budget, memory.units
+        self._activations = memory.activation_bytes(workload.tokens_per_step)
+        self._state = {
+            unit: sum(memory.unit_bytes(unit, layout).values()) - memory.gradient_bytes[unit]
+            for unit in memory.units.in_order
+        }
+
+    def ways_to_fill(self, step: StepPlan) -> Iterator[Allocation]:
+        yield self._with_projections(step) or self._spilling(step)
+        cacheable = 0 if self._workload.gpu_between_steps else len(self._state)
+        for spread in (False, True):
+            steps = (replace(step, cached_units=count + 1, spread_cache=spread) for count in range(cacheable))
+            found = map(self._with_projections, steps)
+            # Caching the last units frees the buffers, so a larger cache may fit where a smaller one did not.
+            yield from filter(None, itertools.islice(found, self._most_that_could_fit(step, spread)))
+
+    def _most_that_could_fit(self, step: StepPlan, spread: bool) -> int:
+        whole = replace(step, cached_units=len(self._state), spread_cache=spread)
+        sizes = itertools.accumulate(self._state[unit] for unit in whole.cached(self._units))
+        return sum(size <= self._budget for size in sizes)
+
+    def _spilling(self, step: StepPlan) -> Allocation:
+        needs = self._memory.transient_bytes(step, self._workload.longest_row)
+        spare = max(0, self._budget - sum(needs.values()))
+        return replace(step, activation_bytes=spare), needs | {"activations": min(spare, self._activations)}
+
+    def _with_projections(self, step: StepPlan) -> Allocation | None:
+        """`step` with as many projections as fit, unless it leaves no room for all of the activations."""
+        memory, depth, cached = self._memory, len(self._units.layers), step.cached(self._units)
+        needs = memory.transient_bytes(step, self._workload.longest_row)
+        state = sum(self._state[unit] for unit in cached)
+        layers_left = np.array([depth, *range(depth, 0, -1), 0])  # at the head, each layer, and the embedding
+        in_use = needs["buffers"] + state + self._changing_bytes(step, layers_left)
+        if in_use.max() > self._budget:
+            return None
+
+        compiled = step.compiled and not step.tile_tokens
+        a_layer = memory.projection_bytes * self._workload.tokens_per_step if compiled else 0
+        keeping = int(((self._budget - in_use) // a_layer + depth - layers_left).min()) if a_layer else 0
+        keeping = min(keeping, depth)
+        peak = int((in_use + a_layer * np.maximum(layers_left - (depth - keeping), 0)).max())
+        needs |= {"activations": self._activations, "projections": keeping * a_layer}
+        room = self._budget - int(in_use[:2].max()) + self._activations
+        step = replace(step, layers_keeping_projections=keeping, activation_bytes=room)
+        return step, needs | {"cache": max(0, peak - sum(needs.values()))}
+
+    def _changing_bytes(self, step: StepPlan, layers_left: np.ndarray) -> np.ndarray:
+        """The workspace, activations and cached gradients at each stage of the backward pass."""
+        units, memory, cached = self._units, self._memory, set(step.cached(self._units))
+        depth, work = len(units.layers), memory.workspace(step, self._workload.longest_row)
+        finished = [None if units.head is units.embedding else units.head, *reversed(units.layers)]
+        gradients = np.cumsum(
+            [0, *(memory.gradient_bytes[unit] if unit in cached else 0 for unit in finished)]
+        )
+        activations = self._activations // (depth + 1) * (layers_left + 1)
+        return np.array([max(work), *[work.layer] * depth, work.embedding]) + activations + gradients
 
 
 def _fastest_that_fits(memory: TrainingMemory, workload: Workload, budget: int) -> StepPlan:
@@ -66,16 +128,3 @@ def _fastest_that_fits(memory: TrainingMemory, workload: Workload, budget: int) 
         if tokens <= _SMALLEST_MICRO_BATCH:
             return options[needs.index(min(needs))]
         tokens //= 2
-
-
-def _units_to_hide_the_host(memory: TrainingMemory, tokens: int, cores: int) -> int:
-    """How many must be cached for the rest to be updated and sent up within the forward pass."""
-    units = memory.units
-    forward = 2 * memory.layer.active_parameters * len(units.layers) * tokens / _GPU_FLOPS
-    updates_a_second = min(_UPDATES_A_CORE * cores, _MOST_UPDATES)
-    seconds = [
-        max(sum(block.size for block in unit.trained_blocks) / updates_a_second, unit.bytes / _BUS_BYTES)
-        for unit in units.in_order
-    ]
-    # Nothing comes before the first layer to hide it, or the two units ahead of it.
-    return next(count for count in itertools.count(3) if sum(seconds[count:]) <= forward)

@@ -105,7 +105,9 @@ class Planner:
             disk["optimizer state"], host["optimizer state"] = host["optimizer state"], STAGING_BYTES
 
         if self._on_gpu:
-            step, gpu = allocate_gpu_memory(memory, workload, layout, self._gpu_budget, self._machine.cores)
+            step, gpu = allocate_gpu_memory(
+                memory, workload, layout, self._gpu_budget, self._machine.cores, on_disk=on_disk
+            )
             host["activations"] = activations - gpu["activations"]
         else:
             # The same on every machine, since a different split would round differently after a resume.

@@ -1,15 +1,16 @@
 """What a step needs of each kind of memory, worked out from the model's shapes."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from megatune_engine.layers.projections import costly_projections
 from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.optimizer.staging import staging_bytes
 from megatune_engine.spec import StateLayout
 from megatune_engine.store.host_store import STATE_ARRAYS, array_dtypes, block_layout
 from megatune_engine.store.units import Unit, group_into_units
-from megatune_engine.streaming.gradient_drain import staging_bytes
 from megatune_engine.streaming.plan import StepPlan
 
 # Values alive at the peak of a layer's backward pass, for each value that its matrix products touch.
@@ -27,10 +28,23 @@ class LayerSize:
     values: int  # that one token's matrix products read and write, halved
 
 
+class Workspace(NamedTuple):
+    """The bytes that the backward pass works in, at each of its stages."""
+
+    head: int
+    layer: int
+    embedding: int
+
+
 class TrainingMemory:
     def __init__(self, skeleton: Skeleton) -> None:
         config = skeleton.model.config.get_text_config()
         self.units = group_into_units(skeleton)
+        self._bytes = {unit: unit.bytes for unit in self.units.in_order}
+        self.gradient_bytes = {
+            unit: sum(block.bytes for block in unit.trained_blocks) for unit in self._bytes
+        }
+        self._largest_layer = max(unit.trained_size for unit in self.units.layers)
         self.parameters = skeleton.parameters
         self.trainable = sum(tensor.shape.numel() for tensor in skeleton.tensors.values() if tensor.trainable)
         top_k = getattr(config, "num_experts_per_tok", None) or 1
@@ -62,22 +76,26 @@ class TrainingMemory:
 
     def transient_bytes(self, plan: StepPlan, longest_row: int) -> dict[str, int]:
         """What the device needs besides kept activations and cached units."""
-        units, itemsize = self.units, self.units.dtype.itemsize
-        tokens = max(plan.micro_batch_tokens, longest_row)
-        layer_size = max(map(_trained_size, units.layers))
-        tied_size = _trained_size(units.head) if units.head is units.embedding else 0
-        # A unit's fp32 sum, and one micro-batch's gradient on its way into it.
-        in_layer = layer_size * (4 + itemsize) + tied_size * 4 + self._layer_work(plan, tokens)
-        in_head = (
-            max(_trained_size(units.head), _trained_size(units.embedding)) * (4 + itemsize)
-            + min(plan.head_chunk_tokens, tokens) * self.logits * _LOGIT_BYTES[plan.compiled]
-            + min(tokens, plan.tile_tokens or tokens) * self._width * _HEAD_BYTES_A_CHANNEL
-        )
-        travelling = max((unit.bytes for unit in units.in_order[plan.cached_units :]), default=0)
+        travelling = max((self._bytes[unit] for unit in self._streamed(plan)), default=0)
         return {
-            "buffers": 2 * travelling + units.root.bytes + 2 * staging_bytes(units),
-            "workspace": max(in_layer, in_head),
+            "buffers": 2 * travelling + self.units.root.bytes + staging_bytes(plan.update_window or 0),
+            "workspace": max(self.workspace(plan, longest_row)),
         }
+
+    def workspace(self, plan: StepPlan, longest_row: int) -> Workspace:
+        units, tokens = self.units, max(plan.micro_batch_tokens, longest_row)
+        summing = (
+            4 + units.dtype.itemsize
+        )  # a unit's fp32 sum, and one micro-batch's gradient on its way into it
+        tied_sum = 4 * units.head.trained_size if units.head is units.embedding else 0
+        around_layers = min(tokens, plan.tile_tokens or tokens) * self._width * _HEAD_BYTES_A_CHANNEL
+        logits = min(plan.head_chunk_tokens, tokens) * self.logits * _LOGIT_BYTES[plan.compiled]
+        leaving = max((self.gradient_bytes[unit] for unit in self._streamed(plan)), default=0)
+        return Workspace(
+            head=units.head.trained_size * summing + logits + around_layers,
+            layer=self._largest_layer * summing + tied_sum + self._layer_work(plan, tokens) + leaving,
+            embedding=units.embedding.trained_size * summing + around_layers + leaving,
+        )
 
     def self_check_bytes(self) -> int:
         """The model's own pass holds the units around the layers in fp32; the streamed pass, one unit of any kind."""
@@ -87,16 +105,15 @@ class TrainingMemory:
         held = sum(unit.bytes for unit in {units.root, units.embedding, units.head}) + largest
         return max(held * widening + 2 * largest, max(unit.bytes for unit in units.in_order) * (widening + 2))
 
+    def _streamed(self, plan: StepPlan) -> set[Unit]:
+        return self._bytes.keys() - plan.cached(self.units)
+
     def _layer_work(self, plan: StepPlan, tokens: int) -> int:
         a_token = self.layer.values * self.units.dtype.itemsize
         if plan.tile_tokens is None or tokens <= plan.tile_tokens:
             return int(tokens * a_token * _LAYER_VALUES[plan.compiled])
         in_a_tile = int(plan.tile_tokens * a_token * _LAYER_VALUES[False])
         return in_a_tile + tokens * self.hidden_bytes * _TILED_HIDDEN_STATES
-
-
-def _trained_size(unit: Unit) -> int:
-    return sum(block.size for block in unit.trained_blocks)
 
 
 def _measure(layer: Unit, top_k: int) -> LayerSize:

@@ -1,8 +1,12 @@
-"""Spare GPU memory holds the first units whole, so they never cross the bus and the GPU updates them itself.
+"""Spare GPU memory holds some units with their optimizer state, so they never cross the bus.
 
-The host updates a unit while the next forward pass runs the units before it. The first ones have none before them,
-so they gain most from being cached.
+Their gradients are not part of it. Those exist only from the backward pass to the update, so they can use the memory
+that the activations leave behind.
 """
+
+from collections.abc import Collection
+
+import torch
 
 from megatune_engine.store.host_store import Arrays, HostStore
 from megatune_engine.store.units import Block, Unit
@@ -10,12 +14,10 @@ from megatune_engine.system.streams import Streams
 
 
 class DeviceCache:
-    def __init__(self, store: HostStore, count: int, streams: Streams) -> None:
-        self._store = store
-        self._units = store.units.in_order[:count]
-        self.arrays: dict[Block, Arrays] = {
-            block: self._fetch(block, streams) for unit in self._units for block in unit.blocks
-        }
+    def __init__(self, store: HostStore, units: Collection[Unit], streams: Streams, *, fresh: bool) -> None:
+        """Before the first update the state is `fresh`: its moments are zeros, and need not be read."""
+        self._store, self._units, self._streams = store, units, streams
+        self.arrays = {block: self._fetch(block, fresh) for unit in units for block in unit.blocks}
         self.dirty = False
 
     def __contains__(self, unit: Unit) -> bool:
@@ -24,16 +26,24 @@ class DeviceCache:
     def write_back(self) -> None:
         if not self.dirty:
             return
-        for unit in self._units:
-            for block in unit.trained_blocks:
-                for part, array in self._store.arrays[block].present.items():
-                    if part != "gradient":
-                        array.copy_(self.arrays[block].present[part])
+        for block in (block for unit in self._units for block in unit.trained_blocks):
+            for part, array in self.arrays[block].present.items():
+                on_host = self._store.arrays[block].present[part]
+                if not self._store.disk:
+                    self._streams.pin(
+                        on_host
+                    )  # it goes back at every checkpoint, ten times as fast if pinned
+                on_host.copy_(array)
         self.dirty = False
 
-    def _fetch(self, block: Block, streams: Streams) -> Arrays:
-        on_host = self._store.arrays[block].present
-        if not self._store.disk:
-            for array in on_host.values():
-                streams.pin(array)  # it goes back at every checkpoint, ten times as fast if pinned
-        return Arrays(**{part: array.to(streams.device, copy=True) for part, array in on_host.items()})
+    def _fetch(self, block: Block, fresh: bool) -> Arrays:
+        device = self._streams.device
+        return Arrays(
+            **{
+                part: torch.zeros_like(array, device=device)
+                if fresh and part in ("mean", "variance")
+                else array.to(device, copy=True)
+                for part, array in self._store.arrays[block].present.items()
+                if part != "gradient"
+            }
+        )

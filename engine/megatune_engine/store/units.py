@@ -51,6 +51,10 @@ class Unit:
     def trained_blocks(self) -> list[Block]:
         return [block for block in self.blocks if block.trainable]
 
+    @property
+    def trained_size(self) -> int:
+        return sum(block.size for block in self.trained_blocks)
+
 
 @dataclass(frozen=True)
 class Units:

@@ -23,6 +23,7 @@ from megatune_engine.optimizer.overlapped import Optimizer
 from megatune_engine.reports import Message, Phase, Progress, Reporter, SavedFile
 from megatune_engine.store.device_cache import DeviceCache
 from megatune_engine.store.host_store import FrozenWeights, HostStore
+from megatune_engine.store.units import Block
 from megatune_engine.streaming import kernel_check
 from megatune_engine.streaming.activations import Activations
 from megatune_engine.streaming.gradient_drain import GradientDrain
@@ -72,14 +73,11 @@ class Engine:
         self._skeleton, self._without_compiler, self._dropout = skeleton, without_compiler, dropout
         self._fused = True
         self._checked_plan: StepPlan | None = None
-        self._optimizer = Optimizer(store, self.device, seed)
+        self._optimizer = Optimizer(store, streams, seed, report)
         self._compiler = Compiler(plan.compiled, report)
         self._activations = Activations(streams, plan.activation_bytes)
         self._cache: DeviceCache | None = None
         try:
-            for arrays in store.arrays.values():
-                if arrays.gradient is not None:
-                    streams.pin(arrays.gradient)
             self._mode = self._choose_mode()
             self._within_memory(lambda: None)  # which checks the kernels
         except BaseException:
@@ -98,14 +96,15 @@ class Engine:
     ) -> StepResult:
         """One update, unless the loss or a gradient is not finite. It returns while the host is still updating."""
 
-        def find_gradients() -> StepResult:
+        def find_gradients() -> tuple[StepResult, dict[Block, Tensor]]:
             drain = GradientDrain(self.store, self._filled_cache(), self._streams, self._compiler)
-            return self._begin(rows, "training", objective.temperature, dropout_seed).train(objective, drain)
+            step = self._begin(rows, "training", objective.temperature, dropout_seed)
+            return step.train(objective, drain), drain.cached
 
-        result = self._within_memory(find_gradients)
+        result, gradients = self._within_memory(find_gradients)
         if result.applied:
             scale = min(1.0, max_grad_norm / (result.grad_norm + 1e-6)) if max_grad_norm else 1.0
-            self._optimizer.step(self._filled_cache(), self._compiler, learning_rate, weight_decay, scale)
+            self._optimizer.step(self._filled_cache(), gradients, learning_rate, weight_decay, scale)
         return result
 
     def score(
@@ -233,6 +232,7 @@ class Engine:
     def _free_device(self) -> None:
         """Afterwards the store may be written too, since the GPU has no copy."""
         self._flush()
+        self._optimizer.leave_gpu()
         self._cache = None
         if self.device.type == "cuda":
             gc.collect()
@@ -241,7 +241,10 @@ class Engine:
     def _filled_cache(self) -> DeviceCache:
         if self._cache is None:
             self._optimizer.wait()
-            self._cache = DeviceCache(self.store, self.plan.cached_units, self._streams)
+            units = self.plan.cached(self.store.units)
+            cache = DeviceCache(self.store, units, self._streams, fresh=not self._optimizer.steps)
+            self._optimizer.share_with_gpu(cache, self.plan.update_window)
+            self._cache = cache
         return self._cache
 
     def _within_memory(self, work: Callable[[], Result]) -> Result:

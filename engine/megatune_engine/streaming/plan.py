@@ -2,16 +2,32 @@
 
 from dataclasses import dataclass
 
+from megatune_engine.store.units import Unit, Units
+
 
 @dataclass(frozen=True, kw_only=True)
 class StepPlan:
     micro_batch_tokens: int = 2048
     head_chunk_tokens: int = 512
-    cached_units: int = 0  # the first of `Units.in_order`
+    cached_units: int = 0
+    spread_cache: bool = False
+    update_window: int | None = None  # the elements of streamed state that the GPU updates at a time, if any
     activation_bytes: int | None = None  # kept on the GPU; the rest spills to the host. None keeps all
     layers_keeping_projections: int = 0  # the last ones; it saves time only when compiled
     tile_tokens: int | None = None  # longer rows run uncompiled, and in tiles where they can
     compiled: bool = False
+
+    def cached(self, units: Units) -> list[Unit]:
+        """The first units gain most from the cache, since no forward pass comes before them to hide their update.
+
+        In a small step a layer also takes longer to travel than to run. A spread cache holds the units around the
+        layers and every few layers, so that the others travel while those run.
+        """
+        if not self.spread_cache:
+            return units.in_order[: self.cached_units]
+        around, depth = list(dict.fromkeys([units.root, units.embedding, units.head])), len(units.layers)
+        count = min(self.cached_units - len(around), depth)
+        return around[: self.cached_units] + [units.layers[index * depth // count] for index in range(count)]
 
     def keeps_projections(self, layer: int, depth: int) -> bool:
         return layer >= depth - self.layers_keeping_projections

@@ -30,6 +30,7 @@ from megatune_engine.streaming.reference import ReferenceOutput, run_reference
 from megatune_engine.streaming.step import Step
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.compiler import UNCOMPILED
+from megatune_engine.system.failures import first_line
 
 # The two rows share a micro-batch, packed or padded, and a copy of the second makes another micro-batch.
 _LENGTHS, _CAPACITY = (11, 8), 22
@@ -193,7 +194,7 @@ def _failure_of(require: Callable[[str | None], None], implementation: str | Non
 
 
 def cause_of(failure: Exception) -> str:
-    text = str(failure).strip().partition("\n")[0].rstrip(".")
+    text = first_line(failure)
     if any(ours.__name__ in text for ours in (attention.AttentionSpan, attention.RowMask)):
         return "it computes with a dense mask"
-    return text if type(failure) is NotImplementedError else f"{type(failure).__name__}: {text}"
+    return text

@@ -1,6 +1,6 @@
 """The one way in which weights reach the GPU: for training, rollouts, chat and reward models.
 
-There are two buffers. While the GPU computes from one, the next unit is copied into the other.
+There are two buffers. While the GPU computes from one, the next unit that travels is copied into the other.
 """
 
 import itertools
@@ -45,13 +45,18 @@ class WeightFeed:
     def stream(self, units: Sequence[Unit], *, repeat: bool = False) -> Generator[Weights, None, None]:
         """Each unit's weights in turn, valid until the next are asked for. Generation goes round with `repeat`."""
         buffers = self._buffers(units, 2)
-        order = itertools.cycle(units) if repeat else units
+        travelling = [unit for unit in units if self._travels(unit)]
+        to_travel = itertools.cycle(travelling) if repeat else iter(travelling)
+        following = next(to_travel, None)
         ahead: _Upload | None = None
-        for unit, following in itertools.pairwise(itertools.chain(order, [None])):
-            assert unit is not None
-            upload, ahead = ahead or self._request(unit, buffers), None
-            # If the optimizer is still on the next unit, queue this one's work before blocking on it.
-            if following and (self.optimizer is None or self.optimizer.is_done_with(following)):
+        for unit in itertools.cycle(units) if repeat else units:
+            if unit is following:
+                upload, ahead = ahead or self._request(unit, buffers), None
+                following = next(to_travel, None)
+            else:
+                upload = self._request(unit, buffers)
+            # If the optimizer is still on the next unit to travel, queue this one's work before blocking on it.
+            if following and not ahead and (not self.optimizer or self.optimizer.is_done_with(following)):
                 ahead = self._request(following, buffers)
             yield self._receive(upload)
             if upload.buffer:

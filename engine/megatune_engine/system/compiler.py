@@ -32,9 +32,8 @@ class Compiler:
         *args: Any,
         dynamic: bool = False,
         then: Callable[[Any], Result] = lambda result: result,
-        uncompiled: Callable[..., Any] | None = None,
     ) -> Result:
-        """`then(function(*args))`. If compiling fails, say so and do it without, by `uncompiled` if that is given.
+        """`then(function(*args))`. If compiling fails, say so and do it without.
 
         A backward graph is compiled when it first runs, so a backward pass belongs in `then`.
         """
@@ -57,7 +56,7 @@ class Compiler:
                     return then(_compiled(function, dynamic)(*args))
             except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as failure:
                 self.give_up(" ".join(str(failure).strip().splitlines()[:2]))
-        return then((uncompiled or function)(*args))
+        return then(function(*args))
 
     def give_up(self, cause: str) -> None:
         self.enabled = False

@@ -4,8 +4,10 @@ Invariant: memory that crosses streams travels with an event. Whoever reads what
 what it read, first waits for the event that the transfer returned.
 """
 
+import contextlib
 import weakref
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -37,8 +39,19 @@ class Streams:
     def wait(self, event: StreamEvent) -> None:
         """Hold later computation back until `event`. The calling thread goes on."""
 
+    def block_until(self, event: StreamEvent) -> None:
+        """Block the calling thread until a transfer has ended."""
+
     def synchronize(self) -> None:
-        """Block the calling thread until all three streams are idle."""
+        """Block the calling thread until the device is idle."""
+
+    def another(self) -> "Streams":
+        """Three more streams, for urgent work that another thread does within their `computing`."""
+        return Streams(self.device)
+
+    def computing(self) -> AbstractContextManager[object]:
+        """Within it, the calling thread's kernels go to this compute stream."""
+        return contextlib.nullcontext()
 
     def pin(self, tensor: Tensor) -> None:
         """Let transfers to and from `tensor` run asynchronously, until `close`."""
@@ -48,10 +61,10 @@ class Streams:
 
 
 class CudaStreams(Streams):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, compute: torch.cuda.Stream | None = None) -> None:
         super().__init__(device)
         torch.cuda.set_device(device)
-        self.compute = torch.cuda.current_stream(device)
+        self.compute = compute or torch.cuda.current_stream(device)
         self.up = torch.cuda.Stream(device)
         self.down = torch.cuda.Stream(device)
         self._pinned: dict[int, Tensor] = {}  # by address
@@ -71,14 +84,27 @@ class CudaStreams(Streams):
         if event is not None:
             self.compute.wait_event(event)
 
+    def block_until(self, event: StreamEvent) -> None:
+        event.synchronize()
+
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
+
+    def another(self) -> Streams:
+        return CudaStreams(self.device, torch.cuda.Stream(self.device, priority=-1))
+
+    def computing(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self.compute)
 
     def pin(self, tensor: Tensor) -> None:
         if tensor.data_ptr() in self._pinned or tensor.is_pinned() or not tensor.nbytes:
             return
         host_memory.touch(tensor)
         if error := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
+            with contextlib.suppress(RuntimeError):
+                torch.ones(
+                    1, device=self.device
+                )  # the next kernel to be launched reports the error once more
             raise CapacityError(
                 f"CUDA could not pin {tensor.nbytes / 1e9:.1f} GB of host memory (error {error}). "
                 "Free some memory, or lift the worker's limit on locked memory (ulimit -l)."
@@ -97,7 +123,9 @@ class CudaStreams(Streams):
                 stream.wait_event(event)
         with torch.cuda.stream(stream):
             _copy(copies)
-        return stream.record_event()
+        return stream.record_event(
+            torch.cuda.Event(blocking=True)
+        )  # so that a thread which waits for it sleeps
 
 
 def open_streams(name: str) -> Streams:

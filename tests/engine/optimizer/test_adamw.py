@@ -1,24 +1,44 @@
+import time
+
 import pytest
 import torch
 
+from megatune_engine.errors import CapacityError
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.models.skeleton import build_skeleton
-from megatune_engine.optimizer import device_adamw
+from megatune_engine.optimizer import device_adamw, overlapped
+from megatune_engine.optimizer.host_adamw import update_on_host
 from megatune_engine.optimizer.overlapped import Optimizer
 from megatune_engine.store import disk_state
 from megatune_engine.store.device_cache import DeviceCache
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.system.compiler import Compiler
-from megatune_engine.system.streams import Streams
-from testkit.plain_pytorch import CPU, engine_for, plain_adamw, random_rows, weights_of
+from megatune_engine.system.streams import Streams, open_streams
+from testkit.plain_pytorch import engine_for, plain_adamw, random_rows, warnings_in, weights_of
 from testkit.tiny_models import tiny_config, tiny_model
 
 NAME = "model.layers.0.mlp.up_proj.weight"
 LAYOUTS = ["full", "lean", "compact"]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
-def run_adamw(layout, gradient_at, steps, *, learning_rate=1e-3, cached_units=0, folder=None, seed=0):
+def forbid(report):
+    pytest.fail(report.text)
+
+
+def run_adamw(
+    layout,
+    gradient_at,
+    steps,
+    *,
+    learning_rate=1e-3,
+    cached=False,
+    window=None,
+    folder=None,
+    seed=0,
+    device="cpu",
+    report=forbid,
+):
     """On a store in bf16, as a GPU has it. Returns it, and what `torch.optim.AdamW` makes of the same."""
     skeleton = build_skeleton(tiny_config(num_hidden_layers=1), torch.bfloat16)
     store, generator = HostStore(skeleton, layout, folder), torch.Generator().manual_seed(0)
@@ -29,19 +49,28 @@ def run_adamw(layout, gradient_at, steps, *, learning_rate=1e-3, cached_units=0,
         )
         store.write(name, plain[name])
     start = plain[NAME].detach().clone()
-    adamw, ours = plain_adamw(plain.values(), learning_rate, 0.1), Optimizer(store, CPU, seed)
-    cache = DeviceCache(store, cached_units, Streams(CPU))
+    streams = open_streams(device)
+    adamw, ours = plain_adamw(plain.values(), learning_rate, 0.1), Optimizer(store, streams, seed, report)
+    cache = DeviceCache(store, store.units.in_order if cached else [], streams, fresh=True)
+    ours.share_with_gpu(cache, window)
     for step in range(steps):
         for name, weight in plain.items():
-            block, gradient = store.block_of(name), gradient_at(step, weight.shape, generator).bfloat16()
-            block.view(cache.arrays.get(block, store.arrays[block]).gradient, name).copy_(gradient)
+            gradient = gradient_at(step, weight.shape, generator).bfloat16()
+            store.write(name, gradient, "gradient")
             weight.grad = 0.5 * gradient.float()
         adamw.step()
-        ours.step(cache, Compiler(False, print), learning_rate, 0.1, scale=0.5)
+        on_device = {block: store.arrays[block].gradient.to(streams.device) for block in cache.arrays}
+        ours.step(cache, on_device, learning_rate, 0.1, scale=0.5)
         ours.wait()
     cache.write_back()
     ours.close()
+    streams.close()
     return store, plain, start, adamw
+
+
+def assert_same_bits(found, expected):
+    for ours, theirs in zip(found.arrays.values(), expected.arrays.values(), strict=True):
+        torch.testing.assert_close(ours.present, theirs.present, rtol=0, atol=0)
 
 
 def noisy(step, shape, generator):
@@ -52,9 +81,9 @@ def constant(step, shape, generator):
     return torch.ones(shape)
 
 
-@pytest.mark.parametrize("cached_units", [0, 99], ids=["host", "device"])
-def test_full_state_behind_bf16_weights_is_fp32_adamw(cached_units):
-    store, plain, *_ = run_adamw("full", noisy, steps=20, cached_units=cached_units)
+@pytest.mark.parametrize("cached", [False, True], ids=["host", "device"])
+def test_full_state_behind_bf16_weights_is_fp32_adamw(cached):
+    store, plain, *_ = run_adamw("full", noisy, steps=20, cached=cached)
     for name, weight in plain.items():
         torch.testing.assert_close(store.read(name), weight.detach(), rtol=0, atol=1e-7)
 
@@ -75,44 +104,82 @@ def test_a_bf16_second_moment_decays():
 
 
 @pytest.mark.parametrize("layout", ["lean", "compact"])
-def test_rounding_follows_the_seed_and_is_the_same_on_either_side_of_the_bus(layout):
-    host, device, reseeded = (
-        run_adamw(layout, noisy, steps=3, **options)[0] for options in ({}, {"cached_units": 99}, {"seed": 1})
-    )
+def test_rounding_follows_the_seed(layout):
+    first, second = (run_adamw(layout, noisy, steps=3, seed=seed)[0] for seed in (0, 1))
     for part in ("mean", "variance", "weight")[: 3 if layout == "compact" else 2]:
-        # A last-bit difference in the arithmetic tips a rounding now and then.
-        assert (host.read(NAME, part) == device.read(NAME, part)).float().mean() > 0.995
-        assert (host.read(NAME, part) == reseeded.read(NAME, part)).float().mean() < 0.8
+        assert (first.read(NAME, part) == second.read(NAME, part)).float().mean() < 0.8
 
 
-def test_an_uncompiled_update_goes_in_small_windows_that_change_no_bit(monkeypatch):
-    def noting(parts, *others):
-        sizes.append(len(parts["weight"]))
-        update(parts, *others)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_cached_unit_gets_the_hosts_bits(layout, device, monkeypatch):
+    monkeypatch.setattr(device_adamw, "_PLAIN_WINDOW", 1000)
+    on_host = run_adamw(layout, noisy, steps=3)[0]
+    assert_same_bits(run_adamw(layout, noisy, steps=3, cached=True, device=device)[0], on_host)
 
-    whole, update, sizes = (
-        run_adamw("compact", noisy, steps=2, cached_units=99)[0],
-        device_adamw.update_on_device,
-        [],
-    )
-    monkeypatch.setattr(device_adamw, "_UNCOMPILED_WINDOW", 1000)
-    monkeypatch.setattr(device_adamw, "update_on_device", noting)
-    in_windows = run_adamw("compact", noisy, steps=2, cached_units=99)[0]
-    assert max(sizes) == 1000
-    for part in HostStore.state_parts:
-        assert torch.equal(in_windows.read(NAME, part), whole.read(NAME, part))
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("device", DEVICES)
+def test_it_does_not_matter_which_windows_go_through_the_gpu(layout, device, monkeypatch):
+    def slowly(arrays, *args, **kwargs):
+        on_host.append(len(arrays.weight))
+        time.sleep(0.01)
+        update_on_host(arrays, *args, **kwargs)
+
+    alone, on_host = run_adamw(layout, noisy, steps=3)[0], []
+    monkeypatch.setattr(overlapped, "update_on_host", slowly)
+    shared = run_adamw(layout, noisy, steps=3, window=768, device=device)[0]
+    assert 0 < sum(on_host) < 3 * sum(block.size for block in shared.arrays)
+    assert_same_bits(shared, alone)
+
+
+def test_state_that_cannot_be_pinned_is_updated_by_the_host_with_one_warning(monkeypatch):
+    def refuse(self, tensor):
+        raise CapacityError("CUDA could not pin 1.0 GB of host memory.")
+
+    alone, reports = run_adamw("full", noisy, steps=2)[0], []
+    monkeypatch.setattr(Streams, "pin", refuse)
+    assert_same_bits(run_adamw("full", noisy, steps=2, window=768, report=reports.append)[0], alone)
+    (warning,) = warnings_in(reports)
+    assert "The host updates the streamed weights alone, and slower. CUDA could not pin" in warning
+
+
+@pytest.mark.cuda
+def test_a_fused_kernel_that_is_wrong_gives_way_to_the_plain_one_and_says_so(monkeypatch):
+    def without_decay(arrays, update, **options):
+        device_adamw.update_plainly(arrays, update._replace(decay=1.0), **options)
+
+    monkeypatch.setattr("megatune_engine.optimizer.triton_adamw.update_fused", without_decay)
+    reports = []
+    cached = run_adamw("full", noisy, steps=2, cached=True, device="cuda", report=reports.append)[0]
+    assert_same_bits(cached, run_adamw("full", noisy, steps=2)[0])
+    (warning,) = warnings_in(reports)
+    assert "The fused AdamW kernel failed its check" in warning
+
+
+@pytest.mark.parametrize(
+    "kernel", ["optimizer.overlapped.update_on_host", "optimizer.device_adamw._update_window"]
+)
+def test_a_failure_in_either_thread_reaches_the_next_step(kernel, monkeypatch):
+    def fail(*args, **kwargs):
+        raise OSError("the update broke")
+
+    monkeypatch.setattr(overlapped, "update_on_host", lambda *args, **kwargs: time.sleep(0.05))
+    monkeypatch.setattr(device_adamw, "_update_window", lambda *args: time.sleep(0.05))
+    monkeypatch.setattr(f"megatune_engine.{kernel}", fail)
+    rows = random_rows([9, 5])
+    with engine_for(tiny_model(), StepPlan(update_window=256)) as engine:
+        engine.step(rows, CrossEntropy(rows), learning_rate=1e-3)
+        with pytest.raises(OSError, match="the update broke"):
+            engine.step(rows, CrossEntropy(rows), learning_rate=1e-3)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_state_on_disk_is_bit_for_bit_state_in_ram(layout, tmp_path, monkeypatch):
     monkeypatch.setattr(disk_state, "WINDOW", 4096)  # several to a block
     monkeypatch.setattr(disk_state, "_STAGES", 2)
-    (in_ram, plain, *_), (on_disk, *_) = (
-        run_adamw(layout, noisy, steps=3, folder=f) for f in (None, tmp_path)
-    )
-    for name in plain:
-        for part in HostStore.state_parts:
-            assert torch.equal(on_disk.read(name, part), in_ram.read(name, part))
+    in_ram, on_disk = (run_adamw(layout, noisy, steps=3, folder=folder)[0] for folder in (None, tmp_path))
+    assert_same_bits(on_disk, in_ram)
 
 
 def test_the_engine_trains_the_same_from_disk_with_some_units_cached(tmp_path):

@@ -15,11 +15,13 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, Qwen2Config
 
+from megatune_engine.errors import CapacityError
 from megatune_engine.methods.dpo import dpo_objective
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.optimizer import overlapped
 from megatune_engine.spec import Lora
 from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.system import host_memory
 from megatune_engine.system.streams import CudaStreams
 from testkit.plain_pytorch import (
     as_defined,
@@ -46,6 +48,7 @@ LENGTHS = [700, 340, 340, 340, 301, 190, 77, 23]
 STEPS = [random_rows(LENGTHS, seed, vocabulary=VOCABULARY) for seed in range(3)]
 STREAMED = StepPlan(micro_batch_tokens=1024, head_chunk_tokens=256)
 CACHED = StepPlan(micro_batch_tokens=1024, cached_units=3)
+SHARED = StepPlan(micro_batch_tokens=4096, cached_units=4, spread_cache=True, update_window=2**16)
 SPILLED = StepPlan(micro_batch_tokens=1024, head_chunk_tokens=256, activation_bytes=0)
 
 
@@ -143,7 +146,7 @@ class Yardstick:
                 engine.step(rows, self.method.objective(rows), **SETTINGS)
                 for name in expected:
                     block = store.block_of(name)
-                    if not any(block in unit.blocks for unit in store.units.in_order[: plan.cached_units]):
+                    if not any(block in unit.blocks for unit in plan.cached(store.units)):
                         found = block.view(store.arrays[block].gradient, name)
                         ratios.append(distance(found, expected[name]) / limits[name])
             weights = weights_of(engine)
@@ -190,9 +193,14 @@ def yardstick(request):
 class DelayedStreams(CudaStreams):
     """One stream dawdles before all that it does. `careless` names one that waits for no other."""
 
-    def __init__(self, slow, careless=None):
-        super().__init__(GPU)
+    def __init__(self, slow, careless=None, compute=None):
+        super().__init__(GPU, compute)
         self.slow, self.careless, self.training = slow, careless, False
+
+    def another(self):
+        other = DelayedStreams(self.slow, compute=torch.cuda.Stream(GPU))
+        other.training = True
+        return other
 
     def upload(self, copies, *after):
         return super().upload(self._delayed("up", copies), *self._events("up", after))
@@ -257,6 +265,21 @@ def test_a_slow_stream_changes_nothing(yardstick, slow):
 @pytest.mark.parametrize("slow", ["up", "compute", "down"])
 def test_a_slow_stream_changes_nothing_when_activations_spill(wide, slow):
     assert wide.worst_excess(SPILLED, DelayedStreams(slow)) < 1
+
+
+@pytest.mark.parametrize("slow", [None, "up", "compute", "down"])
+def test_a_slow_stream_changes_nothing_when_the_gpu_shares_the_update(narrow, slow):
+    assert narrow.worst_excess(SHARED, DelayedStreams(slow)) < 1
+
+
+@pytest.mark.quick
+def test_the_gpu_goes_on_working_after_it_has_refused_to_pin():
+    streams, memory = CudaStreams(GPU), host_memory.allocate(2**20, torch.float32)
+    streams.pin(memory[2**19 :])
+    with pytest.raises(CapacityError, match="could not pin"):
+        streams.pin(memory)  # half of it is pinned already
+    assert torch.ones(3, device=GPU).sum().item() == 3
+    streams.close()
 
 
 def test_a_slow_optimizer_changes_nothing(wide, monkeypatch):

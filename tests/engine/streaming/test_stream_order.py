@@ -1,6 +1,9 @@
 """The schedule's waits, checked without a GPU: computation waits for transfers, and transfers for computation."""
 
+import dataclasses
+import functools
 import time
+import weakref
 
 import pytest
 import torch
@@ -20,6 +23,19 @@ from testkit.plain_pytorch import CPU, engine_for, random_rows, store_for, weigh
 from testkit.tiny_models import tiny_model
 
 PLAN = StepPlan(micro_batch_tokens=20, activation_bytes=3000)
+SHARED = dataclasses.replace(PLAN, cached_units=4, spread_cache=True, update_window=1024)
+
+
+class Borrowed:
+    """A tensor that a queued transfer does not keep alive. Once it is freed, its memory holds something else."""
+
+    def __init__(self, tensor):
+        self.storage, self.offset = weakref.ref(tensor.untyped_storage()), tensor.storage_offset()
+        self.other = torch.ones_like(tensor)
+
+    def read(self):
+        storage = self.storage()
+        return self.other if storage is None else self.other.set_(storage, self.offset, self.other.shape)
 
 
 class LazyStreams(Streams):
@@ -33,7 +49,7 @@ class LazyStreams(Streams):
         return self._queue("up", copies, after)
 
     def download(self, copies, *after):
-        return self._queue("down", copies, after)
+        return self._queue("down", [(target, Borrowed(source)) for target, source in copies], after)
 
     def wait(self, event):
         stream, count = event or ("up", 0)
@@ -43,7 +59,12 @@ class LazyStreams(Streams):
             for earlier in after:
                 LazyStreams.wait(self, earlier)
             for target, source in copies:
-                target.data.copy_(source)
+                target.data.copy_(source.read() if stream == "down" else source)
+
+    block_until = wait
+
+    def another(self):
+        return LazyStreams()
 
     def synchronize(self):
         for stream, queue in self.queued.items():
@@ -108,9 +129,8 @@ def address(tensor):
     return tensor.untyped_storage().data_ptr()
 
 
-def trained_weights(streams=None):
-    model = tiny_model(vocab_size=20_000)  # so that the head's gradients leave in several pieces
-    with engine_for(model, PLAN, streams=streams) as engine:
+def trained_weights(streams=None, plan=PLAN):
+    with engine_for(tiny_model(), plan, streams=streams) as engine:
         for step in range(3):
             rows = random_rows([17, 5, 9, 12], seed=step)
             engine.step(rows, CrossEntropy(rows), learning_rate=1e-2)
@@ -133,8 +153,29 @@ def expected():
     return trained_weights()
 
 
-def test_late_transfers_change_nothing(expected):
-    assert torch.equal(trained_weights(LazyStreams()), expected)
+@pytest.fixture
+def slow_host(monkeypatch):
+    """So that the GPU gets most of a shared update."""
+    update = overlapped.update_on_host
+    monkeypatch.setattr(
+        overlapped, "update_on_host", lambda *args, **kwargs: time.sleep(0.02) or update(*args, **kwargs)
+    )
+
+
+@pytest.mark.parametrize("plan", [PLAN, SHARED], ids=["streamed", "spread cache and shared update"])
+def test_late_transfers_and_a_slow_optimizer_change_nothing(expected, plan, slow_host):
+    assert torch.equal(trained_weights(LazyStreams(), plan), expected)
+
+
+def test_an_update_that_reused_a_buffer_before_its_download_would_show(expected, slow_host):
+    class Careless(LazyStreams):
+        def another(self):
+            return Careless()
+
+        def block_until(self, event):
+            pass
+
+    assert not torch.allclose(trained_weights(Careless(), SHARED), expected, atol=1e-3)
 
 
 def test_a_missing_wait_for_a_download_would_show(expected):
@@ -150,7 +191,9 @@ def test_late_uploads_change_no_reply():
     assert generated_replies(LazyStreams()) == generated_replies(Streams(CPU))
 
 
-@pytest.mark.parametrize("work", [trained_weights, generated_replies])
+@pytest.mark.parametrize(
+    "work", [trained_weights, functools.partial(trained_weights, plan=SHARED), generated_replies]
+)
 def test_no_buffer_is_reused_before_its_last_reader_is_done(work):
     streams = RaceDetector()
     with streams.kernels:
@@ -168,11 +211,3 @@ def test_an_upload_that_waited_for_nothing_would_show():
     with streams.kernels:
         generated_replies(streams)
     assert "up" in streams.races
-
-
-def test_the_next_step_waits_for_a_slow_optimizer(expected, monkeypatch):
-    update = overlapped.update_on_host
-    monkeypatch.setattr(
-        overlapped, "update_on_host", lambda *args, **kwargs: time.sleep(0.02) or update(*args, **kwargs)
-    )
-    assert torch.equal(trained_weights(), expected)
