@@ -33,11 +33,20 @@ def working_copy(skeleton: Skeleton, attention: str | None, device: torch.device
         model.set_attn_implementation(attention)
     if attention == FUSED:
         experts.install(model)
+    _stop_sharing_unread_keys(model)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             if not buffer.is_meta:
                 module._buffers[name] = buffer.to(device)
     return model
+
+
+def _stop_sharing_unread_keys(model: PreTrainedModel) -> None:
+    """Some layers hand on their keys and values even if no layer reuses them. Each would need graphs of its own."""
+    sharing = [module for module in model.modules() if hasattr(module, "is_kv_shared_layer")]
+    if not any(module.is_kv_shared_layer for module in sharing):
+        for module in sharing:
+            module.store_full_length_kv = False
 
 
 def call_model(model: PreTrainedModel, skeleton: Skeleton, weights: Weights, **inputs: Any) -> Any:

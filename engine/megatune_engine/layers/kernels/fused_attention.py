@@ -4,7 +4,8 @@ The kernel is chosen inside a custom operator, which the compiler does not look 
 rows of any number and length, with a window or without.
 """
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -45,12 +46,33 @@ def attend(
     width = max(query.shape[-1], value_width)
     width = max(16, 1 << (width - 1).bit_length()) if _needs_triton(width, softcap) else -(-width // 8) * 8
     query, key, value = (_widened(part, width) for part in (query, key, value))
-    output = _Attention.apply(query, key, value, sinks, boundaries, layout, scale, softcap or 0.0)
+    compiled = torch.compiler.is_compiling()
+    output = _Attention.apply(query, key, value, sinks, boundaries, layout, scale, softcap or 0.0, compiled)
     return output[..., :value_width]
 
 
 def _needs_triton(width: int, softcap: float | None) -> bool:
     return bool(softcap) or width > _WIDEST_FLASH
+
+
+def _choose_kernel(
+    query: Tensor, key: Tensor, value: Tensor, rows: RowLayout, softcap: float, compiled: bool
+) -> Literal["triton", "cudnn", "flash"]:
+    """An uncompiled job avoids Triton where it can: it is too short to repay the build, or building has failed."""
+    if _needs_triton(query.shape[-1], softcap):
+        return "triton"
+    if rows.equal_rows:
+        causal_and_grouped = SDPAParams(*_rectangles(rows, query, key, value), None, 0.0, True, True)
+        if can_use_cudnn_attention(causal_and_grouped):
+            return "cudnn"
+    return "triton" if compiled and _triton().is_tuned_for(query) else "flash"
+
+
+def _triton() -> ModuleType:
+    """Only a CUDA build of PyTorch comes with Triton."""
+    from megatune_engine.layers.kernels import triton_attention
+
+    return triton_attention
 
 
 def _widened(heads: Tensor, width: int) -> Tensor:
@@ -76,14 +98,15 @@ class _Attention(torch.autograd.Function):
         layout: Tensor,
         scale: float,
         softcap: float,
+        compiled: bool,
     ) -> Tensor:
-        output, normalizer = _forward(query, key, value, boundaries, layout, scale, softcap)
+        output, normalizer = _forward(query, key, value, boundaries, layout, scale, softcap, compiled)
         if sinks is not None:
             with_sinks = torch.logaddexp(normalizer, sinks.float()[:, None])
             kept = (normalizer - with_sinks).exp()
             output, normalizer = (output * kept.T[:, :, None]).to(output.dtype), with_sinks
         ctx.save_for_backward(query, key, value, sinks, output, normalizer, boundaries, layout)
-        ctx.scale, ctx.softcap = scale, softcap
+        ctx.settings = scale, softcap, compiled
         return output
 
     @staticmethod
@@ -91,13 +114,13 @@ class _Attention(torch.autograd.Function):
         query, key, value, sinks, output, normalizer, boundaries, layout = ctx.saved_tensors
         gradient = gradient.contiguous()
         of_query, of_key, of_value = _backward(
-            gradient, query, key, value, output, normalizer, boundaries, layout, ctx.scale, ctx.softcap
+            gradient, query, key, value, output, normalizer, boundaries, layout, *ctx.settings
         )
         of_sinks = None
         if sinks is not None and ctx.needs_input_grad[3]:
             shares = (sinks.float()[:, None] - normalizer).exp()
             of_sinks = -(shares.T * (gradient.float() * output).sum(-1)).sum(0).to(sinks.dtype)
-        return of_query, of_key, of_value, of_sinks, None, None, None, None
+        return of_query, of_key, of_value, of_sinks, None, None, None, None, None
 
 
 @torch.library.custom_op("megatune::attention", mutates_args=())
@@ -109,18 +132,16 @@ def _forward(
     layout: Tensor,
     scale: float,
     softcap: float,
+    compiled: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the logarithm of each softmax's denominator as (heads, tokens)."""
     rows = RowLayout(*layout.tolist())
-    if _needs_triton(query.shape[-1], softcap):
-        from megatune_engine.layers.kernels import triton_attention
-
-        return triton_attention.forward(
-            query, key, value, boundaries, rows.longest, rows.window, scale, softcap
-        )
-    if rectangles := _for_cudnn(rows, query, key, value):
+    kernel = _choose_kernel(query, key, value, rows, softcap, compiled)
+    if kernel == "triton":
+        return _triton().forward(query, key, value, boundaries, rows.longest, rows.window, scale, softcap)
+    if kernel == "cudnn":
         output, normalizer, *_ = aten._scaled_dot_product_cudnn_attention(
-            *rectangles, None, compute_log_sumexp=True, is_causal=True, scale=scale
+            *_rectangles(rows, query, key, value), None, compute_log_sumexp=True, is_causal=True, scale=scale
         )
         return _packed(output), normalizer.transpose(0, 1).reshape(query.shape[1], -1).contiguous()
     output, normalizer, *_ = aten._flash_attention_forward(
@@ -141,31 +162,18 @@ def _backward(
     layout: Tensor,
     scale: float,
     softcap: float,
+    compiled: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows = RowLayout(*layout.tolist())
     output, normalizer = output.contiguous(), normalizer.contiguous()
-    if _needs_triton(query.shape[-1], softcap):
-        from megatune_engine.layers.kernels import triton_attention
-
-        return triton_attention.backward(
-            gradient,
-            query,
-            key,
-            value,
-            output,
-            normalizer,
-            boundaries,
-            rows.longest,
-            rows.window,
-            scale,
-            softcap,
-        )
+    kernel = _choose_kernel(query, key, value, rows, softcap, compiled)
+    if kernel == "triton":
+        tensors = gradient, query, key, value, output, normalizer, boundaries
+        return _triton().backward(*tensors, rows.longest, rows.window, scale, softcap)
     no_seed = torch.empty((), dtype=torch.int64, device=query.device)  # there is no dropout
-    if rectangles := _for_cudnn(rows, query, key, value):
+    if kernel == "cudnn":
         of_query, of_key, of_value = aten._scaled_dot_product_cudnn_attention_backward(
-            _rectangle(gradient, rows),
-            *rectangles,
-            out=_rectangle(output, rows),
+            *_rectangles(rows, gradient, query, key, value, output),
             logsumexp=normalizer.view(-1, rows.equal_rows, rows.longest, 1).transpose(0, 1).contiguous(),
             philox_seed=no_seed,
             philox_offset=no_seed,
@@ -219,22 +227,14 @@ def _flash_arguments(boundaries: Tensor, rows: RowLayout) -> dict[str, Any]:
     }
 
 
-def _for_cudnn(rows: RowLayout, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """The three as rectangles, if cuDNN's kernel can take them. It is the fastest."""
-    if not rows.equal_rows:
-        return []
-    query, key, value = (_rectangle(part, rows) for part in (query, key, value))
-    causal_and_grouped = SDPAParams(query, key, value, None, 0.0, True, True)
-    return [query, key, value] if can_use_cudnn_attention(causal_and_grouped) else []
-
-
-def _rectangle(packed: Tensor, rows: RowLayout) -> Tensor:
-    """From (tokens, heads, width) to (rows, heads, length, width).
+def _rectangles(rows: RowLayout, *packed: Tensor) -> list[Tensor]:
+    """Each from (tokens, heads, width) to (rows, heads, length, width).
 
     cuDNN takes fewer shapes when it must also go backward, and `requires_grad` is how it is told. Both passes have to
     get the same answer.
     """
-    return packed.unflatten(0, (rows.equal_rows, rows.longest)).transpose(1, 2).detach().requires_grad_()
+    shape = rows.equal_rows, rows.longest
+    return [each.unflatten(0, shape).transpose(1, 2).detach().requires_grad_() for each in packed]
 
 
 def _packed(rectangle: Tensor) -> Tensor:

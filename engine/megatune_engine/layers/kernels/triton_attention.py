@@ -1,15 +1,19 @@
-"""Flash attention in Triton, for what PyTorch's kernels lack: soft caps, and heads wider than 256.
+"""Flash attention in Triton. It has what PyTorch's kernels lack, soft caps and wide heads, and is faster on Hopper.
 
 Tensors are contiguous (tokens, heads, width), and the width is a power of two. A program works on one block of one
 head of one row. No gradient is summed with atomics, so the results are the same every time.
 """
 
+import functools
+import math
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class _Blocks(NamedTuple):
@@ -19,9 +23,30 @@ class _Blocks(NamedTuple):
     stages: int
 
 
-# By the heads' width. Each fits the 99 kB of shared memory that the smallest Ampere card gives a program.
-_FORWARD = {128: _Blocks(64, 64, 4, 2), 256: _Blocks(64, 32, 4, 2), 512: _Blocks(32, 32, 4, 1)}
-_BACKWARD = {128: _Blocks(64, 32, 4, 2), 256: _Blocks(32, 32, 4, 1), 512: _Blocks(16, 16, 4, 2)}
+class _Tuning(NamedTuple):
+    forward: _Blocks
+    query_gradient: _Blocks
+    key_value_gradients: _Blocks
+
+
+# By the heads' width. These were the fastest on an H100, on ragged rows of about 1,000 tokens.
+_FOR_HOPPER = {
+    64: _Tuning(_Blocks(64, 64, 4, 3), _Blocks(64, 64, 4, 3), _Blocks(128, 32, 4, 3)),
+    128: _Tuning(_Blocks(64, 64, 4, 3), _Blocks(64, 64, 4, 2), _Blocks(64, 64, 4, 2)),
+    256: _Tuning(_Blocks(128, 64, 8, 2), _Blocks(128, 32, 8, 3), _Blocks(64, 64, 8, 2)),
+    512: _Tuning(_Blocks(64, 64, 8, 1), _Blocks(64, 32, 8, 1), _Blocks(16, 32, 4, 2)),
+}
+# These fit the 99 kB of shared memory that the smallest Ampere card gives a program.
+_FOR_ANY_CARD = {
+    128: _Tuning(_Blocks(64, 64, 4, 2), _Blocks(64, 32, 4, 2), _Blocks(64, 32, 4, 2)),
+    256: _Tuning(_Blocks(64, 32, 4, 2), _Blocks(32, 32, 4, 1), _Blocks(32, 32, 4, 1)),
+    512: _Tuning(_Blocks(32, 32, 4, 1), _Blocks(16, 16, 4, 2), _Blocks(16, 16, 4, 2)),
+}
+
+
+def is_tuned_for(query: Tensor) -> bool:
+    """Where it is, it beats PyTorch's flash kernel, which does not use Hopper's matrix instructions."""
+    return _is_hopper(query.device) and query.shape[-1] in _FOR_HOPPER
 
 
 def forward(
@@ -34,9 +59,9 @@ def forward(
     scale: float,
     softcap: float,
 ) -> tuple[Tensor, Tensor]:
-    tokens, heads, width = query.shape
+    tokens, heads, _ = query.shape
     output, normalizer = torch.empty_like(query), query.new_empty((heads, tokens), dtype=torch.float32)
-    blocks = _FORWARD[max(128, width)]
+    blocks = _tuning(query).forward
     grid = triton.cdiv(longest, blocks.own), heads, len(boundaries) - 1
     settings = _settings(query, key, window or longest, scale, softcap, blocks)
     _attend[grid](query, key, value, output, normalizer, boundaries, **settings)
@@ -58,16 +83,27 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     of_query, of_key, of_value = (torch.empty_like(part) for part in (query, key, value))
     mean = torch.empty_like(normalizer)  # of the gradient of a query's shares, weighted by those shares
-    blocks = _BACKWARD[max(128, query.shape[-1])]
-    count, rows = triton.cdiv(longest, blocks.own), len(boundaries) - 1
-    settings = _settings(query, key, window or longest, scale, softcap, blocks)
-    _query_gradient[count, query.shape[1], rows](
-        query, key, value, output, gradient, normalizer, mean, of_query, boundaries, **settings
+    tuning, rows = _tuning(query), len(boundaries) - 1
+    settings = functools.partial(_settings, query, key, window or longest, scale, softcap)
+    blocks = tuning.query_gradient
+    _query_gradient[triton.cdiv(longest, blocks.own), query.shape[1], rows](
+        query, key, value, output, gradient, normalizer, mean, of_query, boundaries, **settings(blocks)
     )
-    _key_value_gradients[count, key.shape[1], rows](
-        query, key, value, gradient, normalizer, mean, of_key, of_value, boundaries, **settings
+    blocks = tuning.key_value_gradients
+    _key_value_gradients[triton.cdiv(longest, blocks.own), key.shape[1], rows](
+        query, key, value, gradient, normalizer, mean, of_key, of_value, boundaries, **settings(blocks)
     )
     return of_query, of_key, of_value
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] == 9
+
+
+def _tuning(query: Tensor) -> _Tuning:
+    table = _FOR_HOPPER if _is_hopper(query.device) else _FOR_ANY_CARD
+    return table[max(min(table), query.shape[-1])]
 
 
 def _settings(
@@ -110,15 +146,22 @@ def _store(tensor, block, start, positions, length, head, heads: tl.constexpr, w
 
 
 @triton.jit
-def _scores(left, right, distance, window, scale, softcap: tl.constexpr):
-    """The masked scores, and their derivative with respect to the products."""
-    scores = tl.dot(left, tl.trans(right)) * scale
-    slope = scale
+def _scores(left, right, scale, softcap: tl.constexpr):
+    """The scores in base 2, and their derivative in base e with respect to the products."""
+    products = tl.dot(left, tl.trans(right))
     if softcap > 0:
-        squashed = 2 * tl.sigmoid(scores * (2 / softcap)) - 1  # tanh
-        scores = squashed * softcap
-        slope = scale * (1 - squashed * squashed)
-    return tl.where((distance >= 0) & (distance < window), scores, float("-inf")), slope
+        squashed = 2 * tl.sigmoid(products * (2 * scale / softcap)) - 1  # tanh
+        return squashed * (softcap * _LOG2_E), scale * (1 - squashed * squashed)
+    else:
+        return products * (scale * _LOG2_E), scale
+
+
+@triton.jit
+def _masked(scores, distance, nearest, window):
+    """`nearest` is the least distance in the block. Most blocks lie wholly within sight."""
+    if (nearest < 0) | (nearest + scores.shape[0] + scores.shape[1] > window):
+        scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+    return scores
 
 
 @triton.jit(do_not_specialize=["tokens", "window"])
@@ -151,15 +194,17 @@ def _attend(
     for first_key in range(tl.maximum(first + 1 - window, 0), tl.minimum(first + own, length), other):
         keys = first_key + tl.arange(0, other)
         k = _load(key, start, keys, length, group, groups, width)
-        scores, _ = _scores(q, k, queries[:, None] - keys[None, :], window, scale, softcap)
+        scores, _ = _scores(q, k, scale, softcap)
+        scores = _masked(scores, queries[:, None] - keys[None, :], first - first_key - other + 1, window)
         higher = tl.maximum(highest, tl.max(scores, 1))
-        shares, fading = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
+        shares, fading = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)
         v = _load(value, start, keys, length, group, groups, width)
         total = tl.dot(shares.to(v.dtype), v, total * fading[:, None])
         denominator = denominator * fading + tl.sum(shares, 1)
         highest = higher
     _store(output, total / denominator[:, None], start, queries, length, head, heads, width)
-    tl.store(normalizer + head * tokens + start + queries, highest + tl.log(denominator), queries < length)
+    normalizers = highest / _LOG2_E + tl.log(denominator)
+    tl.store(normalizer + head * tokens + start + queries, normalizers, queries < length)
 
 
 @triton.jit(do_not_specialize=["tokens", "window"])
@@ -199,8 +244,9 @@ def _query_gradient(
         keys = first_key + tl.arange(0, other)
         k = _load(key, start, keys, length, group, groups, width)
         v = _load(value, start, keys, length, group, groups, width)
-        scores, slope = _scores(q, k, queries[:, None] - keys[None, :], window, scale, softcap)
-        shares = tl.exp(scores - normalizers[:, None])
+        scores, slope = _scores(q, k, scale, softcap)
+        scores = _masked(scores, queries[:, None] - keys[None, :], first - first_key - other + 1, window)
+        shares = tl.exp2(scores - normalizers[:, None] * _LOG2_E)
         of_products = shares * (tl.dot(of_output, tl.trans(v)) - means[:, None]) * slope
         total = tl.dot(of_products.to(k.dtype), k, total)
     _store(of_query, total, start, queries, length, head, heads, width)
@@ -245,8 +291,9 @@ def _key_value_gradients(
             place = head * tokens + start + queries
             normalizers = tl.load(normalizer + place, queries < length, float("inf"))
             means = tl.load(mean + place, queries < length, 0.0)
-            scores, slope = _scores(k, q, queries[None, :] - keys[:, None], window, scale, softcap)
-            shares = tl.exp(scores - normalizers[None, :])
+            scores, slope = _scores(k, q, scale, softcap)
+            scores = _masked(scores, queries[None, :] - keys[:, None], first_query - first - own + 1, window)
+            shares = tl.exp2(scores - normalizers[None, :] * _LOG2_E)
             value_total = tl.dot(shares.to(v.dtype), of_output, value_total)
             of_products = shares * (tl.dot(v, tl.trans(of_output)) - means[None, :]) * slope
             key_total = tl.dot(of_products.to(q.dtype), q, key_total)

@@ -8,6 +8,7 @@ from transformers import AttentionInterface
 from megatune_engine.data.examples import Row
 from megatune_engine.layers import attention
 from megatune_engine.layers.batches import make_micro_batches
+from megatune_engine.layers.kernels import fused_attention
 
 pytestmark = pytest.mark.cuda
 
@@ -43,6 +44,26 @@ def defined(query, key, value, sinks, lengths, window, softcap):
     ],
 )
 def test_it_is_within_bf16_error(monkeypatch, lengths, window, width, value_width, softcap, has_sinks):
+    check(monkeypatch, lengths, window, width, value_width, softcap, has_sinks)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize(("width", "has_sinks"), [(64, True), (128, False), (256, False)])
+def test_a_compiled_job_on_hopper_gets_the_triton_kernel(monkeypatch, window, width, has_sinks):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper card")
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    monkeypatch.delattr(fused_attention, "_flash_arguments")
+    check(monkeypatch, RAGGED, window, width, width, None, has_sinks)
+
+
+@pytest.mark.parametrize("width", [128, 256, 512])
+def test_the_blocks_for_smaller_cards_give_the_same(monkeypatch, width):
+    monkeypatch.setattr(fused_attention._triton(), "_is_hopper", lambda device: False)
+    check(monkeypatch, RAGGED, 70, width, width, 2.0, False)
+
+
+def check(monkeypatch, lengths, window, width, value_width, softcap, has_sinks):
     monkeypatch.delattr(attention, "_row_by_row")  # so that only a fused kernel can answer
     monkeypatch.delattr(attention, "_causal")
     torch.manual_seed(0)
