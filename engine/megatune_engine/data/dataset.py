@@ -2,24 +2,28 @@
 
 import hashlib
 import os
-import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 
-from megatune_engine.data.examples import Example, Row
-from megatune_engine.data.fitting import Dropped
+from megatune_engine.data.entry_batches import entry_batches
+from megatune_engine.data.examples import Example
+from megatune_engine.data.findings import Findings
 from megatune_engine.data.formats import open_source
 from megatune_engine.data.layouts import entries
+from megatune_engine.data.packing import unpack
+from megatune_engine.data.parallel import tokenize_batches
 from megatune_engine.data.rendering import Renderer
-from megatune_engine.data.tokenizing import tokenize
+from megatune_engine.data.tokenizing import TokenizedBatch, tokenize
 from megatune_engine.errors import CapacityError
 from megatune_engine.reports import Progress, Reporter
 from megatune_engine.spec import DataFile, Method
@@ -64,24 +68,24 @@ class Dataset(Sequence[Example]):
             return [self[number] for number in range(len(self))[index]]
         number = range(len(self))[index]
         start, end = self._offsets[number : number + 2]
-        rows, item = pickle.loads(os.pread(self._file.fileno(), end - start, start))
-        return Example(tuple(_row_from_bytes(*row) for row in rows), item)
+        return unpack(os.pread(self._file.fileno(), end - start, start))
 
-    def append(self, example: Example) -> None:
-        rows = [(row.tokens.tobytes(), row.trained.tobytes()) for row in example.rows]
+    def extend(self, batch: TokenizedBatch) -> None:
         try:
-            written = self._file.write(pickle.dumps((rows, example.item)))
+            self._file.write(b"".join(example.data for example in batch.examples))
             self._file.flush()
         except OSError as error:
             raise CapacityError(f"The tokenized data cannot be written: {error.strerror}.") from error
-        self._offsets.append(self._offsets[-1] + written)
-        lengths = [len(row) for row in example.rows]
         summary = self.summary
-        summary.examples += 1
-        summary.tokens += sum(lengths)
-        summary.trained_tokens += sum(int(np.count_nonzero(row.trained)) for row in example.rows)
-        summary.longest_row = max(summary.longest_row, *lengths)
-        summary.longest_example = max(summary.longest_example, sum(lengths))
+        summary.examples += len(batch.examples)
+        summary.truncated += batch.truncated
+        summary.dropped += batch.dropped
+        for example in batch.examples:
+            self._offsets.append(self._offsets[-1] + len(example.data))
+            summary.tokens += example.tokens
+            summary.trained_tokens += example.trained_tokens
+            summary.longest_row = max(summary.longest_row, example.longest_row)
+            summary.longest_example = max(summary.longest_example, example.tokens)
 
 
 def prepare(
@@ -93,41 +97,46 @@ def prepare(
     max_seq_len: int,
     folder: Path,
     report: Reporter,
+    cores: int = 1,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> Dataset:
-    """Reports only progress: the caller decides how to tell of `summary.warnings`."""
+    """The result is the same for any number of `cores`. The caller decides how to tell of `summary.warnings`.
+
+    Only a large file uses helper processes, or asks `should_stop` and raises `StoppedError`.
+    """
     with file.path.open("rb") as stream:
         dataset = Dataset(folder, hashlib.file_digest(stream, "sha256").hexdigest())
-    summary = dataset.summary
+    # Apart from the source's, which run ahead by an amount that depends on the cores.
+    findings = Findings(file.name)
     with open_source(file) as source:
-        findings = source.findings
-        reported = 0
-        report(Progress("tokenizing", reported, source.size))
-        rows = entries(source, method, columns)
-        outcomes = tokenize(
-            rows, method=method, renderer=renderer, max_seq_len=max_seq_len, findings=findings
+        report(Progress("tokenizing", 0, source.size))
+        results = tokenize_batches(
+            partial(tokenize, method=method, renderer=renderer, max_seq_len=max_seq_len),
+            entry_batches(entries(source, method, columns), source),
+            cores=cores,
+            report=report,
+            should_stop=should_stop,
         )
-        for place, outcome in outcomes:
-            if isinstance(outcome, Dropped):
-                summary.dropped += 1
-                findings.note(place, f"dropped, because {outcome.reason}")
-            else:
-                dataset.append(outcome.example)
-                if outcome.truncated:
-                    summary.truncated += 1
-                    findings.note(
-                        place, f"cut at max_seq_len ({max_seq_len:,} tokens), with no end token added"
-                    )
-            if source.position != reported:
-                reported = source.position
-                report(Progress("tokenizing", reported, source.size))
+        with closing(results):
+            for batch, tokenized in results:
+                for fault in tokenized.faults:
+                    findings.add(fault)
+                if batch.error:
+                    raise batch.error
+                for place, remark in tokenized.notes:
+                    findings.note(place, remark)
+                dataset.extend(tokenized)
+                report(Progress("tokenizing", batch.position, source.size))
+        findings.raise_errors()
         report(Progress("tokenizing", source.size, source.size))
     if not dataset:
-        findings.fail(None, "\n".join(["every row was dropped.", *findings.warnings()]))
+        warnings = source.findings.warnings() + findings.warnings()
+        findings.fail(None, "\n".join(["every row was dropped.", *warnings]))
     if renderer.uses_default_template:
-        findings.warn(
+        source.findings.warn(
             "the model has no chat template, so it gets the default one, which is exported with it."
         )
-    summary.warnings = findings.warnings()
+    dataset.summary.warnings = source.findings.warnings() + findings.warnings()
     return dataset
 
 
@@ -153,7 +162,3 @@ def _decode(tokenizer: Any, tokens: np.ndarray) -> str:
     return str(
         tokenizer.decode(tokens.tolist(), skip_special_tokens=False, clean_up_tokenization_spaces=False)
     )
-
-
-def _row_from_bytes(tokens: bytes, trained: bytes) -> Row:
-    return Row(np.frombuffer(tokens, dtype=np.int32).copy(), np.frombuffer(trained, dtype=np.bool_).copy())

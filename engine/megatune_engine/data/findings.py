@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from megatune_engine.errors import DataError
 
@@ -14,28 +14,39 @@ _PLACES_SHOWN = 3
 _MAX_UNREAD_FIELDS = 10
 
 
+class Fault(NamedTuple):
+    place: str | None
+    cause: str
+    fatal: bool = False  # the rest of the file cannot be read
+
+
 class Findings:
     def __init__(self, file_name: str) -> None:
         self._file_name = file_name
-        self._errors: defaultdict[str, list[str]] = defaultdict(list)
+        self.faults: list[Fault] = []
         self._warnings: list[str] = []
         self._remark_counts: Counter[str] = Counter()
         self._remark_places: defaultdict[str, list[str]] = defaultdict(list)
         self._unread_fields: set[str] = set()
 
+    def add(self, fault: Fault) -> None:
+        self.faults.append(fault)
+        if fault.fatal:
+            self._raise()
+        if len(self.faults) >= _MAX_ERRORS:
+            self._raise(f"Checking stopped after {_MAX_ERRORS} errors.")
+
     def error(self, place: str, cause: str) -> None:
         """Record a fault. Reading goes on until there are enough to show."""
-        self._errors[cause].append(place)
-        if sum(map(len, self._errors.values())) >= _MAX_ERRORS:
-            self._raise(f"Checking stopped after {_MAX_ERRORS} errors.")
+        self.add(Fault(place, cause))
 
     def fail(self, place: str | None, cause: str) -> NoReturn:
         """Record a fault that makes the rest of the file unreadable."""
-        self._errors[cause].extend([place] if place else [])
+        self.faults.append(Fault(place, cause, fatal=True))
         self._raise()
 
     def raise_errors(self) -> None:
-        if self._errors:
+        if self.faults:
             self._raise()
 
     def warn(self, text: str) -> None:
@@ -64,9 +75,12 @@ class Findings:
         return tuple(f"{self._file_name}: {text}" for text in (*self._warnings, *counted))
 
     def _raise(self, *closing: str) -> NoReturn:
+        places_by_cause: defaultdict[str, list[str]] = defaultdict(list)
+        for fault in self.faults:
+            places_by_cause[fault.cause].extend([fault.place] if fault.place else [])
         lines = [
             f"{', '.join([self._file_name, *places])}: {cause.removesuffix('.')}."
-            for cause, places in self._errors.items()
+            for cause, places in places_by_cause.items()
         ]
         # A cause may quote the file, and must still be storable as text.
         message = "\n".join([*lines, *closing]).replace("\0", "\\0")

@@ -1,6 +1,8 @@
-"""Takes a file's entries through rendering, tokenizing and fitting, a batch at a time."""
+"""Takes a batch of entries through rendering, tokenizing and fitting. It may run in another process."""
 
-from collections.abc import Callable, Iterable, Iterator
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -11,19 +13,28 @@ from megatune_engine.catalog import METHODS
 from megatune_engine.data import fitting
 from megatune_engine.data.batching import batched_by_size
 from megatune_engine.data.entries import Conversation, Document, Entry, Excluded, GradedPrompt, Preference
+from megatune_engine.data.entry_batches import EntryBatch, PickledEntry
 from megatune_engine.data.examples import Row
-from megatune_engine.data.findings import Findings, Note
+from megatune_engine.data.findings import Fault, Note
 from megatune_engine.data.fitting import Dropped, Kept
-from megatune_engine.data.formats import Record
+from megatune_engine.data.packing import PackedExample, pack
 from megatune_engine.data.rendering.encoder import Draft
 from megatune_engine.data.rendering.renderer import Renderer, is_empty
 from megatune_engine.errors import DataError
 from megatune_engine.spec import Method
 
-_Entries = Iterable[tuple[Record, Entry]]
+_DRAFT_CHARS = 2**19  # held at once. A template that repeats the history makes far more text than it is given
 
-_BATCH_CHARS = 2**19
-_LEAST_CHARS = 512  # what an entry counts for however short it is, so that a batch has 1,024 at most
+
+@dataclass
+class TokenizedBatch:
+    """What became of a batch's entries. Each list is in file order."""
+
+    examples: list[PackedExample] = field(default_factory=list)
+    notes: list[tuple[str, str]] = field(default_factory=list)  # a place, and a remark on it
+    faults: list[Fault] = field(default_factory=list)
+    truncated: int = 0
+    dropped: int = 0
 
 
 class _Drafted(NamedTuple):
@@ -31,31 +42,55 @@ class _Drafted(NamedTuple):
     fit: Callable[[list[Row], int], Kept | Dropped]  # takes the drafts' rows and max_seq_len
 
 
-def tokenize(
-    entries: _Entries, *, method: Method, renderer: Renderer, max_seq_len: int, findings: Findings
-) -> Iterator[tuple[str, Kept | Dropped]]:
-    """Each entry's place in the file, and what became of it."""
-    for batch in batched_by_size(_drafted(entries, method, renderer, findings), _characters, _BATCH_CHARS):
-        rows = iter(renderer.encoder.rows([draft for _, drafted in batch for draft in drafted.drafts]))
-        for place, (drafts, fit) in batch:
+class _DraftedEntry(NamedTuple):
+    place: str
+    remarks: list[str]
+    drafted: _Drafted
+
+
+def tokenize(batch: EntryBatch, *, method: Method, renderer: Renderer, max_seq_len: int) -> TokenizedBatch:
+    result = TokenizedBatch()
+    items = (
+        item if isinstance(item, Fault) else _draft_entry(item, method, renderer) for item in batch.items
+    )
+    for group in batched_by_size(items, _characters, _DRAFT_CHARS):
+        rows = iter(renderer.encoder.rows([draft for item in group for draft in _drafts_of(item)]))
+        for item in group:
+            if isinstance(item, Fault):
+                result.faults.append(item)
+                continue
+            place, remarks, (drafts, fit) = item
+            result.notes += [(place, remark) for remark in remarks]
             outcome = fit(list(islice(rows, len(drafts))), max_seq_len)
-            try:
-                if isinstance(outcome, Kept):
-                    renderer.check_in_vocabulary(max(int(row.tokens.max()) for row in outcome.example.rows))
-            except DataError as error:
-                findings.error(place, str(error))
-            else:
-                yield place, outcome
+            _record(result, place, outcome, renderer, max_seq_len)
+    return result
 
 
-def _drafted(
-    entries: _Entries, method: Method, renderer: Renderer, findings: Findings
-) -> Iterator[tuple[str, _Drafted]]:
-    for record, entry in entries:
-        try:
-            yield record.place, _draft(entry, method, renderer, partial(findings.note, record.place))
-        except DataError as error:
-            findings.error(record.place, str(error))
+def _record(
+    result: TokenizedBatch, place: str, outcome: Kept | Dropped, renderer: Renderer, max_seq_len: int
+) -> None:
+    if isinstance(outcome, Dropped):
+        result.dropped += 1
+        result.notes.append((place, f"dropped, because {outcome.reason}"))
+        return
+    try:
+        renderer.check_in_vocabulary(max(int(row.tokens.max()) for row in outcome.example.rows))
+    except DataError as error:
+        result.faults.append(Fault(place, str(error)))
+        return
+    result.examples.append(pack(outcome.example))
+    if outcome.truncated:
+        result.truncated += 1
+        result.notes.append((place, f"cut at max_seq_len ({max_seq_len:,} tokens), with no end token added"))
+
+
+def _draft_entry(item: PickledEntry, method: Method, renderer: Renderer) -> _DraftedEntry | Fault:
+    remarks: list[str] = []
+    try:
+        drafted = _draft(pickle.loads(item.entry), method, renderer, remarks.append)
+    except DataError as error:
+        return Fault(item.place, str(error))
+    return _DraftedEntry(item.place, remarks, drafted)
 
 
 def _draft(entry: Entry, method: Method, renderer: Renderer, note: Note) -> _Drafted:
@@ -99,5 +134,9 @@ def _fit_scored_pair(rows: list[Row], max_seq_len: int) -> Kept | Dropped:
     return fitting.fit_pair(marked, max_seq_len)
 
 
-def _characters(entry: tuple[str, _Drafted]) -> int:
-    return max(_LEAST_CHARS, sum(len(piece.text) for draft in entry[1].drafts for piece in draft))
+def _drafts_of(item: _DraftedEntry | Fault) -> list[Draft]:
+    return [] if isinstance(item, Fault) else item.drafted.drafts
+
+
+def _characters(item: _DraftedEntry | Fault) -> int:
+    return sum(len(piece.text) for draft in _drafts_of(item) for piece in draft)

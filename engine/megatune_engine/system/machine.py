@@ -46,8 +46,7 @@ class Machine:
             gpu_bytes = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         folder = folder.absolute()
         existing = next(path for path in (folder, *folder.parents) if path.exists())
-        host_bytes = min([psutil.virtual_memory().available, *cgroup_headroom(_CGROUPS, _own_cgroup())])
-        return cls(gpu_name, gpu_bytes, host_bytes, shutil.disk_usage(existing).free, usable_cores())
+        return cls(gpu_name, gpu_bytes, free_host_bytes(), shutil.disk_usage(existing).free, usable_cores())
 
 
 def resolve_device(device: str) -> str:
@@ -68,6 +67,10 @@ def resolve_device(device: str) -> str:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_host_bytes() -> int:
+    return min([psutil.virtual_memory().available, *cgroup_headroom(_CGROUPS, _own_cgroup())])
 
 
 def cgroup_headroom(root: Path, own: str) -> Iterator[int]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from megatune_engine.catalog import METHODS
 from megatune_engine.checkpoints.loading import load_weights
 from megatune_engine.checkpoints.state import open_state
+from megatune_engine.data.parallel import StoppedError
 from megatune_engine.methods import algorithm_for
 from megatune_engine.planning.job import PreparedJob
 from megatune_engine.planning.planner import gigabytes
@@ -50,7 +51,11 @@ def train(
     started_at = saved.get("started_at") or datetime.now().astimezone().isoformat()
 
     dtype = compute_dtype(on_gpu=machine.has_gpu)
-    job = prepare_job(spec, dtype, folder / "scratch", report, datetime.fromisoformat(started_at))
+    scratch, now = folder / "scratch", datetime.fromisoformat(started_at)
+    try:
+        job = prepare_job(spec, dtype, scratch, report, now, cores=machine.cores, should_stop=should_stop)
+    except StoppedError:
+        return False
     algorithm = algorithm_for(spec.method)
     algorithm.check(job)
     for warning in job.warnings:

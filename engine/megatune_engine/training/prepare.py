@@ -1,7 +1,7 @@
 """From a job's spec to a `PreparedJob`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -23,9 +23,16 @@ from megatune_engine.training.untrained_tokens import Untrained
 
 
 def prepare_job(
-    spec: JobSpec, dtype: torch.dtype, scratch: Path, report: Reporter, now: datetime | None = None
+    spec: JobSpec,
+    dtype: torch.dtype,
+    scratch: Path,
+    report: Reporter,
+    now: datetime | None = None,
+    *,
+    cores: int = 1,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> PreparedJob:
-    """`now` is the date for a chat template that prints one."""
+    """`now` is the date for a chat template that prints one. `cores` and `should_stop` are for `prepare`."""
     scratch.mkdir(parents=True, exist_ok=True)
     files = locate(spec.model)
     renderer, lora = renderer_for(files, now), spec.hyperparameters.lora
@@ -43,6 +50,8 @@ def prepare_job(
                 max_seq_len=max_seq_len,
                 folder=scratch,
                 report=report,
+                cores=cores,
+                should_stop=should_stop,
             )
         except DataError as error:
             error.param = error.param or param

@@ -1,6 +1,7 @@
 """What a job would train on and what it would need, found without any weights."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from megatune_engine.models.hub import locate
 from megatune_engine.planning.hyperparameters import auto_max_seq_len, resolve
 from megatune_engine.planning.workload import PlanningInputs
 from megatune_engine.spec import Hyperparameters, JobSpec, Method, ModelSource
-from megatune_engine.system.machine import Machine
+from megatune_engine.system.machine import Machine, usable_cores
 from megatune_engine.system.streams import compute_dtype
 from megatune_engine.training.prepare import prepare_job, skeleton_for
 from megatune_engine.training.sizing import planner_for, planner_for_job
@@ -24,6 +25,8 @@ _TYPICAL_ROW, _TYPICAL_BATCH, _TYPICAL_EXAMPLES = 2048, 32, 10_000
 
 def preview(spec: JobSpec, *, folder: Path, machine: Machine | None = None) -> dict[str, Any]:
     """A job that does not fit has no `memory`, and a warning that says why."""
+    # This runs beside the API, so it starts no helper processes, and the tokenizer's threads get few cores.
+    os.environ.setdefault("RAYON_NUM_THREADS", str(max(1, usable_cores() // 4)))
     machine = machine or Machine.detect(folder=folder)
     job = prepare_job(spec, compute_dtype(on_gpu=machine.has_gpu), folder, report=lambda report: None)
     algorithm_for(spec.method).check(job)

@@ -1,0 +1,33 @@
+"""An example as the bytes that a dataset keeps on disk."""
+
+import pickle
+from typing import NamedTuple
+
+import numpy as np
+
+from megatune_engine.data.examples import Example, Row
+
+
+class PackedExample(NamedTuple):
+    """It comes with its counts, so that the one process that writes the dataset need not unpack it."""
+
+    data: bytes
+    tokens: int
+    trained_tokens: int
+    longest_row: int
+
+
+def pack(example: Example) -> PackedExample:
+    rows = [(row.tokens.tobytes(), row.trained.tobytes()) for row in example.rows]
+    lengths = [len(row) for row in example.rows]
+    trained_tokens = sum(int(np.count_nonzero(row.trained)) for row in example.rows)
+    return PackedExample(pickle.dumps((rows, example.item)), sum(lengths), trained_tokens, max(lengths))
+
+
+def unpack(data: bytes) -> Example:
+    rows, item = pickle.loads(data)
+    return Example(tuple(_row_from_bytes(*row) for row in rows), item)
+
+
+def _row_from_bytes(tokens: bytes, trained: bytes) -> Row:
+    return Row(np.frombuffer(tokens, dtype=np.int32).copy(), np.frombuffer(trained, dtype=np.bool_).copy())
