@@ -110,6 +110,7 @@ def measure_tokenizing(path: Path, model: str, cores: int, threads: bool) -> Fig
         cores=cores,
     )
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    times = os.times()
     digest = hashlib.sha256()
     for example in dataset:
         for row in example.rows:
@@ -125,6 +126,7 @@ def measure_tokenizing(path: Path, model: str, cores: int, threads: bool) -> Fig
         "cpu_seconds": round(cpu_seconds, 1),
         "peak_mb": peak_mb(),
         "helpers": len(helpers.peaks),
+        "helpers_cpu_seconds": round(times.children_user + times.children_system, 1),
         "helper_peak_mb": round(max(helpers.peaks.values(), default=0) / 1e6),
     }
 
