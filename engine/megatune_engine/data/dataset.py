@@ -5,7 +5,7 @@ import os
 import tempfile
 import weakref
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -98,12 +98,8 @@ def prepare(
     folder: Path,
     report: Reporter,
     cores: int = 1,
-    should_stop: Callable[[], bool] = lambda: False,
 ) -> Dataset:
-    """The result is the same for any number of `cores`. The caller decides how to tell of `summary.warnings`.
-
-    Only a large file uses helper processes, or asks `should_stop` and raises `StoppedError`.
-    """
+    """The result is the same for any number of `cores`. The caller decides how to tell of `summary.warnings`."""
     with file.path.open("rb") as stream:
         dataset = Dataset(folder, hashlib.file_digest(stream, "sha256").hexdigest())
     # Apart from the source's, which run ahead by an amount that depends on the cores.
@@ -113,9 +109,8 @@ def prepare(
         results = tokenize_batches(
             partial(tokenize, method=method, renderer=renderer, max_seq_len=max_seq_len),
             entry_batches(entries(source, method, columns), source),
-            cores=cores,
-            report=report,
-            should_stop=should_stop,
+            cores,
+            report,
         )
         with closing(results):
             for batch, tokenized in results:

@@ -1,7 +1,6 @@
 """Decides where a file's batches are tokenized: a small file in this process, and a large one on many cores."""
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
 from itertools import chain
 
 from megatune_engine.data.entry_batches import EntryBatch
@@ -21,50 +20,17 @@ _Tokenize = Callable[[EntryBatch], TokenizedBatch]
 _Results = Generator[tuple[EntryBatch, TokenizedBatch], None, None]
 
 
-class StoppedError(Exception):
-    """`should_stop` ended the tokenizing of a large file."""
-
-
 def tokenize_batches(
-    tokenize: _Tokenize,
-    batches: Iterator[EntryBatch],
-    *,
-    cores: int,
-    report: Reporter,
-    should_stop: Callable[[], bool],
+    tokenize: _Tokenize, batches: Iterator[EntryBatch], cores: int, report: Reporter
 ) -> _Results:
     """Each batch with its result, in order. Closing the generator ends any helper processes."""
-
-    def check_stop() -> None:
-        if should_stop():
-            raise StoppedError
-
     # Judged by what is read, since the size of a compressed file says little.
     head, head_bytes = [], 0
     while head_bytes < _LARGE_BYTES and (batch := next(batches, None)):
         head.append(batch)
         head_bytes += batch.size
-    if head_bytes < _LARGE_BYTES:
-        yield from _in_this_process(tokenize, iter(head))
-        return
-    with closing(_on_cores(tokenize, chain(head, batches), cores, report, check_stop)) as results:
-        for result in results:
-            yield result
-            check_stop()
-
-
-def _in_this_process(tokenize: _Tokenize, batches: Iterator[EntryBatch]) -> _Results:
-    return ((batch, tokenize(batch)) for batch in batches)
-
-
-def _on_cores(
-    tokenize: _Tokenize,
-    batches: Iterator[EntryBatch],
-    cores: int,
-    report: Reporter,
-    check_stop: Callable[[], None],
-) -> _Results:
-    if cores == 1:
+    batches = chain(head, batches)
+    if head_bytes < _LARGE_BYTES or cores == 1:
         return _in_this_process(tokenize, batches)
     if (pickled := pickle_exactly(tokenize)) is None:
         report(Message("This tokenizer cannot be copied to other processes, so tokenizing takes longer."))
@@ -74,10 +40,9 @@ def _on_cores(
     if helpers < 2:
         return _in_this_process(tokenize, batches)
     return map_in_processes(
-        pickled,
-        batches,
-        processes=helpers,
-        size_of=lambda batch: batch.size,
-        activity="tokenizing",
-        while_waiting=check_stop,
+        pickled, batches, processes=helpers, size_of=lambda batch: batch.size, activity="tokenizing"
     )
+
+
+def _in_this_process(tokenize: _Tokenize, batches: Iterator[EntryBatch]) -> _Results:
+    return ((batch, tokenize(batch)) for batch in batches)

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from multiprocessing.connection import Pipe
 from queue import SimpleQueue
@@ -22,7 +22,6 @@ from megatune_engine.errors import CapacityError, TrainingError
 
 Task = TypeVar("Task")
 
-_POLL_SECONDS = 0.1
 _TASKS_PER_HELPER = 3  # enough waiting that one slow task leaves no other helper idle
 _MAX_PENDING_BYTES = 2**27
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -35,12 +34,11 @@ def map_in_processes(
     processes: int,
     size_of: Callable[[Task], int],
     activity: str,
-    while_waiting: Callable[[], None],
 ) -> Generator[tuple[Task, Any], None, None]:
     """Each task with its result. Closing the generator kills the helpers.
 
     `tasks` is read only a little ahead, and less where `size_of` says that they take many bytes. `activity`
-    names the work in an error. `while_waiting` is called often, and may raise to end the work.
+    names the work in an error.
     """
     idle: SimpleQueue[_Helper] = SimpleQueue()
     pending: deque[tuple[Task, Future[Any]]] = deque()
@@ -58,8 +56,6 @@ def map_in_processes(
 
     def oldest() -> tuple[Task, Any]:
         task, future = pending.popleft()
-        while not wait([future], _POLL_SECONDS).done:
-            while_waiting()
         return task, future.result()
 
     with ExitStack() as stack:

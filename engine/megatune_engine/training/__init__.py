@@ -10,7 +10,6 @@ from pathlib import Path
 from megatune_engine.catalog import METHODS
 from megatune_engine.checkpoints.loading import load_weights
 from megatune_engine.checkpoints.state import open_state
-from megatune_engine.data.parallel import StoppedError
 from megatune_engine.methods import algorithm_for
 from megatune_engine.planning.job import PreparedJob
 from megatune_engine.planning.planner import gigabytes
@@ -52,10 +51,7 @@ def train(
 
     dtype = compute_dtype(on_gpu=machine.has_gpu)
     scratch, now = folder / "scratch", datetime.fromisoformat(started_at)
-    try:
-        job = prepare_job(spec, dtype, scratch, report, now, cores=machine.cores, should_stop=should_stop)
-    except StoppedError:
-        return False
+    job = prepare_job(spec, dtype, scratch, report, now, cores=machine.cores)
     algorithm = algorithm_for(spec.method)
     algorithm.check(job)
     for warning in job.warnings:

@@ -1,7 +1,7 @@
 """From a job's spec to a `PreparedJob`."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -30,9 +30,8 @@ def prepare_job(
     now: datetime | None = None,
     *,
     cores: int = 1,
-    should_stop: Callable[[], bool] = lambda: False,
 ) -> PreparedJob:
-    """`now` is the date for a chat template that prints one. `cores` and `should_stop` are for `prepare`."""
+    """`now` is the date for a chat template that prints one. A large file is tokenized on `cores`."""
     scratch.mkdir(parents=True, exist_ok=True)
     files = locate(spec.model)
     renderer, lora = renderer_for(files, now), spec.hyperparameters.lora
@@ -51,7 +50,6 @@ def prepare_job(
                 folder=scratch,
                 report=report,
                 cores=cores,
-                should_stop=should_stop,
             )
         except DataError as error:
             error.param = error.param or param

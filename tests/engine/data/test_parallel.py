@@ -114,21 +114,18 @@ def test_a_small_file_starts_no_helper(tmp_path, monkeypatch):
     assert seen == [[]] * 5
 
 
-def test_a_stop_ends_the_job_while_its_helpers_are_starting(tmp_path, monkeypatch):
+def test_a_job_tokenizes_on_its_cores_and_an_interruption_ends_the_helpers(tmp_path, monkeypatch):
     monkeypatch.setattr("megatune_engine.system.machine.usable_cores", lambda: 2)
     model = save_with_layout(tmp_path / "model", "sentencepiece")
     (data := tmp_path / "train.jsonl").write_text(GOOD * 100)
     spec = JobSpec(model=ModelSource(location=str(model)), training_file=DataFile(data, data.name))
-    reports = []
-    finished = train(
-        spec,
-        folder=tmp_path / "job",
-        device="cpu",
-        report=reports.append,
-        should_stop=lambda: bool(helpers()),
-    )
-    assert not finished
-    assert [(report.phase, report.done) for report in reports] == [("tokenizing", 0)]
+
+    def interrupt(_):
+        if len(helpers()) == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(spec, folder=tmp_path / "job", device="cpu", report=interrupt)
     assert not helpers()
 
 
@@ -160,7 +157,7 @@ def test_the_copy_of_a_unigram_tokenizer_has_its_scores_to_the_last_bit():
     ],
 )
 def test_a_helper_that_fails_gives_an_error(function, task, error, message):
-    options = {"size_of": lambda _: 1, "activity": "testing", "while_waiting": lambda: None}
+    options = {"size_of": lambda _: 1, "activity": "testing"}
     with pytest.raises(error, match=message):
         list(map_in_processes(pickle.dumps(function), [task] * 9, processes=2, **options))
     assert not helpers()
@@ -170,7 +167,7 @@ def test_busy_helpers_end_with_a_killed_script_that_has_no_main_guard(tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import pickle, time\n"
         "from megatune_engine.system.process_pool import map_in_processes\n"
-        "options = dict(processes=2, size_of=int, activity='testing', while_waiting=int)\n"
+        "options = dict(processes=2, size_of=int, activity='testing')\n"
         "for task, _ in map_in_processes(pickle.dumps(time.sleep), [0, 60, 60], **options):\n"
         "    print(task, flush=True)\n"
     )

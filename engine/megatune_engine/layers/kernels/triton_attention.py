@@ -152,8 +152,7 @@ def _scores(left, right, scale, softcap: tl.constexpr):
     if softcap > 0:
         squashed = 2 * tl.sigmoid(products * (2 * scale / softcap)) - 1  # tanh
         return squashed * (softcap * _LOG2_E), scale * (1 - squashed * squashed)
-    else:
-        return products * (scale * _LOG2_E), scale
+    return products * (scale * _LOG2_E), scale
 
 
 @triton.jit
