@@ -23,10 +23,20 @@ _ENGINE = ("torch", "transformers", "numba")
 class Results:
     """`results/NAME.json`, rewritten after each run so that a later failure loses nothing."""
 
-    def __init__(self, name: str, packages: tuple[str, ...] = _ENGINE, *, update: bool = False) -> None:
-        """To `update` is to keep the file's other runs."""
-        self._path, self._packages = RESULTS / f"{name}.json", packages
+    def __init__(
+        self,
+        name: str,
+        packages: tuple[str, ...] = _ENGINE,
+        *,
+        update: bool = False,
+        only: Sequence[str] = (),
+    ) -> None:
+        """To `update` is to keep the file's other runs. `only` names the runs that are wanted, if not all are."""
+        self._path, self._packages, self._only = RESULTS / f"{name}.json", packages, only
         self.runs: dict[str, Figures] = read_runs(name) if update and self._path.exists() else {}
+
+    def wants(self, run: str) -> bool:
+        return not self._only or run in self._only
 
     def add(self, run: str, figures: Figures) -> None:
         self.runs[run] = figures

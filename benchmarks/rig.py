@@ -24,6 +24,7 @@ from megatune_engine.reports import Message, Report
 from megatune_engine.spec import Lora, StateLayout
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.engine import Engine
+from megatune_engine.system.compiler import warming_up_compiler
 from megatune_engine.system.machine import Machine, resolve_device
 from megatune_engine.system.streams import compute_dtype, open_streams
 from testkit.shapes import training_flops
@@ -70,7 +71,8 @@ class Rig:
         self._on_disk = state_folder is not None
         self.compiled = compiled
         self._store = HostStore(self.skeleton, layout, state_folder)
-        fill_at_random(self.skeleton, self._store)
+        with warming_up_compiler(compiled):
+            fill_at_random(self.skeleton, self._store)
         self.plan = self._planner(ROW, ROW, None).plan_for(layout, self._on_disk)
 
     @functools.cached_property
@@ -93,7 +95,8 @@ class Rig:
 
     def replan(self, plan: Plan) -> None:
         self.plan = plan
-        self.engine.replan(plan.step)
+        if self.engine.plan != plan.step:  # or else it has just started under this one
+            self.engine.replan(plan.step)
 
     def step(self, rows: Sequence[Row]) -> None:
         result = self.engine.step(rows, CrossEntropy(rows), learning_rate=1e-5, max_grad_norm=1.0)

@@ -73,5 +73,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=TABLES)
     parser.add_argument("--layers", type=int, help="fewer, for a machine with less memory")
+    parser.add_argument(
+        "--only", nargs="+", default=(), metavar="RUN", help="of `families`: repeat just these"
+    )
     arguments = parser.parse_args()
-    TABLES[arguments.table](Results(arguments.table), arguments.layers)
+    results = Results(arguments.table, update=bool(arguments.only), only=arguments.only)
+    TABLES[arguments.table](results, arguments.layers)

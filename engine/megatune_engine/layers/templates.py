@@ -87,10 +87,11 @@ class LayerTemplate:
         wanted: Sequence[Tensor],
     ) -> Sequence[Tensor | None]:
         """Recompute the layer, and return the gradients of `wanted`: weights, or tensors in `call`."""
+        zero = torch.zeros(1, device=call.is_token.device, requires_grad=True)
         with self._reset_on_failure():
             return compiler.run(
                 _recompute,
-                *(self.module, self._parts, self._own(weights), call, saved, output_gradients),
+                *(self.module, self._parts, self._own(weights), call, saved, output_gradients, zero),
                 then=lambda surrogate: torch.autograd.grad(surrogate, wanted, allow_unused=True),
             )
 
@@ -135,12 +136,18 @@ def _recompute(
     call: LayerInputs,
     saved: dict[str, Tensor],
     output_gradients: OutputGradients,
+    zero: Tensor,
 ) -> Any:
+    """Compiled, all of the work lands in the forward graph, since the output's gradients are known beforehand.
+
+    PyTorch never finds a function in its cache if the backward graph is empty, so `zero` puts one view there.
+    """
     for path, output in saved.items():
         module.get_submodule(path).saved = output
     outputs, load = _apply(module, parts, weights, call)
     gradients = output_gradients.outputs
-    surrogate = sum(_InjectGradient.apply(outputs[index], gradients[index]) for index in gradients)
+    injected = (_InjectGradient.apply(outputs[index], gradients[index]) for index in gradients)
+    surrogate = sum(injected, start=zero.view(()))
     if load is None:
         return surrogate
     return surrogate + _InjectGradient.apply(load, output_gradients.router_load)

@@ -1,7 +1,9 @@
 """`torch.compile`, where it is wanted and for as long as it works."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +19,7 @@ _OPTIONS: dict[str, Any] = {
     # These two depend on the number of tokens, so a smaller micro-batch would be compiled again.
     "shape_padding": False,
     "triton.mix_order_reduction": False,
+    "dynamic_scale_rblock": False,  # it builds most reductions twice, one after the other
 }
 
 
@@ -70,6 +73,27 @@ class Compiler:
 
 
 UNCOMPILED = Compiler(False, lambda report: None)
+
+
+@contextlib.contextmanager
+def warming_up_compiler(enabled: bool) -> Iterator[None]:
+    """The compiler's imports and its worker processes take seconds to start, which other work can hide.
+
+    A failure is left for `Compiler.run` to meet again and report.
+    """
+    with ThreadPoolExecutor(1, "compiler-warm-up") as thread:
+        if enabled:
+            thread.submit(_warm_up)
+        yield
+
+
+def _warm_up() -> None:
+    from torch._inductor import async_compile, codecache, compile_fx  # noqa: F401
+
+    async_compile.maybe_warm_pool()
+    # The cache's keys include these two, which hash all of a package's files.
+    codecache.torch_key()
+    codecache.triton_key()
 
 
 @functools.cache

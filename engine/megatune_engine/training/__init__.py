@@ -18,6 +18,7 @@ from megatune_engine.spec import JobSpec
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.system.compiler import warming_up_compiler
 from megatune_engine.system.machine import Machine, resolve_device
 from megatune_engine.system.streams import compute_dtype, open_streams
 from megatune_engine.training.loop import Loop, TrainerState
@@ -70,7 +71,8 @@ def train(
     kept = checkpoint.attachments if checkpoint and check_resume(job, fingerprint, saved, report) else {}
 
     store = HostStore(job.skeleton, plan.layout, job.scratch if plan.state_on_disk else None)
-    load_weights(job.files, job.skeleton, store, seed=spec.seed, report=report)
+    with warming_up_compiler(plan.step.compiled):
+        load_weights(job.files, job.skeleton, store, seed=spec.seed, report=report)
     set_rows_apart(untrained, job.skeleton, store, spec.seed)
     streams = open_streams(device)
     with Engine(

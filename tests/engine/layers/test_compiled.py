@@ -3,6 +3,8 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import aot_eager
+from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
 
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.reports import Message
@@ -16,7 +18,7 @@ from testkit.tiny_models import tiny_model
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-    torch._dynamo.utils.counters.clear()
+    counters.clear()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
@@ -39,7 +41,7 @@ def test_one_graph_each_way_serves_every_layer_and_replays_dropout(device, monke
     assert [report.text.partition(".")[0] for report in reports if isinstance(report, Message)] == [
         "Compiling the model's layers"
     ]
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 4  # two for layers, two for the head
+    assert counters["stats"]["unique_graphs"] == 4  # two for layers, two for the head
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-6)
 
 
@@ -100,6 +102,23 @@ def test_rows_of_any_number_and_length_need_no_more_compiling(family, first):
         for lengths in ([300, 200, 90], [64] * 16, [1500, 9], [2], [33] * 3, [128], [700, 600, 500, 20]):
             rows = random_rows(lengths)
             assert engine.step(rows, CrossEntropy(rows), learning_rate=1e-5).applied
-            graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+            graphs.append(counters["stats"]["unique_graphs"])
     assert not warnings_in(reports)
     assert min(graphs) == max(graphs) > 0
+
+
+@pytest.mark.cuda
+def test_a_second_start_finds_every_graph_in_the_cache():
+    model, rows = tiny_model(num_hidden_layers=2), random_rows([40, 24, 9])
+    plan, gradients = StepPlan(compiled=True, layers_keeping_projections=1), []
+    with fresh_cache():
+        for _ in range(2):
+            torch.compiler.reset()
+            counters.clear()
+            with engine_for(model, plan, dtype=torch.bfloat16, streams=open_streams("cuda")) as engine:
+                engine.step(rows, CrossEntropy(rows), learning_rate=0)
+                gradients.append(
+                    [engine.store.read(name, "gradient") for name, _ in model.named_parameters()]
+                )
+    assert counters["aot_autograd"]["autograd_cache_hit"] == counters["stats"]["unique_graphs"] > 0
+    torch.testing.assert_close(*gradients)

@@ -62,7 +62,8 @@ def _choose_kernel(
     if _needs_triton(query.shape[-1], softcap):
         return "triton"
     if rows.equal_rows:
-        causal_and_grouped = SDPAParams(*_rectangles(rows, query, key, value), None, 0.0, True, True)
+        queries, keys, values = _rectangles(rows, query, key, value)
+        causal_and_grouped = SDPAParams(queries, keys, values, None, 0.0, True, True)
         if can_use_cudnn_attention(causal_and_grouped):
             return "cudnn"
     return "triton" if compiled and _triton().is_tuned_for(query) else "flash"
