@@ -151,8 +151,10 @@ def _scores(left, right, scale, softcap: tl.constexpr):
     products = tl.dot(left, tl.trans(right))
     if softcap > 0:
         squashed = 2 * tl.sigmoid(products * (2 * scale / softcap)) - 1  # tanh
-        return squashed * (softcap * _LOG2_E), scale * (1 - squashed * squashed)
-    return products * (scale * _LOG2_E), scale
+        scores, slope = squashed * (softcap * _LOG2_E), scale * (1 - squashed * squashed)
+    else:
+        scores, slope = products * (scale * _LOG2_E), scale
+    return scores, slope
 
 
 @triton.jit
