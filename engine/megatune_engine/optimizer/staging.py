@@ -1,6 +1,7 @@
 """The GPU's share of an update: a window of state goes up, is updated there, and comes back down.
 
-It has three streams of its own, so that it runs beside the next forward pass and neither waits for the other.
+It has three streams of its own, so that it runs beside the next forward pass. It queues one upload at a time: the GPU's
+copy engine stays with a stream for as long as that has work, and the forward pass would get no weights until the end.
 """
 
 import itertools
@@ -15,8 +16,8 @@ from megatune_engine.store.host_store import Arrays, HostStore
 from megatune_engine.store.units import Block, Unit
 from megatune_engine.system.streams import StreamEvent, Streams
 
-# One on its way up, one on its way down, and two queued so that the bus never waits for Python.
-_BUFFERS = 4
+# One on its way up, one on its way down, and a spare so that neither direction waits for the other.
+_BUFFERS = 3
 _MOST_BYTES_AN_ELEMENT = 16
 
 
@@ -49,12 +50,14 @@ class Staging:
             for window, buffer in zip(backlog.take(self._window), itertools.cycle(self._buffers)):
                 on_host = self._store.arrays[window.block][window.elements].present
                 staged = _laid_out(on_host, buffer)
-                streams.wait(streams.upload((staged[part], on_host[part]) for part in staged))
+                arrived = streams.upload((staged[part], on_host[part]) for part in staged)
+                streams.wait(arrived)
                 update(window.block, window.elements, Arrays(**staged))
                 changed = [(on_host[part], staged[part]) for part in staged if part != "gradient"]
                 away.append((window, streams.download(changed, streams.record_event())))
                 if len(away) == _BUFFERS:
                     land()
+                streams.block_until(arrived)
         while away:
             land()
 

@@ -178,6 +178,28 @@ def test_an_update_that_reused_a_buffer_before_its_download_would_show(expected,
     assert not torch.allclose(trained_weights(Careless(), SHARED), expected, atol=1e-3)
 
 
+def test_a_shared_update_queues_one_upload_at_a_time(slow_host):
+    queued_before = []
+
+    class Counting(LazyStreams):
+        def __init__(self):
+            super().__init__()
+            self.awaited = 0
+
+        def upload(self, copies, *after):
+            queued_before.append(len(self.queued["up"]) - self.awaited)
+            return super().upload(copies, *after)
+
+        def block_until(self, event):
+            self.awaited = event[1] if event[0] == "up" else self.awaited
+            self.wait(event)
+
+    streams = LazyStreams()
+    streams.another = Counting
+    trained_weights(streams, SHARED)
+    assert set(queued_before) == {0}
+
+
 def test_a_missing_wait_for_a_download_would_show(expected):
     class Careless(LazyStreams):
         def wait(self, event):
