@@ -6,12 +6,21 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
 
+from megatune_engine.layers.outer_model import working_copy
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.reports import Message
 from megatune_engine.streaming import kernel_check
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.streams import open_streams
-from testkit.plain_pytorch import assert_same_gradients, engine_for, plain_scores, random_rows, warnings_in
+from testkit.plain_pytorch import (
+    CPU,
+    assert_same_gradients,
+    engine_for,
+    plain_scores,
+    random_rows,
+    store_for,
+    warnings_in,
+)
 from testkit.tiny_models import tiny_model
 
 
@@ -43,6 +52,13 @@ def test_one_graph_each_way_serves_every_layer_and_replays_dropout(device, monke
     ]
     assert counters["stats"]["unique_graphs"] == 4  # two for layers, two for the head
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(("reusing", "handing_on"), [(0, False), (2, True)])
+def test_layers_hand_on_their_keys_only_if_a_later_one_reuses_them(reusing, handing_on):
+    skeleton, _ = store_for(tiny_model("gemma4_text", num_kv_shared_layers=reusing))
+    attentions = [layer.self_attn for layer in working_copy(skeleton, None, CPU).model.layers]
+    assert any(attention.store_full_length_kv for attention in attentions) == handing_on
 
 
 def test_the_recompute_skips_the_last_projection_and_those_that_were_kept(monkeypatch):

@@ -7,6 +7,7 @@ from megatune_engine.errors import CapacityError
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.planning.planner import Planner
 from megatune_engine.planning.workload import Workload
+from megatune_engine.spec import Lora
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.system.machine import Machine
 from testkit.shapes import shape
@@ -64,6 +65,27 @@ def test_a_small_card_spills_activations_and_a_large_one_caches_and_keeps_projec
     assert "activations" not in large.host
     assert large.step.cached_units > 3
     assert large.step.layers_keeping_projections > 0
+
+
+def test_a_small_step_shares_its_update_and_spreads_its_cache_and_a_large_one_caches_the_first_units():
+    small, large = (planner(tokens=tokens).plan().step for tokens in (4096, 65_536))
+    assert small.update_window
+    assert (small.spread_cache, large.spread_cache) == (True, False)
+    assert small.cached_units > large.cached_units > 0
+
+
+def test_the_gpu_shares_no_update_that_is_tiny_or_on_disk():
+    adapted = build_skeleton(shape("7b"), torch.bfloat16, lora=Lora(rank=16))
+    workload = Workload(tokens_per_step=16_384, longest_row=2048, steps=1000)
+    lora = Planner(adapted, workload, Machine("a GPU", 24 * GB, 130 * GB, 1000 * GB, 16))
+    assert lora.plan().step.update_window is None
+    assert planner(tokens=4096).plan_for("full", on_disk=True).step.update_window is None
+
+
+@pytest.mark.parametrize("gpu", [16, 24, 48, 80, 141])
+@pytest.mark.parametrize("tokens", [512, 16_384, 2**18])
+def test_filling_the_gpu_leaves_its_reserve(gpu, tokens):
+    assert sum(planner(gpu=gpu, tokens=tokens, host=500).plan().gpu.values()) <= 0.96 * gpu * GB
 
 
 def test_what_a_step_needs_beyond_activations_is_flat_in_depth_and_in_tokens():
