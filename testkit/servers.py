@@ -18,9 +18,13 @@ from megatune_core import keys
 from megatune_core.db.database import Database
 from megatune_core.settings import Settings
 from testkit.client import Client
+from testkit.forks import ForkedProcess
 from testkit.processes import ROOT, Process, free_ports, program, wait_until
 
 TOY_TRAINER = "testkit.toy_trainer:train"
+
+# Importing these is most of what it costs to start the API or a worker.
+_SERVICE_MODULES = ("megatune_api.server", "megatune_cli.embedded", "megatune_worker.app", "redis")
 
 
 def accepts_connections(port):
@@ -205,8 +209,11 @@ class RunningService(Client):
         return client
 
     def _process(self, code, name, is_ready, **environment):
-        command = [sys.executable, "-c", code]
-        process = Process(command, self.folder / f"{name}.log", is_ready, env=self.environment | environment)
+        log, env = self.folder / f"{name}.log", self.environment | environment
+        if "PYTEST_CURRENT_TEST" in env:
+            process = ForkedProcess(code, log, is_ready, env=env, modules=_SERVICE_MODULES)
+        else:  # a benchmark measures memory, which a fork shares with its server
+            process = Process([sys.executable, "-c", code], log, is_ready, env=env)
         self._stack.callback(process.stop)
         return process
 

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -19,8 +21,10 @@ PATIENCE_MS = 120_000
 def browser():
     """Not for the whole session: while Playwright runs, its event loop is in the way of other tests'."""
     expect.set_options(timeout=PATIENCE_MS)
+    # The shell draws pages with the same engine, but builds no browser window around each tab.
+    path = shutil.which("chromium-headless-shell") or program("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=CHROMIUM_FLAGS)
+        yield playwright.chromium.launch(executable_path=path, args=CHROMIUM_FLAGS)
 
 
 @pytest.fixture(scope="package")

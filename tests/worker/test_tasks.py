@@ -124,7 +124,8 @@ def test_the_oldest_job_starts_first_though_its_message_is_last(service, broker)
 def test_a_worker_that_is_too_small_passes_the_message_on(service, broker):
     add_worker(service)
     large = add_worker(service, LARGE_GPU="yes")
-    large.send(signal.SIGSTOP)
+    with service.db.write():  # so that it does not freeze with the database's lock in hand
+        large.send(signal.SIGSTOP)
     broker.client.client_kill_filter(_type="normal", skipme=True)  # or its pending read could get the message
     job_id = service.submit(script={"needs": "LARGE_GPU"})
     wait_until(lambda: "Too large for" in service.messages(job_id), "the small worker to try")
