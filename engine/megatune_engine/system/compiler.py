@@ -98,4 +98,24 @@ def _warm_up() -> None:
 
 @functools.cache
 def _compiled(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
+    _fence_read_backs()
     return torch.compile(function, dynamic=dynamic or None, options=_OPTIONS)
+
+
+@functools.cache
+def _fence_read_backs() -> None:
+    """Make a generated kernel wait for all of its warps before it reads what an earlier loop of its own has stored.
+
+    Triton may give the store and the load to different warps, and Inductor puts no barrier between them
+    (triton-lang/triton#10924). The norm of Qwen3.5's queries then gets a gradient that is up to a quarter wrong.
+    """
+    from torch._inductor.codegen.triton import TritonKernel
+
+    load = TritonKernel.load
+
+    def fenced_load(kernel: TritonKernel, name: str, index: Any) -> Any:
+        if name in kernel.cse.invalidated_stores:
+            kernel.body.writeline("tl.debug_barrier()")  # the body ends with the last finished loop
+        return load(kernel, name, index)
+
+    TritonKernel.load = fenced_load  # type: ignore[method-assign, assignment]
