@@ -18,7 +18,7 @@ from megatune_engine.spec import StateLayout
 from megatune_engine.streaming.plan import StepPlan
 
 _SMALLEST_MICRO_BATCH, _LARGEST_MICRO_BATCH = 512, 65_536
-# Compiling takes 45 s or more, and saves about half of each step. This much work takes an H100 90 s without it.
+# Compiling takes about a minute, and saves about half of each step. This much work takes an H100 90 s without it.
 _FLOPS_WORTH_COMPILING = 2e16
 _UPDATE_WINDOW = 2**23
 _GAIN_WORTH_PINNING = 1.01  # state must be pinned before the GPU can share its update
