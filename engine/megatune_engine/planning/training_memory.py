@@ -14,7 +14,7 @@ from megatune_engine.store.units import Unit, group_into_units
 from megatune_engine.streaming.plan import StepPlan
 
 # Values alive at the peak of a layer's backward pass, for each value that its matrix products touch.
-_LAYER_VALUES = {True: 2.8, False: 5.5}  # compiled, and not
+_LAYER_VALUES = {True: 2.8, False: 6.0}  # compiled, and not
 _TILED_HIDDEN_STATES = 14  # what a tiled layer, or the head, holds of a whole row
 _LOGIT_BYTES = {True: 4, False: 18}
 # The final norm runs uncompiled, in fp32, forward and backward.
