@@ -1,5 +1,6 @@
 """One AdamW update, as what the host's kernel and the GPU's share."""
 
+from enum import Flag, auto
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -26,6 +27,14 @@ class AdamWConstants(NamedTuple):
             np.float32(learning_rate / (1 - BETA1**step)),
             np.float32((1 - BETA2**step) ** -0.5),
         )
+
+
+class Writes(Flag):
+    """What a pass over the state writes. One for the weights and then one for the moments give the bits of one for all."""
+
+    WEIGHTS = auto()
+    MOMENTS = auto()
+    ALL = WEIGHTS | MOMENTS
 
 
 class Kernel(Protocol):

@@ -1,10 +1,11 @@
-"""What one update has still to do in host memory. Two threads may take from it, each as fast as it works."""
+"""What one pass of an update has still to do in host memory. Two threads may take from it, each as fast as it works."""
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from megatune_engine.optimizer.adamw import Writes
 from megatune_engine.store.units import Block, Unit
 
 
@@ -12,6 +13,7 @@ class Window(NamedTuple):
     unit: Unit
     block: Block
     elements: slice
+    writes: Writes
 
     @property
     def size(self) -> int:
@@ -19,7 +21,8 @@ class Window(NamedTuple):
 
 
 class Backlog:
-    def __init__(self, units: Sequence[Unit]) -> None:
+    def __init__(self, units: Mapping[Unit, Writes]) -> None:
+        self._writes = units
         self._changed = threading.Condition()
         self._untaken = deque((unit, block, 0) for unit in units for block in unit.trained_blocks)
         self._unfinished = {unit: unit.trained_size for unit in units}  # elements
@@ -35,7 +38,7 @@ class Backlog:
                 stop = min(start + (length or block.size), block.size)
                 if stop < block.size:
                     self._untaken.appendleft((unit, block, stop))
-            yield Window(unit, block, slice(start, stop))
+            yield Window(unit, block, slice(start, stop), self._writes[unit])
 
     def finish(self, window: Window) -> None:
         with self._changed:

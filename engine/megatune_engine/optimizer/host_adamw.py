@@ -11,15 +11,28 @@ from numba.extending import overload
 from numpy import float32, int16, sqrt, uint32
 from numpy.typing import NDArray
 
-from megatune_engine.optimizer.adamw import BETA1, BETA2, EPSILON, HASH_MULTIPLIERS, AdamWConstants
+from megatune_engine.optimizer.adamw import BETA1, BETA2, EPSILON, HASH_MULTIPLIERS, AdamWConstants, Writes
 from megatune_engine.store.bits import as_array, halves, whole
 from megatune_engine.store.host_store import Arrays
 
 
-def update_on_host(arrays: Arrays, update: AdamWConstants, *, round_weights: bool, noise_key: int) -> None:
+def update_on_host(
+    arrays: Arrays,
+    update: AdamWConstants,
+    *,
+    round_weights: bool,
+    noise_key: int,
+    writes: Writes = Writes.ALL,
+) -> None:
     parts = {part: as_array(array) for part, array in arrays.present.items()}
-    residual = parts.pop("residual", None)
-    _kernel(**parts, residual=residual, update=update, round_weights=round_weights, key=uint32(noise_key))
+    _kernel(
+        **{"residual": None} | parts,
+        update=update,
+        round_weights=round_weights,
+        key=uint32(noise_key),
+        writes_weights=Writes.WEIGHTS in writes,
+        writes_moments=Writes.MOMENTS in writes,
+    )
 
 
 @njit(parallel=True, nogil=True, cache=True, error_model="numpy")
@@ -32,6 +45,8 @@ def _kernel(
     update: AdamWConstants,
     round_weights: bool,
     key: uint32,
+    writes_weights: bool,
+    writes_moments: bool,
 ) -> None:
     gradient_scale, decay, step_size, variance_correction = update
     for index in prange(weight.size):
@@ -39,13 +54,15 @@ def _kernel(
         g = _load(gradient, None, index) * gradient_scale
         m = float32(BETA1) * _load(mean, None, index) + float32(1 - BETA1) * g
         v = float32(BETA2) * _load(variance, None, index) + float32(1 - BETA2) * g * g
-        w = _load(weight, residual, index) * decay
-        w -= step_size * m / (sqrt(v) * variance_correction + float32(EPSILON))
-        if round_weights:
-            w = _round(w, _hash(noise))
-        _store(mean, None, index, m, noise)
-        _store(variance, None, index, v, uint32(noise >> uint32(16)))
-        _store(weight, residual, index, w, uint32(0))
+        if writes_weights:
+            w = _load(weight, residual, index) * decay
+            w -= step_size * m / (sqrt(v) * variance_correction + float32(EPSILON))
+            if round_weights:
+                w = _round(w, _hash(noise))
+            _store(weight, residual, index, w, uint32(0))
+        if writes_moments:
+            _store(mean, None, index, m, noise)
+            _store(variance, None, index, v, uint32(noise >> uint32(16)))
 
 
 @njit(inline="always")

@@ -3,7 +3,11 @@
 One thread uses the host's cores, and another may send state through the GPU. Their kernels give the same bits, so it
 does not matter which of them takes a window.
 
-Invariant: nothing reads a unit's host weights, or overwrites its host gradients, before `wait_for(unit)`.
+The forward pass waits only for weights. So some units may have their moments deferred: the first pass leaves those as they
+were, and a second pass writes them while the GPU is busy with the backward pass.
+
+Invariant: nothing reads a unit's host weights before `wait_for_weights`, or overwrites its host gradients before
+`wait_for_moments`.
 """
 
 import dataclasses
@@ -17,8 +21,8 @@ import torch
 from torch import Tensor
 
 from megatune_engine.errors import CapacityError
-from megatune_engine.optimizer.adamw import AdamWConstants, Kernel
-from megatune_engine.optimizer.backlog import Backlog
+from megatune_engine.optimizer.adamw import AdamWConstants, Kernel, Writes
+from megatune_engine.optimizer.backlog import Backlog, Window
 from megatune_engine.optimizer.device_adamw import choose_kernel
 from megatune_engine.optimizer.host_adamw import update_on_host
 from megatune_engine.optimizer.staging import Staging
@@ -41,7 +45,7 @@ class Optimizer:
         self.steps = 0  # updates applied so far
         self._store, self._streams, self._seed, self._report = store, streams, seed, report
         self._device_kernel = choose_kernel(store, streams.device, report)
-        self._backlog = Backlog([])
+        self._first_pass, self._second_pass = Backlog({}), Backlog({})
         self._working: list[Future[None]] = []
         self._staging: Staging | None = None
         self._host_window: int | None = None
@@ -74,30 +78,42 @@ class Optimizer:
         learning_rate: float,
         weight_decay: float,
         scale: float,
+        deferred_units: int = 0,
     ) -> None:
-        """Start an update from these gradients and those in the store, and return at once."""
+        """Start an update from these gradients and those in the store, and return at once.
+
+        The units whose moments are deferred are the first outside `cache`, since their next gradients come last.
+        """
         self._join()
         self.steps += 1
         update = AdamWConstants.at(self.steps, learning_rate, weight_decay, scale)
         on_host = self._on_host(cache)
+        deferred = [] if self._store.disk else on_host[:deferred_units]
         if self._store.disk:
             self._store.disk.expect([block for unit in on_host for block in unit.trained_blocks])
-        self._backlog = Backlog(on_host)
+        self._first_pass = Backlog(
+            dict.fromkeys(on_host, Writes.ALL) | dict.fromkeys(deferred, Writes.WEIGHTS)
+        )
+        self._second_pass = Backlog(dict.fromkeys(reversed(deferred), Writes.MOMENTS))
         on_device = functools.partial(self._apply, self._device_kernel, update)
         self._start(lambda: self._work_on_host(update))
         if staging := self._staging:
-            self._start(lambda: staging.work_on(self._backlog, on_device))
+            self._start(lambda: staging.work_on(self._first_pass, on_device))
         for block, gradient in cached_gradients.items():
             cache.dirty = True
             arrays = dataclasses.replace(cache.arrays[block], gradient=gradient)
             for elements in block.windows(_DEVICE_WINDOW):
                 on_device(block, elements, arrays[elements])
 
-    def is_done_with(self, unit: Unit) -> bool:
-        return self._backlog.is_done_with(unit)
+    def has_new_weights(self, unit: Unit) -> bool:
+        return self._first_pass.is_done_with(unit)
 
-    def wait_for(self, unit: Unit) -> None:
-        self._backlog.wait_for(unit)
+    def wait_for_weights(self, unit: Unit) -> None:
+        self._first_pass.wait_for(unit)
+
+    def wait_for_moments(self, unit: Unit) -> None:
+        self._first_pass.wait_for(unit)
+        self._second_pass.wait_for(unit)
 
     def wait(self) -> None:
         self._join()
@@ -116,7 +132,8 @@ class Optimizer:
             try:
                 work()
             except BaseException as failure:
-                self._backlog.fail(failure)
+                self._first_pass.fail(failure)
+                self._second_pass.fail(failure)
                 raise
 
         self._working.append(self._threads.submit(run))
@@ -127,13 +144,21 @@ class Optimizer:
         self._working = []
 
     def _work_on_host(self, update: AdamWConstants) -> None:
-        disk = self._store.disk
-        for window in self._backlog.take(self._host_window):
-            block = window.block
-            for elements, staged in disk.visit(block) if disk else [(window.elements, {})]:
-                at_hand = dataclasses.replace(self._store.arrays[block][elements], **staged)
-                self._apply(update_on_host, update, block, elements, at_hand)
-            self._backlog.finish(window)
+        for window in self._first_pass.take(self._host_window):
+            self._update_window(window, update)
+            self._first_pass.finish(window)
+        for window in self._second_pass.take(None):
+            # The GPU's last windows may still be reading the old moments.
+            self._first_pass.wait_for(window.unit)
+            self._update_window(window, update)
+            self._second_pass.finish(window)
+
+    def _update_window(self, window: Window, update: AdamWConstants) -> None:
+        disk, block = self._store.disk, window.block
+        kernel = functools.partial(update_on_host, writes=window.writes)
+        for elements, staged in disk.visit(block) if disk else [(window.elements, {})]:
+            at_hand = dataclasses.replace(self._store.arrays[block][elements], **staged)
+            self._apply(kernel, update, block, elements, at_hand)
 
     def _apply(
         self, kernel: Kernel, update: AdamWConstants, block: Block, elements: slice, arrays: Arrays

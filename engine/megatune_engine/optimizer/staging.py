@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from megatune_engine.optimizer.adamw import Writes
 from megatune_engine.optimizer.backlog import Backlog, Window
 from megatune_engine.store.host_store import Arrays, HostStore
 from megatune_engine.store.units import Block, Unit
@@ -19,6 +20,7 @@ from megatune_engine.system.streams import StreamEvent, Streams
 # One on its way up, one on its way down, and a spare so that neither direction waits for the other.
 _BUFFERS = 3
 _MOST_BYTES_AN_ELEMENT = 16
+_PARTS = {Writes.WEIGHTS: ("weight", "residual"), Writes.ALL: ("weight", "residual", "mean", "variance")}
 
 
 def staging_bytes(window: int) -> int:
@@ -53,7 +55,7 @@ class Staging:
                 arrived = streams.upload((staged[part], on_host[part]) for part in staged)
                 streams.wait(arrived)
                 update(window.block, window.elements, Arrays(**staged))
-                changed = [(on_host[part], staged[part]) for part in staged if part != "gradient"]
+                changed = [(on_host[part], staged[part]) for part in staged if part in _PARTS[window.writes]]
                 away.append((window, streams.download(changed, streams.record_event())))
                 if len(away) == _BUFFERS:
                     land()

@@ -22,6 +22,7 @@ _SMALLEST_MICRO_BATCH, _LARGEST_MICRO_BATCH = 512, 65_536
 _FLOPS_WORTH_COMPILING = 2e16
 _UPDATE_WINDOW = 2**23
 _GAIN_WORTH_PINNING = 1.01  # state must be pinned before the GPU can share its update
+_GAIN_WORTH_DEFERRING = 1.005  # a second pass over the state is more work for the host
 
 Allocation = tuple[StepPlan, dict[str, int]]
 
@@ -35,10 +36,17 @@ def allocate_gpu_memory(
     sharing = replace(least, update_window=_UPDATE_WINDOW)
     if not on_disk and sum(memory.transient_bytes(sharing, workload.longest_row).values()) <= budget:
         found += division.ways_to_fill(sharing)
+    if not on_disk:
+        found += [
+            (replace(step, deferred_units=time.most_units_to_defer(step)), needs) for step, needs in found
+        ]
 
     def cost(allocation: Allocation) -> tuple[float, int]:
         step = allocation[0]
-        return time.seconds(step) * (_GAIN_WORTH_PINNING if step.update_window else 1), -step.cached_units
+        seconds = time.seconds(step)
+        seconds *= _GAIN_WORTH_PINNING if step.update_window else 1
+        seconds *= _GAIN_WORTH_DEFERRING if step.deferred_units else 1
+        return seconds, -step.cached_units
 
     return min(found, key=cost)
 

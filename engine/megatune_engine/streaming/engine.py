@@ -97,14 +97,18 @@ class Engine:
         """One update, unless the loss or a gradient is not finite. It returns while the host is still updating."""
 
         def find_gradients() -> tuple[StepResult, dict[Block, Tensor]]:
-            drain = GradientDrain(self.store, self._filled_cache(), self._streams, self._compiler)
+            drain = GradientDrain(
+                self.store, self._filled_cache(), self._optimizer, self._streams, self._compiler
+            )
             step = self._begin(rows, "training", objective.temperature, dropout_seed)
             return step.train(objective, drain), drain.cached
 
         result, gradients = self._within_memory(find_gradients)
         if result.applied:
             scale = min(1.0, max_grad_norm / (result.grad_norm + 1e-6)) if max_grad_norm else 1.0
-            self._optimizer.step(self._filled_cache(), gradients, learning_rate, weight_decay, scale)
+            self._optimizer.step(
+                self._filled_cache(), gradients, learning_rate, weight_decay, scale, self.plan.deferred_units
+            )
         return result
 
     def score(

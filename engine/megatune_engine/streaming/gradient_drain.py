@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from megatune_engine.optimizer.overlapped import Optimizer
 from megatune_engine.store.device_cache import DeviceCache
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.store.units import ALIGNMENT, Block, Unit
@@ -16,8 +17,11 @@ _WORTH_COMPILING = 2**23
 
 
 class GradientDrain:
-    def __init__(self, store: HostStore, cache: DeviceCache, streams: Streams, compiler: Compiler) -> None:
-        self._store, self._cache, self._streams, self._compiler = store, cache, streams, compiler
+    def __init__(
+        self, store: HostStore, cache: DeviceCache, optimizer: Optimizer, streams: Streams, compiler: Compiler
+    ) -> None:
+        self._store, self._cache, self._optimizer = store, cache, optimizer
+        self._streams, self._compiler = streams, compiler
         self.cached: dict[Block, Tensor] = {}  # the gradients of cached units, which stay on the GPU
         # A small step makes one gradient for each weight, and that needs no sum.
         self._single: dict[str, Tensor] = {}
@@ -63,6 +67,7 @@ class GradientDrain:
             on_host = [self._store.arrays[block].present["gradient"] for block in unit.trained_blocks]
             for array in on_host:
                 self._streams.pin(array)
+            self._optimizer.wait_for_moments(unit)  # which are made from the last step's gradients
             copies = zip(on_host, self._leaving, strict=True)
             self._left = self._streams.download(copies, self._streams.record_event())
 

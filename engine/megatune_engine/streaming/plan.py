@@ -12,6 +12,7 @@ class StepPlan:
     cached_units: int = 0
     spread_cache: bool = False
     update_window: int | None = None  # the elements of streamed state that the GPU updates at a time, if any
+    deferred_units: int = 0  # the first that stream; their moments are written during the next backward pass
     activation_bytes: int | None = None  # kept on the GPU; the rest spills to the host. None keeps all
     layers_keeping_projections: int = 0  # the last ones; it saves time only when compiled
     tile_tokens: int | None = None  # longer rows run uncompiled, and in tiles where they can

@@ -56,7 +56,7 @@ class WeightFeed:
             else:
                 upload = self._request(unit, buffers)
             # If the optimizer is still on the next unit to travel, queue this one's work before blocking on it.
-            if following and not ahead and (not self.optimizer or self.optimizer.is_done_with(following)):
+            if following and not ahead and (not self.optimizer or self.optimizer.has_new_weights(following)):
                 ahead = self._request(following, buffers)
             yield self._receive(upload)
             if upload.buffer:
@@ -75,7 +75,7 @@ class WeightFeed:
         if not self._travels(unit):
             return _Upload({block: self.resident[block] for block in unit.blocks})
         if self.optimizer:
-            self.optimizer.wait_for(unit)
+            self.optimizer.wait_for_weights(unit)
         buffer = next(buffers)
         pieces = buffer.memory[: unit.bytes].split([block.bytes for block in unit.blocks])
         blocks, copies = {}, []

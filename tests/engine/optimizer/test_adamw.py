@@ -1,3 +1,4 @@
+import itertools
 import time
 
 import pytest
@@ -7,6 +8,7 @@ from megatune_engine.errors import CapacityError
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.optimizer import device_adamw, overlapped
+from megatune_engine.optimizer.adamw import Writes
 from megatune_engine.optimizer.host_adamw import update_on_host
 from megatune_engine.optimizer.overlapped import Optimizer
 from megatune_engine.store import disk_state
@@ -34,6 +36,7 @@ def run_adamw(
     learning_rate=1e-3,
     cached=False,
     window=None,
+    deferred=0,
     folder=None,
     seed=0,
     device="cpu",
@@ -60,7 +63,7 @@ def run_adamw(
             weight.grad = 0.5 * gradient.float()
         adamw.step()
         on_device = {block: store.arrays[block].gradient.to(streams.device) for block in cache.arrays}
-        ours.step(cache, on_device, learning_rate, 0.1, scale=0.5)
+        ours.step(cache, on_device, learning_rate, 0.1, scale=0.5, deferred_units=deferred)
         ours.wait()
     cache.write_back()
     ours.close()
@@ -120,17 +123,45 @@ def test_a_cached_unit_gets_the_hosts_bits(layout, device, monkeypatch):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("device", DEVICES)
-def test_it_does_not_matter_which_windows_go_through_the_gpu(layout, device, monkeypatch):
-    def slowly(arrays, *args, **kwargs):
-        on_host.append(len(arrays.weight))
-        time.sleep(0.01)
-        update_on_host(arrays, *args, **kwargs)
+@pytest.mark.parametrize("deferred", [0, 3])
+def test_it_does_not_matter_which_windows_go_through_the_gpu(layout, device, deferred, monkeypatch):
+    def slowly(arrays, *args, writes, **kwargs):
+        if Writes.WEIGHTS in writes:
+            on_host.append(len(arrays.weight))
+            time.sleep(0.01)
+        update_on_host(arrays, *args, writes=writes, **kwargs)
 
     alone, on_host = run_adamw(layout, noisy, steps=3)[0], []
     monkeypatch.setattr(overlapped, "update_on_host", slowly)
-    shared = run_adamw(layout, noisy, steps=3, window=768, device=device)[0]
+    shared = run_adamw(layout, noisy, steps=3, window=768, deferred=deferred, device=device)[0]
     assert 0 < sum(on_host) < 3 * sum(block.size for block in shared.arrays)
     assert_same_bits(shared, alone)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_deferred_moments_are_written_after_all_weights_and_change_no_bit(layout, monkeypatch):
+    def noting(*args, writes, **kwargs):
+        passes.append(writes)
+        update_on_host(*args, writes=writes, **kwargs)
+
+    at_once, passes = run_adamw(layout, noisy, steps=3)[0], []
+    monkeypatch.setattr(overlapped, "update_on_host", noting)
+    assert_same_bits(run_adamw(layout, noisy, steps=3, deferred=3)[0], at_once)
+    assert [writes for writes, _ in itertools.groupby(passes)] == 3 * [
+        Writes.WEIGHTS,
+        Writes.ALL,
+        Writes.MOMENTS,
+    ]
+
+
+def test_moments_wait_for_the_windows_that_the_gpu_is_still_reading(monkeypatch):
+    def slowly(self, copies, *after):
+        time.sleep(0.1)
+        upload(self, copies, *after)
+
+    alone, upload = run_adamw("full", noisy, steps=2)[0], Streams.upload
+    monkeypatch.setattr(Streams, "upload", slowly)
+    assert_same_bits(run_adamw("full", noisy, steps=2, window=64, deferred=4)[0], alone)
 
 
 def test_state_that_cannot_be_pinned_is_updated_by_the_host_with_one_warning(monkeypatch):
@@ -169,6 +200,19 @@ def test_a_failure_in_either_thread_reaches_the_next_step(kernel, monkeypatch):
     monkeypatch.setattr(f"megatune_engine.{kernel}", fail)
     rows = random_rows([9, 5])
     with engine_for(tiny_model(), StepPlan(update_window=256)) as engine:
+        engine.step(rows, CrossEntropy(rows), learning_rate=1e-3)
+        with pytest.raises(OSError, match="the update broke"):
+            engine.step(rows, CrossEntropy(rows), learning_rate=1e-3)
+
+
+def test_a_failure_while_writing_moments_reaches_the_next_step(monkeypatch):
+    def fail_on_moments(*args, writes, **kwargs):
+        if writes is Writes.MOMENTS:
+            raise OSError("the update broke")
+
+    monkeypatch.setattr(overlapped, "update_on_host", fail_on_moments)
+    rows = random_rows([9, 5])
+    with engine_for(tiny_model(), StepPlan(deferred_units=3)) as engine:
         engine.step(rows, CrossEntropy(rows), learning_rate=1e-3)
         with pytest.raises(OSError, match="the update broke"):
             engine.step(rows, CrossEntropy(rows), learning_rate=1e-3)

@@ -48,7 +48,9 @@ LENGTHS = [700, 340, 340, 340, 301, 190, 77, 23]
 STEPS = [random_rows(LENGTHS, seed, vocabulary=VOCABULARY) for seed in range(3)]
 STREAMED = StepPlan(micro_batch_tokens=1024, head_chunk_tokens=256)
 CACHED = StepPlan(micro_batch_tokens=1024, cached_units=3)
-SHARED = StepPlan(micro_batch_tokens=4096, cached_units=4, spread_cache=True, update_window=2**16)
+SHARED = StepPlan(
+    micro_batch_tokens=4096, cached_units=4, spread_cache=True, update_window=2**16, deferred_units=1
+)
 SPILLED = StepPlan(micro_batch_tokens=1024, head_chunk_tokens=256, activation_bytes=0)
 
 

@@ -31,6 +31,7 @@ PLANS = {
     "tiled": StepPlan(micro_batch_tokens=10, tile_tokens=10, activation_bytes=20_000),
     "some cached": StepPlan(micro_batch_tokens=31, cached_units=4),
     "cache spread": StepPlan(cached_units=5, spread_cache=True, update_window=1024),
+    "moments deferred": StepPlan(micro_batch_tokens=31, update_window=1024, deferred_units=4),
     "all cached": StepPlan(cached_units=99),
 }
 

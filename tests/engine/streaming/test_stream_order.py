@@ -16,6 +16,7 @@ from megatune_engine.generation.sampling import Sampling
 from megatune_engine.layers.trees import leaves
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.optimizer import overlapped
+from megatune_engine.optimizer.adamw import Writes
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.streams import Streams
@@ -24,6 +25,7 @@ from testkit.tiny_models import tiny_model
 
 PLAN = StepPlan(micro_batch_tokens=20, activation_bytes=3000)
 SHARED = dataclasses.replace(PLAN, cached_units=4, spread_cache=True, update_window=1024)
+DEFERRED = dataclasses.replace(PLAN, deferred_units=99)
 
 
 class Borrowed:
@@ -165,6 +167,27 @@ def slow_host(monkeypatch):
 @pytest.mark.parametrize("plan", [PLAN, SHARED], ids=["streamed", "spread cache and shared update"])
 def test_late_transfers_and_a_slow_optimizer_change_nothing(expected, plan, slow_host):
     assert torch.equal(trained_weights(LazyStreams(), plan), expected)
+
+
+@pytest.fixture
+def slow_moments(monkeypatch):
+    """So that the backward pass catches up with the deferred moments."""
+
+    def slowly(*args, writes, **kwargs):
+        time.sleep(0.05 if writes is Writes.MOMENTS else 0)
+        update(*args, writes=writes, **kwargs)
+
+    update = overlapped.update_on_host
+    monkeypatch.setattr(overlapped, "update_on_host", slowly)
+
+
+def test_slow_deferred_moments_change_nothing(expected, slow_moments):
+    assert torch.equal(trained_weights(LazyStreams(), DEFERRED), expected)
+
+
+def test_gradients_that_came_down_before_the_deferred_moments_would_show(expected, slow_moments, monkeypatch):
+    monkeypatch.setattr(overlapped.Optimizer, "wait_for_moments", lambda self, unit: None)
+    assert not torch.allclose(trained_weights(plan=DEFERRED), expected, atol=1e-3)
 
 
 def test_an_update_that_reused_a_buffer_before_its_download_would_show(expected, slow_host):
