@@ -16,7 +16,7 @@ Spans = list[tuple[float, float]]  # in milliseconds
 _KINDS = {
     "attention": r"flash|cudnn|fmha|sdpa|^_attend|^_query_gradient|^_key_value_gradients|^_scan|^_invert",
     "matrix products": r"nvjet|gemm|cutlass|cublas",
-    "compiled kernels": r"triton",
+    "compiled kernels": r"triton|^_add$",
 }
 _SHORTEST_TRANSFER = 2**20  # bytes; smaller copies are token ids and scalars
 

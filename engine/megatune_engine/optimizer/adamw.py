@@ -30,7 +30,7 @@ class AdamWConstants(NamedTuple):
 
 
 class Writes(Flag):
-    """What a pass over the state writes. One for the weights and then one for the moments give the bits of one for all."""
+    """What a pass over the state writes. Weights and then moments, in two passes, give the bits of one pass."""
 
     WEIGHTS = auto()
     MOMENTS = auto()

@@ -3,8 +3,8 @@
 One thread uses the host's cores, and another may send state through the GPU. Their kernels give the same bits, so it
 does not matter which of them takes a window.
 
-The forward pass waits only for weights. So some units may have their moments deferred: the first pass leaves those as they
-were, and a second pass writes them while the GPU is busy with the backward pass.
+The forward pass waits only for weights. So some units may have their moments deferred: the first pass leaves those as
+they were, and a second pass writes them while the GPU is busy with the backward pass.
 
 Invariant: nothing reads a unit's host weights before `wait_for_weights`, or overwrites its host gradients before
 `wait_for_moments`.

@@ -9,39 +9,31 @@ from megatune_engine.optimizer.overlapped import Optimizer
 from megatune_engine.store.device_cache import DeviceCache
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.store.units import ALIGNMENT, Block, Unit
-from megatune_engine.system.compiler import UNCOMPILED, Compiler
+from megatune_engine.streaming.gradient_sum import GradientSum, choose_add
 from megatune_engine.system.streams import StreamEvent, Streams
-
-# In elements. torch's own kernel for adding bf16 to fp32 reaches about half of the memory's speed.
-_WORTH_COMPILING = 2**23
 
 
 class GradientDrain:
     def __init__(
-        self, store: HostStore, cache: DeviceCache, optimizer: Optimizer, streams: Streams, compiler: Compiler
+        self, store: HostStore, cache: DeviceCache, optimizer: Optimizer, streams: Streams, *, compiled: bool
     ) -> None:
         self._store, self._cache, self._optimizer = store, cache, optimizer
-        self._streams, self._compiler = streams, compiler
+        self._streams, self._add = streams, choose_add(streams.device, compiled=compiled)
         self.cached: dict[Block, Tensor] = {}  # the gradients of cached units, which stay on the GPU
-        # A small step makes one gradient for each weight, and that needs no sum.
-        self._single: dict[str, Tensor] = {}
-        self._sums: dict[str, Tensor] = {}
+        self._sums: dict[str, GradientSum] = {}
         self._squares: list[Tensor] = []
         self._leaving: list[Tensor] = []
         self._left: StreamEvent = None
 
-    def add(self, gradients: Mapping[str, Tensor | None]) -> None:
+    def add(self, gradients: Mapping[str, Tensor | None], *, last: bool = False) -> None:
+        """After the `last` gradients of some weights, no more may be added to those."""
         for name, gradient in gradients.items():
             if gradient is None:
                 continue
-            if name in self._single:
-                first = self._single.pop(name)
-                self._sums[name] = first.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-            if (total := self._sums.get(name)) is None:
-                self._single[name] = gradient
+            if name in self._sums:
+                self._sums[name].add(gradient, last=last)
             else:
-                compiler = self._compiler if total.numel() >= _WORTH_COMPILING else UNCOMPILED
-                compiler.run(_add_into, total.flatten().detach(), gradient.flatten().detach(), dynamic=True)
+                self._sums[name] = GradientSum(gradient, self._add)
 
     def backward(
         self,
@@ -80,13 +72,9 @@ class GradientDrain:
         """A block's gradients end to end, in its own dtype."""
         flat = torch.zeros(block.size, dtype=block.dtype, device=self._streams.device)
         for name, view in block.views(flat).items():
-            if (total := self._sums.pop(name, self._single.pop(name, None))) is not None:
-                view.copy_(total)
+            if name in self._sums:
+                self._sums.pop(name).write_to(view)
         # In two stages: one fp32 sum over a billion squares loses digits.
         rows = torch.linalg.vector_norm(flat.view(-1, ALIGNMENT), dim=1, dtype=torch.float32)
         self._squares.append(rows.double().square().sum())
         return flat
-
-
-def _add_into(total: Tensor, gradient: Tensor) -> None:
-    total.add_(gradient)

@@ -190,7 +190,7 @@ class Step:
                 found = template.backward(
                     compiler, weights, state.call(layer, inputs), saved, output_gradients, wanted
                 )
-            drain.add(dict(zip(trained, found, strict=False)))
+            drain.add(dict(zip(trained, found, strict=False)), last=state is self._states[-1])
             state.drop_inputs(layer, going_back=True)
             for slot, gradient in zip(flowing, found[len(trained) :], strict=True):
                 # Zeros for an input that went unread, so that the layer which made it runs the graph that was checked.

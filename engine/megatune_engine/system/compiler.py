@@ -33,7 +33,6 @@ class Compiler:
         self,
         function: Callable[..., Any],
         *args: Any,
-        dynamic: bool = False,
         then: Callable[[Any], Result] = lambda result: result,
     ) -> Result:
         """`then(function(*args))`. If compiling fails, say so and do it without.
@@ -56,7 +55,7 @@ class Compiler:
                     # Our autograd functions are traced whole, so the cache's key covers them.
                     autograd_config.patch(autograd_cache_allow_custom_autograd_functions=True),
                 ):
-                    return then(_compiled(function, dynamic)(*args))
+                    return then(_compiled(function)(*args))
             except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as failure:
                 self.give_up(" ".join(str(failure).strip().splitlines()[:2]))
         return then(function(*args))
@@ -97,9 +96,9 @@ def _warm_up() -> None:
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     _fence_read_backs()
-    return torch.compile(function, dynamic=dynamic or None, options=_OPTIONS)
+    return torch.compile(function, options=_OPTIONS)
 
 
 @functools.cache

@@ -205,8 +205,8 @@ def test_both_factors_of_a_new_adapter_are_compared_and_the_stored_ones_stay(dev
 
 
 def test_a_wrong_compiled_graph_costs_only_the_compiler(device, monkeypatch):
-    def miscompiled(function, dynamic):
-        run = compiled(function, dynamic) if device == "cuda" else function  # a CPU would take minutes
+    def miscompiled(function):
+        run = compiled(function) if device == "cuda" else function  # a CPU would take minutes
 
         def recompute(module, parts, weights, *others):
             return run(module, parts, map_leaves(with_wrong_gradient, weights), *others)

@@ -1,0 +1,46 @@
+"""One weight's gradient, summed over a step's micro-batches in fp32 and rounded once."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Add = Callable[[Tensor, Tensor, Tensor], None]  # the first two, into the third
+
+
+def choose_add(device: torch.device, *, compiled: bool) -> Add:
+    """Triton is known to work on a GPU whose layers are compiled."""
+    if device.type != "cuda" or not compiled:
+        return add_plainly
+    from megatune_engine.streaming.triton_sum import add_fused  # only a GPU build has Triton
+
+    return add_fused
+
+
+def add_plainly(first: Tensor, second: Tensor, out: Tensor) -> None:
+    if out.itemsize > first.itemsize:
+        first = out.copy_(first)  # or else torch would round the sum to bf16
+    torch.add(first, second, out=out)
+
+
+class GradientSum:
+    """The first term waits for the second, and the last for `write_to`, which saves two passes over the sum."""
+
+    def __init__(self, first: Tensor, add: Add) -> None:
+        self._add = add
+        self._total, self._owns_total = first, False  # autograd may have given `first` to another weight too
+        self._last: Tensor | None = None
+
+    def add(self, term: Tensor, *, last: bool) -> None:
+        if last:
+            self._last = term
+            return
+        total = self._total if self._owns_total else term.new_empty(term.shape, dtype=torch.float32)
+        self._add(self._total, term, total)
+        self._total, self._owns_total = total, True
+
+    def write_to(self, out: Tensor) -> None:
+        if self._last is None:
+            out.copy_(self._total)
+        else:
+            self._add(self._total, self._last, out)

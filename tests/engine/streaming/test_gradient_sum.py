@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from megatune_engine.streaming.gradient_sum import GradientSum, choose_add
+
+KERNELS = [
+    pytest.param("cpu", False, id="plain"),
+    pytest.param("cuda", False, id="plain on a GPU", marks=pytest.mark.cuda),
+    pytest.param("cuda", True, id="fused", marks=pytest.mark.cuda),
+]
+
+
+@pytest.mark.parametrize(("device", "compiled"), KERNELS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("knows_last", [False, True])
+def test_any_number_of_terms_is_summed_in_fp32_and_rounded_once(device, compiled, dtype, knows_last):
+    generator = torch.Generator().manual_seed(0)
+    for count in range(1, 6):
+        terms = [torch.randn(67, 67, generator=generator).to(device, dtype) for _ in range(count)]
+        terms[::3] = [term.T for term in terms[::3]]  # autograd may return any strides
+        before = [term.clone() for term in terms]
+        total = GradientSum(terms[0], choose_add(torch.device(device), compiled=compiled))
+        for term in terms[1:]:
+            total.add(term, last=knows_last and term is terms[-1])
+        found = torch.empty(67, 67, dtype=dtype, device=device)
+        total.write_to(found)
+        assert torch.equal(found, sum(term.float() for term in before).to(dtype))
+        torch.testing.assert_close(terms, before, rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+def test_the_fused_kernel_reaches_every_element_of_a_large_stack_of_experts():
+    ones = torch.ones(2**31 + 2**12, dtype=torch.bfloat16, device="cuda")
+    choose_add(ones.device, compiled=True)(ones, ones, ones)
+    assert ones.min().item() == ones.max().item() == 2
