@@ -85,10 +85,12 @@ def _within_80_gb(rig: Rig, ragged: RaggedSteps) -> Figures:
 
 def _from_cold(name: str, layers: int | None, cache: str) -> Figures:
     rig, steps, seconds = _start(name, layers, cache)
-    graphs = _compiled_graphs()
+    in_compiler, graphs = _seconds_in_compiler(), _compiled_graphs()
     figures = rig.measure(steps, warm_up=0)
     return figures | {
         "start_seconds": seconds,
+        "start_seconds_in": in_compiler,
+        "graphs": graphs,
         "graphs_compiled_after_the_start": _compiled_graphs() - graphs,
         "profile": profile_step(lambda: rig.step(steps[-1]))[0],
     }
@@ -97,7 +99,7 @@ def _from_cold(name: str, layers: int | None, cache: str) -> Figures:
 def _from_cache(name: str, layers: int | None, cache: str) -> Figures:
     """It goes on uncompiled, to show what compiling gains, and what the kernel check takes apart from compiling."""
     rig, steps, seconds = _start(name, layers, cache)
-    figures: Figures = {"cached_start_seconds": seconds}
+    figures: Figures = {"cached_start_seconds": seconds, "cached_start_seconds_in": _seconds_in_compiler()}
     find_mismatch = kernel_check.find_mismatch
 
     def timed(*arguments: Any, **options: Any) -> str | None:
@@ -128,3 +130,12 @@ def _start(name: str, layers: int | None, cache: str) -> tuple[Rig, list[list[Ro
 
 def _compiled_graphs() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def _seconds_in_compiler() -> dict[str, float]:
+    """Dynamo traces the Python at every start. The backend builds the kernels, or loads them from its cache."""
+    timers = torch._dynamo.utils.compilation_time_metrics
+    whole, backend = (
+        sum(timers[name]) for name in ("_compile.compile_inner", "OutputGraph.call_user_compiler")
+    )
+    return {"tracing": round(whole - backend, 1), "backend": round(backend, 1)}
