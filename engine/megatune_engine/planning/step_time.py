@@ -42,9 +42,8 @@ class StepTime:
         seconds = self._updates[updated] * _ONE_OF_TWO_PASSES / self._host_updates
         deadlines = self._layer_backward(plan) * self._layers_from[updated]
         total = seconds.cumsum()
-        earlier = (
-            total - seconds
-        )  # earlier units are written later, so their time does not count against a deadline
+        # Earlier units are written later, so their time does not count against a unit's deadline.
+        earlier = total - seconds
         return int((total <= np.minimum.accumulate(deadlines + earlier)).sum())
 
     def _streamed(self, plan: StepPlan) -> np.ndarray:
