@@ -98,7 +98,7 @@ class Engine:
 
         def find_gradients() -> tuple[StepResult, dict[Block, Tensor]]:
             drain = GradientDrain(
-                self.store, self._filled_cache(), self._optimizer, self._streams, compiled=self.plan.compiled
+                self.store, self._filled_cache(), self._optimizer, self._streams, self._compiler
             )
             step = self._begin(rows, "training", objective.temperature, dropout_seed)
             return step.train(objective, drain), drain.cached

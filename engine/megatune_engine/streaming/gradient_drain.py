@@ -10,15 +10,16 @@ from megatune_engine.store.device_cache import DeviceCache
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.store.units import ALIGNMENT, Block, Unit
 from megatune_engine.streaming.gradient_sum import GradientSum, choose_add
+from megatune_engine.system.compiler import Compiler
 from megatune_engine.system.streams import StreamEvent, Streams
 
 
 class GradientDrain:
     def __init__(
-        self, store: HostStore, cache: DeviceCache, optimizer: Optimizer, streams: Streams, *, compiled: bool
+        self, store: HostStore, cache: DeviceCache, optimizer: Optimizer, streams: Streams, compiler: Compiler
     ) -> None:
         self._store, self._cache, self._optimizer = store, cache, optimizer
-        self._streams, self._add = streams, choose_add(streams.device, compiled=compiled)
+        self._streams, self._add = streams, choose_add(streams.device, compiler)
         self.cached: dict[Block, Tensor] = {}  # the gradients of cached units, which stay on the GPU
         self._sums: dict[str, GradientSum] = {}
         self._squares: list[Tensor] = []

@@ -5,16 +5,28 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from megatune_engine.system.compiler import Compiler
+from megatune_engine.system.failures import first_line
+
 Add = Callable[[Tensor, Tensor, Tensor], None]  # the first two, into the third
 
 
-def choose_add(device: torch.device, *, compiled: bool) -> Add:
-    """Triton is known to work on a GPU whose layers are compiled."""
-    if device.type != "cuda" or not compiled:
-        return add_plainly
-    from megatune_engine.streaming.triton_sum import add_fused  # only a GPU build has Triton
+def choose_add(device: torch.device, compiler: Compiler) -> Add:
+    """A job that compiles on a GPU uses the Triton kernel. If that fails, it counts as a failure to compile."""
 
-    return add_fused
+    def add(first: Tensor, second: Tensor, out: Tensor) -> None:
+        if compiler.enabled:
+            try:
+                from megatune_engine.streaming.triton_sum import add_fused  # only a GPU build has Triton
+
+                return add_fused(first, second, out)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as failure:
+                compiler.give_up(f"the kernel that sums gradients did not run: {first_line(failure)}.")
+        return add_plainly(first, second, out)
+
+    return add if device.type == "cuda" else add_plainly
 
 
 def add_plainly(first: Tensor, second: Tensor, out: Tensor) -> None:

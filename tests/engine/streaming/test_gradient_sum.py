@@ -1,13 +1,22 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from megatune_engine.streaming.gradient_sum import GradientSum, choose_add
+from megatune_engine.streaming.gradient_sum import GradientSum, add_plainly, choose_add
+from megatune_engine.system.compiler import Compiler
+from testkit.plain_pytorch import warnings_in
 
 KERNELS = [
     pytest.param("cpu", False, id="plain"),
     pytest.param("cuda", False, id="plain on a GPU", marks=pytest.mark.cuda),
     pytest.param("cuda", True, id="fused", marks=pytest.mark.cuda),
 ]
+
+
+def forbid(report):
+    pytest.fail(report.text)
 
 
 @pytest.mark.parametrize(("device", "compiled"), KERNELS)
@@ -19,7 +28,7 @@ def test_any_number_of_terms_is_summed_in_fp32_and_rounded_once(device, compiled
         terms = [torch.randn(67, 67, generator=generator).to(device, dtype) for _ in range(count)]
         terms[::3] = [term.T for term in terms[::3]]  # autograd may return any strides
         before = [term.clone() for term in terms]
-        total = GradientSum(terms[0], choose_add(torch.device(device), compiled=compiled))
+        total = GradientSum(terms[0], choose_add(torch.device(device), Compiler(compiled, forbid)))
         for term in terms[1:]:
             total.add(term, last=knows_last and term is terms[-1])
         found = torch.empty(67, 67, dtype=dtype, device=device)
@@ -31,5 +40,27 @@ def test_any_number_of_terms_is_summed_in_fp32_and_rounded_once(device, compiled
 @pytest.mark.cuda
 def test_the_fused_kernel_reaches_every_element_of_a_large_stack_of_experts():
     ones = torch.ones(2**31 + 2**12, dtype=torch.bfloat16, device="cuda")
-    choose_add(ones.device, compiled=True)(ones, ones, ones)
+    choose_add(ones.device, Compiler(True, forbid))(ones, ones, ones)
     assert ones.min().item() == ones.max().item() == 2
+
+
+def test_a_fused_kernel_that_fails_gives_way_to_the_plain_one_and_says_so(monkeypatch):
+    def works_once(first, second, out):
+        calls.append(out)
+        if len(calls) > 1:
+            raise RuntimeError("no kernel image")
+        add_plainly(first, second, out)
+
+    calls, reports, found = [], [], torch.empty(3)
+    kernels = SimpleNamespace(add_fused=works_once)
+    monkeypatch.setitem(sys.modules, "megatune_engine.streaming.triton_sum", kernels)
+    compiler = Compiler(True, reports.append)
+    total = GradientSum(torch.ones(3), choose_add(torch.device("cuda"), compiler))
+    for value in (2.0, 4.0, 8.0):
+        total.add(torch.full((3,), value), last=False)
+    total.write_to(found)
+    assert found.tolist() == [15, 15, 15]
+    assert (len(calls), compiler.enabled) == (2, False)
+    (warning,) = warnings_in(reports)
+    assert "the kernel that sums gradients did not run" in warning
+    assert "no kernel image" in warning
