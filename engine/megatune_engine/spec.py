@@ -14,6 +14,7 @@ else:
     Method = Literal[tuple(METHODS)]
 Schedule = Literal["cosine", "linear", "constant"]
 StateLayout = Literal["full", "lean", "compact"]
+BasePrecision = Literal["auto", "bf16", "fp8", "nf4"]
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -23,16 +24,23 @@ class Lora:
     alpha: float | None = None  # twice the rank
     dropout: float = 0.0
     target_modules: tuple[str, ...] | None = None  # every linear module of every layer
-    train_tokens: tuple[str, ...] | None = (
-        None  # whose rows train too: the untrained ones that the data needs
-    )
+    # Tokens whose rows train too. By default, the untrained ones that the data needs.
+    train_tokens: tuple[str, ...] | None = None
     merge: bool = False  # the final checkpoint is a whole model, not an adapter
+    base_precision: BasePrecision = "auto"  # of the frozen weights: as they are stored
+    experts: bool = False  # routed experts are adapted too
 
     def __post_init__(self) -> None:
         between(1, 4096).require(self, "rank", prefix="lora.")
         POSITIVE.require(self, "alpha", prefix="lora.")
         Rule("at least 0 and below 1", lambda p: 0 <= p < 1).require(self, "dropout", prefix="lora.")
         Rule("a list of at least one name", bool).require(self, "target_modules", prefix="lora.")
+        one_of(*get_args(BasePrecision)).require(self, "base_precision", prefix="lora.")
+        if self.experts and self.dropout:
+            raise ConfigError(
+                "peft cannot load an adapter of experts that has dropout. Leave out lora.dropout or lora.experts.",
+                param="lora.dropout",
+            )
 
 
 def _with_own_hyperparameters(cls: _Class) -> _Class:

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.shards import Shard, TensorGroup
-from megatune_engine.models.adapter import CONFIG_NAME, WEIGHTS_NAME, adapter_key
+from megatune_engine.models.adapter import CONFIG_NAME, PRECISION_NAME, WEIGHTS_NAME, adapter_key, as_saved
+from megatune_engine.models.experts import FACTOR_SUFFIXES
 from megatune_engine.models.json_files import write_json
 from megatune_engine.models.lora import is_transposed, last_name
 from megatune_engine.models.skeleton import Skeleton
@@ -19,13 +21,16 @@ from megatune_engine.store.host_store import HostStore
 
 def adapter_shard(skeleton: Skeleton, store: HostStore) -> Shard:
     """peft reads one file, and keeps adapters in fp32."""
+
+    def read(name: str) -> Tensor:
+        return as_saved(name, store.read(name))
+
     groups = []
     for name, spec in skeleton.tensors.items():
         if spec.trainable:
-            header = TensorHeader(spec.shape, torch.float32)
-            groups.append(
-                TensorGroup.of_one(adapter_key(name), header, partial(store.read, name), is_trained=True)
-            )
+            header = TensorHeader(as_saved(name, torch.empty(spec.shape, device="meta")).shape, torch.float32)
+            key = adapter_key(name, skeleton.model)
+            groups.append(TensorGroup.of_one(key, header, partial(read, name), is_trained=True))
     return Shard(WEIGHTS_NAME, groups)
 
 
@@ -50,7 +55,14 @@ def write_adapter_config(folder: Path, export: Export) -> None:
     }
     if tables := [name.removesuffix(f".{ROWS}") for name in skeleton.tensors if is_token_rows(name)]:
         config["trainable_token_indices"] = dict.fromkeys(tables, skeleton.token_ids)
+    if lora.experts:
+        first = FACTOR_SUFFIXES[0]
+        config["target_parameters"] = [
+            name.removesuffix(first) for name in skeleton.tensors if name.endswith(first)
+        ]
     write_json(folder / CONFIG_NAME, config)
+    if lora.base_precision != "auto":
+        write_json(folder / PRECISION_NAME, {"base_precision": lora.base_precision})
 
 
 def _shortest_targets(skeleton: Skeleton, paths: tuple[str, ...]) -> list[str]:

@@ -8,17 +8,44 @@ from torch import Tensor
 
 from megatune_engine.errors import ModelError
 from megatune_engine.models.architecture import is_within
+from megatune_engine.models.base_precision import can_pack, with_packing
 from megatune_engine.models.checksums import verify_weights
+from megatune_engine.models.conversion import Conversion
+from megatune_engine.models.experts import FACTOR_SUFFIXES, find_experts, projection_names
 from megatune_engine.models.hub import ModelFiles
-from megatune_engine.models.inventory import InventoryEntry, take_inventory
-from megatune_engine.models.lora import factor_names, fold, is_factor, is_transposed, plain_name
+from megatune_engine.models.inventory import InventoryEntry, stored_packings, take_inventory
+from megatune_engine.models.lora import factor_names, factors_of, fold, is_factor, is_transposed
+from megatune_engine.models.packing import Packing
+from megatune_engine.models.quantization import PackedTensor, quantization_of
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.models.token_rows import rows_name, table_names
 from megatune_engine.reports import Message, Reporter
+from megatune_engine.spec import BasePrecision
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.system.disk_io import IoTask, ProgressCounter, run_tasks
 
 _COPIES = 3  # of a tensor at worst: as it is read, and converted or in fp32
+
+
+def packed_for_loading(
+    files: ModelFiles, skeleton: Skeleton, precision: BasePrecision, report: Reporter
+) -> Skeleton:
+    """`skeleton`, packed to suit what a quantized model's files really hold. It downloads them if need be."""
+    if precision == "bf16" or not quantization_of(files.config):
+        return with_packing(skeleton, precision, {})
+    inventory = take_inventory(files, skeleton, report)
+    packed = with_packing(skeleton, precision, stored_packings(inventory))
+    unpacked = [
+        name
+        for item in inventory.items
+        if any(isinstance(source, PackedTensor) for source in item.conversion.sources.values())
+        for name in item.names.values()
+        if can_pack(packed, name) and not packed.tensors[name].packing
+    ]
+    if unpacked:
+        text = f"{len(unpacked)} tensors, such as {unpacked[0]}, are rearranged as they load, and so cannot stay packed."
+        report(Message(text, "warn"))
+    return packed
 
 
 def load_weights(
@@ -30,19 +57,41 @@ def load_weights(
         count, first = len(inventory.unused), next(iter(inventory.unused))
         report(Message(f"Text does not go through {count} of the model's tensors, such as {first}."))
     if skeleton.adapter:
-        skeleton.adapter.check(_adaptable_names(skeleton), drops_head=skeleton.scalar_head)
+        skeleton.adapter.check(skeleton.model, _adaptable_names(skeleton), drops_head=skeleton.scalar_head)
 
     def load(item: InventoryEntry) -> None:
         for made, tensor in item.conversion.read().items():
             store.write(name := item.names[made], _with_adapter(skeleton, name, tensor))
             if rows_name(name) in skeleton.tensors:
-                table = skeleton.adapter.replace_rows(name, tensor) if skeleton.adapter else tensor
+                adapter = skeleton.adapter
+                table = adapter.replace_rows(skeleton.model, name, tensor) if adapter else tensor
                 store.write(rows_name(name), table[list(skeleton.token_ids)])
         counter.advance(item.conversion.bytes)
 
+    def load_packed(
+        item: InventoryEntry, experts: slice, conversion: Conversion, as_stored: Packing | None
+    ) -> None:
+        name = item.names[conversion.first_name]
+        if as_stored and as_stored == skeleton.tensors[name].packing:
+            for target, part in zip(store.packed_parts(name), conversion.read_parts(as_stored), strict=True):
+                target[experts] = part
+        else:
+            for made, tensor in conversion.read().items():
+                store.write(item.names[made], tensor, experts=experts)
+        counter.advance(conversion.bytes)
+
+    def tasks_of(item: InventoryEntry) -> list[IoTask[None]]:
+        if not any(skeleton.tensors[name].packing for name in item.names.values()):
+            return [IoTask(partial(load, item), _COPIES * item.conversion.bytes)]
+        as_stored = item.conversion.packing()
+        return [
+            IoTask(partial(load_packed, item, experts, conversion, as_stored), _COPIES * conversion.bytes)
+            for experts, conversion in item.conversion.by_expert()
+        ]
+
     verify_weights(files.folder, report)
     counter = ProgressCounter(report, "loading", sum(item.conversion.bytes for item in inventory.items))
-    run_tasks([IoTask(partial(load, item), _COPIES * item.conversion.bytes) for item in inventory.items])
+    run_tasks([task for item in inventory.items for task in tasks_of(item)])
     for tied_entry in inventory.tied:
         _check_tied(files, skeleton, tied_entry, store)
 
@@ -57,31 +106,36 @@ def load_weights(
 
 
 def _adaptable_names(skeleton: Skeleton) -> set[str]:
-    paths = (plain_name(name).removesuffix(".weight") for name in skeleton.tensors)
-    layers = [path for path in paths if is_within(path, skeleton.layers_path)]
+    layers, layers_path = skeleton.model.get_submodule(skeleton.layers_path), skeleton.layers_path
+    weights = [name for name in skeleton.tensors if is_within(name, layers_path) and name.endswith(".weight")]
+    for path, experts in find_experts(layers).items():
+        weights += [f"{layers_path}.{path}.{name}" for name in projection_names(experts)]
     head = [name for name in skeleton.tensors if skeleton.scalar_head and is_within(name, skeleton.head_path)]
     rows = [rows_name(name) for name in table_names(skeleton.model) if name in skeleton.tensors]
-    return {name for path in layers for name in factor_names(path)} | {*head, *rows}
+    return {name for weight in weights for name in factors_of(weight)} | {*head, *rows}
 
 
 def _with_adapter(skeleton: Skeleton, name: str, tensor: Tensor) -> Tensor:
     """A tensor of the base model, after the adapter has replaced it or been merged into it."""
-    adapter, path = skeleton.adapter, name.removesuffix(".weight")
+    adapter, model = skeleton.adapter, skeleton.model
     if adapter and adapter.has_scalar_head and is_within(name, skeleton.head_path):
         return _read_adapter(skeleton, name)
-    if adapter and not skeleton.lora and path in adapter.paths:
-        transposed = is_transposed(skeleton.model.get_submodule(path))
-        outputs, inputs = tensor.T.shape if transposed else tensor.shape
-        a, b = factor_names(path)
-        rank = adapter.lora.rank
-        factors = adapter.read(a, (rank, inputs)), adapter.read(b, (outputs, rank))
-        return fold(tensor, *factors, adapter.lora, transposed=transposed)
-    return adapter.replace_rows(name, tensor) if adapter and not skeleton.lora else tensor
+    if not adapter or skeleton.lora:
+        return tensor
+    path, _, own = name.rpartition(".")
+    module = model.get_submodule(path)
+    is_adapted_stack = adapter.lora.experts and "" in find_experts(module) and own in projection_names(module)
+    if not is_adapted_stack and name.removesuffix(".weight") not in adapter.paths:
+        return adapter.replace_rows(model, name, tensor)
+    *stack, outputs, inputs = (tensor.mT if is_transposed(module) else tensor).shape
+    (a, b), rank = factors_of(name), adapter.lora.rank
+    factors = adapter.read(model, a, (*stack, rank, inputs)), adapter.read(model, b, (*stack, outputs, rank))
+    return fold(tensor, *factors, adapter.lora, transposed=is_transposed(module))
 
 
 def _read_adapter(skeleton: Skeleton, name: str) -> Tensor:
     assert skeleton.adapter
-    return skeleton.adapter.read(name, skeleton.tensors[name].shape)
+    return skeleton.adapter.read(skeleton.model, name, skeleton.tensors[name].shape)
 
 
 def _check_tied(files: ModelFiles, skeleton: Skeleton, tied_entry: InventoryEntry, store: HostStore) -> None:
@@ -98,7 +152,7 @@ def _check_tied(files: ModelFiles, skeleton: Skeleton, tied_entry: InventoryEntr
 
 def _initial_value(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
     """As peft and PyTorch start a linear map. B starts at zero, so that a new adapter changes nothing."""
-    if name.endswith((factor_names("")[1], ".bias")):
+    if name.endswith((factor_names("")[1], FACTOR_SUFFIXES[1], ".bias")):
         return torch.zeros(shape)
     bound = 1 / math.sqrt(shape[-1])
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)

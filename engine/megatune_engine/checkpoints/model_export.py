@@ -12,11 +12,13 @@ from torch import Tensor
 from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.model_code import carry_code
 from megatune_engine.checkpoints.shards import Shard, TensorGroup, split_into_shards
+from megatune_engine.models.conversion import Conversion
 from megatune_engine.models.generation_settings import GENERATION_CONFIG, generation_settings, stated_stop_ids
 from megatune_engine.models.hub import COPIED_FILES, INDEX_NAME, ModelFiles
 from megatune_engine.models.inventory import InventoryEntry, take_inventory
 from megatune_engine.models.json_files import read_json, write_json
-from megatune_engine.models.lora import factor_names, fold, is_transposed, plain_name
+from megatune_engine.models.lora import factors_of, fold, is_transposed
+from megatune_engine.models.quantization import PackedTensor
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.models.tensor_files import TensorHeader
 from megatune_engine.models.token_rows import rows_name, with_rows
@@ -28,10 +30,7 @@ def model_shards(files: ModelFiles, skeleton: Skeleton, store: HostStore, report
     """LoRA, if there is any, is merged."""
     inventory = take_inventory(files, skeleton, report)
     groups = [
-        TensorGroup(
-            item.conversion.sources, partial(_revert, item, skeleton, store), _is_trained(item, skeleton)
-        )
-        for item in inventory.items + inventory.tied
+        group for item in inventory.items + inventory.tied for group in _groups_of(item, skeleton, store)
     ]
     groups += [TensorGroup.of_one(key, source, source.read) for key, source in inventory.unused.items()]
     dtype = next(iter(max(groups, key=lambda group: group.bytes).headers.values())).dtype
@@ -80,34 +79,47 @@ def stop_tokens(export: Export) -> list[int]:
     return list(dict.fromkeys([*export.stop_token_ids, *stated_stop_ids(export.files)]))
 
 
-def _revert(item: InventoryEntry, skeleton: Skeleton, store: HostStore) -> Iterable[Tensor]:
-    if _was_rounded_untrained(item, skeleton):
-        weights = item.conversion.read()
-    else:
-        weights = {made: store.read(name) for made, name in item.names.items()}
-    for made, name in item.names.items():
-        if skeleton.lora and (path := name.removesuffix(".base_layer.weight")) != name:
-            a, b = map(store.read, factor_names(path))
-            transposed = is_transposed(skeleton.model.get_submodule(path))
-            weights[made] = fold(weights[made], a, b, skeleton.lora, transposed=transposed)
-        elif (rows := rows_name(name)) in skeleton.tensors:
-            weights[made] = with_rows(weights[made], skeleton.token_ids, store.read(rows))
-    return item.conversion.revert(weights).values()
+def _groups_of(item: InventoryEntry, skeleton: Skeleton, store: HostStore) -> list[TensorGroup]:
+    from_files = _files_know_better(item, skeleton)
+    is_trained = any(_is_trained(name, skeleton) for name in item.names.values())
+
+    def revert(experts: slice, conversion: Conversion) -> Iterable[Tensor]:
+        weights = (
+            conversion.read() if from_files else {made: store.read(name) for made, name in item.names.items()}
+        )
+        for made, name in item.names.items():
+            if skeleton.lora and factors_of(name)[0] in skeleton.tensors:
+                a, b = (store.read(factor, experts=experts) for factor in factors_of(name))
+                transposed = is_transposed(skeleton.model.get_submodule(name.rpartition(".")[0]))
+                weights[made] = fold(weights[made], a, b, skeleton.lora, transposed=transposed)
+            elif (rows := rows_name(name)) in skeleton.tensors:
+                weights[made] = with_rows(weights[made], skeleton.token_ids, store.read(rows))
+        return conversion.revert(weights).values()
+
+    pieces = item.conversion.by_expert() if from_files else [(slice(None), item.conversion)]
+    return [
+        TensorGroup(conversion.sources, partial(revert, experts, conversion), is_trained)
+        for experts, conversion in pieces
+    ]
 
 
-def _is_trained(item: InventoryEntry, skeleton: Skeleton) -> bool:
+def _is_trained(name: str, skeleton: Skeleton) -> bool:
     """Itself, or through what is merged into it."""
-    return any(
-        skeleton.tensors[name].trainable or plain_name(name) != name or rows_name(name) in skeleton.tensors
-        for name in item.names.values()
+    merged = (*factors_of(name), rows_name(name))
+    return skeleton.tensors[name].trainable or any(each in skeleton.tensors for each in merged)
+
+
+def _files_know_better(item: InventoryEntry, skeleton: Skeleton) -> bool:
+    """The store may have rounded a frozen tensor: to the dtype that it computes in, or by packing it."""
+    sources, specs = (
+        item.conversion.sources.values(),
+        [skeleton.tensors[name] for name in item.names.values()],
     )
-
-
-def _was_rounded_untrained(item: InventoryEntry, skeleton: Skeleton) -> bool:
-    """A frozen tensor is held in the dtype that it computes in, so its file may know it better."""
-    dtypes = {source.dtype for source in item.conversion.sources.values()}
-    specs = [skeleton.tensors[name] for name in item.names.values()]
-    return all(not spec.trainable and spec.dtype not in {*dtypes, torch.float32} for spec in specs)
+    if any(spec.trainable for spec in specs):
+        return False
+    if any(isinstance(source, PackedTensor) for source in sources) or any(spec.packing for spec in specs):
+        return True
+    return all(spec.dtype not in {*(source.dtype for source in sources), torch.float32} for spec in specs)
 
 
 def _without(config: dict[str, Any], *keys: str) -> dict[str, Any]:

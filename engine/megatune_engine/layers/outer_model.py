@@ -31,7 +31,10 @@ def working_copy(skeleton: Skeleton, attention: str | None, device: torch.device
     model = copy.deepcopy(skeleton.model)
     if attention:
         model.set_attn_implementation(attention)
-    if attention == FUSED:
+    has_adapted_experts = (
+        skeleton.lora and skeleton.lora.experts
+    )  # which transformers' own code would not see
+    if attention == FUSED or (attention is None and has_adapted_experts):
         experts.install(model)
     _stop_sharing_unread_keys(model)
     for module in model.modules():

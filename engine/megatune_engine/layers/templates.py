@@ -9,10 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from megatune_engine.layers.expert_groups import Routed
+from megatune_engine.layers.experts_template import ExpertsTemplate
+from megatune_engine.layers.injection import InjectGradient
 from megatune_engine.layers.kernels import linear_attention
 from megatune_engine.layers.projections import SavingLinear, costly_projections
 from megatune_engine.layers.routers import Routing
 from megatune_engine.layers.trees import leaves, map_leaves
+from megatune_engine.models.experts import separable_experts
 from megatune_engine.store.units import Weights
 from megatune_engine.system.compiler import Compiler
 
@@ -26,6 +30,9 @@ class OutputSpec:
     output: Any
     # It may also put tensors in a mapping that it was given, for later layers: (argument, key) to value.
     writes: dict[tuple[int | str, Hashable], Any]
+    adds_experts: bool = (
+        False  # its experts' output is added to its first output as it is, and used nowhere else
+    )
 
 
 def gather_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
@@ -41,6 +48,14 @@ class LayerInputs(NamedTuple):
     arguments: Arguments
     is_token: Tensor  # which tokens are not padding
     positions: Tensor  # of each token in its row
+    experts_output: Tensor | None = None  # if given, the experts do not run
+
+
+class LayerOutputs(NamedTuple):
+    outputs: list[Any]
+    router_load: Tensor | None
+    projections: dict[str, list[Tensor]]  # the output of each that was to be kept, and ran
+    routed: Routed | None  # for experts that did not run
 
 
 class OutputGradients(NamedTuple):
@@ -48,6 +63,7 @@ class OutputGradients(NamedTuple):
 
     outputs: dict[int, Tensor]
     router_load: Tensor | None
+    routed: Routed | None = None  # of the tokens and their weights, for these choices of experts
 
 
 class LayerTemplate:
@@ -64,18 +80,27 @@ class LayerTemplate:
         self._prefix = f"{path}."
         self.routers = routing.install(module) if routing else ()
         takes_positions = fused and linear_attention.install(module)
-        self._parts = _Parts(tuple(output_spec.writes), self.routers, routing, takes_positions)
+        experts = separable_experts(module)
+        self.experts = (
+            ExpertsTemplate(module.get_submodule(experts), f"{path}.{experts}") if experts else None
+        )
+        self._parts = _Parts(tuple(output_spec.writes), self.routers, routing, takes_positions, experts)
         projections = costly_projections(module, width)
         self.projections = tuple(projections)
         for projection in projections.values():
             SavingLinear.install(projection)
 
+    def untiled(self, experts_in_groups: bool) -> tuple[str, ...]:
+        """The paths of the modules that must see all of a micro-batch's tokens at once."""
+        experts = self._parts.experts
+        return (*self.routers, experts) if experts and experts_in_groups else self.routers
+
     def forward(
         self, compiler: Compiler, weights: Weights, call: LayerInputs, keep: tuple[str, ...]
-    ) -> tuple[list[Any], Tensor | None, dict[str, list[Tensor]]]:
-        """Its output tensors, its routers' load, and the output of each projection in `keep` that ran."""
+    ) -> LayerOutputs:
         with self._reset_on_failure():
-            return compiler.run(_forward, self.module, self._parts, self._own(weights), call, keep)
+            *found, routed = compiler.run(_forward, self.module, self._parts, self._own(weights), call, keep)
+        return LayerOutputs._make([*found, routed and Routed(*routed)])
 
     def backward(
         self,
@@ -97,12 +122,14 @@ class LayerTemplate:
 
     @contextlib.contextmanager
     def _reset_on_failure(self) -> Iterator[None]:
-        """A step that runs out of memory is repeated, so clear what the failed call left in the projections."""
+        """A step that runs out of memory is repeated, so clear what the failed call left in the modules."""
         try:
             yield
         except Exception:
             for path in self.projections:
                 SavingLinear.install(self.module.get_submodule(path))
+            if self.experts:
+                self.experts.reset()
             raise
 
     def _own(self, weights: Weights) -> Weights:
@@ -117,16 +144,17 @@ class _Parts:
     routers: tuple[str, ...]
     routing: Routing | None
     takes_positions: bool
+    experts: str | None
 
 
 def _forward(module: Any, parts: _Parts, weights: Weights, call: LayerInputs, keep: tuple[str, ...]) -> Any:
     kept: dict[str, list[Tensor]] = {path: [] for path in keep}
     for path in keep:
         module.get_submodule(path).save_to = kept[path]
-    outputs, load = _apply(module, parts, weights, call)
+    outputs, load, routed = _apply(module, parts, weights, call)
     for path in keep:
         module.get_submodule(path).save_to = None  # an expert that got no tokens has not run
-    return outputs, load, kept
+    return outputs, load, kept, routed
 
 
 def _recompute(
@@ -144,16 +172,18 @@ def _recompute(
     """
     for path, output in saved.items():
         module.get_submodule(path).saved = output
-    outputs, load = _apply(module, parts, weights, call)
+    outputs, load, routed = _apply(module, parts, weights, call)
     gradients = output_gradients.outputs
-    injected = (_InjectGradient.apply(outputs[index], gradients[index]) for index in gradients)
+    injected = (InjectGradient.apply(outputs[index], gradients[index]) for index in gradients)
     surrogate = sum(injected, start=zero.view(()))
+    if output_gradients.routed is not None:
+        surrogate = surrogate + _inject_into_routed(Routed(*routed), output_gradients.routed)
     if load is None:
         return surrogate
-    return surrogate + _InjectGradient.apply(load, output_gradients.router_load)
+    return surrogate + InjectGradient.apply(load, output_gradients.router_load)
 
 
-def _apply(module: nn.Module, parts: _Parts, weights: Weights, call: LayerInputs) -> tuple[list[Any], Any]:
+def _apply(module: Any, parts: _Parts, weights: Weights, call: LayerInputs) -> tuple[list[Any], Any, Any]:
     # Some layers work in place on their input, which the backward pass still needs. Compiled, the copy is free.
     arguments = {
         key: value.clone() if key in (0, "hidden_states") else value for key, value in call.arguments.items()
@@ -162,27 +192,24 @@ def _apply(module: nn.Module, parts: _Parts, weights: Weights, call: LayerInputs
     kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
     if parts.takes_positions:
         kwargs["row_positions"] = call.positions
-    output = functional_call(module, weights, args, kwargs)
+    routed = load = None
+    if call.experts_output is None:
+        output = functional_call(module, weights, args, kwargs)
+    else:
+        experts = module.get_submodule(parts.experts)
+        experts.given_output = call.experts_output
+        output = functional_call(module, weights, args, kwargs)
+        routed, experts.routed = experts.routed, None
     outputs = leaves([output, *(arguments[argument][key] for argument, key in parts.writes)])
     if parts.routing and parts.routers:
-        return outputs, sum(
-            parts.routing.load(module.get_submodule(path), call.is_token) for path in parts.routers
-        )
-    return outputs, None
+        load = sum(parts.routing.load(module.get_submodule(path), call.is_token) for path in parts.routers)
+    return outputs, load, routed
 
 
-class _InjectGradient(torch.autograd.Function):
-    """Stands in for the loss when a layer is recomputed: it is 0, and its backward pass gives `output` a gradient.
-
-    The layer's gradients need its intermediate values, but not its output. Since this never reads `output`, the
-    compiler skips the matrix product that makes it (the MLP's down projection), a quarter of the recomputation.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, gradient: Tensor) -> Tensor:
-        ctx.save_for_backward(gradient)
-        return torch.zeros((), device=gradient.device)
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.saved_tensors[0], None
+def _inject_into_routed(routed: Routed, gradients: Routed) -> Tensor:
+    """Another graph may list a token's experts in another order, so the weights' gradients are matched by expert."""
+    is_same = routed.chosen[:, :, None] == gradients.chosen[:, None, :]
+    of_weights = (is_same * gradients.weights[:, None, :]).sum(-1)
+    return InjectGradient.apply(routed.hidden, gradients.hidden) + InjectGradient.apply(
+        routed.weights, of_weights
+    )

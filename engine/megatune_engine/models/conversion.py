@@ -5,14 +5,17 @@ public way to apply them a tensor at a time, so this module uses its internals, 
 """
 
 import copy
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -20,7 +23,8 @@ from transformers.core_model_loading import (
 )
 
 from megatune_engine.errors import ModelError
-from megatune_engine.models.quantization import SourceTensor
+from megatune_engine.models.packing import PackedParts, Packing
+from megatune_engine.models.quantization import PackedTensor, SourceTensor
 
 
 @dataclass
@@ -41,6 +45,46 @@ class Conversion:
     def read(self) -> dict[str, Tensor]:
         """The model's tensors, by name."""
         return self._convert({key: source.read() for key, source in self.sources.items()})
+
+    def by_expert(self) -> list[tuple[slice, "Conversion"]]:
+        """One conversion for each expert that the files hold apart, with its place in the stack, or else just this.
+
+        A stack of experts can be tens of gigabytes, and converting it whole would copy it several times.
+        """
+        if not (
+            self._only_joins() and self.converter and type(self.converter.operations[0]) is MergeModulelist
+        ):
+            return [(slice(None), self)]
+        keys: dict[str, list[str]] = {}
+        for key, pattern in self.patterns.items():
+            keys.setdefault(pattern, []).append(key)
+        return [
+            (slice(expert, expert + 1), self._of(own))
+            for expert, own in enumerate(zip(*keys.values(), strict=True))
+        ]
+
+    def packing(self) -> Packing | None:
+        """The format that `read_parts` gives, if the sources are packed alike and need only their rows joined."""
+        packed = [source for source in self.sources.values() if isinstance(source, PackedTensor)]
+        if len(packed) < len(self.sources) or (self.converter and not self._only_joins()):
+            return None
+        if self.converter is None:
+            return packed[0].packing
+        # No block may straddle two sources.
+        rows = math.gcd(*(size for source in packed for size in (source.shape[-2], source.packing.block[0])))
+        kinds = {replace(source.packing, block=(rows, source.packing.block[1])) for source in packed}
+        packing = kinds.pop()
+        return None if kinds or packing.transposed else packing
+
+    def read_parts(self, packing: Packing) -> PackedParts:
+        """The model's one tensor, still packed."""
+        codes, scales = {}, {}
+        for key, source in self.sources.items():
+            assert isinstance(source, PackedTensor)
+            codes[key], grid = source.read_parts()
+            finer = grid.repeat_interleave(source.packing.block[0] // packing.block[0], dim=-2)
+            scales[key] = finer[..., : math.ceil(codes[key].shape[-2] / packing.block[0]), :]
+        return PackedParts(self._convert(codes)[self.first_name], self._convert(scales)[self.first_name])
 
     def revert(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The files' tensors, by key in the order of `sources`, from the model's."""
@@ -71,6 +115,21 @@ class Conversion:
                 f"The tensors that make up {self.first_name} cannot be converted: {error}", param="model"
             ) from error
         return {name: tensor.shape for name, tensor in converted.items()}
+
+    def _only_joins(self) -> bool:
+        """Whether it only stacks matrices, and puts the rows of one below those of another."""
+        operations = self.converter.operations if self.converter else []
+        steps = [(type(operation), getattr(operation, "dim", None)) for operation in operations]
+        stacking = (MergeModulelist, 0)
+        are_matrices = all(len(source.shape) == 2 for source in self.sources.values())
+        return are_matrices and steps in ([stacking], [stacking, (Concatenate, 1)], [(Concatenate, 0)])
+
+    def _of(self, keys: tuple[str, ...]) -> "Conversion":
+        sources, patterns = (
+            {key: self.sources[key] for key in keys},
+            {key: self.patterns[key] for key in keys},
+        )
+        return replace(self, sources=sources, patterns=patterns)
 
     def _convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if self.converter is None:

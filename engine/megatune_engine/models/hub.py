@@ -9,7 +9,12 @@ from megatune_engine.errors import ModelError
 from megatune_engine.models.chat_templates import DEFAULT_FILE, NAMED_FOLDER, PROCESSOR_FILE, TOKENIZER_CONFIG
 from megatune_engine.models.downloads import Snapshot, take_snapshot
 from megatune_engine.models.json_files import read_json
-from megatune_engine.models.quantization import SourceTensor, dequantized, find_quantized, quantization_of
+from megatune_engine.models.quantization import (
+    SourceTensor,
+    find_quantized,
+    quantization_of,
+    with_scales_attached,
+)
 from megatune_engine.models.tensor_files import list_tensors
 from megatune_engine.models.tokenizer_files import (
     TOKENIZER_FILES,
@@ -69,6 +74,21 @@ class ModelFiles:
             tokenizer = self._tokenizer_in(self.folder)
         return warnings_about(tokenizer, self.folder, self.name)
 
+    def has_weights(self) -> bool:
+        """Whether they can be opened with no download."""
+        present = _file_names(self.folder, self.snapshot)
+        return bool(present & {WEIGHTS_NAME, INDEX_NAME}) and all(
+            (self.folder / name).is_file() for name in self._listed_shards(present)
+        )
+
+    def download_bytes(self, *, cached_too: bool = False) -> int:
+        """Of the weights that are not yet in the cache."""
+        if not self.snapshot:
+            return 0
+        names = self._listed_shards(set(self.snapshot.sizes))
+        wanted = names if cached_too else self.snapshot.absent(names)
+        return sum(self.snapshot.sizes.get(name, 0) for name in wanted)
+
     def fetch_weights(self, report: Reporter) -> Path:
         names = self._shard_names()
         if self.snapshot:
@@ -81,7 +101,8 @@ class ModelFiles:
             self._check_quantization(self.snapshot)
         folder = self.fetch_weights(report)
         shards = [list_tensors(folder / name) for name in self._shard_names()]
-        return dequantized({key: tensor for shard in shards for key, tensor in shard.items()}, self.config)
+        stored = {key: tensor for shard in shards for key, tensor in shard.items()}
+        return with_scales_attached(stored, self.config)
 
     def weight_files(self, report: Reporter) -> list[Path]:
         self.open_weights(report)
@@ -111,14 +132,17 @@ class ModelFiles:
 
     def _shard_names(self) -> list[str]:
         present = _file_names(self.folder, self.snapshot)
-        if WEIGHTS_NAME in present:
-            return [WEIGHTS_NAME]
-        if INDEX_NAME not in present:
+        if not present & {WEIGHTS_NAME, INDEX_NAME}:
             raise ModelError(f"{self.name} has no weights: {WEIGHTS_NAME} is missing.", param="model")
-        names = set(read_json(self.folder / INDEX_NAME).get("weight_map", {}).values())
-        if missing := names - present:
+        names = self._listed_shards(present)
+        if missing := set(names) - present:
             raise ModelError(f"{self.name} lacks {min(missing)}, which its index lists.", param="model")
-        return sorted(names)
+        return names
+
+    def _listed_shards(self, present: set[str]) -> list[str]:
+        if WEIGHTS_NAME in present or INDEX_NAME not in present:
+            return [WEIGHTS_NAME]
+        return sorted(set(read_json(self.folder / INDEX_NAME).get("weight_map", {}).values()))
 
 
 def locate(source: ModelSource) -> ModelFiles:

@@ -9,6 +9,7 @@ from megatune_engine.models.architecture import empty_model, is_within
 from megatune_engine.models.conversion import Conversion, find_conversions
 from megatune_engine.models.hub import ModelFiles
 from megatune_engine.models.lora import is_factor, plain_name
+from megatune_engine.models.packing import Packing
 from megatune_engine.models.quantization import SourceTensor
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.models.token_rows import is_token_rows
@@ -67,6 +68,12 @@ def take_inventory(files: ModelFiles, skeleton: Skeleton, report: Reporter) -> I
             param="model",
         )
     return Inventory(items, tied, unused, new_head)
+
+
+def stored_packings(inventory: Inventory) -> dict[str, Packing]:
+    """The tensors that can stay packed as the files hold them, by their names in the skeleton."""
+    found = {item.names[item.conversion.first_name]: item.conversion.packing() for item in inventory.items}
+    return {name: packing for name, packing in found.items() if packing}
 
 
 def _check_fit(

@@ -10,6 +10,12 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from megatune_engine.errors import ConfigError
+from megatune_engine.models.experts import (
+    add_expert_factors,
+    expert_factor_names,
+    find_experts,
+    is_expert_factor,
+)
 from megatune_engine.spec import Lora
 
 _TARGETS = "lora.target_modules"
@@ -27,6 +33,8 @@ def inject_lora(model: PreTrainedModel, layers_path: str, lora: Lora, dtype: tor
         for name in factor_names(path):
             factor = model.get_parameter(name)
             factor.data = factor.data.to(dtype)
+    if lora.experts:
+        _adapt_experts(model.get_submodule(layers_path), lora, dtype)
     return lora
 
 
@@ -36,7 +44,14 @@ def factor_names(path: str) -> tuple[str, str]:
 
 
 def is_factor(name: str) -> bool:
-    return name.endswith(factor_names(""))
+    return name.endswith(factor_names("")) or is_expert_factor(name)
+
+
+def factors_of(weight: str) -> tuple[str, str]:
+    """What A and B of a skeleton's tensor would be called, if it had them."""
+    if weight.endswith(".weight"):
+        return factor_names(plain_name(weight).removesuffix(".weight"))
+    return expert_factor_names(weight)
 
 
 def plain_name(name: str) -> str:
@@ -45,13 +60,20 @@ def plain_name(name: str) -> str:
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """Whether the module keeps its weight as (inputs, outputs)."""
-    return isinstance(getattr(module, "base_layer", module), Conv1D)
+    """Whether the module keeps its weights as (inputs, outputs)."""
+    return isinstance(getattr(module, "base_layer", module), Conv1D) or getattr(
+        module, "is_transposed", False
+    )
 
 
 def fold(weight: Tensor, a: Tensor, b: Tensor, lora: Lora, *, transposed: bool) -> Tensor:
-    """The fp32 weight that does alone what `weight` does with the factors `a` and `b`."""
+    """The fp32 weight that does alone what `weight` does with the factors `a` and `b`. All may be stacks."""
     assert lora.alpha is not None
+    if weight.ndim == 3:
+        folded = torch.empty(weight.shape)
+        for expert, matrix in enumerate(weight):
+            folded[expert] = fold(matrix, a[expert], b[expert], lora, transposed=transposed)
+        return folded
     left, right = (a.T, b.T) if transposed else (b, a)
     return torch.addmm(weight.float(), left.float(), right.float(), alpha=lora.alpha / lora.rank)
 
@@ -62,6 +84,17 @@ def last_name(path: str) -> str:
 
 def matches(path: str, target: str) -> bool:
     return f".{path}".endswith(f".{target}")
+
+
+def _adapt_experts(layers: nn.Module, lora: Lora, dtype: torch.dtype) -> None:
+    assert lora.alpha is not None
+    if not (found := find_experts(layers)):
+        raise ConfigError(
+            "lora.experts is set, but this model has no routed experts that can be adapted. Leave it out.",
+            param="lora.experts",
+        )
+    for experts in found.values():
+        add_expert_factors(experts, lora.rank, lora.alpha / lora.rank, dtype)
 
 
 def _inject(model: nn.Module, paths: tuple[str, ...], **settings: object) -> None:

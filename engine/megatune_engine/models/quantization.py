@@ -1,9 +1,8 @@
-"""Presents FP8 and MXFP4 checkpoints as plain ones, and refuses every other quantization."""
+"""Finds the packed weights of FP8 and MXFP4 checkpoints, and refuses every other quantization."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,35 +10,52 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatune_engine.errors import ModelError
+from megatune_engine.models.packing import MXFP4, Codes, PackedParts, Packing
 from megatune_engine.models.tensor_files import StoredTensor, TensorHeader
 
-_FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FP8_CODES: dict[torch.dtype, Codes] = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+_BYTE_SCALES = (torch.uint8, torch.float8_e8m0fnu)
 _METHODS = ("fp8", "mxfp8", "mxfp4")
 # What follows a weight's key, or its module's path, to name its scales. All multiply, even `_scale_inv`.
 _SCALES_OF_WEIGHT = ("_scale_inv", "_scale")
 _SCALES_OF_MODULE = (".scale", ".qscale_weight")  # DeepSeek-V4's and Mistral's
 _ACTIVATION_SCALES = ("activation_scale", "input_scale", "qscale_act")
-_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-
-
-@dataclass(frozen=True)
-class Dequantized(TensorHeader):
-    """Its dtype is bf16, in which it is exported; `read` rounds nothing."""
-
-    read: Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """The two stored tensors that stand for one weight."""
+    """The keys of the two stored tensors that stand for one weight."""
 
-    values_key: str
+    codes_key: str
     scales_key: str
     shape: torch.Size
-    dequantize: Callable[[StoredTensor, StoredTensor], Tensor]  # takes the values and the scales
+    packing: Packing
 
 
-SourceTensor = StoredTensor | Dequantized
+@dataclass(frozen=True)
+class PackedTensor(TensorHeader):
+    """Its dtype is bf16, in which it is exported; `read` rounds nothing."""
+
+    packing: Packing
+    codes: StoredTensor
+    scales: StoredTensor
+
+    def read(self) -> Tensor:
+        # Two significant bits times a power of two are exact in bf16.
+        is_short = self.packing.codes == "fp4" and self.packing.byte_scales
+        return self.packing.unpack(
+            self.read_parts(), self.shape, torch.bfloat16 if is_short else torch.float32
+        )
+
+    def read_parts(self) -> PackedParts:
+        stack, (rows, _) = self.shape[:-2], self.packing.matrix(self.shape)
+        scales = self.scales.read()
+        scales = torch.atleast_2d(scales.view(torch.uint8) if self.packing.byte_scales else scales.float())
+        codes = self.codes.read().view(torch.uint8).view(*stack, rows, -1)
+        return PackedParts(codes, scales.expand(*stack, *scales.shape[-2:]))
+
+
+SourceTensor = StoredTensor | PackedTensor
 
 
 def quantization_of(config: PreTrainedConfig) -> dict[str, Any]:
@@ -55,13 +71,15 @@ def quantization_of(config: PreTrainedConfig) -> dict[str, Any]:
     return settings
 
 
-def dequantized(stored: dict[str, StoredTensor], config: PreTrainedConfig) -> dict[str, SourceTensor]:
+def with_scales_attached(
+    stored: dict[str, StoredTensor], config: PreTrainedConfig
+) -> dict[str, SourceTensor]:
     """`stored`, with each quantized weight and its scales as one tensor."""
     tensors: dict[str, SourceTensor] = dict(stored)
     for name, weight in find_quantized(stored, config).items():
-        read = partial(weight.dequantize, stored[weight.values_key], stored[weight.scales_key])
-        tensors[name] = Dequantized(weight.shape, torch.bfloat16, read)
-        for key in {weight.values_key, weight.scales_key} - {name}:
+        codes, scales = stored[weight.codes_key], stored[weight.scales_key]
+        tensors[name] = PackedTensor(weight.shape, torch.bfloat16, weight.packing, codes, scales)
+        for key in {weight.codes_key, weight.scales_key} - {name}:
             del tensors[key]
     if quantization_of(config):
         return {key: tensor for key, tensor in tensors.items() if not key.endswith(_ACTIVATION_SCALES)}
@@ -76,14 +94,15 @@ def find_quantized(
     weights = {}
     for key, header in headers.items():
         # An FP8 model may keep its experts as FP4, two values to an int8, as DeepSeek-V4 does.
-        if header.dtype in _FP8_DTYPES or (settings and header.dtype == torch.int8):
+        if header.dtype in _FP8_CODES or (settings and header.dtype == torch.int8):
             weights[key] = _scaled_by_block(key, headers, settings.get("weight_block_size"))
         elif key.endswith("_blocks") and (name := key.removesuffix("_blocks")) + "_scales" in headers:
             if len(header.shape) != 4 or header.shape[:-1] != headers[f"{name}_scales"].shape:
                 raise ModelError(f"{key} and its scales are not shaped as MXFP4 experts are.", param="model")
             experts, outputs, blocks, block_bytes = header.shape
             shape = torch.Size((experts, blocks * block_bytes * 2, outputs))
-            weights[name] = QuantizedWeight(key, f"{name}_scales", shape, partial(_read_mxfp4, shape=shape))
+            packing = replace(MXFP4, block=(1, 2 * block_bytes), transposed=True)
+            weights[name] = QuantizedWeight(key, f"{name}_scales", shape, packing)
     return weights
 
 
@@ -104,45 +123,18 @@ def _scaled_by_block(
     if headers[key].dtype == torch.int8:
         shape = torch.Size((*shape[:-1], 2 * shape[-1]))
     block = _block_shape(key, shape, headers[scales_key].shape, stated_block)
-    return QuantizedWeight(key, scales_key, shape, partial(_read_scaled_by_block, block=block))
+    codes, byte_scales = _FP8_CODES.get(headers[key].dtype, "fp4"), headers[scales_key].dtype in _BYTE_SCALES
+    return QuantizedWeight(key, scales_key, shape, Packing(codes, block, byte_scales))
 
 
-def _block_shape(key: str, shape: torch.Size, grid: torch.Size, stated: list[int] | None) -> tuple[int, ...]:
+def _block_shape(key: str, shape: torch.Size, grid: torch.Size, stated: list[int] | None) -> tuple[int, int]:
     """The rows and columns that share a scale. The last block of a stated shape may be a partial one."""
     one_grid_a_matrix = len(grid) == len(shape) and grid[:-2] == shape[:-2]
     if len(shape) >= 2 and (grid.numel() == 1 or one_grid_a_matrix):
         sizes, counts = shape[-2:], (1, 1, *grid)[-2:]
         blocks = stated and tuple(math.ceil(size / side) for size, side in zip(sizes, stated, strict=True))
         if stated and blocks == counts:
-            return tuple(stated)
+            return stated[0], stated[1]
         if all(size % count == 0 for size, count in zip(sizes, counts, strict=True)):
-            return tuple(size // count for size, count in zip(sizes, counts, strict=True))
+            return sizes[0] // counts[0], sizes[1] // counts[1]
     raise ModelError(f"{key} is {list(shape)}, which its {list(grid)} scales do not tile.", param="model")
-
-
-def _read_scaled_by_block(weight: StoredTensor, scales: StoredTensor, block: tuple[int, ...]) -> Tensor:
-    values = _unpack_fp4(weight.read()) if weight.dtype == torch.int8 else weight.read().float()
-    grid = torch.atleast_2d(_as_multipliers(scales.read()))
-    by_column = grid.repeat_interleave(block[1], dim=-1)[..., : values.shape[-1]]
-    for rows, scale in zip(values.split(block[0], dim=-2), by_column.split(1, dim=-2), strict=True):
-        rows.mul_(scale)
-    return values
-
-
-def _read_mxfp4(blocks: StoredTensor, scales: StoredTensor, shape: torch.Size) -> Tensor:
-    values = torch.empty(shape, dtype=torch.bfloat16)  # exact: two significant bits times a power of two
-    for expert, packed, scale in zip(values, blocks.read(), _as_multipliers(scales.read()), strict=True):
-        expert.copy_((_unpack_fp4(packed) * scale[..., None]).flatten(1).T)
-    return values
-
-
-def _unpack_fp4(packed: Tensor) -> Tensor:
-    """Two values from each byte, along the last dimension."""
-    nibbles = torch.tensor([*_FP4_MAGNITUDES, *(-value for value in _FP4_MAGNITUDES)])
-    pairs = torch.cartesian_prod(nibbles, nibbles).flip(1)  # by byte: the low nibble's value comes first
-    return pairs[packed.view(torch.uint8).int()].flatten(-2)
-
-
-def _as_multipliers(scales: Tensor) -> Tensor:
-    """A scale of one byte is a power of two."""
-    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()

@@ -13,6 +13,7 @@ from megatune_engine.models import architecture
 from megatune_engine.models.adapter import Adapter
 from megatune_engine.models.architecture import is_within
 from megatune_engine.models.lora import inject_lora
+from megatune_engine.models.packing import Packing
 from megatune_engine.models.quantization import quantization_of
 from megatune_engine.models.token_rows import add_token_rows
 from megatune_engine.spec import Lora
@@ -23,6 +24,15 @@ class TensorSpec:
     shape: torch.Size
     dtype: torch.dtype  # the one that it computes in
     trainable: bool
+    packing: Packing | None = None  # of a frozen tensor, in host memory and on the bus
+
+    @property
+    def stored_shape(self) -> torch.Size:
+        return self.packing.stored_shape(self.shape) if self.packing else self.shape
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.packing else self.dtype
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,10 @@ def build_skeleton(
     trust_remote_code: bool = False,
     max_router_loss_weight: float = math.inf,
 ) -> Skeleton:
-    """Buffers that checkpoints do not hold, such as rotary frequencies, are real and on the CPU."""
+    """Buffers that checkpoints do not hold, such as rotary frequencies, are real and on the CPU.
+
+    Nothing is packed: see `base_precision.with_packing`.
+    """
     earlier = Adapter.open(adapter) if adapter else None
     if not scalar_head and (architecture.is_reward_model(config) or (earlier and earlier.has_scalar_head)):
         raise ModelError("This is a reward model: it scores text and cannot write any.", param="model")

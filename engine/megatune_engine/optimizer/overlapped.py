@@ -40,7 +40,12 @@ _HOST_WINDOWS = 4  # of the GPU's, taken at once: the host's cores need longer r
 
 class Optimizer:
     def __init__(
-        self, store: HostStore, streams: Streams, seed: int, report: Reporter = lambda report: None
+        self,
+        store: HostStore,
+        streams: Streams,
+        seed: int,
+        report: Reporter = lambda report: None,
+        cores: int | None = None,
     ) -> None:
         self.steps = 0  # updates applied so far
         self._store, self._streams, self._seed, self._report = store, streams, seed, report
@@ -51,7 +56,10 @@ class Optimizer:
         self._host_window: int | None = None
         self._can_stage = not store.disk
         self._threads = ThreadPoolExecutor(
-            2, "optimizer", initializer=numba.set_num_threads, initargs=(_host_threads(streams.device),)
+            2,
+            "optimizer",
+            initializer=numba.set_num_threads,
+            initargs=(_host_threads(streams.device, cores or usable_cores()),),
         )
 
     def share_with_gpu(self, cache: DeviceCache, window: int | None) -> None:
@@ -173,7 +181,7 @@ class Optimizer:
                 kernel(arrays[start:end], constants, round_weights=compact, noise_key=(key + start) % 2**32)
 
 
-def _host_threads(device: torch.device) -> int:
+def _host_threads(device: torch.device, cores: int) -> int:
     """Beside a GPU, leave two cores to the threads that launch its kernels."""
-    wanted = torch.get_num_threads() if device.type == "cpu" else usable_cores() - 2
-    return max(1, min(wanted, numba.config.NUMBA_NUM_THREADS))
+    wanted = torch.get_num_threads() if device.type == "cpu" else cores - 2
+    return max(1, min(wanted, cores, numba.config.NUMBA_NUM_THREADS))

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
+from types import EllipsisType
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from megatune_engine.models.packing import PackedParts, quantize
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.spec import StateLayout
 from megatune_engine.store import bits
@@ -14,6 +16,7 @@ from megatune_engine.store.disk_state import DiskState
 from megatune_engine.store.units import Block, Units, group_into_units
 from megatune_engine.system import host_memory
 
+Experts = slice | EllipsisType  # of a stack, or all of any tensor
 FrozenWeights = dict[Block, Tensor]
 STATE_ARRAYS = ("residual", "mean", "variance")  # no step moves these over the bus, so they may live on disk
 
@@ -70,28 +73,40 @@ class HostStore:
     def block_of(self, name: str) -> Block:
         return self._blocks[name]
 
-    def read(self, name: str, part: str = "weight") -> Tensor:
+    def read(self, name: str, part: str = "weight", *, experts: Experts = ...) -> Tensor:
         """The exact value, which may be a view of the store."""
         block = self.block_of(name)
-        arrays = self.arrays[block]
-        value = block.view(arrays.present[part], name)
+        arrays, spec = self.arrays[block], block.tensors[name]
+        value = block.view(arrays.present[part], name)[experts]
+        if spec.packing:
+            return spec.packing.unpack(spec.packing.parts(value, spec.shape), spec.shape, spec.dtype)
         if part == "weight" and arrays.residual is not None:
-            return bits.join(value, block.view(arrays.residual, name))
+            return bits.join(value, block.view(arrays.residual, name)[experts])
         return value.float() if block.trainable else value
 
-    def write(self, name: str, value: Tensor, part: str = "weight") -> None:
-        block = self.block_of(name)
-        arrays = self.arrays[block]
-        target = block.view(arrays.present[part], name)
-        if value.shape != target.shape:
-            raise ValueError(f"{name} has the shape {tuple(target.shape)}, not {tuple(value.shape)}")
-        if part != "weight" or arrays.residual is None:
-            target.copy_(value.detach())
+    def write(self, name: str, value: Tensor, part: str = "weight", *, experts: Experts = ...) -> None:
+        """A packed tensor is quantized. To keep its codes as they are, write to its `packed_parts`."""
+        block, value = self.block_of(name), value.detach()
+        arrays, spec = self.arrays[block], block.tensors[name]
+        target = block.view(arrays.present[part], name)[experts]
+        shape = (*target.shape[:-1], *spec.shape[-2:]) if spec.packing else tuple(target.shape)
+        if value.shape != shape:
+            raise ValueError(f"{name} has the shape {shape}, not {tuple(value.shape)}")
+        if spec.packing:
+            quantize(value, spec.packing, spec.packing.parts(target, spec.shape))
+        elif part != "weight" or arrays.residual is None:
+            target.copy_(value)
         elif value.dtype == torch.bfloat16:
-            target.copy_(value.detach())
-            block.view(arrays.residual, name).zero_()
+            target.copy_(value)
+            block.view(arrays.residual, name)[experts].zero_()
         else:
-            bits.split(value.detach().to("cpu", torch.float32), target, block.view(arrays.residual, name))
+            bits.split(value.to("cpu", torch.float32), target, block.view(arrays.residual, name)[experts])
+
+    def packed_parts(self, name: str) -> PackedParts:
+        block = self.block_of(name)
+        spec = block.tensors[name]
+        assert spec.packing
+        return spec.packing.parts(block.view(self.arrays[block].weight, name), spec.shape)
 
     def frozen_copy(self) -> FrozenWeights:
         """A copy of the weights that training will change, as they stream."""

@@ -1,11 +1,15 @@
 """How a model's tensors are grouped for the trip: units that travel together, made of contiguous blocks."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from megatune_engine.models.experts import separable_experts
 from megatune_engine.models.skeleton import Skeleton, TensorSpec
 
 # In elements. Every tensor starts on such a boundary, which keeps kernels on their aligned paths.
@@ -16,17 +20,73 @@ Weights = dict[str, Tensor]  # by their names in the skeleton
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """The tensors of one unit that share a dtype and are all trained or all frozen, end to end."""
+    """Tensors of one unit, end to end. They share a dtype, and are all trained or all frozen.
 
-    dtype: torch.dtype
-    trainable: bool
-    places: dict[str, tuple[int, torch.Size]]
-    size: int
-    decayed: int  # matrices come first and end here: weight decay spares biases and norms
+    Packed tensors have blocks of their own, whose elements are bytes. So have the stacks of a layer's experts.
+    """
+
+    tensors: dict[str, TensorSpec]
+    of_experts: bool = False
+    # A block that holds only some of another's experts is not in the store, and exists only to travel.
+    selected_from: "Block | None" = None
+    experts: tuple[int, ...] = ()
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return next(iter(self.tensors.values())).stored_dtype
+
+    @cached_property
+    def trainable(self) -> bool:
+        return next(iter(self.tensors.values())).trainable
+
+    @cached_property
+    def places(self) -> dict[str, tuple[int, torch.Size]]:
+        """Where each tensor starts, and its shape there."""
+        starts = itertools.accumulate(map(_room, self.tensors.values()), initial=0)
+        return {
+            name: (start, spec.stored_shape)
+            for (name, spec), start in zip(self.tensors.items(), starts, strict=False)
+        }
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(_room, self.tensors.values()))
+
+    @cached_property
+    def decayed(self) -> int:
+        """Matrices come first and end here: weight decay spares biases and norms."""
+        return sum(_room(spec) for spec in self.tensors.values() if len(spec.shape) >= 2)
 
     @property
     def bytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @cached_property
+    def unpacked_bytes(self) -> int:
+        """What decoding its packed tensors takes."""
+        return sum(unpacked_room(spec) for spec in self.tensors.values() if spec.packing)
+
+    @property
+    def in_store(self) -> "Block":
+        return self.selected_from or self
+
+    def select(self, experts: tuple[int, ...]) -> "Block":
+        tensors = {
+            name: replace(spec, shape=torch.Size((len(experts), *spec.shape[1:])))
+            for name, spec in self.tensors.items()
+        }
+        return Block(tensors, of_experts=True, selected_from=self, experts=experts)
+
+    def spans(self, own: Tensor, stored: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The stretches of a flat array of this block, each with its counterpart in one of `in_store`."""
+        if self.selected_from is None:
+            return [(own, stored)]
+        pairs = []
+        for name in self.tensors:
+            selected, stack = self.view(own, name), self.selected_from.view(stored, name)
+            pieces = [stack[run] for run in runs_of(self.experts)]
+            pairs += zip(selected.split([len(piece) for piece in pieces]), pieces, strict=True)
+        return pairs
 
     def windows(self, length: int) -> list[slice]:
         return [slice(start, min(start + length, self.size)) for start in range(0, self.size, length)]
@@ -41,19 +101,51 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    blocks: tuple[Block, ...]
+    """What travels at once: a whole layer, say, or one part of it."""
 
-    @property
+    blocks: tuple[Block, ...]
+    part_of: "Unit | None" = None
+    experts: tuple[int, ...] = ()  # those of a group
+
+    @cached_property
     def bytes(self) -> int:
         return sum(block.bytes for block in self.blocks)
+
+    @cached_property
+    def unpacked_bytes(self) -> int:
+        return sum(block.unpacked_bytes for block in self.blocks)
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(spec.shape.numel() for block in self.blocks for spec in block.tensors.values())
 
     @property
     def trained_blocks(self) -> list[Block]:
         return [block for block in self.blocks if block.trainable]
 
-    @property
+    @cached_property
     def trained_size(self) -> int:
         return sum(block.size for block in self.trained_blocks)
+
+    @property
+    def whole(self) -> "Unit":
+        return self.part_of or self
+
+    @cached_property
+    def expert_count(self) -> int:
+        """Of those that can travel in groups."""
+        stacks = (spec for block in self.blocks if block.of_experts for spec in block.tensors.values())
+        return next((spec.shape[0] for spec in stacks), 0)
+
+    @cached_property
+    def without_experts(self) -> "Unit":
+        rest = tuple(block for block in self.blocks if not block.of_experts)
+        return Unit(rest, self) if self.expert_count else self
+
+    def expert_group(self, experts: Iterable[int]) -> "Unit":
+        """`experts` ascend."""
+        chosen = tuple(experts)
+        return Unit(tuple(block.select(chosen) for block in self.blocks if block.of_experts), self, chosen)
 
 
 @dataclass(frozen=True)
@@ -68,11 +160,14 @@ class Units:
         """Each unit once, in the order that a forward pass needs them."""
         return list(dict.fromkeys([self.root, self.embedding, *self.layers, self.head]))
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
-        """The dtype of the bulk of the model."""
-        blocks = (block for unit in self.layers for block in unit.blocks)
-        return max(blocks, key=lambda block: block.size).dtype
+        """The one that the bulk of the model computes in."""
+        counts: Counter[torch.dtype] = Counter()
+        for block in (block for unit in self.layers for block in unit.blocks):
+            for spec in block.tensors.values():
+                counts[spec.dtype] += spec.shape.numel()
+        return counts.most_common(1)[0][0]
 
 
 def group_into_units(skeleton: Skeleton) -> Units:
@@ -94,27 +189,45 @@ def group_into_units(skeleton: Skeleton) -> Units:
             owner = "embedding" if name.startswith(in_tables) else "root"
         members[owner][name] = spec
 
+    stack = model.get_submodule(skeleton.layers_path)
+    in_experts = tuple(
+        f"{in_layers}{index}.{path}."
+        for index, layer in enumerate(stack)
+        if (path := separable_experts(layer))
+    )
+
     def unit(name: str) -> Unit:
-        return Unit(_blocks(members[name]))
+        return Unit(_blocks(members[name], in_experts))
 
     embedding = unit("embedding")
-    layers = tuple(unit(f"layer {index}") for index in range(len(model.get_submodule(skeleton.layers_path))))
+    layers = tuple(unit(f"layer {index}") for index in range(len(stack)))
     return Units(unit("root"), embedding, layers, embedding if tied else unit("head"))
 
 
-def _blocks(tensors: dict[str, TensorSpec]) -> tuple[Block, ...]:
-    kinds: dict[tuple[torch.dtype, bool], list[str]] = defaultdict(list)
-    for name in sorted(tensors, key=lambda name: len(tensors[name].shape) < 2):
-        kinds[tensors[name].dtype, tensors[name].trainable].append(name)
+def runs_of(experts: Sequence[int]) -> list[slice]:
+    """Ascending numbers, as the fewest slices."""
+    runs: list[slice] = []
+    for expert in experts:
+        start = runs.pop().start if runs and runs[-1].stop == expert else expert
+        runs.append(slice(start, expert + 1))
+    return runs
 
-    blocks = []
-    for (dtype, trainable), names in kinds.items():
-        places, size, decayed = {}, 0, 0
-        for name in names:
-            shape = tensors[name].shape
-            places[name] = (size, shape)
-            size += -(-shape.numel() // ALIGNMENT) * ALIGNMENT
-            if len(shape) >= 2:
-                decayed = size
-        blocks.append(Block(dtype, trainable, places, size, decayed))
-    return tuple(blocks)
+
+def unpacked_room(spec: TensorSpec) -> int:
+    """In bytes."""
+    return _aligned(spec.shape.numel()) * spec.dtype.itemsize
+
+
+def _blocks(tensors: dict[str, TensorSpec], in_experts: tuple[str, ...]) -> tuple[Block, ...]:
+    kinds: dict[tuple[bool, torch.dtype, bool], dict[str, TensorSpec]] = defaultdict(dict)
+    for name, spec in sorted(tensors.items(), key=lambda item: len(item[1].shape) < 2):
+        kinds[name.startswith(in_experts), spec.stored_dtype, spec.trainable][name] = spec
+    return tuple(Block(members, of_experts) for (of_experts, _, _), members in kinds.items())
+
+
+def _room(spec: TensorSpec) -> int:
+    return _aligned(spec.stored_shape.numel())
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT

@@ -21,6 +21,7 @@ from megatune_engine.layers.batches import make_micro_batches, rope_switch_lengt
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.optimizer.overlapped import Optimizer
 from megatune_engine.reports import Message, Phase, Progress, Reporter, SavedFile
+from megatune_engine.store.decoding import WeightDecoder
 from megatune_engine.store.device_cache import DeviceCache
 from megatune_engine.store.host_store import FrozenWeights, HostStore
 from megatune_engine.store.units import Block
@@ -31,7 +32,7 @@ from megatune_engine.streaming.objectives import Objective
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.self_check import StreamingMode, check_streaming
 from megatune_engine.streaming.step import Step, StepResult
-from megatune_engine.streaming.weight_feed import WeightFeed
+from megatune_engine.streaming.weight_feed import Fp32Feed, WeightFeed
 from megatune_engine.system.compiler import Compiler
 from megatune_engine.system.streams import Streams
 
@@ -51,6 +52,7 @@ class Engine:
     Each verb waits for what it needs, so read the weights only through `lend_weights` or `save`. `shrink` gives
     the plan to go on with after the GPU runs out of memory, or raises, and `without_compiler` the one after compiling
     fails. `dropout` says whether steps will have a dropout seed, so that the graphs which are checked are theirs.
+    The host's update uses at most `cores`.
     """
 
     def __init__(
@@ -67,16 +69,18 @@ class Engine:
             plan, compiled=False
         ),
         dropout: bool = False,
+        cores: int | None = None,
     ) -> None:
         self.store, self.plan, self.device = store, plan, streams.device
         self._streams, self._report, self._shrink = streams, report, shrink
         self._skeleton, self._without_compiler, self._dropout = skeleton, without_compiler, dropout
         self._fused = True
         self._checked_plan: StepPlan | None = None
-        self._optimizer = Optimizer(store, streams, seed, report)
+        self._optimizer = Optimizer(store, streams, seed, report, cores)
         self._compiler = Compiler(plan.compiled, report)
         self._activations = Activations(streams, plan.activation_bytes)
         self._cache: DeviceCache | None = None
+        self._feed = WeightFeed(store, streams, decoder=WeightDecoder(report))
         try:
             self._mode = self._choose_mode()
             self._within_memory(lambda: None)  # which checks the kernels
@@ -129,7 +133,7 @@ class Engine:
         """A feed of today's weights, and the whole GPU, for work between steps such as generation."""
         self._free_device()
         try:
-            yield WeightFeed(self.store, self._streams)
+            yield self._feed
         finally:
             self._streams.synchronize()  # the next update must not overtake an upload
 
@@ -168,16 +172,15 @@ class Engine:
         self.close()
 
     def _choose_mode(self) -> StreamingMode:
-        feed = WeightFeed(self.store, self._streams, widen=True)
-        return check_streaming(self._skeleton, feed, self._report, fused=self._fused)
+        feed = Fp32Feed(self.store, self._streams, decoder=self._feed.decoder)
+        return check_streaming(self._skeleton, feed, self.plan, self._report, fused=self._fused)
 
     def _check_kernels(self) -> None:
         """Once for each plan. A mismatch costs first the compiler, then the fused kernels, and then the job."""
         if self._checked_plan == self.plan or not kernel_check.applies_to(self.device):
             return
-        feed = WeightFeed(self.store, self._streams)
         mismatch = kernel_check.find_mismatch(
-            self._mode, feed, self.plan, self._compiler, dropout=self._dropout
+            self._mode, self._feed, self.plan, self._compiler, dropout=self._dropout
         )
         if mismatch is None:
             self._checked_plan = self.plan
@@ -218,7 +221,9 @@ class Engine:
         return Step(
             batches=batches,
             head=head,
-            feed=WeightFeed(self.store, self._streams, self._optimizer, cached, frozen or {}),
+            feed=dataclasses.replace(
+                self._feed, optimizer=self._optimizer, resident=cached, frozen=frozen or {}
+            ),
             activations=self._activations,
             compiler=self._compiler,
             plan=plan,

@@ -21,20 +21,22 @@ class GradientDrain:
         self._store, self._cache, self._optimizer = store, cache, optimizer
         self._streams, self._add = streams, choose_add(streams.device, compiler)
         self.cached: dict[Block, Tensor] = {}  # the gradients of cached units, which stay on the GPU
-        self._sums: dict[str, GradientSum] = {}
+        self._sums: dict[tuple[str, tuple[int, ...]], GradientSum] = {}  # by name, and group of experts
         self._squares: list[Tensor] = []
         self._leaving: list[Tensor] = []
         self._left: StreamEvent = None
 
-    def add(self, gradients: Mapping[str, Tensor | None], *, last: bool = False) -> None:
+    def add(
+        self, gradients: Mapping[str, Tensor | None], *, last: bool = False, experts: tuple[int, ...] = ()
+    ) -> None:
         """After the `last` gradients of some weights, no more may be added to those."""
         for name, gradient in gradients.items():
             if gradient is None:
                 continue
-            if name in self._sums:
-                self._sums[name].add(gradient, last=last)
+            if (name, experts) in self._sums:
+                self._sums[name, experts].add(gradient, last=last)
             else:
-                self._sums[name] = GradientSum(gradient, self._add)
+                self._sums[name, experts] = GradientSum(gradient, self._add)
 
     def backward(
         self,
@@ -50,18 +52,19 @@ class GradientDrain:
         return found[len(trained) :]
 
     def send(self, unit: Unit) -> None:
-        """Nothing more will be added to this unit in this step."""
-        if unit in self._cache:
-            self.cached |= {block: self._gather(block) for block in unit.trained_blocks}
+        """Nothing more will be added to this unit, or part of one, in this step."""
+        if unit.whole in self._cache:
+            for block in unit.trained_blocks:
+                self._keep(block, self._gather(block))
         elif unit.trained_blocks:
             self._streams.wait(self._left)  # whatever reuses the last unit's memory must follow its download
             self._leaving.clear()
             self._leaving += map(self._gather, unit.trained_blocks)
-            on_host = [self._store.arrays[block].present["gradient"] for block in unit.trained_blocks]
-            for array in on_host:
-                self._streams.pin(array)
-            self._optimizer.wait_for_moments(unit)  # which are made from the last step's gradients
-            copies = zip(on_host, self._leaving, strict=True)
+            copies = []
+            for block, flat in zip(unit.trained_blocks, self._leaving, strict=True):
+                self._streams.pin(on_host := self._store.arrays[block.in_store].present["gradient"])
+                copies += [(stored, own) for own, stored in block.spans(flat, on_host)]
+            self._optimizer.wait_for_moments(unit.whole)  # which are made from the last step's gradients
             self._left = self._streams.download(copies, self._streams.record_event())
 
     def take_norm(self) -> Tensor:
@@ -69,12 +72,21 @@ class GradientDrain:
         squares, self._squares = self._squares, []
         return torch.stack(squares).sum().sqrt()
 
+    def _keep(self, block: Block, flat: Tensor) -> None:
+        if (whole := block.selected_from) is None:
+            self.cached[block] = flat
+            return
+        if whole not in self.cached:
+            self.cached[whole] = flat.new_zeros(whole.size)
+        for own, kept in block.spans(flat, self.cached[whole]):
+            kept.copy_(own)
+
     def _gather(self, block: Block) -> Tensor:
         """A block's gradients end to end, in its own dtype."""
         flat = torch.zeros(block.size, dtype=block.dtype, device=self._streams.device)
         for name, view in block.views(flat).items():
-            if name in self._sums:
-                self._sums.pop(name).write_to(view)
+            if (name, block.experts) in self._sums:
+                self._sums.pop((name, block.experts)).write_to(view)
         # In two stages: one fp32 sum over a billion squares loses digits.
         rows = torch.linalg.vector_norm(flat.view(-1, ALIGNMENT), dim=1, dtype=torch.float32)
         self._squares.append(rows.double().square().sum())

@@ -2,7 +2,7 @@
 
 The first layer of each kind runs forward and backward three ways, on its real weights: as the job will run it, plainly
 in fp32, and plainly in bf16. The last shows how much rounding alone can do. The job's outputs and gradients may each be
-only a few times as far from the fp32 ones.
+only a few times as far from the fp32 ones. A layer's experts repeat the weights of its first few: see `checked_layer`.
 """
 
 import math
@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from megatune_engine.layers.attention import RowMask
-from megatune_engine.layers.templates import LayerInputs, LayerTemplate, OutputGradients
+from megatune_engine.layers.templates import LayerInputs, LayerOutputs, LayerTemplate, OutputGradients
 from megatune_engine.layers.trace import Slot
 from megatune_engine.layers.trees import leaves, map_leaves
 from megatune_engine.store.units import Weights
 from megatune_engine.streaming.activations import Activations
+from megatune_engine.streaming.checked_layer import CheckedLayer
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.probe import ComparedRow, Probe
 from megatune_engine.streaming.self_check import StreamingMode, cause_of
@@ -109,12 +110,12 @@ class _Check:
             for layers in kinds.values()
         }
         for layer in range(max(checked) + 1):
-            weights = _without_zeros(self.feed.hold(units.layers[layer]))
+            subject = CheckedLayer(layer, self.mode, self.feed, self.plan)
             for probe in probes:
-                run = _LayerRun(self, layer, weights, probe)
+                run = _LayerRun(self, layer, subject, probe)
                 yield from run.compare(checked[layer]) if layer in checked else ()
                 run.advance()
-            del weights, run  # before the next layer's arrive
+            del subject, run  # before the next layer's arrive
 
     def _probes(self, seed: int) -> list[Probe]:
         """A full micro-batch of ragged rows, and a small one of equal rows, which have a kernel of their own."""
@@ -135,10 +136,9 @@ class _Check:
 class _LayerRun:
     """One probe in one layer."""
 
-    def __init__(self, check: _Check, layer: int, weights: Weights, probe: Probe) -> None:
-        self._compiler, self._layer, self._weights, self._probe = check.compiler, layer, weights, probe
-        self._fast, self._plain = check.mode.head.outer_model.layers[layer], check.mode.plain.layers[layer]
-        self._keep = self._fast.projections if check.plan.layers_keeping_projections else ()
+    def __init__(self, check: _Check, layer: int, checked: CheckedLayer, probe: Probe) -> None:
+        self._compiler, self._layer, self._checked, self._probe = check.compiler, layer, checked, probe
+        self._fast, self._plain, self._weights = checked.fast, checked.plain, checked.plain_weights
         self._inputs, self._outputs = probe.state.inputs(layer), probe.trace.outputs_of(layer)
         self._set_training(check.dropout)
 
@@ -146,9 +146,13 @@ class _LayerRun:
         self._probe.state.put_outputs(self._layer, self._forward()[0])
         self._probe.state.drop_inputs(self._layer, going_back=False)
 
-    def compare(self, keeping: set[bool]) -> Iterator[Comparison]:
+    def compare(self, keeping: set[bool]) -> list[Comparison]:
+        with self._checked.with_few_plain_experts():
+            return list(self._compare(keeping))
+
+    def _compare(self, keeping: set[bool]) -> Iterator[Comparison]:
         self._stop_dropout()
-        outputs, load, projections = self._forward()
+        outputs, load, projections, _ = self._forward()
         wide = map_leaves(_widened, self._weights)
         clear = [self._clear_tokens(row, wide) for row in self._probe.rows]
         gradients = {
@@ -178,24 +182,22 @@ class _LayerRun:
                 self._layer, name, error, rounding[name], _VECTOR_FLOOR if name in vectors else _FLOOR
             )
 
-    @torch.no_grad()
-    def _forward(self) -> tuple[list[Any], Tensor | None, dict[str, list[Tensor]]]:
-        call = self._probe.state.call(self._layer, self._inputs)
-        return self._fast.forward(self._compiler, self._weights, call, self._keep)
+    def _forward(self) -> LayerOutputs:
+        return self._checked.forward(self._compiler, self._probe.state)
 
     def _backward(self, saved: dict[str, Tensor], output_gradients: OutputGradients) -> Results:
         state, inputs = self._probe.state, _flowing(self._inputs)
         map_leaves(state.mark_dynamic, [saved, output_gradients.outputs])
-        of_weights, of_inputs = _gradients(
-            self._fast,
-            self._compiler,
-            self._weights,
-            inputs,
-            state.call(self._layer, inputs),
-            saved,
-            output_gradients,
+        of_groups, experts_output, output_gradients = self._checked.back_through_groups(
+            self._compiler, state, output_gradients
         )
-        return of_weights | {name: self._probe.cut(gradient) for name, gradient in of_inputs.items()}
+        call = state.call(self._layer, inputs, experts_output)
+        of_weights, of_inputs = _gradients(
+            self._fast, self._compiler, self._checked.fast_weights, inputs, call, saved, output_gradients
+        )
+        return _named(self._checked.folded(of_weights) | of_groups) | {
+            name: self._probe.cut(gradient) for name, gradient in of_inputs.items()
+        }
 
     def _run_plainly(
         self, weights: Weights, cast: Callable[[Any], Any], gradients: dict[int, Tensor], clear: list[Tensor]
@@ -210,6 +212,7 @@ class _LayerRun:
             inputs, call = self._alone(row, cast)
             own = OutputGradients({index: cast(row.cut(each)) for index, each in gradients.items()}, None)
             of_weights, of_inputs = _gradients(self._plain, UNCOMPILED, weights, inputs, call, {}, own)
+            of_weights = _named(of_weights)
             while of_weights:
                 name, gradient = of_weights.popitem()
                 results[name] = results[name].add_(gradient) if name in results else gradient.contiguous()
@@ -300,8 +303,8 @@ def _gradients(
     saved: dict[str, Tensor],
     output_gradients: OutputGradients,
 ) -> tuple[Results, Results]:
-    """Of the weights, and of the inputs."""
-    trained = {_gradient_of(name): each for name, each in weights.items() if each.requires_grad}
+    """Of the weights by their own names, and of the inputs."""
+    trained = {name: each for name, each in weights.items() if each.requires_grad}
     flowing = [each for each in inputs.values() if each.requires_grad]
     wanted = trained | {
         _gradient_of(_numbered("the input", index)): each for index, each in enumerate(flowing)
@@ -319,12 +322,8 @@ def _errors(found: Results, truth: Results) -> dict[str, float]:
     return dict(zip(found, torch.stack(errors).tolist(), strict=True))
 
 
-def _without_zeros(weights: Weights) -> Weights:
-    """LoRA's second factor starts at zero, which would leave the first with no gradient to compare."""
-    for weight in weights.values():
-        if weight.requires_grad and weight.ndim == 2 and not weight.any():
-            weight.data.normal_(std=0.01)
-    return weights
+def _named(gradients: Weights) -> Results:
+    return {_gradient_of(name): gradient for name, gradient in gradients.items()}
 
 
 def _flowing(inputs: dict[Slot, Tensor]) -> dict[Slot, Tensor]:

@@ -37,15 +37,17 @@ class MicroBatchState:
             if self._trace.readers[slot][0 if going_back else -1] == layer:
                 self._activations.drop((self, slot))
 
-    def call(self, layer: int, inputs: dict[Slot, Tensor]) -> LayerInputs:
+    def call(
+        self, layer: int, inputs: dict[Slot, Tensor], experts_output: Tensor | None = None
+    ) -> LayerInputs:
         arguments = map_leaves(
             lambda leaf: inputs[leaf] if isinstance(leaf, Slot) else leaf, self._trace.calls[layer]
         )
-        self._compiler.mark_dynamic(self.batch.is_token, len(self.batch.is_token))
         return LayerInputs(
             map_leaves(self.mark_dynamic, arguments),
-            self.batch.is_token,
+            self.mark_dynamic_rows(self.batch.is_token),
             self.mark_dynamic(self.batch.positions),
+            None if experts_output is None else self.mark_dynamic_rows(experts_output),
         )
 
     def put_projections(self, layer: int, outputs: dict[str, list[Tensor]]) -> None:
@@ -80,6 +82,10 @@ class MicroBatchState:
         elif isinstance(leaf, RowMask):
             self._compiler.mark_dynamic(leaf.boundaries, len(leaf.boundaries))
         return leaf
+
+    def mark_dynamic_rows(self, tensor: Tensor) -> Tensor:
+        """The same, for a tensor that has one row for each token."""
+        return self._compiler.mark_dynamic(tensor, len(self.batch.is_token))
 
     def _take(self, keys: dict[Any, Any]) -> dict[Any, Tensor]:
         kept = {name: key for name, key in keys.items() if key in self._activations}

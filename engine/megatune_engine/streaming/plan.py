@@ -17,6 +17,9 @@ class StepPlan:
     layers_keeping_projections: int = 0  # the last ones; it saves time only when compiled
     tile_tokens: int | None = None  # longer rows run uncompiled, and in tiles where they can
     compiled: bool = False
+    expert_group: int | None = None  # the experts that travel at once. None sends each layer whole
+    # Tokens that a group serves in one trip, in whole micro-batches. A longer step sends the groups again.
+    routed_tokens: int | None = None
 
     def cached(self, units: Units) -> list[Unit]:
         """The first units gain most from the cache, since no forward pass comes before them to hide their update.
@@ -29,6 +32,14 @@ class StepPlan:
         around, depth = list(dict.fromkeys([units.root, units.embedding, units.head])), len(units.layers)
         count = min(self.cached_units - len(around), depth)
         return around[: self.cached_units] + [units.layers[index * depth // count] for index in range(count)]
+
+    def first_to_travel(self, layer: Unit) -> Unit:
+        """All of a layer, or all but its experts."""
+        return layer.without_experts if self.expert_group else layer
+
+    def copies_at_once(self, top_k: int) -> int:
+        """Of tokens, in a group of experts. This many take about half the memory of a micro-batch's."""
+        return self.micro_batch_tokens * max(1, top_k // 2)
 
     def keeps_projections(self, layer: int, depth: int) -> bool:
         return layer >= depth - self.layers_keeping_projections

@@ -3,6 +3,7 @@
 The ways are, in order: our attention on packed rows, our attention on padded rows, and the model's own
 attention on padded rows. If none does, the model is refused. It all runs on the real weights, widened to fp32
 so that rounding cannot hide a fault. The kernels that only run in bf16 are left to `kernel_check`.
+It holds one unit at a time, and experts travel as the job's plan says.
 """
 
 import functools
@@ -28,7 +29,7 @@ from megatune_engine.streaming.head import Head
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.reference import ReferenceOutput, run_reference
 from megatune_engine.streaming.step import Step
-from megatune_engine.streaming.weight_feed import WeightFeed
+from megatune_engine.streaming.weight_feed import Fp32Feed
 from megatune_engine.system.compiler import UNCOMPILED
 from megatune_engine.system.failures import first_line
 
@@ -47,10 +48,12 @@ class StreamingMode:
     plain: OuterModel  # the same model on plain attention, and on transformers' own code for all the rest
 
 
-def check_streaming(skeleton: Skeleton, feed: WeightFeed, report: Reporter, *, fused: bool) -> StreamingMode:
+def check_streaming(
+    skeleton: Skeleton, feed: Fp32Feed, plan: StepPlan, report: Reporter, *, fused: bool
+) -> StreamingMode:
     """Without `fused`, it chooses only among ways that use no fused kernel."""
     try:
-        return _decide(_Check(skeleton, feed), lambda text: report(Message(text, "warn")), fused)
+        return _decide(_Check(skeleton, feed, plan), lambda text: report(Message(text, "warn")), fused)
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:
@@ -85,8 +88,9 @@ def _decide(check: "_Check", warn: Callable[[str], None], fused: bool) -> Stream
 class _Check:
     """Each `require_` method raises, with the cause, unless streaming gives what the model itself gives."""
 
-    def __init__(self, skeleton: Skeleton, feed: WeightFeed) -> None:
+    def __init__(self, skeleton: Skeleton, feed: Fp32Feed, plan: StepPlan) -> None:
         self._skeleton, self._feed = skeleton, feed
+        self._plan = StepPlan(expert_group=plan.expert_group)
         self._config = skeleton.model.config.get_text_config()
         self.head = functools.cache(self._build_head)
         self._reference = functools.cache(self._run_reference)
@@ -153,7 +157,7 @@ class _Check:
         batches = make_micro_batches(
             rows, capacity=_CAPACITY, packing=packing, last_token_only=False, device=streams.device
         )
-        return Step(batches, head, self._feed, Activations(streams, None), UNCOMPILED, StepPlan())
+        return Step(batches, head, self._feed, Activations(streams, None), UNCOMPILED, self._plan)
 
 
 class _ArangeDetector(TorchFunctionMode):

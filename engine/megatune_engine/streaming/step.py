@@ -5,20 +5,24 @@ backward pass recomputes the layer from them (activation checkpointing).
 """
 
 import contextlib
+import functools
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from megatune_engine.data.batching import batched_by_size
 from megatune_engine.layers.batches import MicroBatch
-from megatune_engine.layers.templates import OutputGradients
+from megatune_engine.layers.templates import LayerOutputs, OutputGradients
 from megatune_engine.layers.tiles import in_tiles
 from megatune_engine.layers.trace import EMBEDDING
 from megatune_engine.store.units import Weights
 from megatune_engine.streaming.activations import Activations
 from megatune_engine.streaming.gradient_drain import GradientDrain
+from megatune_engine.streaming.grouped_layer import Group, GroupedLayer
 from megatune_engine.streaming.head import Head, HeadPass
 from megatune_engine.streaming.micro_batch_state import MicroBatchState
 from megatune_engine.streaming.objectives import Objective, RowObjective, TokenObjective, TokenWeights
@@ -57,6 +61,7 @@ class Step:
     def __post_init__(self) -> None:
         self._outer_model, self._units = self.head.outer_model, self.feed.store.units
         self._depth = len(self._units.layers)
+        self._layers = [self.plan.first_to_travel(unit) for unit in self._units.layers]
         self._outer_model.set_dropout(self.dropout_seed is not None)
         self._root = self.feed.hold(self._units.root)
 
@@ -64,7 +69,7 @@ class Step:
     def score(self) -> Tensor:
         """The forward pass alone."""
         units = self._units
-        arrivals = self.feed.stream([units.embedding, *units.layers, units.head])
+        arrivals = self.feed.stream([units.embedding, *self._layers, units.head])
         self._embed(self._root | next(arrivals))
         for layer in range(self._depth):
             self._forward(layer, next(arrivals), training=False)
@@ -73,8 +78,8 @@ class Step:
     def train(self, objective: Objective, drain: GradientDrain) -> StepResult:
         units = self._units
         trains_embedding = bool(units.embedding.trained_blocks or units.root.trained_blocks)
-        back = [*reversed(units.layers), *([units.embedding] if trains_embedding else [])]
-        arrivals = self.feed.stream([units.embedding, *units.layers, units.head, *back])
+        back = [*reversed(self._layers), *([units.embedding] if trains_embedding else [])]
+        arrivals = self.feed.stream([units.embedding, *self._layers, units.head, *back])
 
         self._embed(self._root | next(arrivals))
         for layer in range(self._depth):
@@ -86,7 +91,7 @@ class Step:
             drain.send(units.head)
         for layer in reversed(range(self._depth)):
             self._backward(layer, next(arrivals), load_gradient, drain)
-            drain.send(units.layers[layer])
+            drain.send(self._layers[layer])
         if trains_embedding:
             self._backward_embedding(self._root | next(arrivals), drain)
         drain.send(units.embedding)
@@ -105,23 +110,30 @@ class Step:
 
     @torch.no_grad()
     def _forward(self, layer: int, weights: Weights, training: bool) -> None:
-        template = self._outer_model.layers[layer]
         keeps = training and self.plan.keeps_projections(layer, self._depth)
+        for state, found in self._outputs(layer, weights):
+            if not training:
+                state.drop_inputs(layer, going_back=False)
+            if keeps:
+                state.put_projections(layer, found.projections)
+            found.projections.clear()
+            state.put_outputs(layer, found.outputs)
+            if (load := found.router_load) is not None:
+                self.router_load = load if self.router_load is None else self.router_load + load
+
+    def _outputs(self, layer: int, weights: Weights) -> Iterator[tuple[MicroBatchState, LayerOutputs]]:
+        if grouped := self._grouped(layer, weights, next_layer=layer + 1):
+            for states in self._rounds():
+                yield from zip(states, grouped.forward(states), strict=True)
+            return
+        template = self._outer_model.layers[layer]
         for state in self._states:
             call = state.call(layer, state.inputs(layer))
             with self._running(state, layer, next_layer=layer + 1) as compiler:
                 # If any layer keeps them, all return them: that is free, and one compiled graph serves all.
                 returns = self.plan.layers_keeping_projections and compiler is self.compiler
-                keep = template.projections if returns else ()
-                outputs, load, projections = template.forward(compiler, weights, call, keep)
-            if not training:
-                state.drop_inputs(layer, going_back=False)
-            if keeps:
-                state.put_projections(layer, projections)
-            del projections
-            state.put_outputs(layer, outputs)
-            if load is not None:
-                self.router_load = load if self.router_load is None else self.router_load + load
+                found = template.forward(compiler, weights, call, template.projections if returns else ())
+            yield state, found
 
     def _balance_routers(self) -> tuple[Tensor | None, Tensor | None]:
         if self._outer_model.routing is None or self.router_load is None:
@@ -178,24 +190,65 @@ class Step:
     ) -> None:
         template = self._outer_model.layers[layer]
         trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
-        for state in self._states:
+        for state, (experts_output, output_gradients) in self._gradients(
+            layer, weights, load_gradient, drain
+        ):
             inputs = state.inputs(layer)
             flowing = {
                 slot: each.requires_grad_() for slot, each in inputs.items() if each.is_floating_point()
             }
             saved = state.take_projections(layer, template.projections)
-            output_gradients = OutputGradients(state.take_gradients(layer), load_gradient)
+            call = state.call(layer, inputs, experts_output)
             with self._running(state, layer, next_layer=max(0, layer - 1)) as compiler:
                 wanted = [*trained.values(), *flowing.values()]
-                found = template.backward(
-                    compiler, weights, state.call(layer, inputs), saved, output_gradients, wanted
-                )
+                found = template.backward(compiler, weights, call, saved, output_gradients, wanted)
             drain.add(dict(zip(trained, found, strict=False)), last=state is self._states[-1])
             state.drop_inputs(layer, going_back=True)
             for slot, gradient in zip(flowing, found[len(trained) :], strict=True):
                 # Zeros for an input that went unread, so that the layer which made it runs the graph that was checked.
                 state.add_gradient(slot, torch.zeros_like(flowing[slot]) if gradient is None else gradient)
             del found  # a layer's worth of gradients, which must not outlive the next micro-batch's
+
+    def _gradients(
+        self, layer: int, weights: Weights, load_gradient: Tensor | None, drain: GradientDrain
+    ) -> Iterator[tuple[MicroBatchState, tuple[Tensor | None, OutputGradients]]]:
+        """What each micro-batch's recomputation needs. Experts that travel in groups go backward first."""
+
+        def taken(state: MicroBatchState) -> OutputGradients:
+            return OutputGradients(state.take_gradients(layer), load_gradient)
+
+        def add_to_group(is_last_round: bool, group: Group, gradients: dict[str, Tensor], last: bool) -> None:
+            drain.add(gradients, last=last and is_last_round, experts=group)
+            if last and is_last_round:
+                gradients.clear()
+                drain.send(self._units.layers[layer].expert_group(group))
+
+        if not (grouped := self._grouped(layer, weights, next_layer=max(0, layer - 1))):
+            yield from ((state, (None, taken(state))) for state in self._states)
+            return
+        # Between rounds, the gradients of all the experts wait on the GPU. Only an adapter's are small enough.
+        rounds = self._rounds() if self.head.skeleton.lora else [self._states]
+        for states in rounds:
+            on_gradients = functools.partial(add_to_group, states is rounds[-1])
+            yield from zip(states, grouped.backward(states, map(taken, states), on_gradients), strict=True)
+
+    def _grouped(self, layer: int, weights: Weights, next_layer: int) -> GroupedLayer | None:
+        if (unit := self._units.layers[layer]) is self._layers[layer]:
+            return None
+        return GroupedLayer(
+            self._outer_model.layers[layer],
+            layer,
+            weights,
+            self.plan,
+            self.compiler,
+            stream=lambda groups: self.feed.stream([unit.expert_group(group) for group in groups]),
+            running=lambda state: self._running(state, layer, next_layer),
+        )
+
+    def _rounds(self) -> list[list[MicroBatchState]]:
+        """The micro-batches that share one trip of a layer's experts."""
+        most = self.plan.routed_tokens or sys.maxsize
+        return list(batched_by_size(self._states, lambda state: state.batch.tokens.numel(), most))
 
     def _backward_embedding(self, weights: Weights, drain: GradientDrain) -> None:
         for state in self._states:
@@ -219,7 +272,9 @@ class Step:
                 yield UNCOMPILED
         else:
             template = self._outer_model.layers[layer]
-            with in_tiles(template.module, self.plan.tile_tokens, template.routers):
+            with in_tiles(
+                template.module, self.plan.tile_tokens, template.untiled(bool(self.plan.expert_group))
+            ):
                 yield UNCOMPILED
 
     def _seed(self, number: int, stage: int) -> None:

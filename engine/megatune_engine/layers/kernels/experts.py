@@ -13,14 +13,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
 
-_IMPLEMENTATION = "megatune"
+from megatune_engine.models.experts import FUSED_EXPERTS, expert_factor_names, projection_names
+
+_RANK_MULTIPLE = 8  # the grouped product takes only rows of a multiple of 16 bytes
 
 
 def install(model: PreTrainedModel) -> None:
     """Wherever transformers would have trained the experts with grouped products of its own."""
     config = model.config.get_text_config()
     if config._experts_implementation in ("auto", "grouped_mm"):
-        config._experts_implementation = _IMPLEMENTATION
+        config._experts_implementation = FUSED_EXPERTS
 
 
 def _run_experts(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -30,19 +32,16 @@ def _run_experts(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) 
     count, top_k = experts.num_experts, chosen.shape[1]
     owners, order = chosen.flatten().sort(stable=True)
     ends = torch.searchsorted(owners, torch.arange(count, device=owners.device), right=True, out_int32=True)
-    sources, places = (
-        order // top_k,
-        order.argsort().view(-1, top_k),
-    )  # each copy's token; each token's copies
+    sources = order // top_k  # each copy's token
+    places = order.argsort().view(-1, top_k)  # each token's copies
 
-    up = "gate_up_proj" if experts.has_gate else "up_proj"
-    inner = _Spread.apply(hidden, sources, places)
-    inner = _project(inner, getattr(experts, up), ends, experts.is_transposed)
+    up, down = projection_names(experts)
+    inner = _project(experts, up, _Spread.apply(hidden, sources, places), ends)
     if experts.has_bias:
         inner = inner + _BiasOf.apply(getattr(experts, f"{up}_bias"), owners)
     inner = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
     inner = (inner * weights.flatten().gather(0, order)[:, None]).to(inner.dtype)
-    outputs = _project(inner, experts.down_proj, ends, experts.is_transposed)
+    outputs = _project(experts, down, inner, ends)
     output = _Collect.apply(outputs, sources, places)
     if experts.has_bias:
         shares = weights.new_zeros((len(hidden), count)).scatter_add(1, chosen, weights)
@@ -50,8 +49,17 @@ def _run_experts(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) 
     return output.to(hidden.dtype)
 
 
-def _project(copies: Tensor, weight: Tensor, ends: Tensor, inputs_first: bool) -> Tensor:
-    return _GroupedLinear.apply(copies.to(weight.dtype).contiguous(), weight, ends, inputs_first)
+def _project(experts: Any, name: str, copies: Tensor, ends: Tensor) -> Tensor:
+    weight = getattr(experts, name)
+    copies = copies.to(weight.dtype).contiguous()
+    outputs = _GroupedLinear.apply(copies, weight, ends, experts.is_transposed)
+    if not hasattr(experts, "lora_scale"):
+        return outputs
+    a, b = (getattr(experts, factor) for factor in expert_factor_names(name))
+    if missing := -a.shape[1] % _RANK_MULTIPLE:
+        a, b = F.pad(a, (0, 0, 0, missing)), F.pad(b, (0, missing))
+    narrow = _GroupedLinear.apply(copies, a, ends, False) * experts.lora_scale
+    return outputs + _GroupedLinear.apply(narrow, b, ends, False)
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -129,4 +137,4 @@ class _BiasOf(torch.autograd.Function):
         return owned.to(gradient.dtype).T @ gradient, None
 
 
-ExpertsInterface.register(_IMPLEMENTATION, _run_experts)
+ExpertsInterface.register(FUSED_EXPERTS, _run_experts)

@@ -1,0 +1,73 @@
+"""Experts for a plain forward pass, such as generation: only those that its tokens choose are fetched."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from megatune_engine.layers.expert_groups import Dispatch, Routed, as_group
+from megatune_engine.models.experts import separable_experts
+from megatune_engine.store.units import Unit, Weights
+from megatune_engine.streaming.weight_feed import WeightFeed
+
+_GROUP_PARAMETERS = 2**27
+_COPIES_AT_ONCE = 8192
+
+
+def on_demand_group(unit: Unit) -> Unit:
+    """The largest group that is fetched from a layer."""
+    size = max(1, _GROUP_PARAMETERS // unit.expert_group([0]).parameters)
+    return unit.expert_group(range(min(size, unit.expert_count)))
+
+
+@contextlib.contextmanager
+def experts_on_demand(layer: nn.Module, path: str, unit: Unit, feed: WeightFeed) -> Iterator[nn.Module]:
+    """Inside, the experts of the `layer` at `path` need no weights of their own. It gives their stand-in."""
+    own_path = separable_experts(layer)
+    assert own_path
+    experts = layer.get_submodule(own_path)
+    stand_in = _StandIn(experts, functools.partial(_run, experts, f"{path}.{own_path}.", unit, feed))
+    layer.set_submodule(own_path, stand_in)
+    try:
+        yield stand_in
+    finally:
+        layer.set_submodule(own_path, experts)
+
+
+class _StandIn(nn.Module):
+    def __init__(self, experts: nn.Module, run: Any) -> None:
+        super().__init__()
+        self.__dict__.update(experts=experts, run=run)  # not as a submodule
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["experts"], name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.run(Routed(*args, *kwargs.values()))
+
+
+@torch.no_grad()
+def _run(experts: nn.Module, prefix: str, unit: Unit, feed: WeightFeed, routed: Routed) -> Tensor:
+    dispatch = Dispatch(
+        routed.chosen, unit.expert_count, len(on_demand_group(unit).experts), only_chosen=True
+    )
+    total = torch.zeros_like(routed.hidden, dtype=torch.float32)
+
+    def add(group: tuple[int, ...], weights: Weights) -> None:
+        own = {name.removeprefix(prefix): weight for name, weight in weights.items()}
+        with as_group(experts, len(group)):
+            for copies in dispatch.copies(group, _COPIES_AT_ONCE):
+                copies.add_to(total, functional_call(experts, own, tuple(copies.of(routed))))
+
+    arrivals = feed.stream([unit.expert_group(group) for group in dispatch.groups])
+    try:
+        for group in dispatch.groups:
+            add(group, next(arrivals))
+    except BaseException:
+        feed.streams.synchronize()  # an upload must not outlive its buffer
+        raise
+    return total.to(routed.hidden.dtype)
