@@ -3,15 +3,15 @@ BIN := .venv/bin
 
 .PHONY: install lint pytest test demo
 
-install: .venv/installed .venv/transformers4/installed
+install: .venv/installed .venv/transformers4/installed .venv/bitsandbytes/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# Tests put this folder first on the path of a process, to load exports in transformers 4.
-.venv/transformers4/installed: tests/transformers4.txt | .venv/installed
+# Tests put these folders first on the path of a process: to load exports in transformers 4, and to compare with bitsandbytes.
+.venv/%/installed: tests/%.txt | .venv/installed
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
 	touch $@

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import os
+import math
 import resource
 import statistics
 import time
@@ -17,19 +17,23 @@ from transformers import PreTrainedConfig
 from benchmarks.record import Figures
 from megatune_engine.data.examples import Row
 from megatune_engine.methods.supervised import CrossEntropy
+from megatune_engine.models.base_precision import with_packing
+from megatune_engine.models.packing import PackedParts, Packing, byte_values
 from megatune_engine.models.skeleton import Skeleton, build_skeleton
-from megatune_engine.planning.planner import Plan, Planner
+from megatune_engine.planning.plan import Plan
+from megatune_engine.planning.planner import Planner
 from megatune_engine.planning.workload import Workload
 from megatune_engine.reports import Message, Report
 from megatune_engine.spec import Lora, StateLayout
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.engine import Engine
+from megatune_engine.system import host_memory
 from megatune_engine.system.compiler import warming_up_compiler
 from megatune_engine.system.machine import Machine, resolve_device
-from megatune_engine.system.streams import compute_dtype, open_streams
+from megatune_engine.system.streams import compute_dtype, open_streams, use_expandable_segments
 from testkit.shapes import training_flops
 
-os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # as `train` does
+use_expandable_segments()  # as `train` does
 
 DEVICE = torch.device(resolve_device("auto"))
 ROW = 2048
@@ -45,12 +49,27 @@ def even_rows(config: PreTrainedConfig, tokens: int, length: int = ROW, seed: in
     ]
 
 
-def fill_at_random(skeleton: Skeleton, store: HostStore) -> None:
-    """Never zeros: a GPU multiplies them faster."""
+def fill_at_random(skeleton: Skeleton, store: HostStore, *, is_new_adapter: bool = False) -> None:
+    """Never zeros, which a GPU multiplies faster, but for the second factors of a new adapter."""
     torch.manual_seed(0)
+    for arrays in store.arrays.values():
+        host_memory.touch(arrays.weight)
     for name, tensor in skeleton.tensors.items():
-        value = torch.randn(tensor.shape, dtype=tensor.dtype, device=DEVICE) * 0.02
-        store.write(name, value + 1 if "norm" in name else value)
+        if tensor.packing:
+            _fill_packed(tensor.packing, store.packed_parts(name))
+        elif not (is_new_adapter and "lora_B" in name):
+            value = torch.randn(tensor.shape, dtype=tensor.dtype, device=DEVICE) * 0.02
+            store.write(name, value + 1 if "norm" in name else value)
+
+
+def _fill_packed(packing: Packing, parts: PackedParts) -> None:
+    """Random codes, under scales that make the weights about as large as the others."""
+    values = byte_values(packing.codes, DEVICE)
+    usable = values.isfinite().all(1).nonzero()[:, 0].byte()
+    scale = 0.02 / values[usable.long()].square().mean().sqrt().item()
+    parts.scales.fill_(127 + round(math.log2(scale)) if packing.byte_scales else scale)
+    for codes in parts.codes.split(16) if parts.codes.ndim > 2 else [parts.codes]:
+        codes.copy_(usable[torch.randint(len(usable), codes.shape, dtype=torch.int32, device=DEVICE)])
 
 
 class Rig:
@@ -64,34 +83,45 @@ class Rig:
         lora: Lora | None = None,
         state_folder: Path | None = None,
         compiled: bool = True,
+        is_new_adapter: bool = False,
     ) -> None:
         self.config, self.layout, self.machine = config, layout, Machine.detect()
-        self.skeleton = build_skeleton(config, compute_dtype(on_gpu=self.machine.has_gpu), lora=lora)
+        self.skeleton = with_packing(
+            build_skeleton(config, compute_dtype(on_gpu=self.machine.has_gpu), lora=lora)
+        )
         self.warnings: list[str] = []
+        self.learning_rate, self.losses = 1e-5, list[float]()
         self._on_disk = state_folder is not None
         self.compiled = compiled
         self._store = HostStore(self.skeleton, layout, state_folder)
         with warming_up_compiler(compiled):
-            fill_at_random(self.skeleton, self._store)
+            fill_at_random(self.skeleton, self._store, is_new_adapter=is_new_adapter)
         self.plan = self._planner(ROW, ROW, None).plan_for(layout, self._on_disk)
 
     @functools.cached_property
     def engine(self) -> Engine:
         """It starts under the first plan that is used, as a job's does."""
-        streams = open_streams(str(DEVICE))
+        streams = open_streams(str(DEVICE), self._note)
         return Engine(self.skeleton, self._store, streams, self.plan.step, report=self._note)
 
     def prepare(
         self, tokens: int, longest_row: int = ROW, *, gpu_bytes: int | None = None, cache: bool = True
     ) -> None:
-        """Plan for steps of this size. `gpu_bytes` makes a smaller card of this one, CUDA's context included."""
+        """Plan for steps of this size. `gpu_bytes` makes a smaller card of this one."""
         if "engine" in vars(self):
             self.engine.replan(self.plan.step)  # which empties the GPU
-        if DEVICE.type == "cuda":
-            free, total = torch.cuda.mem_get_info()
-            gpu_bytes = gpu_bytes and gpu_bytes - (total - free - torch.cuda.memory_reserved())
-            torch.cuda.set_per_process_memory_fraction((gpu_bytes or total) / total)
-        self.replan(self._planner(tokens, longest_row, gpu_bytes, cache).plan_for(self.layout, self._on_disk))
+        planner = self._planner(tokens, longest_row, self.hold_to(gpu_bytes), cache)
+        self.replan(planner.plan_for(self.layout, self._on_disk))
+
+    def hold_to(self, gpu_bytes: int | None) -> int:
+        """Make a card of this size, CUDA's context included. Returns the bytes that are free on it."""
+        if DEVICE.type != "cuda":
+            return 0
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        gpu_bytes = gpu_bytes and gpu_bytes - (total - free - torch.cuda.memory_reserved())
+        torch.cuda.set_per_process_memory_fraction((gpu_bytes or total) / total)
+        return gpu_bytes or self.machine.gpu_bytes
 
     def replan(self, plan: Plan) -> None:
         self.plan = plan
@@ -99,7 +129,10 @@ class Rig:
             self.engine.replan(plan.step)
 
     def step(self, rows: Sequence[Row]) -> None:
-        result = self.engine.step(rows, CrossEntropy(rows), learning_rate=1e-5, max_grad_norm=1.0)
+        result = self.engine.step(
+            rows, CrossEntropy(rows), learning_rate=self.learning_rate, max_grad_norm=1.0
+        )
+        self.losses.append(result.loss)
         if not result.applied:
             raise RuntimeError("a step was not finite, and so skipped its update")
 

@@ -19,7 +19,8 @@ from benchmarks.record import Figures, Results, in_fresh_process
 from benchmarks.rig import ROW, Rig, even_rows
 from benchmarks.speed import LARGE_STEP, SMALL_STEP
 from megatune_engine.models.skeleton import build_skeleton
-from megatune_engine.planning.planner import Plan, Planner
+from megatune_engine.planning.plan import Plan
+from megatune_engine.planning.planner import Planner
 from megatune_engine.planning.training_memory import TrainingMemory
 from megatune_engine.planning.workload import Workload
 from megatune_engine.system.machine import Machine

@@ -8,8 +8,9 @@ from safetensors.torch import load_file, save_file
 from torch.func import functional_call
 
 from megatune_engine.checkpoints.export import Export
-from megatune_engine.checkpoints.loading import load_weights
+from megatune_engine.checkpoints.loading import load_weights, packed_as_stored
 from megatune_engine.checkpoints.saving import save_checkpoint
+from megatune_engine.models.base_precision import with_packing
 from megatune_engine.models.hub import ModelFiles, locate
 from megatune_engine.models.skeleton import Skeleton, build_skeleton
 from megatune_engine.spec import ModelSource
@@ -45,7 +46,8 @@ class Loaded:
         for name in self.trainable:
             for part in self.store.state_parts:
                 value = self.store.read(name, part)
-                self.store.write(name, value + 0.05 * torch.randn(value.shape, generator=generator), part)
+                value = value + 0.05 * torch.randn(value.shape, generator=generator)
+                self.store.write(name, value.abs() if part == "variance" else value, part)
         return self
 
     def state(self):
@@ -92,6 +94,7 @@ def load(folder, dtype=torch.float32, *, name=None, adapter_name=None, **options
 
 def load_files(files, dtype=torch.float32, *, layout="full", seed=0, report=ignore, **options):
     skeleton = build_skeleton(files.config, dtype, **options)
+    skeleton = packed_as_stored(files, with_packing(skeleton), report)
     store = HostStore(skeleton, layout)
     load_weights(files, skeleton, store, seed=seed, report=report)
     return Loaded(files, skeleton, store)

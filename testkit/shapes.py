@@ -1,6 +1,7 @@
 """Real models' shapes, and the work of training them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig, Qwen2Config, Qwen3MoeConfig
 
@@ -68,6 +69,26 @@ _RECENT = {
     "gpt-oss-120b": ("gpt_oss", {"num_hidden_layers": 2}),
 }
 RECENT_MODELS = tuple(_RECENT)
+_LARGE = {
+    "gpt-oss-120b": ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}),
+    "llama-70b": (
+        "llama",
+        {
+            "num_hidden_layers": 80,
+            "hidden_size": 8192,
+            "intermediate_size": 28_672,
+            "num_attention_heads": 64,
+            "num_key_value_heads": 8,
+            "vocab_size": 128_256,
+            "max_position_embeddings": 131_072,
+        },
+    ),
+    "qwen3-235b": ("qwen3_moe", _RECENT["qwen3-235b"][1] | {"num_hidden_layers": 94}),
+    "deepseek-v3": (
+        "deepseek_v3",
+        {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+    ),
+}
 
 
 def recent_shape(name: str, layers: int | None = None) -> PreTrainedConfig:
@@ -75,6 +96,13 @@ def recent_shape(name: str, layers: int | None = None) -> PreTrainedConfig:
     model_type, sizes = _RECENT[name]
     depth = {"num_hidden_layers": layers} if layers else {}
     return CONFIG_MAPPING[model_type](**sizes | depth, vocab_size=16_384, dtype="bfloat16")
+
+
+def large_shape(name: str, layers: int | None = None, **changes: Any) -> PreTrainedConfig:
+    """A whole model, quantized as it is published."""
+    model_type, sizes = _LARGE[name]
+    depth = {"num_hidden_layers": layers} if layers else {}
+    return CONFIG_MAPPING[model_type](**sizes | depth | changes, dtype="bfloat16")
 
 
 def shape(name: str, layers: int | None = None) -> PreTrainedConfig:
@@ -121,10 +149,16 @@ def training_flops(skeleton: Skeleton, rows: Sequence[Row]) -> float:
             is_experts = len(tensor.shape) == 3 and "conv" not in name
             in_layers += cost * (config.num_experts_per_tok / tensor.shape[0] if is_experts else 1)
     attention = sum(
-        6 * config.num_attention_heads * layer.self_attn.head_dim
+        6 * config.num_attention_heads * _head_size(layer.self_attn)
         for layer in skeleton.model.get_submodule(skeleton.layers_path)
         if hasattr(layer, "self_attn")
     )
     return sum(
         len(row) * (in_layers + attention * len(row)) + in_head * int(row.trained.sum()) for row in rows
     )
+
+
+def _head_size(attention: Any) -> float:
+    """Latent attention has wider keys than values."""
+    is_latent = hasattr(attention, "qk_head_dim")
+    return (attention.qk_head_dim + attention.v_head_dim) / 2 if is_latent else attention.head_dim

@@ -25,12 +25,14 @@ from megatune_engine.reports import Message, Metrics, Planned, Progress, Sample,
 _CALL = {"id": "call_0", "type": "function", "function": {"name": "count", "arguments": "{}"}}
 
 
-def train(spec, *, folder, report, device, resume_from, should_stop):
+def train(spec, *, folder, report, device, resume_from, should_stop, **limits):
     script = _script(spec)
     given = spec.hyperparameters
     settled = dataclasses.replace(given, batch_size=given.batch_size or 4, max_steps=given.max_steps or 5)
     if "needs" in script and script["needs"] not in os.environ:
         raise CapacityError(f"The job needs {script['needs']}.")
+    if limits:
+        report(Message("Limited.", data=limits))
     if "say" in script:
         report(Message(os.path.expandvars(script["say"])))
     report(Message("Loaded.", data={"source": {k: str(v) for k, v in vars(spec.model).items() if v}}))

@@ -10,27 +10,54 @@ from megatune_core.models.lookup import local_models
 from megatune_core.settings import Settings, load_settings
 from megatune_engine.spec import Hyperparameters, Method, ModelSource
 from megatune_engine.system.machine import Machine
+from megatune_engine.system.rates import card_named
 from megatune_engine.training.preview import plan_model
 
 AMPLE_DISK = 10**15
+_USUAL_CORES = 16
 
 
-def machine_with(*, gpu: int | None, host: int | None, disk: int | None) -> Machine:
-    """This machine, with the given sizes in place of its own. Another machine's disk is ample unless given."""
+def machine_with(*, card: str | None, gpu: int | None, host: int | None, disk: int | None) -> Machine:
+    """This machine, with the given parts in place of its own. Another machine's disk is ample unless given."""
+    known = card_named(card) if card else None
     machine = Machine.detect(folder=load_settings().data_dir)
-    if gpu is not None:
-        machine = replace(machine, gpu_name="GPU" if gpu else None, gpu_bytes=gpu, disk_bytes=AMPLE_DISK)
+    if known or gpu is not None:
+        # A machine that is described has a GPU's usual host, whatever this one has.
+        machine = replace(machine, disk_bytes=AMPLE_DISK, cores=max(machine.cores, _USUAL_CORES))
+    if known:
+        size, unified = gpu or known.gigabytes * 10**9, known.unified_memory
+        machine = replace(
+            machine, gpu_name=known.name, gpu_bytes=size, rates=known.rates, unified_memory=unified
+        )
+        if unified:
+            host = host or size
+            machine = replace(machine, gpu_bytes=host)
+    elif gpu is not None:
+        machine = replace(
+            machine, gpu_name="GPU" if gpu else None, gpu_bytes=gpu, rates=None, unified_memory=False
+        )
     if host is not None:
         machine = replace(machine, host_bytes=host, disk_bytes=AMPLE_DISK)
     return machine if disk is None else replace(machine, disk_bytes=disk)
 
 
 def plan(
-    model: str, method: Method, given: dict[str, Any], tokens_per_step: int | None, machine: Machine
+    model: str,
+    method: Method,
+    given: dict[str, Any],
+    tokens_per_step: int | None,
+    machine: Machine,
+    *,
+    is_another: bool,
 ) -> dict[str, Any]:
-    asked, source = _hyperparameters(given), _source(model, load_settings())
+    settings = load_settings()
     return plan_model(
-        source, method=method, hyperparameters=asked, tokens_per_step=tokens_per_step, machine=machine
+        _source(model, settings),
+        method=method,
+        hyperparameters=_hyperparameters(given),
+        tokens_per_step=tokens_per_step,
+        machine=machine,
+        folder=None if is_another else settings.data_dir,
     )
 
 

@@ -27,6 +27,7 @@ class Settings(BaseSettings):
     keep_checkpoints: int = Field(default=3, ge=1)
     max_upload_bytes: int = Field(default=16 * 2**30, ge=1)
     max_queued_jobs: int = Field(default=1000, ge=1)
+    host_share: float | None = Field(default=None, gt=0, le=1)
     allow_python_graders: bool = False
     trust_remote_code: bool = False
 

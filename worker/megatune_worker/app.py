@@ -113,7 +113,11 @@ class CeleryWorker(WorkController):
 
     def _beat(self) -> None:
         settings = self._service.settings
-        machine = replace(self._machine, disk_bytes=shutil.disk_usage(settings.data_dir).free)
+        machine = replace(
+            self._machine,
+            disk_bytes=shutil.disk_usage(settings.data_dir).free,
+            host_share=settings.host_share,
+        )
         with self._service.db.write() as session:
             workers.heartbeat(session, self._id, self._device, machine, settings.lease_seconds)
         leases.reap(self._service.db)

@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 
 from megatune_core.db.tables import Job
 from megatune_core.errors import DiskFullError, ServiceError
-from megatune_core.jobs import checkpoints, curves, leases, lifecycle
+from megatune_core.jobs import checkpoints, curves, leases, lifecycle, workers
 from megatune_core.jobs.leases import Lease, LeaseLostError
 from megatune_core.jobs.recipes import Fetcher, Recipe
 from megatune_core.processes.children import Child, ChildDiedError, ChildError, Returned
@@ -77,7 +77,15 @@ class Attempt:
             permanent = (ServiceError, _StoppedError)
             spec, resume_from = self._recorder.retry_storage(fetch, "read the storage", unless=permanent)
             compiled = self._service.settings.data_dir / "compiled"
-            arguments = trainer, spec, folder / "job", device, resume_from, compiled
+            arguments = (
+                trainer,
+                spec,
+                folder / "job",
+                device,
+                resume_from,
+                compiled,
+                self._recorder.write(self._host_limits),
+            )
             try:
                 with closing(Child("megatune_worker.training_process:train", *arguments)) as child:
                     final = self._supervise(child, publisher, recipe.hyperparameters.resumable)
@@ -94,6 +102,18 @@ class Attempt:
         spec, resume_from = fetcher.spec(recipe), fetcher.stored(resume_key) if resume_key else None
         self._recorder.set_progress("starting", 0, None, "steps")
         return spec, resume_from
+
+    def _host_limits(self, session: Session, job: Job) -> dict[str, int]:
+        """As arguments of the engine's `train`."""
+        if (share := workers.share_of(session, job.worker_id or "")) is None:
+            return {}
+        machine = share.machine
+        cause = (
+            "MEGATUNE_HOST_SHARE is set" if machine.host_share else f"{share.workers} workers share this host"
+        )
+        limits = f"{machine.host_bytes / 1e9:,.1f} GB of its memory and {machine.cores} of its cores"
+        lifecycle.add_event(session, job, f"{cause}, so the job plans for at most {limits}.")
+        return {"host_bytes": machine.host_bytes, "cores": machine.cores}
 
     def _begin(self, session: Session, job: Job) -> tuple[Recipe, str | None]:
         checkpoint = checkpoints.resume_point(session, job.id)

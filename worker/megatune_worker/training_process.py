@@ -24,6 +24,7 @@ def train(
     device: str,
     resume_from: Path | None,
     compiled: Path,
+    limits: dict[str, int],
 ) -> bool:
     """Reporting costs the engine one append to a queue; another thread does the pickling and the waiting."""
     folder.mkdir()
@@ -36,7 +37,7 @@ def train(
     sender.start()
     try:
         engine = partial(load(function), report=outbox.put, should_stop=worker.poll)
-        return bool(engine(spec, folder=folder, device=device, resume_from=resume_from))
+        return bool(engine(spec, folder=folder, device=device, resume_from=resume_from, **limits))
     finally:
         over.set()
         sender.join()

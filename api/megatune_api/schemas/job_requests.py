@@ -28,10 +28,12 @@ class LoraSettings(RequestModel):
     alpha: FloatOrAuto = None
     dropout: FloatOrAuto = None
     target_modules: Annotated[list[str] | None, _or_auto(list[str])] = None
-    # Left out when unset, so that a retry of a request to an earlier release has the same digest.
+    # These three are left out when unset, so that a retry of a request to an earlier release has the same digest.
     train_tokens: Annotated[list[str] | None, _or_auto(list[str])] = Field(
         None, exclude_if=lambda v: v is None
     )
+    base_precision: spec.BasePrecision | None = Field(None, exclude_if=lambda v: v is None)
+    experts: bool | None = Field(None, exclude_if=lambda v: v is None)
     merge: bool | None = None
 
 

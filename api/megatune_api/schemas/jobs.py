@@ -136,5 +136,6 @@ class Preview(ResponseModel):
     dropped: int
     steps: int
     memory: dict[str, Any] | None
+    estimated_seconds: int | None = Field(description="From loading the weights to the last checkpoint.")
     warnings: list[str]
     samples: list[PreviewSample]

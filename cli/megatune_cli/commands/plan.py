@@ -11,6 +11,10 @@ from megatune_cli.display.console import err, literal, out, print_json
 from megatune_cli.display.memory import memory_plan
 from megatune_cli.options import AsJson, TrainingFlags, with_flags
 from megatune_engine.catalog import DEFAULT_METHOD
+from megatune_engine.system.rates import CARDS
+
+_SHOWN = ("gpu_name", "gpu_bytes", "host_bytes", "disk_bytes", "cores", "unified_memory", "rates")
+_GPU_HELP = f"Its GPU, for its memory and speed: {', '.join(card.name for card in CARDS)}."
 
 
 def parse_size(text: str) -> int:
@@ -30,6 +34,9 @@ def plan(
     flags: TrainingFlags,
     model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, a local model or a folder.")],
     tokens_per_step: Annotated[int | None, Option(min=1, help="Tokens in one optimizer step.")] = None,
+    gpu: Annotated[
+        str | None, Option(metavar="NAME", help=_GPU_HELP, rich_help_panel="Another machine")
+    ] = None,
     gpu_memory: Annotated[int | None, _size("Its GPU's memory, such as 141GB.")] = None,
     host_memory: Annotated[int | None, _size("Its RAM, such as 1.5TB.")] = None,
     disk: Annotated[int | None, _size("Its free disk; ample unless given.")] = None,
@@ -39,17 +46,23 @@ def plan(
     with err.status("Planning"):
         from megatune_cli import local_plan
 
-        machine = local_plan.machine_with(gpu=gpu_memory, host=host_memory, disk=disk)
+        machine = local_plan.machine_with(card=gpu, gpu=gpu_memory, host=host_memory, disk=disk)
         method = flags.method or DEFAULT_METHOD
-        memory = local_plan.plan(model, method, flags.hyperparameters({}), tokens_per_step, machine)
+        is_another = (gpu, gpu_memory, host_memory) != (None, None, None)
+        given = flags.hyperparameters({})
+        memory = local_plan.plan(model, method, given, tokens_per_step, machine, is_another=is_another)
     if as_json:
-        print_json(memory | {"machine": asdict(machine)})
+        print_json(
+            memory | {"machine": {name: value for name, value in asdict(machine).items() if name in _SHOWN}}
+        )
         return
     capacity = {"gpu": machine.gpu_bytes, "host": machine.host_bytes}
     if machine.disk_bytes != local_plan.AMPLE_DISK:
         capacity["disk"] = machine.disk_bytes
-    gpu = f"a GPU of {units.size(machine.gpu_bytes)}" if machine.gpu_bytes else "no GPU"
+    card = f"a GPU of {units.size(machine.gpu_bytes)}" if machine.gpu_bytes else "no GPU"
     out.print(
-        literal(f"{model} fits a machine with {gpu} and {units.size(machine.host_bytes)} of RAM.\n", "bold")
+        literal(f"{model} fits a machine with {card} and {units.size(machine.host_bytes)} of RAM.\n", "bold")
     )
     out.print(memory_plan(memory, capacity))
+    for warning in memory["warnings"]:
+        out.print(literal(f"Warning: {warning}", "yellow"), soft_wrap=True)

@@ -5,6 +5,7 @@ from rich.text import Text
 
 from megatune_cli.client import JOBS, Json
 from megatune_cli.connection import connect
+from megatune_cli.display import units
 from megatune_cli.display.console import details_table, err, literal, out, print_json, print_verbatim
 from megatune_cli.display.memory import memory_plan
 from megatune_cli.names import method_named
@@ -56,4 +57,5 @@ def _counts(result: Json) -> dict[str, str | Text | None]:
         "Examples": "{examples:,} ({truncated:,} truncated, {dropped:,} dropped)".format_map(result),
         "Tokens": "{tokens:,} an epoch, of which {trained_tokens:,} carry loss".format_map(result),
         "Steps": f"{result['steps']:,}",
+        "Time": f"about {units.duration(seconds)}" if (seconds := result.get("estimated_seconds")) else None,
     }

@@ -23,6 +23,9 @@ def memory_plan(plan: dict[str, Any], capacity: dict[str, int] | None = None) ->
             "Parameters": f"{units.count(plan['parameters'])}, {share} trained",
             "Device": plan["device"],
             "Optimizer state": plan["optimizer_state"] + (", on disk" if plan["state_on_disk"] else ""),
+            "Frozen weights": f"packed as {packing}" if (packing := plan.get("packed_as")) else None,
+            "A step": _step(plan) if "step_seconds" in plan else None,
+            "Experts": f"in groups of {group}" if (group := plan.get("expert_group")) else None,
             "Micro-batch": f"{plan['micro_batch_tokens']:,} tokens",
             "Activations": _ACTIVATIONS[plan["activations"]],
             "Cached on the GPU": f"{plan['cached_units']} units" if plan["cached_units"] else None,
@@ -40,3 +43,8 @@ def memory_plan(plan: dict[str, Any], capacity: dict[str, int] | None = None) ->
             if size:
                 table.add_row(f"  {part.replace('_', ' ')}", units.size(size))
     return Group(choices, table)
+
+
+def _step(plan: dict[str, Any]) -> str:
+    card = f", if the GPU is as fast as the {plan['timed_as']}" if plan["timed_as"] else ""
+    return f"{plan['tokens_per_step']:,} tokens, in about {plan['step_seconds']:g} s{card}"

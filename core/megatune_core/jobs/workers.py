@@ -4,6 +4,7 @@ import socket
 from dataclasses import asdict
 from typing import Literal, get_args
 
+from pydantic import TypeAdapter
 from sqlalchemy import ColumnElement, delete, exists, select
 from sqlalchemy.orm import Session
 
@@ -11,6 +12,7 @@ from megatune_core.db.columns import Now
 from megatune_core.db.tables import Job, Worker
 from megatune_core.jobs.lifecycle import Status
 from megatune_engine.system.machine import Machine
+from megatune_engine.system.sharing import Share, share_host
 
 State = Literal["idle", "training", "offline"]
 
@@ -19,6 +21,8 @@ ALIVE = Worker.alive_until > Now()
 TRAINING = exists().where(Job.status == Status.RUNNING, Job.worker_id == Worker.id)
 
 _KEEP_DEAD_SECONDS = 3600
+_SILENT_SECONDS = 12  # two missed heartbeats
+_MACHINE = TypeAdapter(Machine)
 
 
 def heartbeat(session: Session, worker_id: str, device: str, machine: Machine, seconds: float) -> None:
@@ -47,8 +51,31 @@ def idle_ids(session: Session, *conditions: ColumnElement[bool]) -> list[str]:
 
 
 def largest_machine(session: Session) -> Machine | None:
-    machines = [Machine(**machine) for machine in session.scalars(select(Worker.machine).where(ALIVE))]
+    """With only its share of its host."""
+    present = _present(session)
+    alive = session.execute(select(Worker.id, Worker.machine).where(ALIVE))
+    machines = [_share(id_, _MACHINE.validate_python(machine), present).machine for id_, machine in alive]
     return max(machines, key=lambda machine: (machine.gpu_bytes, machine.host_bytes), default=None)
+
+
+def share_of(session: Session, worker_id: str) -> Share | None:
+    """None if the worker has its host to itself."""
+    if (worker := session.get(Worker, worker_id)) is None:
+        return None
+    share = _share(worker_id, _MACHINE.validate_python(worker.machine), _present(session))
+    return share if share.workers > 1 or share.machine.host_share else None
+
+
+def _present(session: Session) -> dict[str, Machine]:
+    """A worker that crashed counts as alive until its lease ends, but must not halve its replacement's memory."""
+    rows = session.execute(
+        select(Worker.id, Worker.machine).where(ALIVE, Worker.last_seen_at > Now() - _SILENT_SECONDS)
+    )
+    return {worker_id: _MACHINE.validate_python(machine) for worker_id, machine in rows}
+
+
+def _share(worker_id: str, machine: Machine, present: dict[str, Machine]) -> Share:
+    return share_host(machine, [other for other_id, other in present.items() if other_id != worker_id])
 
 
 def deregister(session: Session, worker_id: str) -> None:

@@ -8,6 +8,7 @@ from huggingface_hub import ModelCardData
 
 from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.serving import serving_section
+from megatune_engine.models.base_precision import packed_as, quantized_to
 
 
 def render_card(export: Export) -> str:
@@ -15,6 +16,7 @@ def render_card(export: Export) -> str:
         "Base model": export.base_name,
         "Revision": export.files.revision,
         "Earlier adapter": export.earlier_adapter_name,
+        "Frozen weights in training": packed_as(export.skeleton),
         "Method": export.method,
         "Step": export.step,
         "Training data, SHA-256": export.data_sha256,
@@ -26,6 +28,7 @@ def render_card(export: Export) -> str:
         _table("Origin", origin),
         f"## Use\n\n```python\n{_usage(export)}\n```",
         _where_the_base_is(export),
+        _quantized_base(export),
         serving_section(export),
         _table("Metrics", export.metrics),
         _table("Settings", export.settings),
@@ -46,6 +49,16 @@ def _where_the_base_is(export: Export) -> str:
     return (
         f"`{export.base_name}` is not on the Hugging Face hub. In place of that name, give the path of its "
         "folder. `megatune download` fetches a model that MegaTune trained."
+    )
+
+
+def _quantized_base(export: Export) -> str:
+    if not (packing := quantized_to(export.skeleton)):
+        return ""
+    result = "The code above puts it on" if export.is_adapter else "It was merged into"
+    return (
+        f"The adapter was trained on the base model quantized to {packing}. {result} the base model's own "
+        "weights, so results differ a little from the metrics below."
     )
 
 

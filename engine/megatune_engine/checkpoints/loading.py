@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megatune_engine.errors import ModelError
+from megatune_engine.models.adapter import Adapter
 from megatune_engine.models.architecture import is_within
 from megatune_engine.models.base_precision import can_pack, with_packing
 from megatune_engine.models.checksums import verify_weights
@@ -17,24 +18,48 @@ from megatune_engine.models.inventory import InventoryEntry, stored_packings, ta
 from megatune_engine.models.lora import factor_names, factors_of, fold, is_factor, is_transposed
 from megatune_engine.models.packing import Packing
 from megatune_engine.models.quantization import PackedTensor, quantization_of
-from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.models.skeleton import Skeleton, build_skeleton
 from megatune_engine.models.token_rows import rows_name, table_names
 from megatune_engine.reports import Message, Reporter
-from megatune_engine.spec import BasePrecision
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.system.disk_io import IoTask, ProgressCounter, run_tasks
 
 _COPIES = 3  # of a tensor at worst: as it is read, and converted or in fp32
 
 
-def packed_for_loading(
-    files: ModelFiles, skeleton: Skeleton, precision: BasePrecision, report: Reporter
-) -> Skeleton:
+def frozen_skeleton(files: ModelFiles, dtype: torch.dtype, *, scalar_head: bool = False) -> Skeleton:
+    """For inference. An adapter stays beside the weights, since merging it into bf16 would round most of it away.
+
+    The weights are packed as they were when the adapter was trained.
+    """
+    source = files.source
+    skeleton = build_skeleton(
+        files.config,
+        dtype,
+        lora=Adapter.open(source.adapter).lora if source.adapter else None,
+        adapter=source.adapter,
+        scalar_head=scalar_head,
+        frozen=True,
+        trust_remote_code=source.trust_remote_code,
+    )
+    return with_packing(skeleton)
+
+
+def load_frozen(
+    files: ModelFiles, dtype: torch.dtype, report: Reporter, *, scalar_head: bool = False
+) -> tuple[Skeleton, HostStore]:
+    skeleton = packed_as_stored(files, frozen_skeleton(files, dtype, scalar_head=scalar_head), report)
+    store = HostStore(skeleton)
+    load_weights(files, skeleton, store, seed=0, report=report)
+    return skeleton, store
+
+
+def packed_as_stored(files: ModelFiles, skeleton: Skeleton, report: Reporter) -> Skeleton:
     """`skeleton`, packed to suit what a quantized model's files really hold. It downloads them if need be."""
-    if precision == "bf16" or not quantization_of(files.config):
-        return with_packing(skeleton, precision, {})
+    if not quantization_of(files.config) or not any(spec.packing for spec in skeleton.tensors.values()):
+        return skeleton
     inventory = take_inventory(files, skeleton, report)
-    packed = with_packing(skeleton, precision, stored_packings(inventory))
+    packed = with_packing(skeleton, stored_packings(inventory))
     unpacked = [
         name
         for item in inventory.items
@@ -43,8 +68,8 @@ def packed_for_loading(
         if can_pack(packed, name) and not packed.tensors[name].packing
     ]
     if unpacked:
-        text = f"{len(unpacked)} tensors, such as {unpacked[0]}, are rearranged as they load, and so cannot stay packed."
-        report(Message(text, "warn"))
+        text = "tensors are rearranged as they load, and so cannot stay packed"
+        report(Message(f"{len(unpacked)} {text}, such as {unpacked[0]}.", "warn"))
     return packed
 
 

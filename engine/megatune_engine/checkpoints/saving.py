@@ -24,7 +24,7 @@ from megatune_engine.store.host_store import HostStore, block_layout
 from megatune_engine.store.units import group_into_units
 from megatune_engine.system.disk_io import ProgressCounter, run_tasks, sync_to_disk
 
-_SMALL_FILES_BYTES = 64 * 2**20  # the tokenizer, mostly
+SMALL_FILES_BYTES = 64 * 2**20  # the tokenizer, mostly
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def _staged(folder: Path) -> Iterator[Path]:
 
 def _check_room(folder: Path, shards: Sequence[Shard], attachments: Mapping[str, Path]) -> None:
     attached = sum(path.stat().st_size for path in attachments.values())
-    needed = sum(shard.bytes for shard in shards) + attached + _SMALL_FILES_BYTES
+    needed = sum(shard.bytes for shard in shards) + attached + SMALL_FILES_BYTES
     if needed > (free := shutil.disk_usage(folder).free):
         raise CheckpointError(
             f"A checkpoint takes {needed / 1e9:.2f} GB, and the disk has {free / 1e9:.2f} GB free. "

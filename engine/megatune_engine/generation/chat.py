@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from megatune_engine.checkpoints.loading import load_weights
+from megatune_engine.checkpoints.loading import load_frozen
 from megatune_engine.data.messages import read_tools
 from megatune_engine.errors import CapacityError, ConfigError
 from megatune_engine.generation.decoder import Decoder
@@ -18,12 +18,10 @@ from megatune_engine.generation.renderers import renderer_for
 from megatune_engine.generation.responses import ReplyParser
 from megatune_engine.generation.sampler import Reply, Request, decode
 from megatune_engine.generation.sampling import Sampling
-from megatune_engine.models.adapter import Adapter
 from megatune_engine.models.hub import locate
-from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.reports import Reporter
 from megatune_engine.spec import ModelSource
-from megatune_engine.store.host_store import HostStore
+from megatune_engine.store.decoding import WeightDecoder
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.seeds import derive_seed
 from megatune_engine.system.streams import compute_dtype, open_streams
@@ -36,21 +34,11 @@ class ChatModel:
     """Holds its share of the device until `close`, or until the process ends."""
 
     def __init__(self, source: ModelSource, device: str = "auto", report: Reporter = lambda _: None) -> None:
-        streams, files = open_streams(device), locate(source)
+        streams, files = open_streams(device, report), locate(source)
         self._renderer = renderer_for(files)
         self._parser = ReplyParser(self._renderer)
         self._context = context_length(files.config)
-        # An adapter stays beside the weights, since merging it into bf16 would round most of it away.
-        skeleton = build_skeleton(
-            files.config,
-            compute_dtype(on_gpu=streams.device.type == "cuda"),
-            lora=Adapter.open(source.adapter).lora if source.adapter else None,
-            adapter=source.adapter,
-            frozen=True,
-            trust_remote_code=source.trust_remote_code,
-        )
-        store = HostStore(skeleton)
-        load_weights(files, skeleton, store, seed=0, report=report)
+        skeleton, store = load_frozen(files, compute_dtype(on_gpu=streams.device.type == "cuda"), report)
         self._model = InferenceModel(skeleton, streams.device)
         room = self._model.memory.generating(
             prompts=1, prompt_length=min(self._context, _ROOM_FOR_TOKENS), replies=1, reply_length=0
@@ -58,7 +46,8 @@ class ChatModel:
         placement = self._model.place(least=room, wanted=room)
         self._open = ExitStack()
         self._open.callback(streams.close)
-        self._open.enter_context(self._model.loaded(WeightFeed(store, streams), placement.streamed_layers))
+        feed = WeightFeed(store, streams, decoder=WeightDecoder(report))
+        self._open.enter_context(self._model.loaded(feed, placement))
 
     def close(self) -> None:
         self._open.close()

@@ -1,18 +1,11 @@
-"""How much memory a forward pass over a batch takes, and which layers must stream to leave room for it."""
+"""How much memory a forward pass over a batch takes."""
 
-import math
 from dataclasses import dataclass
 
-import torch
 from transformers import PreTrainedConfig
-
-from megatune_engine.errors import CapacityError
 
 _SAMPLING_BYTES = 48  # for each word of the vocabulary: logits, probabilities, their order and their totals
 _UNKNOWN_CONTEXT = 1 << 20
-_BUFFERS = 2  # of the weight feed
-_GPU_TO_BUS_SPEED = 40  # reading a weight from GPU memory, against fetching it from the host
-_USABLE_SHARE = 0.9
 CPU_WORKING_BYTES = 1 << 30  # fixed, because batches that follow free memory would not repeat bit for bit
 
 
@@ -50,44 +43,3 @@ class InferenceMemory:
         """`replies` in all, to `prompts` distinct prompts."""
         cache = replies * (prompt_length + reply_length) * self.cache_bytes
         return cache + self.reading(prompts, prompt_length) + replies * self.vocabulary * _SAMPLING_BYTES
-
-
-@dataclass(frozen=True)
-class Placement:
-    streamed_layers: tuple[int, ...]
-    working_bytes: int  # what the weights leave for caches and activations
-
-
-def place_layers(
-    sizes: dict[int, int], total: int, device: torch.device, *, least: int, wanted: int, budget: int | None
-) -> Placement:
-    """Choose which layers to stream, of those whose `sizes` are given, in a model of `total` bytes.
-
-    Streaming one more layer slows every pass, but the room that it frees may save whole batches.
-    """
-    if budget is None and device.type == "cpu":
-        return Placement((), max(least, CPU_WORKING_BYTES))
-    budget = _free_gpu_bytes(device) if budget is None else budget
-    layers = list(sizes)
-    costs: dict[Placement, int] = {}
-    for count in (0, *range(_BUFFERS + 1, len(layers) + 1)):
-        # Spread evenly, so that resident layers compute while streamed ones arrive.
-        chosen = tuple(layers[number * len(layers) // count] for number in range(count))
-        streamed = [sizes[index] for index in chosen]
-        working = budget - (total - sum(streamed)) - _BUFFERS * max(streamed, default=0)
-        if working >= least:
-            batches = math.ceil(wanted / working)
-            costs[Placement(chosen, working)] = batches * (total + _GPU_TO_BUS_SPEED * sum(streamed))
-    if not costs:
-        raise CapacityError(
-            f"One sequence needs {least / 1e9:.1f} GB beside the model's embeddings and two layers, and the GPU has "
-            f"{budget / 1e9:.1f} GB free. Use shorter prompts or replies."
-        )
-    return min(costs, key=costs.__getitem__)
-
-
-def _free_gpu_bytes(device: torch.device) -> int:
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = total * torch.cuda.get_per_process_memory_fraction(device) - torch.cuda.memory_reserved(device)
-    return int(min(free, allowed) * _USABLE_SHARE)

@@ -1,21 +1,23 @@
 """A whole transformers model for forward passes, whose weights come from a weight feed.
 
 What fits stays on the GPU for as long as the model is loaded, and the other layers stream in every pass.
+Of such a layer's experts, only those that the pass chooses are fetched.
 """
 
-import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatune_engine.generation.inference_memory import InferenceMemory, Placement, place_layers
+from megatune_engine.generation.inference_memory import InferenceMemory
+from megatune_engine.generation.placement import Placement, free_gpu_bytes, place_on_cpu, place_on_gpu
 from megatune_engine.layers.outer_model import working_copy
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.store.units import Weights, group_into_units
+from megatune_engine.streaming.experts_on_demand import experts_on_demand
 from megatune_engine.streaming.weight_feed import WeightFeed
 
 # cuDNN plans anew for each shape, and here nearly every pass has a shape of its own.
@@ -33,6 +35,7 @@ class InferenceModel:
         self.device = device
         self._units = units = group_into_units(skeleton)
         self.memory = InferenceMemory.of(self.module.config, units.dtype.itemsize)
+        self._layers_path = skeleton.layers_path
         self._layers = self.module.get_submodule(skeleton.layers_path)
         # Where the modules keep each tensor: in several places, if it is tied.
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = {name: [] for name in skeleton.tensors}
@@ -47,24 +50,25 @@ class InferenceModel:
     def place(self, *, least: int, wanted: int, budget: int | None = None) -> Placement:
         """For work that needs `wanted` bytes at once, or `least` a piece."""
         # A layer whose tensors other layers read too must stay.
-        sizes = {
-            index: unit.bytes
+        movable = [
+            index
             for index, unit in enumerate(self._units.layers)
             if all(self._shared.isdisjoint(block.places) for block in unit.blocks)
-        }
-        total = sum(unit.bytes for unit in self._units.in_order)
-        return place_layers(sizes, total, self.device, least=least, wanted=wanted, budget=budget)
+        ]
+        if budget is None and self.device.type == "cpu":
+            return place_on_cpu(self._units, movable, least)
+        budget = free_gpu_bytes(self.device) if budget is None else budget
+        return place_on_gpu(self._units, movable, least=least, wanted=wanted, budget=budget)
 
     @contextmanager
-    def loaded(self, feed: WeightFeed, streamed_layers: Sequence[int] = ()) -> Iterator[None]:
+    def loaded(self, feed: WeightFeed, placement: Placement = Placement()) -> Iterator[None]:  # noqa: B008 - frozen
         """Inside, `module` runs under `forward_only`. Afterwards the GPU is free again."""
-        streamed = [feed.store.units.layers[index] for index in streamed_layers]
-        resident = [unit for unit in feed.store.units.in_order if unit not in streamed]
-        if self.device.type == "cpu":  # which can compute from the store itself
-            arrays = {block: feed.store.arrays[block].weight for unit in resident for block in unit.blocks}
-            feed = dataclasses.replace(feed, resident=arrays)
-        stream = feed.stream(streamed, repeat=True)
-        arrivals = zip(itertools.cycle(streamed_layers), stream)
+        layers, fed = feed.store.units.layers, placement.fed_layers
+        held = [unit for unit in feed.store.units.in_order if unit not in [layers[index] for index in fed]]
+        packed = [layers[index] for index in placement.packed_layers]
+        feed = feed.with_resident(packed + held if self.device.type == "cpu" else packed)
+        stream = feed.stream([layers[index].without_experts for index in fed], repeat=True)
+        arrivals = zip(itertools.cycle(fed), stream)
 
         def bind_layer(wanted: int) -> None:
             """It is the next to arrive, unless the last pass failed halfway."""
@@ -75,11 +79,14 @@ class InferenceModel:
             stack.callback(self._bind, self._no_weights)
             stack.callback(stream.close)
             stack.callback(feed.streams.synchronize)  # an upload must not outlive its buffer
-            for unit in resident:
+            for unit in held:
                 self._bind(feed.hold(unit))
-            for index in streamed_layers:
+            for index in fed:
                 hook = self._layers[index].register_forward_pre_hook(lambda *_, i=index: bind_layer(i))
                 stack.enter_context(hook)
+                if layers[index].expert_count:
+                    path = f"{self._layers_path}.{index}"
+                    stack.enter_context(experts_on_demand(self._layers[index], path, layers[index], feed))
             yield
 
     def _bind(self, weights: Weights) -> None:

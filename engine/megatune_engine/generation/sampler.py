@@ -8,9 +8,9 @@ import torch
 
 from megatune_engine.errors import CapacityError
 from megatune_engine.generation.decoder import Decoder, GraphedDecoder
-from megatune_engine.generation.inference_memory import Placement
 from megatune_engine.generation.inference_model import InferenceModel
 from megatune_engine.generation.parsing import FinishReason
+from megatune_engine.generation.placement import Placement
 from megatune_engine.generation.sampling import Sampling
 from megatune_engine.reports import Message, Progress, Reporter
 from megatune_engine.streaming.weight_feed import WeightFeed
@@ -55,7 +55,7 @@ class Sampler:
         waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt))
         replies: dict[int, Reply] = {}
         largest = len(requests)
-        with self._model.loaded(feed, placement.streamed_layers):
+        with self._model.loaded(feed, placement):
             while waiting:
                 size = self._fitting(
                     [requests[index] for index in waiting[:largest]], placement.working_bytes
@@ -85,7 +85,7 @@ class Sampler:
         replies = [Reply() for _ in requests]
         module, device = self._model.module, self._model.device
         decoder = Decoder(module, device)
-        if device.type == "cuda" and not placement.streamed_layers and GraphedDecoder.suits(module):
+        if device.type == "cuda" and not placement.fed_layers and GraphedDecoder.suits(module):
             decoder = GraphedDecoder(module, device, sum(_longest(requests)))
         for running in decode(decoder, requests, replies, sampling):
             self._report(Progress("generating", done + len(requests) - running, total, "replies"))

@@ -7,6 +7,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
+from megatune_engine.checkpoints.loading import frozen_skeleton, load_frozen
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.errors import ConfigError, DataError, ModelError
 from megatune_engine.generation.inference_memory import context_length
@@ -16,10 +17,13 @@ from megatune_engine.graders.grades import GradingError
 from megatune_engine.models.adapter import Adapter
 from megatune_engine.models.architecture import find_layers, is_reward_model
 from megatune_engine.models.hub import ModelFiles, locate
+from megatune_engine.models.quantization import quantization_of
 from megatune_engine.models.skeleton import Skeleton, index_tensors
 from megatune_engine.reports import Progress, Reporter
 from megatune_engine.spec import ModelSource
+from megatune_engine.store.decoding import WeightDecoder
 from megatune_engine.store.host_store import HostStore
+from megatune_engine.store.units import group_into_units
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.streams import compute_dtype, open_streams
 
@@ -29,12 +33,16 @@ class Classifier:
         files = _locate_classifier(source)
         self._source = source
         self._report = report
-        streams = open_streams(device)
+        streams = open_streams(device, report)
         self._tokenizer = files.load_tokenizer()
         self._renderer = Renderer(self._tokenizer, now=now) if self._tokenizer.chat_template else None
         dtype = compute_dtype(on_gpu=streams.device.type == "cuda")
-        skeleton, store = _move_to_store(_load(files, dtype, report))
-        self._feed, self._model = WeightFeed(store, streams), InferenceModel(skeleton, streams.device)
+        if _needs_our_loader(files):
+            skeleton, store = load_frozen(files, dtype, report, scalar_head=True)
+        else:
+            skeleton, store = _move_to_store(_load(files, dtype, report))
+        self._feed = WeightFeed(store, streams, decoder=WeightDecoder(report))
+        self._model = InferenceModel(skeleton, streams.device)
         self._config = self._model.module.config
         if source.adapter:  # the base model's own padding may be the token that ends a turn
             self._config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
@@ -69,7 +77,7 @@ class Classifier:
         padding = self._config.get_text_config().pad_token_id
         size = 1 if padding is None else placement.working_bytes // least
         outputs = []
-        with self._model.loaded(self._feed, placement.streamed_layers), forward_only():
+        with self._model.loaded(self._feed, placement), forward_only():
             for start in range(0, len(rows), size):
                 outputs.append(self._logits(rows[start : start + size], padding))
                 self._report(Progress("generating", start + len(outputs[-1]), len(rows), "rewards"))
@@ -101,11 +109,23 @@ def _with_calls_as_text(reply: ParsedReply) -> str:
 
 def classifier_bytes(source: ModelSource, dtype: torch.dtype) -> int:
     """From its configuration alone."""
+    if _needs_our_loader(files := _locate_classifier(source)):
+        return sum(
+            unit.bytes for unit in group_into_units(frozen_skeleton(files, dtype, scalar_head=True)).in_order
+        )
     with torch.device("meta"):
         model = AutoModelForSequenceClassification.from_config(
-            _locate_classifier(source).config, trust_remote_code=source.trust_remote_code
+            files.config, trust_remote_code=source.trust_remote_code
         )
     return model.num_parameters() * dtype.itemsize
+
+
+def _needs_our_loader(files: ModelFiles) -> bool:
+    """It alone keeps weights packed, and the factors of experts apart. It takes decoders with one output."""
+    if files.source.adapter:
+        lora = Adapter.open(files.source.adapter).lora
+        return lora.experts or lora.base_precision != "auto" or bool(quantization_of(files.config))
+    return bool(quantization_of(files.config)) and files.config.num_labels == 1
 
 
 def _locate_classifier(source: ModelSource) -> ModelFiles:

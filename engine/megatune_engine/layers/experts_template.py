@@ -75,6 +75,8 @@ def _skippable(experts_class: Any) -> type[nn.Module]:
     class SkippableExperts(experts_class):
         """If it has a `given_output`, the next call returns that, and leaves its arguments in `routed`."""
 
+        given_output: Tensor | None
+
         def forward(self, *args: Any, **kwargs: Any) -> Tensor:
             if self.given_output is None:
                 return super().forward(*args, **kwargs)

@@ -99,8 +99,9 @@ class LayerTemplate:
         self, compiler: Compiler, weights: Weights, call: LayerInputs, keep: tuple[str, ...]
     ) -> LayerOutputs:
         with self._reset_on_failure():
-            *found, routed = compiler.run(_forward, self.module, self._parts, self._own(weights), call, keep)
-        return LayerOutputs._make([*found, routed and Routed(*routed)])
+            found: Any = compiler.run(_forward, self.module, self._parts, self._own(weights), call, keep)
+        outputs, load, projections, routed = found
+        return LayerOutputs(outputs, load, projections, routed and Routed(*routed))
 
     def backward(
         self,

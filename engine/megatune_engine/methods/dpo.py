@@ -1,5 +1,6 @@
 """Direct preference optimization: a reply's reward is beta times its log-probability's rise since the start."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
@@ -12,6 +13,7 @@ from megatune_engine.data.examples import Example, Row
 from megatune_engine.methods.base import Algorithm, TrainingBatch
 from megatune_engine.methods.preference import BradleyTerry, validation_curves
 from megatune_engine.methods.replies import report_sample_replies
+from megatune_engine.planning.workload import PlanningInputs, Workload
 from megatune_engine.reports import Message
 from megatune_engine.rules import POSITIVE
 
@@ -35,6 +37,11 @@ class DPO(Algorithm):
             save_file(self._score_reference(), self.attachments[_REFERENCE])
         saved = load_file(self.attachments[_REFERENCE])
         self._reference = {name: sums.clone() for name, sums in saved.items()}
+
+    @classmethod
+    def adjust_workload(cls, workload: Workload, inputs: PlanningInputs) -> Workload:
+        first_epoch = workload.typical_tokens * workload.steps // inputs.hyperparameters.n_epochs
+        return dataclasses.replace(workload, scored_tokens=workload.scored_tokens + first_epoch)
 
     def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         rows = self.rows_of(examples)

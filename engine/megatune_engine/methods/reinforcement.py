@@ -84,7 +84,9 @@ class Reinforcement(Algorithm):
             "reference weights": trained if own["beta"] else 0,
             "reward models": sum(classifier_bytes(source, units.dtype) for source in inputs.grader_models),
         }
-        workload = dataclasses.replace(workload, host_extras=workload.host_extras | extras)
+        workload = dataclasses.replace(
+            workload, host_extras=workload.host_extras | extras, scores_each_step=bool(own["beta"])
+        )
         return with_rollouts(
             workload, inputs, group_size=own["group_size"], max_new_tokens=own["max_new_tokens"]
         )

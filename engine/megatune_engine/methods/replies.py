@@ -15,7 +15,7 @@ from megatune_engine.planning.job import PreparedJob
 from megatune_engine.reports import Message, Reporter, Sample, Samples
 from megatune_engine.streaming.engine import Engine
 
-_SAMPLE_TOKENS = 128
+SAMPLE_TOKENS = 128
 _SHOWN_PROMPT_TOKENS = 1024
 
 
@@ -55,7 +55,7 @@ def report_sample_replies(job: PreparedJob, engine: Engine, step: int, report: R
         return
     try:
         sampler = PolicySampler(job, engine, report)
-        requests = [sampler.request(prompt, _SAMPLE_TOKENS) for prompt in chosen]
+        requests = [sampler.request(prompt, SAMPLE_TOKENS) for prompt in chosen]
         replies = map(sampler.parse, requests, sampler.reply(requests, temperature=0))
         report(Samples(step, tuple(map(sampler.sample, requests, replies))))
     except Exception as error:  # a family that trains but cannot generate must not lose its job

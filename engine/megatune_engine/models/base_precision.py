@@ -14,16 +14,14 @@ from megatune_engine.models.lora import plain_name
 from megatune_engine.models.packing import FP8, MXFP4, NF4, Packing
 from megatune_engine.models.quantization import quantization_of
 from megatune_engine.models.skeleton import Skeleton
-from megatune_engine.spec import BasePrecision
 
 _QUANTIZED_ON_LOADING = {"fp8": FP8, "nf4": NF4}
 
 
-def with_packing(
-    skeleton: Skeleton, precision: BasePrecision, stored: Mapping[str, Packing] | None = None
-) -> Skeleton:
+def with_packing(skeleton: Skeleton, stored: Mapping[str, Packing] | None = None) -> Skeleton:
     """`stored` is how the files hold each packed tensor. Without it, the config says what to expect."""
     packings = dict(expected_packings(skeleton) if stored is None else stored)
+    precision = skeleton.lora.base_precision if skeleton.lora else "auto"
     if precision == "bf16":
         packings = {}
     elif wanted := _QUANTIZED_ON_LOADING.get(precision):
@@ -51,15 +49,24 @@ def packed_as(skeleton: Skeleton) -> str | None:
     return counts.most_common(1)[0][0] if counts else None
 
 
+def quantized_to(skeleton: Skeleton) -> str | None:
+    """The format, if any tensor is held less exactly than its file holds it."""
+    if not skeleton.lora or not (wanted := _QUANTIZED_ON_LOADING.get(skeleton.lora.base_precision)):
+        return None
+    stored = expected_packings(skeleton)
+    lossy = (name not in stored or stored[name].bits > wanted.bits for name in _products(skeleton))
+    return str(wanted) if any(lossy) else None
+
+
 def expected_packings(skeleton: Skeleton) -> dict[str, Packing]:
     """What a checkpoint with this config usually holds. It is for planning before the weights are downloaded."""
     config = skeleton.model.config
     if not (settings := quantization_of(config)):
         return {}
     method, products = settings["quant_method"], _products(skeleton)
-    block = settings.get("weight_block_size") or FP8.block
+    rows, columns = settings.get("weight_block_size") or FP8.block
     of_linear = (
-        Packing("e4m3", (1, 32), byte_scales=True) if method == "mxfp8" else Packing("e4m3", tuple(block))
+        Packing("e4m3", (1, 32), byte_scales=True) if method == "mxfp8" else Packing("e4m3", (rows, columns))
     )
     has_fp4_experts = method == "mxfp4" or getattr(config.get_text_config(), "expert_dtype", None) == "fp4"
     left_out = _pattern_of_unconverted(settings)

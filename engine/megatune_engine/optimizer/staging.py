@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from megatune_engine.errors import CapacityError
 from megatune_engine.optimizer.adamw import Writes
 from megatune_engine.optimizer.backlog import Backlog, Window
 from megatune_engine.store.host_store import Arrays, HostStore
@@ -32,7 +33,8 @@ class Staging:
         self._store, self._window = store, window
         for block in (block for unit in units for block in unit.trained_blocks):
             for array in store.arrays[block].present.values():
-                streams.pin(array)
+                if not streams.pin(array):
+                    raise CapacityError("Their optimizer state cannot be pinned.")
         memory = torch.empty(staging_bytes(window), dtype=torch.uint8, device=streams.device)
         self._buffers = memory.chunk(_BUFFERS)
         streams.synchronize()  # the allocator may hand out memory that queued kernels still use

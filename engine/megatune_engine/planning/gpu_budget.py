@@ -5,21 +5,18 @@ their updates, or keep projections, so that it recomputes less. Every split of i
 """
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from megatune_engine.planning.step_shapes import step_shapes
 from megatune_engine.planning.step_time import StepTime
 from megatune_engine.planning.training_memory import TrainingMemory
 from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import StateLayout
 from megatune_engine.streaming.plan import StepPlan
 
-_SMALLEST_MICRO_BATCH, _LARGEST_MICRO_BATCH = 512, 65_536
-# Compiling takes about a minute, and saves about half of each step. This much work takes an H100 90 s without it.
-_FLOPS_WORTH_COMPILING = 2e16
 _UPDATE_WINDOW = 2**23
 _GAIN_WORTH_PINNING = 1.01  # state must be pinned before the GPU can share its update
 _GAIN_WORTH_DEFERRING = 1.005  # a second pass over the state is more work for the host
@@ -31,11 +28,12 @@ def allocate_gpu_memory(
     memory: TrainingMemory, workload: Workload, layout: StateLayout, budget: int, cores: int, *, on_disk: bool
 ) -> Allocation:
     division, time = _Division(memory, workload, layout, budget), StepTime(memory, workload, cores)
-    least = _fastest_that_fits(memory, workload, budget)
-    found = list(division.ways_to_fill(least))
-    sharing = replace(least, update_window=_UPDATE_WINDOW)
-    if not on_disk and sum(memory.transient_bytes(sharing, workload.longest_row).values()) <= budget:
-        found += division.ways_to_fill(sharing)
+    found: list[Allocation] = []
+    for least in step_shapes(memory, workload, budget):
+        found += division.ways_to_fill(least)
+        sharing = replace(least, update_window=_UPDATE_WINDOW)
+        if not on_disk and sum(memory.transient_bytes(sharing, workload).values()) <= budget:
+            found += division.ways_to_fill(sharing)
     if not on_disk:
         found += [
             (replace(step, deferred_units=time.most_units_to_defer(step)), needs) for step, needs in found
@@ -77,21 +75,21 @@ class _Division:
         return sum(size <= self._budget for size in sizes)
 
     def _spilling(self, step: StepPlan) -> Allocation:
-        needs = self._memory.transient_bytes(step, self._workload.longest_row)
+        needs = self._memory.transient_bytes(step, self._workload)
         spare = max(0, self._budget - sum(needs.values()))
         return replace(step, activation_bytes=spare), needs | {"activations": min(spare, self._activations)}
 
     def _with_projections(self, step: StepPlan) -> Allocation | None:
         """`step` with as many projections as fit, unless it leaves no room for all of the activations."""
         memory, depth, cached = self._memory, len(self._units.layers), step.cached(self._units)
-        needs = memory.transient_bytes(step, self._workload.longest_row)
+        needs = memory.transient_bytes(step, self._workload)
         state = sum(self._state[unit] for unit in cached)
         layers_left = np.array([depth, *range(depth, 0, -1), 0])  # at the head, each layer, and the embedding
         in_use = needs["buffers"] + state + self._changing_bytes(step, layers_left)
         if in_use.max() > self._budget:
             return None
 
-        compiled = step.compiled and not step.tile_tokens
+        compiled = step.compiled and not step.tile_tokens and not step.expert_group
         a_layer = memory.projection_bytes * self._workload.tokens_per_step if compiled else 0
         keeping = int(((self._budget - in_use) // a_layer + depth - layers_left).min()) if a_layer else 0
         keeping = min(keeping, depth)
@@ -104,35 +102,10 @@ class _Division:
     def _changing_bytes(self, step: StepPlan, layers_left: np.ndarray) -> np.ndarray:
         """The workspace, activations and cached gradients at each stage of the backward pass."""
         units, memory, cached = self._units, self._memory, set(step.cached(self._units))
-        depth, work = len(units.layers), memory.workspace(step, self._workload.longest_row)
+        depth, work = len(units.layers), memory.workspace(step, self._workload)
         finished = [None if units.head is units.embedding else units.head, *reversed(units.layers)]
         gradients = np.cumsum(
             [0, *(memory.gradient_bytes[unit] if unit in cached else 0 for unit in finished)]
         )
         activations = self._activations // (depth + 1) * (layers_left + 1)
         return np.array([max(work), *[work.layer] * depth, work.embedding]) + activations + gradients
-
-
-def _fastest_that_fits(memory: TrainingMemory, workload: Workload, budget: int) -> StepPlan:
-    layer, longest_row = memory.layer, workload.longest_row
-    flops = 6 * layer.active_parameters * len(memory.units.layers) * workload.tokens_per_step * workload.steps
-    # Enough tokens that summing gradients costs 1% of a layer, and that its kernels outlast their launch.
-    wanted = max(16_384 * layer.parameters, 1e12) / layer.active_parameters
-    tokens = 2 ** round(math.log2(min(wanted, _LARGEST_MICRO_BATCH)))
-    while True:
-        whole = StepPlan(
-            micro_batch_tokens=min(tokens, max(workload.tokens_per_step, _SMALLEST_MICRO_BATCH)),
-            head_chunk_tokens=min(tokens // 2, 8192),
-            compiled=workload.can_compile and flops >= _FLOPS_WORTH_COMPILING,
-        )
-        options = [whole]
-        if longest_row > tokens and memory.can_tile:
-            options.append(replace(whole, tile_tokens=tokens))
-        needs = [sum(memory.transient_bytes(option, longest_row).values()) for option in options]
-        # A large micro-batch is not worth all the room for activations and cache; a decent one is.
-        allowed = budget if tokens <= 4096 else 0.6 * budget
-        if fitting := [option for option, need in zip(options, needs, strict=True) if need <= allowed]:
-            return fitting[0]
-        if tokens <= _SMALLEST_MICRO_BATCH:
-            return options[needs.index(min(needs))]
-        tokens //= 2

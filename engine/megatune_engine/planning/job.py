@@ -9,6 +9,7 @@ from megatune_engine.data.rendering import Renderer
 from megatune_engine.models.hub import ModelFiles
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.planning.hyperparameters import ResolvedHyperparameters
+from megatune_engine.planning.lora_warnings import lora_warnings
 from megatune_engine.spec import JobSpec
 
 
@@ -28,7 +29,11 @@ class PreparedJob:
         of_data = [
             text for data in (self.training, self.validation) if data for text in data.summary.warnings
         ]
-        return [*self.files.tokenizer_warnings(self.renderer.tokenizer), *of_data]
+        return [
+            *self.files.tokenizer_warnings(self.renderer.tokenizer),
+            *of_data,
+            *lora_warnings(self.skeleton),
+        ]
 
     def examples_at(self, step: int) -> list[int]:
         return examples_at(step, len(self.training), self.hyperparameters.batch_size, self.spec.seed)

@@ -1,14 +1,18 @@
 """The planner: the most exact state layout that fits, and then the fastest use of the GPU."""
 
 import dataclasses
-from dataclasses import dataclass
+import functools
 from typing import Any, get_args
 
-from megatune_engine.checkpoints.saving import checkpoint_bytes
+from megatune_engine.checkpoints.saving import SMALL_FILES_BYTES, checkpoint_bytes
 from megatune_engine.errors import CapacityError
+from megatune_engine.models.base_precision import packed_as
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.planning.gpu_budget import allocate_gpu_memory
+from megatune_engine.planning.job_time import JobTime
+from megatune_engine.planning.plan import Plan, Shortfall
 from megatune_engine.planning.training_memory import TrainingMemory
+from megatune_engine.planning.wording import gigabytes
 from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import StateLayout
 from megatune_engine.store.disk_state import STAGING_BYTES
@@ -19,29 +23,35 @@ _GPU_RESERVE = 0.04  # for library workspaces and the allocator's slack
 _PROCESS_BYTES = {True: 2 * 2**30, False: 2**28}  # what it may still grow by: with a GPU, and without
 
 
-@dataclass(frozen=True)
-class Plan:
-    layout: StateLayout
-    state_on_disk: bool
-    step: StepPlan
-    gpu: dict[str, int]
-    host: dict[str, int]
-    disk: dict[str, int]
-
-
 class Planner:
     def __init__(self, skeleton: Skeleton, workload: Workload, machine: Machine) -> None:
         self._skeleton, self._workload, self._machine = skeleton, workload, machine
         self._memory = TrainingMemory(skeleton)
         self._on_gpu = machine.has_gpu
         self._gpu_budget = int(machine.gpu_bytes * (1 - _GPU_RESERVE))
+        self._checkpoint_bytes = functools.cache(
+            functools.partial(checkpoint_bytes, skeleton, merge=workload.merge)
+        )
 
     def plan(self) -> Plan:
-        plans = self._candidates()
-        if fitting := next((plan for plan in plans if not self._shortfalls(plan)), None):
+        if fitting := self.fitting_plan():
             return fitting
-        closest = min(plans, key=lambda plan: sum(need - free for _, need, free in self._shortfalls(plan)))
-        raise CapacityError(f"This job does not fit. {self._explain(closest)} {self._advise(plans)}")
+        closest = self.closest_plan()
+        state = f"{closest.layout} optimizer state{' on disk' if closest.state_on_disk else ''}"
+        needs = "; and ".join(map(str, self.shortfalls(closest)))
+        tokens = self._workload.tokens_per_step
+        raise CapacityError(
+            f"This job does not fit. With {tokens:,} tokens a step and {state}, it needs {needs}."
+        )
+
+    def fitting_plan(self) -> Plan | None:
+        hopeful = (choice for choice in self._choices() if not self._is_hopeless(*choice))
+        plans = (self.plan_for(*choice) for choice in hopeful)
+        return next((plan for plan in plans if not self.shortfalls(plan)), None)
+
+    def closest_plan(self) -> Plan:
+        plans = [self.plan_for(*choice) for choice in self._choices()]
+        return min(plans, key=lambda plan: sum(short.needed - short.free for short in self.shortfalls(plan)))
 
     def shrink(self, plan: Plan) -> Plan:
         """After the GPU has run out of memory under `plan`, the next that asks for clearly less."""
@@ -60,29 +70,37 @@ class Planner:
         self._workload = dataclasses.replace(self._workload, can_compile=False)
         return self.plan_for(plan.layout, plan.state_on_disk)
 
+    def time(self, plan: Plan) -> JobTime:
+        return JobTime(self._memory, self._workload, self._machine, plan)
+
     def warnings(self, plan: Plan) -> list[str]:
         found = []
         if self._workload.layout is None and plan.layout != "full":
             found.append(f"Full optimizer state does not fit, so it is kept {plan.layout}.")
         # A job that ends before its second checkpoint, or sends them to another machine, needs no more than one.
-        two = sum(plan.disk.values()) + sum(self._checkpoints(plan.layout).values())
+        two = sum(plan.disk.values()) + sum(self._checkpoint(plan.layout).values())
         if self._workload.resumable and two > self._machine.disk_bytes:
             found.append(
                 f"The disk has room for only one checkpoint: two need {gigabytes(two)}, and "
                 f"{gigabytes(self._machine.disk_bytes)} is free. If they are kept on this disk, the job will fail at "
                 "its second. Free some, or set resumable to false."
             )
-        return found
+        return found + self.time(plan).warnings()
 
     def describe(self, plan: Plan) -> dict[str, Any]:
-        kept, spilled = plan.gpu.get("activations"), plan.host.get("activations")
+        kept, spilled, time = plan.gpu.get("activations"), plan.host.get("activations"), self.time(plan)
         return {
             "parameters": self._memory.parameters,
             "trainable_parameters": self._memory.trainable,
             "device": self._machine.gpu_name or "cpu",
             "optimizer_state": plan.layout,
             "state_on_disk": plan.state_on_disk,
+            "packed_as": packed_as(self._skeleton),
+            "tokens_per_step": self._workload.typical_tokens,
+            "step_seconds": float(f"{time.step_seconds:.3g}"),
+            "timed_as": time.assumed_card,
             "micro_batch_tokens": plan.step.micro_batch_tokens,
+            "expert_group": plan.step.expert_group,
             "cached_units": plan.step.cached_units,
             "compiled": plan.step.compiled,
             "activations": "both" if kept and spilled else "gpu" if kept else "host",
@@ -90,78 +108,63 @@ class Planner:
             **{f"{place}_bytes": sum(getattr(plan, place).values()) for place in ("gpu", "host", "disk")},
         }
 
-    def _candidates(self) -> list[Plan]:
-        """State on disk is as exact as in RAM but many times slower, so every layout in RAM comes first."""
-        layouts = [self._workload.layout] if self._workload.layout else get_args(StateLayout)
-        return [self.plan_for(layout, on_disk) for on_disk in (False, True) for layout in layouts]
-
     def plan_for(self, layout: StateLayout, on_disk: bool) -> Plan:
         """Whether or not it fits."""
-        memory, workload = self._memory, self._workload
+        memory, workload, machine = self._memory, self._workload, self._machine
         activations = memory.activation_bytes(workload.tokens_per_step)
-        host = memory.store_bytes(layout) | workload.host_extras | {"process": _PROCESS_BYTES[self._on_gpu]}
-        disk = self._checkpoints(layout)
-        if on_disk:
-            disk["optimizer state"], host["optimizer state"] = host["optimizer state"], STAGING_BYTES
-
+        host, disk = self._beside_the_step(layout, on_disk)
         if self._on_gpu:
-            step, gpu = allocate_gpu_memory(
-                memory, workload, layout, self._gpu_budget, self._machine.cores, on_disk=on_disk
-            )
+            budget = self._gpu_budget
+            if machine.unified_memory:  # the GPU has what the host's arrays leave
+                budget = min(budget, int((machine.host_bytes - sum(host.values())) * (1 - _GPU_RESERVE)))
+            step, gpu = allocate_gpu_memory(memory, workload, layout, budget, machine.cores, on_disk=on_disk)
             host["activations"] = activations - gpu["activations"]
+            gpu["start-up check"] = max(0, memory.check_bytes(step) - sum(gpu.values()))
+            gpu["generation"] = max(0, workload.gpu_between_steps - sum(gpu.values()))
         else:
             # The same on every machine, since a different split would round differently after a resume.
             step, gpu = StepPlan(), {}
-            host |= memory.transient_bytes(step, workload.longest_row) | {"activations": activations}
+            host |= memory.transient_bytes(step, workload) | {"activations": activations}
         gpu, host, disk = ({part: size for part, size in tier.items() if size} for tier in (gpu, host, disk))
         return Plan(layout, on_disk, step, gpu, host, disk)
 
-    def _checkpoints(self, layout: StateLayout) -> dict[str, int]:
-        sizes = checkpoint_bytes(self._skeleton, layout, merge=self._workload.merge)
-        return {"model": sizes.model, "resumable state": sizes.state if self._workload.resumable else 0}
+    def shortfalls(self, plan: Plan) -> list[Shortfall]:
+        """Each place that is too small."""
+        machine, gpu, host = self._machine, sum(plan.gpu.values()), sum(plan.host.values())
+        if machine.unified_memory:
+            places = [Shortfall("unified memory", gpu + host, machine.host_bytes)]
+        else:
+            places = [
+                Shortfall("GPU memory", gpu, machine.gpu_bytes),
+                Shortfall("host memory", host, machine.host_bytes),
+            ]
+        places.append(Shortfall("disk", sum(plan.disk.values()), machine.disk_bytes))
+        return [place for place in places if place.needed > place.free]
 
-    def _shortfalls(self, plan: Plan) -> list[tuple[str, int, int]]:
-        """Each place that is too small, with the bytes needed there and the bytes free."""
-        machine = self._machine
-        gpu = max(sum(plan.gpu.values()), self._memory.self_check_bytes(), self._workload.gpu_between_steps)
-        places = (
-            ("GPU memory", gpu if self._on_gpu else 0, machine.gpu_bytes),
-            ("host memory", sum(plan.host.values()), machine.host_bytes),
-            ("disk", sum(plan.disk.values()), machine.disk_bytes),
-        )
-        return [(place, need, free) for place, need, free in places if need > free]
+    def _choices(self) -> list[tuple[StateLayout, bool]]:
+        """State on disk is as exact as in RAM but many times slower, so every layout in RAM comes first."""
+        layouts = [self._workload.layout] if self._workload.layout else get_args(StateLayout)
+        return [(layout, on_disk) for on_disk in (False, True) for layout in layouts]
 
-    def _explain(self, plan: Plan) -> str:
-        where = " on disk" if plan.state_on_disk else ""
-        needs = "; and ".join(
-            f"{gigabytes(need)} of {place}, and {gigabytes(free)} is free"
-            for place, need, free in self._shortfalls(plan)
-        )
-        return f"With {plan.layout} optimizer state{where} it needs {needs}."
+    def _is_hopeless(self, layout: StateLayout, on_disk: bool) -> bool:
+        """A quick test, since dividing the GPU's memory takes a while."""
+        host, disk = (sum(place.values()) for place in self._beside_the_step(layout, on_disk))
+        return host > self._machine.host_bytes or disk > self._machine.disk_bytes
 
-    def _advise(self, plans: list[Plan]) -> str:
-        """Changes that make it fit, or else the least machine that would do."""
+    def _beside_the_step(self, layout: StateLayout, on_disk: bool) -> tuple[dict[str, int], dict[str, int]]:
+        """The host memory and the disk that the job needs, whatever its steps are."""
         workload = self._workload
-        options = ['optimizer_state "auto"'] if self._fits(layout=None) else []
-        if self._fits(resumable=False):
-            options.append("resumable false")
-        for tokens in (2**power for power in range(20, 7, -1) if 2**power < workload.tokens_per_step):
-            if self._fits(tokens_per_step=tokens, longest_row=min(tokens, workload.longest_row)):
-                options.append(f"{tokens} tokens a step (batch_size x max_seq_len)")
-                break
-        frozen = self._memory.store_bytes("full")["weights"] + _PROCESS_BYTES[self._on_gpu]
-        if not self._skeleton.lora and frozen < self._machine.host_bytes:
-            options.append(f"lora, whose frozen weights take {gigabytes(frozen)} of host memory")
-        if options:
-            return f"Try {', or '.join(options)}."
-        least = plans[-1]
-        sizes = (gigabytes(sum(place.values())) for place in (least.host, least.disk))
-        return "It needs a larger machine: at the least, {} of host memory and {} of disk.".format(*sizes)
+        host = (
+            self._memory.store_bytes(layout)
+            | workload.host_extras
+            | {"process": _PROCESS_BYTES[self._on_gpu]}
+        )
+        disk = {"download": workload.download_bytes} | self._checkpoint(layout)
+        if on_disk:
+            disk["optimizer state"], host["optimizer state"] = host["optimizer state"], STAGING_BYTES
+        return host, disk
 
-    def _fits(self, **changes: Any) -> bool:
-        other = Planner(self._skeleton, dataclasses.replace(self._workload, **changes), self._machine)
-        return any(not other._shortfalls(plan) for plan in other._candidates())
-
-
-def gigabytes(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"
+    def _checkpoint(self, layout: StateLayout) -> dict[str, int]:
+        sizes = self._checkpoint_bytes(layout)
+        state = sizes.state if self._workload.resumable else 0
+        return {"model": sizes.model, "resumable state": state, "margin": SMALL_FILES_BYTES}

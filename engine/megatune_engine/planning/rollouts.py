@@ -1,9 +1,11 @@
 """What a method that samples its own rows needs of a machine, beyond training on them."""
 
 import dataclasses
+import math
 
 from megatune_engine.generation.inference_memory import CPU_WORKING_BYTES, InferenceMemory
-from megatune_engine.planning.workload import PlanningInputs, Workload
+from megatune_engine.generation.placement import USABLE_SHARE, Placement, weight_bytes
+from megatune_engine.planning.workload import Generation, PlanningInputs, Workload
 from megatune_engine.store.units import group_into_units
 
 
@@ -17,7 +19,14 @@ def with_rollouts(
     memory = InferenceMemory.of(inputs.skeleton.model.config, units.dtype.itemsize)
     prompt, reply = workload.longest_row, longest_row - workload.longest_row
     one_reply = memory.generating(prompts=1, prompt_length=prompt, replies=1, reply_length=reply)
-    resident = sum(unit.bytes for unit in {units.root, units.embedding, units.head})
+    weights = weight_bytes(units, Placement(streamed_layers=tuple(range(len(units.layers)))))
+    typical_prompt = min(workload.typical_row, prompt)
+    rollouts = Generation(
+        prompts=settings.batch_size,
+        prompt_length=typical_prompt,
+        replies=settings.batch_size * group_size,
+        reply_length=reply,
+    )
     # The CPU is the one device that computes in fp32, and its cache is in host memory.
     on_host = max(one_reply, CPU_WORKING_BYTES) if units.dtype.itemsize == 4 else 0
     return dataclasses.replace(
@@ -25,5 +34,11 @@ def with_rollouts(
         tokens_per_step=group_size * min(tokens, settings.batch_size * longest_row),
         longest_row=longest_row,
         host_extras=workload.host_extras | {"generation": on_host},
-        gpu_between_steps=resident + 2 * max(unit.bytes for unit in units.layers) + one_reply,
+        gpu_between_steps=math.ceil((weights + one_reply) / USABLE_SHARE),
+        mean_tokens=group_size * (workload.typical_tokens + settings.batch_size * reply),
+        mean_row=typical_prompt + reply,
+        trained_share=reply / (typical_prompt + reply),
+        scored_tokens=0,
+        rollouts=rollouts,
+        sample_replies=None,
     )

@@ -18,8 +18,16 @@ class PlanningInputs:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Generation:
+    prompts: int
+    prompt_length: int
+    replies: int  # in all
+    reply_length: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Workload:
-    tokens_per_step: int
+    tokens_per_step: int  # of a heavy step
     longest_row: int
     steps: int
     layout: StateLayout | None = None  # None is the planner's choice
@@ -30,3 +38,20 @@ class Workload:
     host_extras: dict[str, int] = field(default_factory=dict)
     # The least that a method needs of the GPU between steps, which then caches nothing.
     gpu_between_steps: int = 0
+    download_bytes: int = 0  # that will land on the disk of the checkpoints
+    # The rest bear only on how long the job takes.
+    mean_tokens: int | None = None  # of a step
+    mean_row: int | None = None
+    trained_share: float = 1.0  # of the tokens
+    scored_tokens: int = 0  # that go forward only, in the whole job
+    scores_each_step: bool = False  # under a reference model
+    rollouts: Generation | None = None  # for each step
+    sample_replies: Generation | None = None  # before training and after it
+
+    @property
+    def typical_tokens(self) -> int:
+        return self.mean_tokens or self.tokens_per_step
+
+    @property
+    def typical_row(self) -> int:
+        return self.mean_row or self.longest_row

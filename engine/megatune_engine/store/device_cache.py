@@ -30,9 +30,8 @@ class DeviceCache:
             for part, array in self.arrays[block].present.items():
                 on_host = self._store.arrays[block].present[part]
                 if not self._store.disk:
-                    self._streams.pin(
-                        on_host
-                    )  # it goes back at every checkpoint, ten times as fast if pinned
+                    # It goes back at every checkpoint, ten times as fast if pinned.
+                    self._streams.pin(on_host)
                 on_host.copy_(array)
         self.dirty = False
 

@@ -81,7 +81,7 @@ class Block:
         """The stretches of a flat array of this block, each with its counterpart in one of `in_store`."""
         if self.selected_from is None:
             return [(own, stored)]
-        pairs = []
+        pairs: list[tuple[Tensor, Tensor]] = []
         for name in self.tensors:
             selected, stack = self.view(own, name), self.selected_from.view(stored, name)
             pieces = [stack[run] for run in runs_of(self.experts)]
@@ -114,6 +114,11 @@ class Unit:
     @cached_property
     def unpacked_bytes(self) -> int:
         return sum(block.unpacked_bytes for block in self.blocks)
+
+    @cached_property
+    def decoded_bytes(self) -> int:
+        """With nothing packed."""
+        return sum(block.unpacked_bytes or block.bytes for block in self.blocks)
 
     @cached_property
     def parameters(self) -> int:

@@ -90,10 +90,10 @@ class GroupedLayer:
         for state, output, given in zip(states, outputs, kept, strict=True):
             rows = tokens.rows[state]
             routed = (tokens.total_of(state), tokens.routed.chosen[rows].clone(), of_weights[rows].clone())
-            own = {index: state.mark_dynamic(each.clone()) for index, each in given.outputs.items()}
+            copies = {index: state.mark_dynamic(each.clone()) for index, each in given.outputs.items()}
             yield (
                 output,
-                OutputGradients(own, given.router_load, Routed(*map(state.mark_dynamic_rows, routed))),
+                OutputGradients(copies, given.router_load, Routed(*map(state.mark_dynamic_rows, routed))),
             )
 
     @property

@@ -37,6 +37,10 @@ class StepPlan:
         """All of a layer, or all but its experts."""
         return layer.without_experts if self.expert_group else layer
 
+    def expert_trips(self, tokens: int) -> int:
+        """Of each group, each way, in a step of this size."""
+        return -(-tokens // (self.routed_tokens or tokens))
+
     def copies_at_once(self, top_k: int) -> int:
         """Of tokens, in a group of experts. This many take about half the memory of a micro-batch's."""
         return self.micro_batch_tokens * max(1, top_k // 2)

@@ -6,7 +6,8 @@ weights travel packed, and are decoded into a third buffer when their unit's tur
 
 import itertools
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -50,6 +51,12 @@ class WeightFeed:
             for name in (name for block in unit.blocks if not block.unpacked_bytes for name in block.tensors):
                 weights[name] = weights[name].detach().clone().requires_grad_(weights[name].requires_grad)
         return weights
+
+    def with_resident(self, units: Sequence[Unit]) -> Self:
+        """A feed that keeps these units on the device as they are stored. A CPU computes from the store itself."""
+        blocks = (block for unit in units for block in unit.blocks)
+        device = self.streams.device
+        return replace(self, resident={block: self._pinned_source(block).to(device) for block in blocks})
 
     def stream(self, units: Sequence[Unit], *, repeat: bool = False) -> Generator[Weights, None, None]:
         """Each unit's weights in turn, valid until the next are asked for. Generation goes round with `repeat`.

@@ -1,18 +1,15 @@
 """What a machine has free. This module imports torch only to ask about a GPU."""
 
-import os
 import re
 import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-import psutil
-
 from megatune_engine.errors import ConfigError
+from megatune_engine.system.host_limits import core_limits, memory_limits
+from megatune_engine.system.rates import Rates, measure_rates
 
-_CGROUPS = Path("/sys/fs/cgroup")
 _AMPERE = (8, 0)
 _GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # Linux's, and WSL's
 
@@ -24,6 +21,12 @@ class Machine:
     host_bytes: int
     disk_bytes: int
     cores: int
+    unified_memory: bool = False  # the GPU's memory is the host's, as on a DGX Spark or a Jetson
+    rates: Rates | None = None
+    # The limits that it is under, by names that are the same for every process under them.
+    memory_limits: dict[str, int] = field(default_factory=dict)
+    core_limits: dict[str, int] = field(default_factory=dict)
+    host_share: float | None = None  # of each limit, where an operator has set one
 
     @property
     def has_gpu(self) -> bool:
@@ -32,7 +35,8 @@ class Machine:
     @classmethod
     def detect(cls, device: str = "auto", folder: Path = Path()) -> Self:
         """The disk is the one that `folder` is on, or will be."""
-        gpu_name, gpu_bytes = None, 0
+        gpu_name, gpu_bytes, unified, memory = None, 0, False, memory_limits()
+        host_bytes = min(memory.values())
         if (device := resolve_device(device)) != "cpu":
             import torch
 
@@ -43,10 +47,25 @@ class Machine:
                     "CPU, set CUDA_VISIBLE_DEVICES to nothing.",
                     param="device",
                 )
-            gpu_bytes = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        folder = folder.absolute()
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
-        return cls(gpu_name, gpu_bytes, free_host_bytes(), shutil.disk_usage(existing).free, usable_cores())
+            # CUDA's figure for unified memory leaves out the page cache, which gives way.
+            unified = bool(torch.cuda.get_device_properties(device).is_integrated)
+            gpu_bytes = (
+                host_bytes
+                if unified
+                else torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+            )
+        disk_bytes, rates = shutil.disk_usage(nearest_existing(folder)).free, measure_rates(device)
+        return cls(
+            gpu_name, gpu_bytes, host_bytes, disk_bytes, usable_cores(), unified, rates, memory, core_limits()
+        )
+
+    def within(self, host_bytes: int | None, cores: int | None) -> Self:
+        """With at most so much of the host."""
+        host_bytes = min(self.host_bytes, host_bytes or self.host_bytes)
+        gpu_bytes = min(self.gpu_bytes, host_bytes) if self.unified_memory else self.gpu_bytes
+        return replace(
+            self, gpu_bytes=gpu_bytes, host_bytes=host_bytes, cores=min(self.cores, cores or self.cores)
+        )
 
 
 def resolve_device(device: str) -> str:
@@ -65,32 +84,14 @@ def resolve_device(device: str) -> str:
     raise ConfigError(f"There is no device {device}: PyTorch sees {count} GPUs.", param="device")
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def nearest_existing(folder: Path) -> Path:
+    folder = folder.absolute()
+    return next(path for path in (folder, *folder.parents) if path.exists())
 
 
 def free_host_bytes() -> int:
-    return min([psutil.virtual_memory().available, *cgroup_headroom(_CGROUPS, _own_cgroup())])
+    return min(memory_limits().values())
 
 
-def cgroup_headroom(root: Path, own: str) -> Iterator[int]:
-    """What each limit above this process leaves it. A container's limit is invisible in /proc/meminfo."""
-    versions = (
-        (root, "memory.max", "memory.current", "file"),
-        (root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
-    )
-    for top, limit_file, usage_file, cache_key in versions:
-        for group in (top / path for path in (Path(own), *Path(own).parents)):
-            try:
-                limit, usage = (int((group / file).read_text()) for file in (limit_file, usage_file))
-                counters = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            except (OSError, ValueError):  # no such group, or a limit of "max"
-                continue
-            yield limit - usage + int(counters.get(cache_key, 0))  # the page cache gives way
-
-
-def _own_cgroup() -> str:
-    listing = Path("/proc/self/cgroup")
-    entries = [line.split(":", 2) for line in listing.read_text().splitlines()] if listing.exists() else []
-    paths = {controllers: path for _, controllers, path in entries}
-    return paths.get("memory", paths.get("", "")).lstrip("/")
+def usable_cores() -> int:
+    return min(core_limits().values())

@@ -5,6 +5,7 @@ what it read, first waits for the event that the transfer returned.
 """
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatune_engine.errors import CapacityError
+from megatune_engine.reports import Message, Reporter
 from megatune_engine.system import host_memory
 from megatune_engine.system.machine import resolve_device
 
@@ -53,16 +54,24 @@ class Streams:
         """Within it, the calling thread's kernels go to this compute stream."""
         return contextlib.nullcontext()
 
-    def pin(self, tensor: Tensor) -> None:
-        """Let transfers to and from `tensor` run asynchronously, until `close`."""
+    def pin(self, tensor: Tensor) -> bool:
+        """Let transfers to and from `tensor` run asynchronously, until `close`. If that is refused, they block."""
+        return True
 
     def close(self) -> None:
         """Synchronize, and unpin everything."""
 
 
 class CudaStreams(Streams):
-    def __init__(self, device: torch.device, compute: torch.cuda.Stream | None = None) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        compute: torch.cuda.Stream | None = None,
+        report: Reporter = lambda report: None,
+    ) -> None:
         super().__init__(device)
+        self._report = report
+        self._refused: set[int] = set()  # by address
         torch.cuda.set_device(device)
         self.compute = compute or torch.cuda.current_stream(device)
         self.up = torch.cuda.Stream(device)
@@ -96,20 +105,26 @@ class CudaStreams(Streams):
     def computing(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self.compute)
 
-    def pin(self, tensor: Tensor) -> None:
+    def pin(self, tensor: Tensor) -> bool:
+        if tensor.data_ptr() in self._refused:
+            return False
         if tensor.data_ptr() in self._pinned or tensor.is_pinned() or not tensor.nbytes:
-            return
+            return True
         host_memory.touch(tensor)
         if error := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
+            # The next kernel to be launched reports the error once more.
             with contextlib.suppress(RuntimeError):
-                torch.ones(
-                    1, device=self.device
-                )  # the next kernel to be launched reports the error once more
-            raise CapacityError(
-                f"CUDA could not pin {tensor.nbytes / 1e9:.1f} GB of host memory (error {error}). "
-                "Free some memory, or lift the worker's limit on locked memory (ulimit -l)."
-            )
+                torch.ones(1, device=self.device)
+            if not self._refused:
+                self._report(
+                    Message(
+                        _unpinned_warning(sum(each.nbytes for each in self._pinned.values()), error), "warn"
+                    )
+                )
+            self._refused.add(tensor.data_ptr())
+            return False
         self._pinned[tensor.data_ptr()] = tensor
+        return True
 
     def close(self) -> None:
         self.synchronize()
@@ -128,15 +143,31 @@ class CudaStreams(Streams):
         )  # so that a thread which waits for it sleeps
 
 
-def open_streams(name: str) -> Streams:
+def open_streams(name: str, report: Reporter = lambda report: None) -> Streams:
     """`name` is `auto`, `cpu`, `cuda` or `cuda:N`."""
     device = torch.device(resolve_device(name))
-    return CudaStreams(device) if device.type == "cuda" else Streams(device)
+    return CudaStreams(device, report=report) if device.type == "cuda" else Streams(device)
+
+
+def use_expandable_segments() -> None:
+    """Rows of many lengths fragment a heap of fixed segments. It has no effect once CUDA has started.
+
+    An operator's own setting stands, under either of its names.
+    """
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
 def compute_dtype(*, on_gpu: bool) -> torch.dtype:
     """On most CPUs, bf16 is many times slower than fp32."""
     return torch.bfloat16 if on_gpu else torch.float32
+
+
+def _unpinned_warning(pinned: int, error: int) -> str:
+    return (
+        f"CUDA would pin no more than {pinned / 1e9:.1f} GB of host memory (error {error}), so the rest travels "
+        "unpinned and more slowly. Free some memory, or lift the worker's limit on locked memory (ulimit -l)."
+    )
 
 
 def _unpin(pinned: dict[int, Tensor]) -> None:

@@ -1,18 +1,19 @@
 """A job from start to end: prepare, plan, load, and hand over to the loop."""
 
 import dataclasses
-import os
 import shutil
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
+
+import torch
 
 from megatune_engine.catalog import METHODS
 from megatune_engine.checkpoints.loading import load_weights
 from megatune_engine.checkpoints.state import open_state
 from megatune_engine.methods import algorithm_for
 from megatune_engine.planning.job import PreparedJob
-from megatune_engine.planning.planner import gigabytes
+from megatune_engine.planning.wording import duration, gigabytes
 from megatune_engine.reports import Message, Planned, Reporter
 from megatune_engine.spec import JobSpec
 from megatune_engine.store.host_store import HostStore
@@ -20,11 +21,12 @@ from megatune_engine.streaming.engine import Engine
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.compiler import warming_up_compiler
 from megatune_engine.system.machine import Machine, resolve_device
-from megatune_engine.system.streams import compute_dtype, open_streams
+from megatune_engine.system.streams import compute_dtype, open_streams, use_expandable_segments
+from megatune_engine.training.advice import plan_or_advise
 from megatune_engine.training.loop import Loop, TrainerState
-from megatune_engine.training.prepare import prepare_job, with_untrained_tokens
+from megatune_engine.training.prepare import prepare_job, with_stored_packing, with_untrained_tokens
 from megatune_engine.training.resuming import check_resume, continued, take_fingerprint
-from megatune_engine.training.sizing import planner_for_job
+from megatune_engine.training.sizing import Sizing
 from megatune_engine.training.untrained_tokens import Untrained, find_untrained_tokens, set_rows_apart
 
 
@@ -36,15 +38,18 @@ def train(
     device: str = "auto",
     resume_from: Path | None = None,
     should_stop: Callable[[], bool] = lambda: False,
+    host_bytes: int | None = None,
+    cores: int | None = None,
 ) -> bool:
     """Train, saving checkpoints as `folder/step-NNNNNN`. Returns False if `should_stop` ended it early.
 
-    `resume_from` is such a checkpoint of the same job.
+    `resume_from` is such a checkpoint of the same job. The job plans for no more than `host_bytes` of RAM and
+    `cores`, which is how several share a host.
     """
-    # Rows of many lengths fragment a heap of fixed segments. It has no effect once CUDA has started.
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    use_expandable_segments()
     device = resolve_device(device)
-    machine = Machine.detect(device, folder)
+    machine = Machine.detect(device, folder).within(host_bytes, cores)
+    torch.set_num_threads(min(torch.get_num_threads(), machine.cores))
     checkpoint = open_state(resume_from) if resume_from else None
     saved = checkpoint.progress if checkpoint else {}
     spec = continued(spec, saved) if checkpoint else spec
@@ -57,13 +62,18 @@ def train(
     algorithm.check(job)
     for warning in job.warnings:
         report(Message(warning, "warn"))
+    sizing = Sizing.of_job(job)
     untrained: Untrained = {}
-    # A resumed job finds them too, since its reference model must start from the same rows.
-    if job.skeleton.lora and (job.skeleton.token_ids or not checkpoint):
-        planner_for_job(job, machine).plan()  # a job that cannot fit is refused before anything is downloaded
-        untrained = find_untrained_tokens(job, report)
-        job = with_untrained_tokens(job, untrained, dtype, report)
-    planning = _Planning(job, machine, report)
+    if job.skeleton.lora:
+        plan_or_advise(sizing, machine)  # a job that cannot fit is refused before anything is downloaded
+        # A resumed job finds them too, since its reference model must start from the same rows.
+        if job.skeleton.token_ids or not checkpoint:
+            untrained = find_untrained_tokens(job, report)
+            job = with_untrained_tokens(job, untrained, dtype, report)
+        job = with_stored_packing(job, report)
+        # The machine's free disk is from before the download.
+        sizing = dataclasses.replace(Sizing.of_job(job), download_bytes=sizing.download_bytes)
+    planning = _Planning(job, sizing, machine, report)
     plan = planning.plan
 
     fingerprint = take_fingerprint(job, report) if checkpoint or job.hyperparameters.resumable else {}
@@ -74,7 +84,7 @@ def train(
     with warming_up_compiler(plan.step.compiled):
         load_weights(job.files, job.skeleton, store, seed=spec.seed, report=report)
     set_rows_apart(untrained, job.skeleton, store, spec.seed)
-    streams = open_streams(device)
+    streams = open_streams(device, report)
     with Engine(
         job.skeleton,
         store,
@@ -85,6 +95,7 @@ def train(
         shrink=planning.shrink,
         without_compiler=planning.without_compiler,
         dropout=METHODS[spec.method].dropout,
+        cores=machine.cores,
     ) as engine:
         # Copies, since the checkpoint may be deleted while the job goes on.
         attachments = {name: Path(shutil.copy(path, job.scratch)) for name, path in kept.items()}
@@ -97,10 +108,9 @@ def train(
 class _Planning:
     """Holds the plan in force, and tells the user whenever it changes."""
 
-    def __init__(self, job: PreparedJob, machine: Machine, report: Reporter) -> None:
+    def __init__(self, job: PreparedJob, sizing: Sizing, machine: Machine, report: Reporter) -> None:
         self._job, self._report = job, report
-        self._planner = planner_for_job(job, machine)
-        self.plan = self._planner.plan()
+        self._planner, self.plan = plan_or_advise(sizing, machine)
         self._announce()
         for warning in self._planner.warnings(self.plan):
             report(Message(warning, "warn"))
@@ -125,6 +135,10 @@ class _Planning:
             f"micro-batches of {plan.step.micro_batch_tokens:,} tokens",
             f"{gigabytes(memory['host_bytes'])} of host memory",
         ]
+        if memory["packed_as"]:
+            choices.append(f"frozen weights packed as {memory['packed_as']}")
+        if plan.step.expert_group:
+            choices.append(f"experts in groups of {plan.step.expert_group}")
         if plan.gpu:
             spilled = gigabytes(plan.host["activations"]) + " of" if "activations" in plan.host else "no"
             choices += [
@@ -133,4 +147,5 @@ class _Planning:
                 f"{spilled} activations spilled",
             ]
         text = f"Training {resolved.max_steps:,} steps on {memory['device']}: {', '.join(choices)}."
-        self._report(Message(text, data=memory))
+        estimate = duration(self._planner.time(plan).total_seconds)
+        self._report(Message(f"{text} All of them should take about {estimate}.", data=memory))

@@ -8,10 +8,12 @@ from pathlib import Path
 import torch
 
 from megatune_engine.catalog import METHODS
+from megatune_engine.checkpoints.loading import packed_as_stored
 from megatune_engine.data.dataset import Dataset, prepare
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.errors import ConfigError, DataError
 from megatune_engine.generation.renderers import renderer_for
+from megatune_engine.models.base_precision import with_packing
 from megatune_engine.models.hub import ModelFiles, locate
 from megatune_engine.models.skeleton import Skeleton, build_skeleton
 from megatune_engine.models.token_rows import can_train_tokens
@@ -89,10 +91,15 @@ def with_untrained_tokens(
     return dataclasses.replace(job, skeleton=skeleton, hyperparameters=resolved)
 
 
+def with_stored_packing(job: PreparedJob, report: Reporter) -> PreparedJob:
+    return dataclasses.replace(job, skeleton=packed_as_stored(job.files, job.skeleton, report))
+
+
 def skeleton_for(
     files: ModelFiles, method: Method, lora: Lora | None, dtype: torch.dtype, token_ids: Sequence[int] = ()
 ) -> Skeleton:
-    return build_skeleton(
+    """Until its weights are at hand, a quantized model is packed as its config suggests."""
+    skeleton = build_skeleton(
         files.config,
         dtype,
         lora=lora,
@@ -102,6 +109,7 @@ def skeleton_for(
         trust_remote_code=files.source.trust_remote_code,
         max_router_loss_weight=METHODS[method].max_router_loss_weight,
     )
+    return with_packing(skeleton)
 
 
 def _token_id(renderer: Renderer, text: str) -> int:

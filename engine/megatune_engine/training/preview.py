@@ -6,17 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from megatune_engine.catalog import DEFAULT_METHOD
+from megatune_engine.checkpoints.loading import packed_as_stored
 from megatune_engine.data.dataset import segments
 from megatune_engine.errors import CapacityError
 from megatune_engine.methods import algorithm_for
-from megatune_engine.models.hub import locate
+from megatune_engine.models.hub import ModelFiles, locate
 from megatune_engine.planning.hyperparameters import auto_max_seq_len, resolve
+from megatune_engine.planning.lora_warnings import lora_warnings
 from megatune_engine.planning.workload import PlanningInputs
 from megatune_engine.spec import Hyperparameters, JobSpec, Method, ModelSource
 from megatune_engine.system.machine import Machine, usable_cores
 from megatune_engine.system.streams import compute_dtype
-from megatune_engine.training.prepare import prepare_job, skeleton_for
-from megatune_engine.training.sizing import planner_for, planner_for_job
+from megatune_engine.training.advice import plan_or_advise
+from megatune_engine.training.prepare import prepare_job, skeleton_for, with_stored_packing
+from megatune_engine.training.sizing import DataSizes, Sizing, download_bytes_beside
 
 _SAMPLES = 5
 # The job that `plan_model` has in mind where it is not told.
@@ -30,9 +33,12 @@ def preview(spec: JobSpec, *, folder: Path, machine: Machine | None = None) -> d
     machine = machine or Machine.detect(folder=folder)
     job = prepare_job(spec, compute_dtype(on_gpu=machine.has_gpu), folder, report=lambda report: None)
     algorithm_for(spec.method).check(job)
-    planner, warnings, memory = planner_for_job(job, machine), job.warnings, None
+    if job.files.has_weights():
+        job = with_stored_packing(job, lambda report: None)
+    warnings, memory, seconds = job.warnings, None, None
     try:
-        memory = planner.describe(plan := planner.plan())
+        planner, plan = plan_or_advise(Sizing.of_job(job), machine)
+        memory, seconds = planner.describe(plan), round(planner.time(plan).total_seconds)
         warnings += planner.warnings(plan)
     except CapacityError as error:
         warnings.append(str(error))
@@ -41,6 +47,7 @@ def preview(spec: JobSpec, *, folder: Path, machine: Machine | None = None) -> d
         **{name: getattr(job.training.summary, name) for name in counts},
         "steps": job.hyperparameters.max_steps,
         "memory": memory,
+        "estimated_seconds": seconds,
         "warnings": warnings,
         "samples": [{"segments": segments(each, job.renderer.tokenizer)} for each in job.training[:_SAMPLES]],
     }
@@ -53,18 +60,41 @@ def plan_model(
     method: Method = DEFAULT_METHOD,
     hyperparameters: Hyperparameters = Hyperparameters(),  # noqa: B008 - frozen
     tokens_per_step: int | None = None,
+    folder: Path | None = None,
 ) -> dict[str, Any]:
-    """The memory plan for rows that all have `max_seq_len` tokens."""
-    hyperparameters.check_for(method)
+    """The plan for rows that all have `max_seq_len` tokens, with its warnings.
+
+    `folder` is where the job would run. Without it the machine is another one, which has yet to download the model.
+    """
     files = locate(model)
+    sizing = size_model(files, machine, method, hyperparameters, tokens_per_step)
+    download = download_bytes_beside(files, folder) if folder else files.download_bytes(cached_too=True)
+    planner, plan = plan_or_advise(dataclasses.replace(sizing, download_bytes=download), machine)
+    return planner.describe(plan) | {
+        "warnings": lora_warnings(sizing.inputs.skeleton) + planner.warnings(plan)
+    }
+
+
+def size_model(
+    files: ModelFiles,
+    machine: Machine,
+    method: Method,
+    hyperparameters: Hyperparameters,
+    tokens_per_step: int | None,
+) -> Sizing:
+    hyperparameters.check_for(method)
     skeleton = skeleton_for(files, method, hyperparameters.lora, compute_dtype(on_gpu=machine.has_gpu))
+    if files.has_weights():
+        skeleton = packed_as_stored(files, skeleton, lambda report: None)
     row = hyperparameters.max_seq_len or min(_TYPICAL_ROW, tokens_per_step or _TYPICAL_ROW)
     row = min(row, auto_max_seq_len(hyperparameters, files.config))
     batch_size = hyperparameters.batch_size or _TYPICAL_BATCH
     asked = dataclasses.replace(hyperparameters, max_seq_len=row, batch_size=batch_size, lora=skeleton.lora)
     resolved = resolve(asked, method, examples=_TYPICAL_EXAMPLES, parameters=skeleton.parameters)
-    tokens = max(row, tokens_per_step or resolved.batch_size * row)
-    planner = planner_for(
-        method, PlanningInputs(skeleton, resolved), machine, tokens_per_step=tokens, longest_row=row
+    return Sizing(
+        method=method,
+        files=files,
+        inputs=PlanningInputs(skeleton, resolved),
+        data=DataSizes(mean_example=row, longest_example=row, longest_row=row),
+        tokens_per_step=tokens_per_step and max(row, tokens_per_step),
     )
-    return planner.describe(planner.plan())

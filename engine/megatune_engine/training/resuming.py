@@ -24,6 +24,7 @@ Fingerprint = dict[str, Any]  # JSON, and part of the checkpoint format
 _FIXED = (
     *("method", "seed", "columns", "batch_size", "max_seq_len"),
     *("lora.rank", "lora.alpha", "lora.target_modules", "lora.train_tokens"),
+    *("lora.base_precision", "lora.experts"),
 )
 # These have no bearing on the weights.
 _FREE = ("eval_interval", "eval_samples", "checkpoint_interval", "resumable", "optimizer_state", "lora.merge")
@@ -75,6 +76,8 @@ def check_resume(job: PreparedJob, now: Fingerprint, progress: dict[str, Any], r
 
     # A setting that the checkpoint does not know came with a later release, and has its default.
     before, after = saved["settings"], now["settings"]
+    if before["lora.rank"]:
+        before = {"lora.base_precision": "auto", "lora.experts": False} | before
     changed = {name: value for name, value in before.items() if after.get(name) != value}
     if fixed := next((name for name in _FIXED if name in changed), None):
         raise CheckpointError(

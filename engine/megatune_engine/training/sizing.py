@@ -2,37 +2,101 @@
 
 import dataclasses
 import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
+from huggingface_hub import constants
+
+from megatune_engine.catalog import METHODS
 from megatune_engine.methods import algorithm_for
+from megatune_engine.methods.replies import SAMPLE_TOKENS
+from megatune_engine.models.hub import ModelFiles
 from megatune_engine.planning.job import PreparedJob
 from megatune_engine.planning.planner import Planner
-from megatune_engine.planning.workload import PlanningInputs, Workload
+from megatune_engine.planning.workload import Generation, PlanningInputs, Workload
 from megatune_engine.spec import Method
-from megatune_engine.system.machine import Machine
+from megatune_engine.system.machine import Machine, nearest_existing
 
 
-def planner_for_job(job: PreparedJob, machine: Machine) -> Planner:
-    summary = job.training.summary
-    batch_size = min(job.hyperparameters.batch_size, summary.examples)
-    # A heavy step, not the heaviest possible: activations past the plan spill, and the rest does not grow.
-    heavy = math.ceil(1.1 * summary.tokens / summary.examples * (batch_size - 1)) + summary.longest_example
-    tokens = min(heavy, batch_size * summary.longest_example)
-    longest_row = max(data.summary.longest_row for data in (job.training, job.validation) if data)
-    settings = dataclasses.replace(job.hyperparameters, batch_size=batch_size)
-    inputs = PlanningInputs(job.skeleton, settings, job.spec.grader_models.values())
-    return planner_for(job.spec.method, inputs, machine, tokens_per_step=tokens, longest_row=longest_row)
+@dataclass(frozen=True, kw_only=True)
+class DataSizes:
+    """In tokens."""
+
+    mean_example: float
+    longest_example: int
+    longest_row: int
+    rows_an_example: int = 1
+    trained_share: float = 1.0
+    validation: int = 0
+
+    def cut_to(self, max_seq_len: int) -> Self:
+        most = self.rows_an_example * max_seq_len
+        return dataclasses.replace(
+            self,
+            mean_example=min(self.mean_example, most),
+            longest_example=min(self.longest_example, most),
+            longest_row=min(self.longest_row, max_seq_len),
+        )
 
 
-def planner_for(
-    method: Method, inputs: PlanningInputs, machine: Machine, *, tokens_per_step: int, longest_row: int
-) -> Planner:
-    settings = inputs.hyperparameters
-    workload = Workload(
-        tokens_per_step=tokens_per_step,
-        longest_row=longest_row,
-        steps=settings.max_steps,
-        layout=settings.optimizer_state,
-        resumable=settings.resumable,
-        merge=bool(settings.lora and settings.lora.merge),
-    )
-    return Planner(inputs.skeleton, algorithm_for(method).adjust_workload(workload, inputs), machine)
+@dataclass(frozen=True, kw_only=True)
+class Sizing:
+    method: Method
+    files: ModelFiles
+    inputs: PlanningInputs
+    data: DataSizes
+    download_bytes: int = 0
+    tokens_per_step: int | None = None  # in place of what the batch size and the data come to
+
+    @classmethod
+    def of_job(cls, job: PreparedJob) -> Self:
+        summary = job.training.summary
+        data = DataSizes(
+            mean_example=summary.tokens / summary.examples,
+            longest_example=summary.longest_example,
+            longest_row=max(each.summary.longest_row for each in (job.training, job.validation) if each),
+            rows_an_example=len(job.training[0].rows),
+            trained_share=summary.trained_tokens / summary.tokens,
+            validation=job.validation.summary.tokens if job.validation else 0,
+        )
+        batch_size = min(job.hyperparameters.batch_size, summary.examples)
+        settings = dataclasses.replace(job.hyperparameters, batch_size=batch_size)
+        inputs = PlanningInputs(job.skeleton, settings, job.spec.grader_models.values())
+        download = download_bytes_beside(job.files, job.scratch)
+        return cls(method=job.spec.method, files=job.files, inputs=inputs, data=data, download_bytes=download)
+
+    @property
+    def workload(self) -> Workload:
+        settings, data = self.inputs.hyperparameters, self.data
+        # A heavy step, not the heaviest possible: activations past the plan spill, and the rest does not grow.
+        heavy = math.ceil(1.1 * data.mean_example * (settings.batch_size - 1)) + data.longest_example
+        mean_row = math.ceil(data.mean_example / data.rows_an_example)
+        samples = settings.eval_samples if data.validation and METHODS[self.method].head == "logits" else 0
+        replies = Generation(
+            prompts=samples, prompt_length=mean_row, replies=samples, reply_length=SAMPLE_TOKENS
+        )
+        workload = Workload(
+            tokens_per_step=self.tokens_per_step or min(heavy, settings.batch_size * data.longest_example),
+            longest_row=data.longest_row,
+            steps=settings.max_steps,
+            layout=settings.optimizer_state,
+            resumable=settings.resumable,
+            merge=bool(settings.lora and settings.lora.merge),
+            download_bytes=self.download_bytes,
+            mean_tokens=self.tokens_per_step or math.ceil(settings.batch_size * data.mean_example),
+            mean_row=mean_row,
+            trained_share=data.trained_share,
+            scored_tokens=data.validation * (1 + math.ceil(settings.max_steps / settings.eval_interval)),
+            sample_replies=replies if samples else None,
+        )
+        return algorithm_for(self.method).adjust_workload(workload, self.inputs)
+
+    def planner(self, machine: Machine) -> Planner:
+        return Planner(self.inputs.skeleton, self.workload, machine)
+
+
+def download_bytes_beside(files: ModelFiles, folder: Path) -> int:
+    """What is left to download, if that will land on the disk of `folder`."""
+    disks = {nearest_existing(path).stat().st_dev for path in (Path(constants.HF_HUB_CACHE), folder)}
+    return files.download_bytes() if len(disks) == 1 else 0

@@ -1,4 +1,3 @@
-import itertools
 import json
 
 import pytest
@@ -22,22 +21,10 @@ from testkit.loaded_models import (
     store_tensors,
     stored_tensors,
 )
+from testkit.packed_models import quantize_to_fp8
 from testkit.tiny_models import save_tiny_model
 
 HUB_MODEL = ModelSource(location="org/model")
-
-
-def quantize_to_fp8(weight, rows, columns):
-    """Block by block, as DeepSeek does. Also returns what the result stands for."""
-    starts = range(0, weight.shape[0], rows), range(0, weight.shape[1], columns)
-    values, meant = torch.empty_like(weight, dtype=torch.float8_e4m3fn), torch.empty_like(weight)
-    scales = torch.empty([len(each) for each in starts])
-    for top, left in itertools.product(*starts):
-        block = slice(top, top + rows), slice(left, left + columns)
-        scale = scales[top // rows, left // columns] = weight[block].abs().max() / 448
-        values[block] = weight[block] / scale
-        meant[block] = values[block].float() * scale
-    return values, scales, meant
 
 
 def assert_loads_as(source, meant, tmp_path):

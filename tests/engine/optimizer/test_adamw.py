@@ -4,7 +4,6 @@ import time
 import pytest
 import torch
 
-from megatune_engine.errors import CapacityError
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.optimizer import device_adamw, overlapped
@@ -165,14 +164,14 @@ def test_moments_wait_for_the_windows_that_the_gpu_is_still_reading(monkeypatch)
 
 
 def test_state_that_cannot_be_pinned_is_updated_by_the_host_with_one_warning(monkeypatch):
-    def refuse(self, tensor):
-        raise CapacityError("CUDA could not pin 1.0 GB of host memory.")
-
     alone, reports = run_adamw("full", noisy, steps=2)[0], []
-    monkeypatch.setattr(Streams, "pin", refuse)
+    monkeypatch.setattr(Streams, "pin", lambda self, tensor: False)
     assert_same_bits(run_adamw("full", noisy, steps=2, window=768, report=reports.append)[0], alone)
     (warning,) = warnings_in(reports)
-    assert "The host updates the streamed weights alone, and slower. CUDA could not pin" in warning
+    assert (
+        "The host updates the streamed weights alone, and slower. Their optimizer state cannot be pinned"
+        in warning
+    )
 
 
 @pytest.mark.cuda

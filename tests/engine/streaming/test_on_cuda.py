@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from megatune_engine.errors import CapacityError
 from megatune_engine.methods.dpo import dpo_objective
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.optimizer import overlapped
@@ -276,12 +275,20 @@ def test_a_slow_stream_changes_nothing_when_the_gpu_shares_the_update(narrow, sl
 
 @pytest.mark.quick
 def test_the_gpu_goes_on_working_after_it_has_refused_to_pin():
-    streams, memory = CudaStreams(GPU), host_memory.allocate(2**20, torch.float32)
-    streams.pin(memory[2**19 :])
-    with pytest.raises(CapacityError, match="could not pin"):
-        streams.pin(memory)  # half of it is pinned already
+    reports = []
+    streams, memory = CudaStreams(GPU, report=reports.append), host_memory.allocate(2**20, torch.float32)
+    assert streams.pin(memory[2**19 :])
+    assert not streams.pin(memory)  # half of it is pinned already
+    assert not streams.pin(memory)
     assert torch.ones(3, device=GPU).sum().item() == 3
     streams.close()
+    (warning,) = warnings_in(reports)
+    assert "travels unpinned" in warning
+
+
+def test_unpinned_memory_changes_nothing(narrow, monkeypatch):
+    monkeypatch.setattr(CudaStreams, "pin", lambda self, tensor: False)
+    assert narrow.worst_excess(SPILLED, DelayedStreams("compute")) < 1
 
 
 def test_a_slow_optimizer_changes_nothing(wide, monkeypatch):

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from megatune_engine.generation.decoder import Decoder
 from megatune_engine.generation.inference_model import InferenceModel
+from megatune_engine.generation.placement import Placement
 from megatune_engine.generation.sampler import Reply, Request, decode
 from megatune_engine.generation.sampling import Sampling
 from megatune_engine.layers.trees import leaves
@@ -25,6 +26,7 @@ from testkit.tiny_models import tiny_model
 
 PLAN = StepPlan(micro_batch_tokens=20, activation_bytes=3000)
 SHARED = dataclasses.replace(PLAN, cached_units=4, spread_cache=True, update_window=1024)
+GROUPED = dataclasses.replace(PLAN, expert_group=1, deferred_units=99)
 DEFERRED = dataclasses.replace(PLAN, deferred_units=99)
 
 
@@ -132,18 +134,19 @@ def address(tensor):
 
 
 def trained_weights(streams=None, plan=PLAN):
-    with engine_for(tiny_model(), plan, streams=streams) as engine:
+    model = tiny_model("qwen3_moe", num_hidden_layers=2) if plan.expert_group else tiny_model()
+    with engine_for(model, plan, streams=streams) as engine:
         for step in range(3):
             rows = random_rows([17, 5, 9, 12], seed=step)
             engine.step(rows, CrossEntropy(rows), learning_rate=1e-2)
         return torch.cat([weight.flatten() for weight in weights_of(engine).values()])
 
 
-def generated_replies(streams):
+def generated_replies(streams, family="llama"):
     """From a model of which five layers stream."""
-    skeleton, store = store_for(tiny_model(num_hidden_layers=7))
+    skeleton, store = store_for(tiny_model(family, num_hidden_layers=7))
     model, replies = InferenceModel(skeleton, CPU), [Reply()]
-    with model.loaded(WeightFeed(store, streams), streamed_layers=(0, 1, 3, 4, 6)):
+    with model.loaded(WeightFeed(store, streams), Placement((0, 1, 3, 4, 6))):
         list(
             decode(Decoder(model.module, CPU), [Request((7, 8, 9), 4)], replies, Sampling(stop_token_ids=()))
         )
@@ -232,12 +235,24 @@ def test_a_missing_wait_for_a_download_would_show(expected):
     assert not torch.allclose(trained_weights(Careless()), expected, atol=1e-3)
 
 
-def test_late_uploads_change_no_reply():
-    assert generated_replies(LazyStreams()) == generated_replies(Streams(CPU))
+def test_late_transfers_of_groups_of_experts_change_nothing(slow_host):
+    assert torch.equal(trained_weights(LazyStreams(), GROUPED), trained_weights(plan=GROUPED))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_late_uploads_change_no_reply(family):
+    assert generated_replies(LazyStreams(), family) == generated_replies(Streams(CPU), family)
 
 
 @pytest.mark.parametrize(
-    "work", [trained_weights, functools.partial(trained_weights, plan=SHARED), generated_replies]
+    "work",
+    [
+        trained_weights,
+        functools.partial(trained_weights, plan=SHARED),
+        functools.partial(trained_weights, plan=GROUPED),
+        generated_replies,
+        functools.partial(generated_replies, family="qwen3_moe"),
+    ],
 )
 def test_no_buffer_is_reused_before_its_last_reader_is_done(work):
     streams = RaceDetector()

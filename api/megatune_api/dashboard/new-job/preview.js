@@ -30,6 +30,7 @@ export const previewCards = (preview, { stale, method }) => html`
         Truncated: format.whole(preview.truncated),
         Dropped: format.whole(preview.dropped),
         Steps: format.whole(preview.steps),
+        "Estimated time": preview.estimated_seconds == null ? "–" : format.duration(preview.estimated_seconds),
       })}
       ${METHODS[method].data === "pairs" ? html`<small>Each shows the chosen reply, then the rejected one.</small>` : nothing}
       ${preview.samples.map((sample) => html`<pre class="example" tabindex="0">${sample.segments.map(segment)}</pre>`)}

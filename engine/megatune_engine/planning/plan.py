@@ -1,0 +1,29 @@
+"""What the planner decides, and the bytes that this takes in each place."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from megatune_engine.planning.wording import gigabytes
+from megatune_engine.spec import StateLayout
+from megatune_engine.streaming.plan import StepPlan
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: StateLayout
+    state_on_disk: bool
+    step: StepPlan
+    gpu: dict[str, int]
+    host: dict[str, int]
+    disk: dict[str, int]
+
+
+class Shortfall(NamedTuple):
+    place: str
+    needed: int
+    free: int
+
+    def __str__(self) -> str:
+        return (
+            f"{gigabytes(self.needed, rounded_up=True)} of {self.place}, and {gigabytes(self.free)} is free"
+        )

@@ -1,0 +1,76 @@
+"""The sizes of a step's micro-batches and groups of experts: the few that are worth timing within a GPU's memory."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from megatune_engine.planning.training_memory import TrainingMemory
+from megatune_engine.planning.workload import Workload
+from megatune_engine.streaming.plan import StepPlan
+
+_SMALLEST_MICRO_BATCH, _DECENT_MICRO_BATCH, _LARGEST_MICRO_BATCH = 512, 4096, 65_536
+_LARGEST_WITH_GROUPS = 16_384  # a group sees the whole step anyway
+_GROUP_PARAMETERS_A_TOKEN = 2**16  # of a micro-batch, so that the two shrink together
+_LARGEST_GROUP = 2**29  # parameters
+# Compiling takes about a minute, and saves about half of each step. This much work takes an H100 90 s without it.
+_FLOPS_WORTH_COMPILING = 2e16
+_SHARE_FOR_A_LARGE_MICRO_BATCH, _SHARE_FOR_ROUTED_TOKENS = 0.6, 0.5
+
+
+def step_shapes(memory: TrainingMemory, workload: Workload, budget: int) -> list[StepPlan]:
+    """Those that fit, or else the one that needs the least."""
+
+    def needs(step: StepPlan) -> int:
+        return sum(memory.transient_bytes(step, workload).values())
+
+    def fits(step: StepPlan) -> bool:
+        return max(needs(step), memory.check_bytes(step)) <= budget
+
+    def leaves_room(step: StepPlan) -> bool:
+        """A large micro-batch is not worth all the room for activations and cache; a decent one is."""
+        is_decent = step.head_chunk_tokens <= _DECENT_MICRO_BATCH // 2
+        return fits(step) and (is_decent or needs(step) <= _SHARE_FOR_A_LARGE_MICRO_BATCH * budget)
+
+    layer = memory.layer
+    # Enough tokens that summing gradients costs 1% of a layer, and that its kernels outlast their launch.
+    wanted = max(16_384 * layer.parameters, 1e12) / layer.active_parameters
+    whole = list(_halving(memory, workload, 2 ** round(math.log2(min(wanted, _LARGEST_MICRO_BATCH)))))
+    found, grouped = [next(filter(leaves_room, whole), None)], []
+    if memory.sparsest.expert_count:  # each expert sees few tokens, so a larger micro-batch gains more
+        grouped = list(_with_groups(memory, workload, budget))
+        found += [next(filter(fits, whole), None), next(filter(fits, grouped), None)]
+    fitting = list(dict.fromkeys(filter(None, found)))
+    return fitting or [
+        min(reversed(whole + grouped), key=lambda step: max(needs(step), memory.check_bytes(step)))
+    ]
+
+
+def _halving(memory: TrainingMemory, workload: Workload, tokens: int) -> Iterator[StepPlan]:
+    layers = len(memory.units.layers)
+    flops = 6 * memory.layer.active_parameters * layers * workload.tokens_per_step * workload.steps
+    tokens = max(tokens, _SMALLEST_MICRO_BATCH)
+    while tokens >= _SMALLEST_MICRO_BATCH:
+        step = StepPlan(
+            micro_batch_tokens=min(tokens, max(workload.tokens_per_step, _SMALLEST_MICRO_BATCH)),
+            head_chunk_tokens=min(tokens // 2, 8192),
+            compiled=workload.can_compile and flops >= _FLOPS_WORTH_COMPILING,
+        )
+        yield step
+        if workload.longest_row > tokens and memory.can_tile:
+            yield replace(step, tile_tokens=tokens)
+        tokens //= 2
+
+
+def _with_groups(memory: TrainingMemory, workload: Workload, budget: int) -> Iterator[StepPlan]:
+    count, an_expert = memory.sparsest.expert_count, memory.sparsest.expert_group([0]).parameters
+    for step in _halving(memory, workload, _LARGEST_WITH_GROUPS):
+        tokens = 2 * step.head_chunk_tokens  # what the micro-batch would be in a large step
+        most = min(_LARGEST_GROUP, _GROUP_PARAMETERS_A_TOKEN * tokens) // an_expert
+        # Equal groups share one compiled graph.
+        size = max(size for size in range(1, max(1, min(most, count)) + 1) if count % size == 0)
+        routed = workload.tokens_per_step
+        if memory.has_adapter:  # see `Step`: the gradients of whole experts cannot wait for another trip
+            room = _SHARE_FOR_ROUTED_TOKENS * budget if tokens > _SMALLEST_MICRO_BATCH else 0
+            trips = math.ceil(memory.routed_bytes(routed) / max(room, memory.routed_bytes(tokens)))
+            routed = math.ceil(routed / trips)
+        yield replace(step, expert_group=size, routed_tokens=routed)

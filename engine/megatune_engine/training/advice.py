@@ -1,0 +1,165 @@
+"""What to change in a job that does not fit. Nothing is suggested without planning the changed job first."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from megatune_engine.errors import CapacityError, ConfigError
+from megatune_engine.models.base_precision import packed_as, with_packing
+from megatune_engine.models.skeleton import Skeleton
+from megatune_engine.planning.plan import Plan, Shortfall
+from megatune_engine.planning.planner import Planner
+from megatune_engine.spec import Lora
+from megatune_engine.system.machine import Machine
+from megatune_engine.system.streams import compute_dtype
+from megatune_engine.training.prepare import skeleton_for
+from megatune_engine.training.sizing import Sizing
+
+_SHORTEST_ROW = 256
+
+Changes = dict[
+    str, Any
+]  # hyperparameters, by the names that a job gives them. `lora` is `True` for its defaults
+
+
+class Advice(NamedTuple):
+    options: list[Changes]  # each makes the job fit
+    # If there are none: the changes that ask for the least, and what is still too small with them.
+    least: Changes
+    shortfalls: list[Shortfall]
+
+
+def plan_or_advise(sizing: Sizing, machine: Machine) -> tuple[Planner, Plan]:
+    planner = sizing.planner(machine)
+    try:
+        return planner, planner.plan()
+    except CapacityError as refusal:
+        advisor = Advisor(sizing, machine)
+        raise CapacityError(f"{refusal} {advisor.put_in_words(advisor.advise())}") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Advisor:
+    sizing: Sizing
+    machine: Machine
+
+    def advise(self) -> Advice:
+        """Every single change that would do. Failing that, the mildest combination."""
+        ladders = [ladder for ladder in self._ladders() if ladder]
+        if not self._fits(least := _joined([ladder[-1] for ladder in ladders])):
+            planner = self._changed(least).planner(self.machine)
+            return Advice([], least, planner.shortfalls(planner.closest_plan()))
+        helpful = (ladder for ladder in ladders if self._fits(ladder[-1]))
+        if singles := [next(filter(self._fits, ladder)) for ladder in helpful]:
+            return Advice(singles, {}, [])
+        chosen = [ladder[-1] for ladder in ladders]
+        for index, ladder in reversed(list(enumerate(ladders))):
+            others = _joined(chosen[:index] + chosen[index + 1 :])
+            chosen[index] = next(step for step in ({}, *ladder) if self._fits(others | step))
+        return Advice([_joined(chosen)], {}, [])
+
+    def put_in_words(self, advice: Advice) -> str:
+        if advice.options:
+            return f"Try {'; or '.join(map(self._describe, advice.options))}."
+        changes = f", with {self._describe(advice.least)}," if advice.least else ""
+        needs = "; and ".join(map(str, advice.shortfalls))
+        return f"It needs a larger machine: at the least{changes} it takes {needs}."
+
+    def _ladders(self) -> Iterator[list[Changes]]:
+        """Each is one thing to give up, step by step. Those that cost the user least come first."""
+        settings, skeleton = self.sizing.inputs.hyperparameters, self.sizing.inputs.skeleton
+        yield [{"optimizer_state": "auto"}] if settings.optimizer_state else []
+        yield [{"resumable": False}] if settings.resumable else []
+        yield [{"lora.merge": False}] if settings.lora and settings.lora.merge else []
+        yield [{"batch_size": size} for size in _powers_of_two_below(self._batch_size, 1)]
+        yield (
+            [{"lora.experts": False}]
+            if settings.lora and settings.lora.experts and not skeleton.adapter
+            else []
+        )
+        yield list(self._smaller_weights())
+        yield [
+            {"max_seq_len": size}
+            for size in _powers_of_two_below(self.sizing.data.longest_row, _SHORTEST_ROW)
+        ]
+
+    def _smaller_weights(self) -> Iterator[Changes]:
+        skeleton = self.sizing.inputs.skeleton
+        first: Changes = {} if skeleton.lora else {"lora": True}
+        try:
+            seen = {packed_as(self._changed(first).inputs.skeleton)}
+        except ConfigError:  # LoRA cannot adapt this model
+            return
+        yield from [first] if first else []
+        precisions = ["bf16", "auto", "fp8", "nf4"]
+        for precision in precisions[precisions.index((skeleton.lora or Lora()).base_precision) + 1 :]:
+            changes = first | {"lora.base_precision": precision}
+            if (packing := packed_as(self._changed(changes).inputs.skeleton)) not in seen:
+                seen.add(packing)
+                yield changes
+
+    @property
+    def _batch_size(self) -> int:
+        sizing = self.sizing
+        stated = sizing.tokens_per_step and -(-sizing.tokens_per_step // sizing.data.longest_example)
+        return stated or sizing.inputs.hyperparameters.batch_size
+
+    def _fits(self, changes: Changes) -> bool:
+        return self._changed(changes).planner(self.machine).fitting_plan() is not None
+
+    def _changed(self, changes: Changes) -> Sizing:
+        sizing, skeleton = self.sizing, self.sizing.inputs.skeleton
+        of_lora = {
+            name.removeprefix("lora."): value for name, value in changes.items() if name.startswith("lora.")
+        }
+        own: Changes = {
+            name: None if value == "auto" else value for name, value in changes.items() if "lora" not in name
+        }
+        if of_lora or "lora" in changes:
+            own["lora"] = lora = dataclasses.replace(skeleton.lora or self._new_lora, **of_lora)
+            if not skeleton.lora or lora.experts != skeleton.lora.experts:
+                skeleton = self._rebuilt
+            assert skeleton.lora
+            if lora.base_precision != skeleton.lora.base_precision:
+                repacked = dataclasses.replace(skeleton.lora, base_precision=lora.base_precision)
+                skeleton = with_packing(dataclasses.replace(skeleton, lora=repacked))
+        if "batch_size" in changes or "max_seq_len" in changes:
+            own = {"batch_size": self._batch_size} | own
+            data = sizing.data.cut_to(changes.get("max_seq_len", sizing.data.longest_row))
+            sizing = dataclasses.replace(sizing, data=data, tokens_per_step=None)
+        settings = dataclasses.replace(sizing.inputs.hyperparameters, **own)
+        inputs = dataclasses.replace(sizing.inputs, skeleton=skeleton, hyperparameters=settings)
+        return dataclasses.replace(sizing, inputs=inputs)
+
+    @property
+    def _new_lora(self) -> Lora:
+        adapter = self.sizing.inputs.skeleton.adapter
+        return Lora(rank=adapter.lora.rank) if adapter else Lora()
+
+    @functools.cached_property
+    def _rebuilt(self) -> Skeleton:
+        """With a new adapter, or with the job's own but for its experts."""
+        sizing, skeleton = self.sizing, self.sizing.inputs.skeleton
+        lora = dataclasses.replace(skeleton.lora, experts=False) if skeleton.lora else self._new_lora
+        dtype = compute_dtype(on_gpu=self.machine.has_gpu)
+        return skeleton_for(sizing.files, sizing.method, lora, dtype, skeleton.token_ids)
+
+    def _describe(self, changes: Changes) -> str:
+        step = {name: value for name, value in changes.items() if name in ("batch_size", "max_seq_len")}
+        others = {name: value for name, value in changes.items() if name not in step}
+        parts = [name if value is True else f"{name} {json.dumps(value)}" for name, value in others.items()]
+        if step:
+            settings = " and ".join(f"{name} {value}" for name, value in step.items())
+            parts.append(f"{settings} ({self._changed(step).workload.tokens_per_step} tokens a step)")
+        return " and ".join(parts)
+
+
+def _joined(changes: Sequence[Changes]) -> Changes:
+    return {name: value for each in changes for name, value in each.items()}
+
+
+def _powers_of_two_below(limit: int, least: int) -> list[int]:
+    return [2**power for power in reversed(range((limit - 1).bit_length())) if 2**power >= least]
