@@ -32,7 +32,9 @@ def fine_tune(spec: JobSpec, folder: Path) -> Figures:
     rows = (each for each in reports if isinstance(each, Metrics) and "valid_loss" in each.values)
     curve = {row.step: round(row.values["valid_loss"], 4) for row in rows}
     adapter = [each for each in reports if isinstance(each, Saved)][-1].folder / "model"
-    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), adapter)
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), adapter
+    )
     validation = prepare_job(spec, torch.float32, folder, ignore).validation
     with torch.no_grad():
         loss = -plain_scores(model, [row for example in validation for row in example.rows]).mean()

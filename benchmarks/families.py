@@ -78,7 +78,7 @@ def families(results: Results, layers: int | None) -> None:
 
 
 def _within_80_gb(rig: Rig, ragged: RaggedSteps) -> Figures:
-    rig.prepare(ragged.planned_tokens, ragged.longest, gpu_bytes=_CARD_BYTES)
+    rig.prepare(ragged.planned_tokens, ragged.longest, mean_row=ragged.mean_length, gpu_bytes=_CARD_BYTES)
     steps = ragged.draw(rig.config.vocab_size)
     return rig.measure(steps, _WARM_UP) | {"profile": profile_step(lambda: rig.step(steps[-1]))[0]}
 

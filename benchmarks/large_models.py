@@ -43,13 +43,11 @@ def gpt_oss(results: Results, tiny: bool) -> None:
     rig.learning_rate = 1e-4
     rig.prepare(tokens, gpu_bytes=CARD_BYTES)
     rows = even_rows(rig.config, tokens)
-    figures = rig.measure([rows] * 6, warm_up=2) | _on_the_card()
+    figures = _measure(rig, [rows] * 6)
     results.add("65,536 tokens", figures | {"losses": [round(loss, 4) for loss in rig.losses]})
     results.add("profile", _profile(rig, rows))
     rig.prepare(tokens // 8, gpu_bytes=CARD_BYTES)
-    results.add(
-        "8,192 tokens", rig.measure([even_rows(rig.config, tokens // 8)] * 3, warm_up=1) | _on_the_card()
-    )
+    results.add("8,192 tokens", _measure(rig, [even_rows(rig.config, tokens // 8)] * 4))
 
 
 def deepseek(results: Results, tiny: bool) -> None:
@@ -77,8 +75,8 @@ def _deepseek_at(tiny: bool, layers: int, tokens: int) -> Figures:
     whole = with_packing(build_skeleton(_shape("deepseek-v3", tiny), rig.skeleton.model.dtype, lora=LORA))
     workload = Workload(tokens_per_step=tokens, longest_row=ROW, steps=10**6)
     rig.replan(_as_in_a_deep_model(Planner(whole, workload, machine).plan_for("full", on_disk=False)))
-    steps = [even_rows(rig.config, tokens, seed=seed) for seed in range(4)]
-    figures = rig.measure(steps, warm_up=1) | _on_the_card()
+    steps = [even_rows(rig.config, tokens, seed=seed) for seed in range(5)]
+    figures = _measure(rig, steps)
     return figures | {"profile": _profile(rig, steps[-1])}
 
 
@@ -91,13 +89,17 @@ def _profile(rig: Rig, rows: list[Row]) -> Figures:
     return profile_step(lambda: rig.step(rows))[0] if rig.machine.has_gpu else {}
 
 
-def _on_the_card() -> Figures:
-    """All that the card holds at the peak: what PyTorch has reserved, and CUDA's context."""
-    if not torch.cuda.is_available():
-        return {}
+def _measure(rig: Rig, steps: list[list[Row]]) -> Figures:
+    """`card_gb` is all that the card holds at the peak: what PyTorch has reserved, and CUDA's context."""
+    rig.step(steps[0])
+    rig.hold_to(CARD_BYTES)  # again, since the context has grown
+    figures = rig.measure(steps[1:], warm_up=1)
+    if not rig.machine.has_gpu:
+        return figures
     free, total = torch.cuda.mem_get_info()
     context = total - free - torch.cuda.memory_reserved()
-    return {"card_gb": round((torch.cuda.max_memory_reserved() + context) / 1e9, 1)}
+    on_the_card = torch.cuda.max_memory_reserved() + context
+    return figures | {"card_gb": round(on_the_card / 1e9, 1), "context_gb": round(context / 1e9, 2)}
 
 
 TABLES = {"gpt-oss-120b": gpt_oss, "deepseek-v3": deepseek}

@@ -105,12 +105,18 @@ class Rig:
         return Engine(self.skeleton, self._store, streams, self.plan.step, report=self._note)
 
     def prepare(
-        self, tokens: int, longest_row: int = ROW, *, gpu_bytes: int | None = None, cache: bool = True
+        self,
+        tokens: int,
+        longest_row: int = ROW,
+        *,
+        mean_row: int | None = None,
+        gpu_bytes: int | None = None,
+        cache: bool = True,
     ) -> None:
         """Plan for steps of this size. `gpu_bytes` makes a smaller card of this one."""
         if "engine" in vars(self):
             self.engine.replan(self.plan.step)  # which empties the GPU
-        planner = self._planner(tokens, longest_row, self.hold_to(gpu_bytes), cache)
+        planner = self._planner(tokens, longest_row, self.hold_to(gpu_bytes), cache, mean_row)
         self.replan(planner.plan_for(self.layout, self._on_disk))
 
     def hold_to(self, gpu_bytes: int | None) -> int:
@@ -152,10 +158,18 @@ class Rig:
         self.prepare(tokens, **plan)
         return self.measure([even_rows(self.config, tokens, seed=n) for n in range(warm_up + timed)], warm_up)
 
-    def _planner(self, tokens: int, longest_row: int, gpu_bytes: int | None, cache: bool = True) -> Planner:
+    def _planner(
+        self,
+        tokens: int,
+        longest_row: int,
+        gpu_bytes: int | None,
+        cache: bool = True,
+        mean_row: int | None = None,
+    ) -> Planner:
         workload = Workload(
             tokens_per_step=tokens,
             longest_row=longest_row,
+            mean_row=mean_row,
             steps=10**6,  # enough to repay compiling
             can_compile=self.compiled,
             gpu_between_steps=0 if cache else 1,

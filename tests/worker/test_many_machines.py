@@ -89,3 +89,12 @@ def test_a_preview_fetches_no_weights(cluster, monkeypatch):
     with service.db.read() as session, service.scratch() as folder:
         spec = Fetcher(service, folder, weights=False).spec(Recipe.from_json(session.get(Job, job_id).recipe))
         assert [path.name for path in Path(spec.model.location).iterdir()] == ["config.json"]
+
+
+def test_two_workers_on_one_host_each_plan_for_half_of_it(cluster):
+    listed = cluster.get("/v1/workers")["data"]
+    events = cluster.get(f"{JOBS}/{cluster.train()['id']}/events", limit=100)["data"]
+    (limits,) = [event["data"] for event in events if event["message"] == "Limited."]
+    assert limits["host_bytes"] == pytest.approx(max(worker["host_bytes"] for worker in listed) / 2, rel=0.05)
+    assert limits["cores"] == max(1, listed[0]["cores"] // 2)
+    assert any(event["message"].startswith("2 workers share this host") for event in events)

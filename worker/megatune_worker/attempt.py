@@ -105,7 +105,8 @@ class Attempt:
 
     def _host_limits(self, session: Session, job: Job) -> dict[str, int]:
         """As arguments of the engine's `train`."""
-        if (share := workers.share_of(session, job.worker_id or "")) is None:
+        share = workers.share_of(session, job.worker_id)
+        if share is None or (share.workers == 1 and not share.machine.host_share):
             return {}
         machine = share.machine
         cause = (

@@ -96,7 +96,6 @@ def _has_not_rejected(job_id: str) -> ColumnElement[bool]:
 
 def _has_run_on_a_larger_machine(session: Session, job: Job) -> bool:
     """If so the job should wait, because that machine's worker may only be restarting."""
-    worker, planned = session.get(Worker, job.worker_id), job.memory or {}
-    return bool(
-        worker and any(planned.get(kind, 0) > worker.machine[kind] for kind in ("gpu_bytes", "host_bytes"))
-    )
+    share, planned = workers.share_of(session, job.worker_id), job.memory or {}
+    kinds = ("gpu_bytes", "host_bytes")
+    return share is not None and any(planned.get(kind, 0) > getattr(share.machine, kind) for kind in kinds)

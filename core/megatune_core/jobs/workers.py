@@ -58,12 +58,11 @@ def largest_machine(session: Session) -> Machine | None:
     return max(machines, key=lambda machine: (machine.gpu_bytes, machine.host_bytes), default=None)
 
 
-def share_of(session: Session, worker_id: str) -> Share | None:
-    """None if the worker has its host to itself."""
+def share_of(session: Session, worker_id: str | None) -> Share | None:
+    """Of its host. None if it has not registered."""
     if (worker := session.get(Worker, worker_id)) is None:
         return None
-    share = _share(worker_id, _MACHINE.validate_python(worker.machine), _present(session))
-    return share if share.workers > 1 or share.machine.host_share else None
+    return _share(worker.id, _MACHINE.validate_python(worker.machine), _present(session))
 
 
 def _present(session: Session) -> dict[str, Machine]:

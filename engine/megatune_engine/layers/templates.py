@@ -90,11 +90,6 @@ class LayerTemplate:
         for projection in projections.values():
             SavingLinear.install(projection)
 
-    def untiled(self, experts_in_groups: bool) -> tuple[str, ...]:
-        """The paths of the modules that must see all of a micro-batch's tokens at once."""
-        experts = self._parts.experts
-        return (*self.routers, experts) if experts and experts_in_groups else self.routers
-
     def forward(
         self, compiler: Compiler, weights: Weights, call: LayerInputs, keep: tuple[str, ...]
     ) -> LayerOutputs:

@@ -19,12 +19,12 @@ _token_wise: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDiction
 
 
 @contextlib.contextmanager
-def in_tiles(parent: nn.Module, tokens: int, untiled: Sequence[str] = ()) -> Iterator[None]:
+def in_tiles(parent: nn.Module, tokens: int, routers: Sequence[str] = ()) -> Iterator[None]:
     """Tile those of `parent`'s children that turn out to be token-wise, such as norms and MLPs.
 
-    A child that holds one of the `untiled` modules runs whole: the routers' loss, say, needs all of a row's logits.
+    A child that holds one of the `routers` runs whole, since their loss needs all of a row's logits at once.
     """
-    whole = {path.partition(".")[0] for path in untiled}
+    whole = {path.partition(".")[0] for path in routers}
     children = [child for name, child in parent.named_children() if name not in whole]
     for child in children:
         child.forward = functools.partial(_forward, child, tokens)

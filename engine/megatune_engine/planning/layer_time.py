@@ -1,4 +1,4 @@
-"""How long the device works on each unit in a step. The constants are fitted to the recorded benchmarks."""
+"""How long the device works on each unit in a step. The constants come from the benchmarks' profiles."""
 
 from typing import Any, NamedTuple
 

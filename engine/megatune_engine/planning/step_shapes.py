@@ -63,7 +63,8 @@ def _halving(memory: TrainingMemory, workload: Workload, tokens: int) -> Iterato
 
 def _with_groups(memory: TrainingMemory, workload: Workload, budget: int) -> Iterator[StepPlan]:
     count, an_expert = memory.sparsest.expert_count, memory.sparsest.expert_group([0]).parameters
-    for step in _halving(memory, workload, _LARGEST_WITH_GROUPS):
+    # Tiles would split the layer's call to its experts.
+    for step in (each for each in _halving(memory, workload, _LARGEST_WITH_GROUPS) if not each.tile_tokens):
         tokens = 2 * step.head_chunk_tokens  # what the micro-batch would be in a large step
         most = min(_LARGEST_GROUP, _GROUP_PARAMETERS_A_TOKEN * tokens) // an_expert
         # Equal groups share one compiled graph.

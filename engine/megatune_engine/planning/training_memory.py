@@ -18,6 +18,7 @@ from megatune_engine.streaming.plan import StepPlan
 
 # Values alive at the peak of a layer's backward pass, for each value that its matrix products touch.
 _LAYER_VALUES = {True: 2.8, False: 6.0}  # compiled, and not
+_WITH_ADAPTED_EXPERTS = 1.1  # their factors' products are as wide as their own
 _TILED_HIDDEN_STATES = 14  # what a tiled layer, or the head, holds of a whole row
 _COPIES_AROUND = 3  # of a token, around its expert: gathered, its gradient, and the result
 _LOGIT_BYTES = {True: 4, False: 18}
@@ -44,6 +45,7 @@ class TrainingMemory:
         self.file_bytes = (
             sum(unit.bytes for unit in self.units.in_order) if is_quantized else skeleton.stored_bytes
         )
+        self._adapted_experts = _WITH_ADAPTED_EXPERTS if skeleton.lora and skeleton.lora.experts else 1.0
         self.top_k = top_k_of(config)
         sizes = (measure_layer(unit, self.top_k) for unit in self.units.layers)
         self.layer = max(sizes, key=lambda size: size.values)
@@ -143,7 +145,11 @@ class TrainingMemory:
         return needed + self.routed_bytes(plan.routed_tokens + batch_tokens) + 4 * self.sparsest.trained_size
 
     def _layer_work(self, plan: StepPlan, tokens: int) -> int:
-        itemsize, values, in_a_group = self.units.dtype.itemsize, self.layer.values, 0.0
+        itemsize, values, in_a_group = (
+            self.units.dtype.itemsize,
+            self.layer.values * self._adapted_experts,
+            0.0,
+        )
         if plan.expert_group:
             values = self._values_without_experts
             a_copy = (

@@ -17,7 +17,9 @@ class StepPlan:
     layers_keeping_projections: int = 0  # the last ones; it saves time only when compiled
     tile_tokens: int | None = None  # longer rows run uncompiled, and in tiles where they can
     compiled: bool = False
-    expert_group: int | None = None  # the experts that travel at once. None sends each layer whole
+    expert_group: int | None = (
+        None  # the experts that travel at once. None sends each layer whole, as tiles need
+    )
     # Tokens that a group serves in one trip, in whole micro-batches. A longer step sends the groups again.
     routed_tokens: int | None = None
 

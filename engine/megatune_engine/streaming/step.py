@@ -272,9 +272,7 @@ class Step:
                 yield UNCOMPILED
         else:
             template = self._outer_model.layers[layer]
-            with in_tiles(
-                template.module, self.plan.tile_tokens, template.untiled(bool(self.plan.expert_group))
-            ):
+            with in_tiles(template.module, self.plan.tile_tokens, template.routers):
                 yield UNCOMPILED
 
     def _seed(self, number: int, stage: int) -> None:

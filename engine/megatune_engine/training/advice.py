@@ -49,9 +49,8 @@ class Advisor:
     def advise(self) -> Advice:
         """Every single change that would do. Failing that, the mildest combination."""
         ladders = [ladder for ladder in self._ladders() if ladder]
-        if not self._fits(least := _joined([ladder[-1] for ladder in ladders])):
-            planner = self._changed(least).planner(self.machine)
-            return Advice([], least, planner.shortfalls(planner.closest_plan()))
+        if not self._fits(_joined([ladder[-1] for ladder in ladders])):
+            return self._least([ladder[-1] for ladder in ladders])
         helpful = (ladder for ladder in ladders if self._fits(ladder[-1]))
         if singles := [next(filter(self._fits, ladder)) for ladder in helpful]:
             return Advice(singles, {}, [])
@@ -67,6 +66,19 @@ class Advisor:
         changes = f", with {self._describe(advice.least)}," if advice.least else ""
         needs = "; and ".join(map(str, advice.shortfalls))
         return f"It needs a larger machine: at the least{changes} it takes {needs}."
+
+    def _least(self, changes: list[Changes]) -> Advice:
+        """It leaves out the changes that do nothing for the places that are too small."""
+        shortfalls = self._shortfalls(_joined(changes))
+        for change in reversed(changes):
+            others = [each for each in changes if each is not change]
+            if self._shortfalls(_joined(others)) == shortfalls:
+                changes = others
+        return Advice([], _joined(changes), shortfalls)
+
+    def _shortfalls(self, changes: Changes) -> list[Shortfall]:
+        planner = self._changed(changes).planner(self.machine)
+        return planner.shortfalls(planner.closest_plan())
 
     def _ladders(self) -> Iterator[list[Changes]]:
         """Each is one thing to give up, step by step. Those that cost the user least come first."""
@@ -154,7 +166,7 @@ class Advisor:
         if step:
             settings = " and ".join(f"{name} {value}" for name, value in step.items())
             parts.append(f"{settings} ({self._changed(step).workload.tokens_per_step} tokens a step)")
-        return " and ".join(parts)
+        return " and ".join(parts) if len(parts) < 3 else f"{', '.join(parts[:-1])}, and {parts[-1]}"
 
 
 def _joined(changes: Sequence[Changes]) -> Changes:

@@ -23,6 +23,8 @@ def refusal(client, body, status=400):
         ({"lr_schedule": "step"}, "lr_schedule", "'cosine'"),
         ({"beta": 0.1}, "beta", "not to supervised"),
         ({"lora": {"rank": 0}}, "lora.rank", "between 1 and"),
+        ({"lora": {"base_precision": "int8"}}, "lora.base_precision", "'nf4'"),
+        ({"lora": {"experts": True, "dropout": 0.1}}, "lora.dropout", "lora.experts"),
         ({"lora": {"r": 8}}, "lora.r", "not a known field"),
     ],
 )

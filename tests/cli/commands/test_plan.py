@@ -1,6 +1,7 @@
 import pytest
 
 from megatune_cli.commands.plan import parse_size
+from testkit.shapes import large_shape
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,7 @@ def test_a_plan_is_for_the_machine_that_the_flags_describe(terminal, tiny_model_
     ("flags", "exits", "message"),
     [
         ("--host-memory 1MB", 1, "memory"),
+        ("--gpu voodoo", 2, "The known ones are"),
         ("--gpu-memory 80", 2, "80GB"),
         ("--set lora.rnak=2", 2, "lora.rnak: no such hyperparameter"),
         ("--batch-size 0", 2, "batch_size"),
@@ -34,3 +36,15 @@ def test_a_plan_is_for_the_machine_that_the_flags_describe(terminal, tiny_model_
 )
 def test_a_plan_that_cannot_be_made_says_why(terminal, tiny_model_folder, flags, exits, message):
     assert message in terminal(f"plan {tiny_model_folder} {flags}", exits=exits).err
+
+
+def test_a_named_gpu_gives_its_memory_and_its_speed(terminal, tmp_path):
+    large_shape("gpt-oss-120b", 4).save_pretrained(tmp_path / "model")
+    asked = f"plan {tmp_path / 'model'} --host-memory 96GB --lora-rank 8"
+    plan = terminal(f"{asked} --gpu h100 --json").json
+    assert (plan["device"], plan["machine"]["gpu_bytes"], plan["timed_as"]) == ("H100", 80 * 10**9, None)
+    assert 0.1 < plan["step_seconds"] < 2
+    shown = " ".join(terminal(f"{asked} --gpu-memory 24GB").out.split())
+    assert "packed as mxfp4" in shown
+    assert "if the GPU is as fast as the RTX 4090" in shown
+    assert "No adapter touches the routed experts" in shown

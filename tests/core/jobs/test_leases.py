@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from megatune_core.db.tables import Job
+from megatune_core.db.tables import CapacityFailure, Job, Worker
 from megatune_core.jobs import leases, lifecycle, workers
 from megatune_core.jobs.lifecycle import CRASH_CAP
 from megatune_engine.system.machine import Machine
@@ -85,3 +85,21 @@ def test_a_job_too_large_for_the_last_worker_waits_only_if_it_has_run_on_a_large
     assert load(db, job_id).status == status
     assert claim_next(db, "small", 60) is None
     assert bool(claim_next(db, "large", 60)) == (status == "queued")
+
+
+def test_a_job_that_had_the_whole_host_waits_while_it_is_shared_and_previews_plan_for_the_share(db):
+    (job_id,) = queue_jobs(db)
+    lease, machine = claim_next(db, "first", 60), Machine(None, 0, 100, 100, 4, memory_limits={"host": 100})
+    with db.write() as session:
+        for name in ("first", "second"):
+            workers.heartbeat(session, name, "cpu", machine, 60)
+    with db.write() as session:
+        assert workers.largest_machine(session).host_bytes == 50
+        session.merge(CapacityFailure(job_id=job_id, worker_id="second"))
+        job = leases.renew(session, lease)
+        job.memory = {"gpu_bytes": 0, "host_bytes": 80}
+        leases.reject_as_too_large(session, job, "does_not_fit", "It does not fit.", None)
+        session.get(Worker, "second").last_seen_at = 0
+    assert load(db, job_id).status == "queued"
+    with db.read() as session:
+        assert workers.share_of(session, "first").machine.host_bytes == 100

@@ -12,6 +12,8 @@ from megatune_engine.errors import CapacityError, ModelError
 from megatune_engine.models.hub import locate
 from megatune_engine.reports import Progress
 from megatune_engine.spec import Lora, ModelSource
+from megatune_engine.system.machine import Machine
+from megatune_engine.training.preview import plan_model
 from testkit.loaded_models import assert_same_bits, edit_json, ignore, load, load_files, stored_tensors
 from testkit.tiny_models import save_tiny_model, tiny_model
 from tests.engine.models.local_hub import TOKEN
@@ -193,3 +195,16 @@ def test_a_real_model_comes_back_bit_for_bit(tmp_path):
     before, after = stored_tensors(files.folder), stored_tensors(exported)
     assert before.keys() == after.keys()
     assert all(torch.equal(before[key].view(torch.int16), after[key].view(torch.int16)) for key in before)
+
+
+def test_a_plan_counts_the_download_until_it_is_done_and_always_for_another_machine(
+    hub, tiny_model_folder, tmp_path
+):
+    def download(**where):
+        return plan_model(MODEL, machine=Machine(None, 0, 10**11, 10**11, 2), **where)["disk"].get("download")
+
+    size = (tiny_model_folder / "model.safetensors").stat().st_size
+    assert download(folder=tmp_path) == download() == size
+    assert "model.safetensors" not in hub.downloaded
+    locate(MODEL).fetch_weights(ignore)
+    assert (download(folder=tmp_path), download()) == (None, size)

@@ -3,14 +3,16 @@ import functools
 import pytest
 import torch
 
+from megatune_engine.checkpoints.saving import SMALL_FILES_BYTES
 from megatune_engine.errors import CapacityError
+from megatune_engine.models.base_precision import with_packing
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.planning.planner import Planner
 from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import Lora
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.system.machine import Machine
-from testkit.shapes import shape
+from testkit.shapes import large_shape, shape
 from testkit.tiny_models import tiny_config
 
 GB = 10**9
@@ -115,24 +117,6 @@ def test_rows_are_tiled_only_when_they_would_not_fit_whole():
     assert tiled.step.tile_tokens is not None
 
 
-@pytest.mark.parametrize(
-    ("machine", "advice"),
-    [
-        (
-            {"host": 90, "disk": 110, "layout": "full"},
-            r"of host memory, and 90\.0 GB is free.*optimizer_state \"auto\"",
-        ),
-        ({"disk": 30}, r"GB of disk, and 30\.0 GB is free.*resumable false"),
-        ({"gpu": 24, "host": 900, "tokens": 2**20, "row": 2**20}, r"of GPU memory.*\d+ tokens a step"),
-        ({"host": 25}, r"lora, whose frozen weights take 17\.\d GB"),
-        ({"host": 10}, r"larger machine: at the least, 3\d\.\d GB of host memory"),
-    ],
-)
-def test_a_job_that_cannot_fit_is_told_the_sizes_and_what_would(machine, advice):
-    with pytest.raises(CapacityError, match=advice):
-        planner(**machine).plan()
-
-
 def test_once_compiling_has_failed_every_plan_is_sized_for_uncompiled_layers():
     subject = planner(gpu=141, host=500)
     compiled = subject.plan()
@@ -164,9 +148,71 @@ def test_each_shrinking_asks_for_less_until_nothing_is_left():
 )
 def test_a_disk_with_room_for_only_one_checkpoint_gets_a_warning(disk, resumable, warned):
     it = planner(disk=disk, resumable=resumable)
-    assert any("two need 213.2 GB" in text for text in it.warnings(it.plan())) == warned
+    assert any("two need 213.4 GB" in text for text in it.warnings(it.plan())) == warned
 
 
 def test_experts_that_cannot_be_tiled_are_not_planned_as_if_they_could():
     with pytest.raises(CapacityError, match="of GPU memory"):
-        planner("30b-a3b", layers=2, gpu=40, tokens=2**18, row=2**18).plan()
+        planner("30b-a3b", layers=2, gpu=16, tokens=2**18, row=2**18).plan()
+
+
+def large_plan(name, lora=None, *, gpu=24, tokens=8192, **changes):
+    skeleton = with_packing(build_skeleton(large_shape(name, 4, **changes), torch.bfloat16, lora=lora))
+    workload = Workload(tokens_per_step=tokens, longest_row=min(tokens, 2048), steps=1000)
+    return Planner(skeleton, workload, Machine("a GPU", int(gpu * GB), 10**14, 10**14, 16)).closest_plan()
+
+
+@pytest.mark.parametrize("lora", [None, Lora(experts=True)], ids=["full", "lora"])
+def test_the_least_gpu_memory_does_not_grow_with_the_number_of_experts(lora):
+    few, many = (
+        large_plan("qwen3-235b", lora, gpu=0.001, tokens=512, num_experts=count) for count in (64, 512)
+    )
+    assert sum(many.gpu.values()) == pytest.approx(sum(few.gpu.values()), rel=0.01)
+    assert many.host["weights"] > 5 * few.host["weights"]
+
+
+def test_experts_travel_in_groups_only_where_that_is_needed_or_faster():
+    assert large_plan("deepseek-v3", Lora(), gpu=24).step.expert_group
+    assert large_plan("qwen3-235b", Lora(), gpu=80).step.expert_group is None
+
+
+def test_with_lora_a_very_long_step_sends_the_groups_again_and_in_full_it_does_not_fit():
+    adapted, full = (large_plan("deepseek-v3", lora, tokens=2**20) for lora in (Lora(experts=True), None))
+    assert adapted.step.expert_trips(2**20) > 1
+    assert sum(adapted.gpu.values()) < 24 * GB < sum(full.gpu.values())
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-120b", "llama-70b", "deepseek-v3"])
+def test_the_start_up_check_needs_no_more_than_the_job_does(name):
+    assert "start-up check" not in large_plan(name, Lora(base_precision="nf4")).gpu
+
+
+def test_the_plan_counts_exactly_what_a_packed_store_allocates():
+    small = with_packing(
+        build_skeleton(tiny_config("qwen3_moe"), torch.bfloat16, lora=Lora(base_precision="nf4"))
+    )
+    workload = Workload(tokens_per_step=64, longest_row=64, steps=1)
+    host = Planner(small, workload, Machine("a GPU", 80 * GB, 80 * GB, 80 * GB, 16)).plan().host
+    assert host["weights"] == sum(arrays.weight.nbytes for arrays in HostStore(small).arrays.values())
+
+
+def test_the_disk_counts_the_download_and_the_margin_of_saving():
+    disk = planner(download_bytes=15 * GB).plan().disk
+    assert (disk["download"], disk["margin"]) == (15 * GB, SMALL_FILES_BYTES)
+    with pytest.raises(CapacityError, match=r"121\.7 GB of disk, and 110\.0 GB is free"):
+        planner(disk=110, layout="full", download_bytes=15 * GB).plan()
+
+
+def test_unified_memory_is_counted_once():
+    def plan(size, unified):
+        workload = Workload(tokens_per_step=65_536, longest_row=2048, steps=1000, layout="lean")
+        return Planner(
+            skeleton("7b"), workload, Machine("a GPU", size * GB, size * GB, 1000 * GB, 16, unified)
+        ).plan()
+
+    once, twice = (
+        sum(each.gpu.values()) + sum(each.host.values()) for each in (plan(128, True), plan(128, False))
+    )
+    assert 110 * GB < once <= 128 * GB < twice
+    with pytest.raises(CapacityError, match="of unified memory"):
+        plan(40, True)

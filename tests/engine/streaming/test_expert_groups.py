@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 from torch._dynamo.utils import counters
 
+from megatune_engine.errors import ModelError
 from megatune_engine.layers import templates
 from megatune_engine.layers.expert_groups import Dispatch
 from megatune_engine.methods.supervised import CrossEntropy
@@ -31,7 +32,6 @@ PLANS = {
     "all in one group": StepPlan(expert_group=6),
     "a few copies at once": StepPlan(micro_batch_tokens=3, expert_group=3),
     "spilled": dataclasses.replace(GROUPED, activation_bytes=0),
-    "tiled": StepPlan(micro_batch_tokens=10, tile_tokens=10, expert_group=2),
     "cached": dataclasses.replace(GROUPED, cached_units=3),
     "shared update": dataclasses.replace(GROUPED, update_window=1024, deferred_units=2, routed_tokens=31),
 }
@@ -85,7 +85,7 @@ def test_each_kind_of_layer_gives_its_own_gradients_in_groups(family):
 
 def test_a_layer_wrongly_taken_to_add_its_experts_would_show(monkeypatch):
     monkeypatch.setattr(reference, "_only_adds", lambda *_: True)
-    with pytest.raises(Exception, match="off by"):
+    with pytest.raises((AssertionError, ModelError), match="off by"):
         assert_a_step_matches(sparse_model("granitemoe", **NOT_ADDING["granitemoe"]), GROUPED)
 
 
@@ -126,14 +126,17 @@ def test_neither_a_step_nor_the_checks_before_it_ever_hold_a_layers_experts(monk
     model, held = sparse_model(num_experts=8), set()
     monkeypatch.setattr("megatune_engine.streaming.experts_on_demand._GROUP_PARAMETERS", 1)
     monkeypatch.setattr("megatune_engine.streaming.kernel_check.applies_to", lambda device: True)
-    for feed, name in ((WeightFeed, "_receive"), (Fp32Feed, "hold")):
 
-        def noting(*arguments, fetch=getattr(feed, name)):
+    def noting(fetch):
+        def fetch_and_note(*arguments):
             weights = fetch(*arguments)
             held.update(len(weight) for name, weight in weights.items() if ".experts." in name)
             return weights
 
-        monkeypatch.setattr(feed, name, noting)
+        return fetch_and_note
+
+    monkeypatch.setattr(WeightFeed, "_receive", noting(WeightFeed._receive))
+    monkeypatch.setattr(Fp32Feed, "hold", noting(Fp32Feed.hold))
     assert_a_step_matches(model, GROUPED)
     assert held == {1, 2}
 

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+from megatune_engine.errors import ModelError
 from megatune_engine.generation.inference_model import InferenceModel, forward_only
 from megatune_engine.generation.placement import Placement
 from megatune_engine.layers.expert_groups import Copies
@@ -99,7 +100,7 @@ def test_groups_that_lose_a_tokens_gradient_are_caught(device, tmp_path, monkeyp
     add_to = Copies.add_to
     monkeypatch.setattr(Copies, "add_to", only_forward)
     loaded = load(small_model(tmp_path, "gpt_oss")[0], torch.bfloat16, lora=LORA)
-    with pytest.raises(Exception, match=r"even without fused kernels: in layer 0, the gradient of"):
+    with pytest.raises(ModelError, match=r"even without fused kernels: in layer 0, the gradient of"):
         warnings_at_the_start(loaded, device, GROUPED)
 
 

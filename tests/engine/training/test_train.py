@@ -163,3 +163,8 @@ def test_a_batch_larger_than_the_data_is_planned_as_the_data(tiny_model_folder, 
         for size in (10, 1000)
     )
     assert larger["memory"] == whole["memory"]
+
+
+def test_a_job_plans_within_its_share_of_the_host(tiny_model_folder, tmp_path):
+    with pytest.raises(CapacityError, match=r"of host memory, and 1\.0 MB is free"):
+        run_job(supervised_spec(tiny_model_folder, tmp_path), tmp_path / "job", host_bytes=10**6)
