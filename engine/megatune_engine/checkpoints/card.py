@@ -9,6 +9,7 @@ from huggingface_hub import ModelCardData
 from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.serving import serving_section
 from megatune_engine.models.base_precision import packed_as, quantized_to
+from megatune_engine.models.quantization import quantization_of
 
 
 def render_card(export: Export) -> str:
@@ -85,6 +86,9 @@ def _usage(export: Export) -> str:
         arguments.append(f"revision={json.dumps(export.files.revision)}")
     if is_reward_model:
         arguments.append("num_labels=1")
+    if unpacking := _unpacking_config(export):
+        imports[0] += f", {unpacking}"
+        arguments.append(f"quantization_config={unpacking}(dequantize=True)")
     steps.append(f"base = {auto_class}.from_pretrained({', '.join(arguments)}{trust})")
     if is_reward_model:
         steps.append(f"base.config.get_text_config().pad_token_id = {export.tokenizer.pad_token_id}")
@@ -95,6 +99,14 @@ def _usage(export: Export) -> str:
         )
     steps.append('model = PeftModel.from_pretrained(base, ".")')
     return "\n".join(["from peft import PeftModel", *imports, "", *steps])
+
+
+def _unpacking_config(export: Export) -> str | None:
+    """peft adapts only experts that are plain tensors."""
+    lora, settings = export.skeleton.lora, quantization_of(export.files.config)
+    if not (lora and lora.experts and settings):
+        return None
+    return "Mxfp4Config" if settings["quant_method"] == "mxfp4" else "FineGrainedFP8Config"
 
 
 def _table(title: str, values: Mapping[str, Any]) -> str:

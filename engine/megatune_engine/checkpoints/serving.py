@@ -21,6 +21,10 @@ def serving_section(export: Export) -> str:
     trained = (name for name, spec in export.skeleton.tensors.items() if spec.trainable)
     if other := next((name for name in trained if not is_factor(name)), None):
         return f"## Serve\n\n{VLLM} and {SGLANG} load only LoRA's factors, not `{other}`. {_MERGE}"
+    if export.skeleton.lora and export.skeleton.lora.experts:
+        return (
+            f"## Serve\n\nThis adapter of experts is in peft's layout, which servers may not read. {_MERGE}"
+        )
     return "\n\n".join(["## Serve", "Run a command in this folder.", _vllm(export), _sglang(export)])
 
 

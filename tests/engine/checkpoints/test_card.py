@@ -11,7 +11,8 @@ from megatune_engine.checkpoints.card import render_card
 from megatune_engine.models.hub import locate
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.spec import Lora, ModelSource
-from testkit.loaded_models import Loaded, edit_json, load
+from testkit.loaded_models import Loaded, edit_json, load, logits_of
+from testkit.packed_models import save_packed_model
 from testkit.tiny_models import tiny_config, tiny_tokenizer
 
 
@@ -139,3 +140,16 @@ def test_an_adapter_that_is_loaded_as_its_card_says_stops_where_it_was_trained_t
     (usage,) = re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)
     exec(usage, names := {})
     assert 77 in names["model"].generation_config.eos_token_id
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "deepseek_v3"])
+def test_the_cards_code_loads_an_adapter_of_experts_on_its_packed_base(family, tmp_path, monkeypatch):
+    packed, _ = save_packed_model(tmp_path, family)
+    loaded = load(packed, lora=Lora(rank=2, experts=True), name=str(packed)).disturb()
+    monkeypatch.chdir(loaded.save(tmp_path / "step"))
+    card = Path("README.md").read_text()
+    (usage,) = re.findall(r"```python\n(.*?)```", card, re.DOTALL)
+    exec(usage, names := {})
+    torch.testing.assert_close(logits_of(names["model"].float()), loaded.logits())
+    assert "| Frozen weights in training | `" in card
+    assert not commands(card)

@@ -108,7 +108,7 @@ def test_every_suggested_change_makes_the_job_fit_and_the_least_is_the_least(mod
         (
             machine(host=5),
             {},
-            r'larger machine: at the least, with .*"nf4" .* it takes 8\.\d GB of host memory, and 5\.0',
+            r'larger machine: at the least, with .*"nf4", it takes 8\.\d GB of host memory, and 5\.0',
         ),
         (
             machine(gpu=1, host=900),
