@@ -43,7 +43,10 @@ def place_on_gpu(units: Units, movable: Sequence[int], *, least: int, wanted: in
     decoded = sum(unit.decoded_bytes for unit in units.in_order)
     costs: dict[Placement, int] = {}
     for streamed, packed in _choices(units, movable):
-        if (working := budget - weight_bytes(units, Placement(streamed, packed))) >= least:
+        # Before the work starts, a layer that is decoded once is there packed too.
+        held = set(units.layers).difference(units.layers[index] for index in (*streamed, *packed))
+        decoding = max((unit.bytes for unit in held if unit.unpacked_bytes), default=0)
+        if (working := budget - weight_bytes(units, Placement(streamed, packed))) >= max(least, decoding):
             a_pass = decoded + _FETCHING * sum(units.layers[index].bytes for index in streamed)
             a_pass += _DECODING * sum(units.layers[index].unpacked_bytes for index in (*streamed, *packed))
             costs[Placement(streamed, packed, working)] = math.ceil(wanted / working) * a_pass

@@ -81,7 +81,12 @@ def in_groups(experts: Iterable[int], size: int) -> list[tuple[int, ...]]:
 def as_group(experts: Any, size: int) -> Iterator[None]:
     """Inside, the module takes stacks of this many experts."""
     count, experts.num_experts = experts.num_experts, size
+    # Left to choose, transformers may copy an expert's weights for each token, which no plan has room for.
+    if chooses := experts.config._experts_implementation == "auto":
+        experts.config._experts_implementation = "grouped_mm"
     try:
         yield
     finally:
         experts.num_experts = count
+        if chooses:
+            experts.config._experts_implementation = "auto"

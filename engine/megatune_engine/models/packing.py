@@ -23,6 +23,7 @@ _NF4_VALUES = (
     *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
 )
 _ALIGNMENT = 16  # bytes
+_VALUES_AT_ONCE = 2**19  # are quantized, so that the steps between stay in the processor's cache
 
 
 class PackedParts(NamedTuple):
@@ -104,9 +105,16 @@ def quantize(weight: Tensor, packing: Packing, into: PackedParts) -> None:
         for matrix, codes, scales in zip(weight, *into, strict=True):
             quantize(matrix, packing, PackedParts(codes, scales))
         return
-    codes, scales = {FP8: _to_fp8, NF4: _to_nf4}[packing](weight.float())
-    into.codes.copy_(codes)
-    into.scales.copy_(scales)
+    convert, (high, wide) = {FP8: _to_fp8, NF4: _to_nf4}[packing], packing.block
+    if packing == NF4:
+        sizes = (_VALUES_AT_ONCE, _VALUES_AT_ONCE // 2, _VALUES_AT_ONCE // wide)
+        pieces = (each.split(size, -1) for each, size in zip((weight.flatten(), *into), sizes, strict=True))
+    else:
+        pieces = (each.split(size) for each, size in zip((weight, *into), (high, high, 1), strict=True))
+    for values, codes, scales in zip(*pieces, strict=True):
+        found = convert(values.float())
+        codes.copy_(found.codes)
+        scales.copy_(found.scales)
 
 
 @functools.cache

@@ -41,6 +41,7 @@ def test_nf4_packs_and_decodes_as_bitsandbytes_does(tmp_path):
         "fp32": torch.randn(96, 256),
         "bf16": torch.randn(96, 256).bfloat16(),
         "blocks that span rows": torch.randn(50, 36).bfloat16(),
+        "in several pieces": torch.randn(700, 1000).bfloat16(),
         "experts": torch.randn(3, 16, 64).bfloat16(),
     }
     weights["fp32"][3] = 0

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from transformers.integrations import moe
 
 from megatune_engine.errors import ModelError
 from megatune_engine.generation.inference_model import InferenceModel, forward_only
@@ -118,3 +119,11 @@ def test_inference_gives_stock_pefts_logits_wherever_a_layer_lives(device, place
         found = logits_of(model.module, TOKENS.to(streams.device)).cpu()
     streams.close()
     assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+def test_no_group_copies_an_experts_weights_for_each_token(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(moe, "get_best_experts_implementation", lambda *_: "batched_mm")
+    monkeypatch.setattr(moe, "batched_mm_experts_forward", lambda *_: pytest.fail("it copied them"))
+    loaded = load(small_model(tmp_path, "qwen3_moe")[0], torch.bfloat16)
+    assert loaded.skeleton.model.config._experts_implementation == "auto"
+    assert not warnings_at_the_start(loaded, device, GROUPED)
