@@ -8,7 +8,7 @@ from huggingface_hub import ModelCardData
 
 from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.serving import serving_section
-from megatune_engine.models.base_precision import packed_as, quantized_to
+from megatune_engine.models.base_precision import packed_as
 from megatune_engine.models.quantization import quantization_of
 
 
@@ -54,7 +54,7 @@ def _where_the_base_is(export: Export) -> str:
 
 
 def _quantized_base(export: Export) -> str:
-    if not (packing := quantized_to(export.skeleton)):
+    if not (packing := export.skeleton.quantized_to):
         return ""
     result = "The code above puts it on" if export.is_adapter else "It was merged into"
     return (

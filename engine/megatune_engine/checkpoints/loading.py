@@ -59,17 +59,19 @@ def packed_as_stored(files: ModelFiles, skeleton: Skeleton, report: Reporter) ->
     if not quantization_of(files.config) or not any(spec.packing for spec in skeleton.tensors.values()):
         return skeleton
     inventory = take_inventory(files, skeleton, report)
-    packed = with_packing(skeleton, stored_packings(inventory))
+    kept = stored_packings(inventory)
+    packed = with_packing(skeleton, kept)
     unpacked = [
         name
         for item in inventory.items
         if any(isinstance(source, PackedTensor) for source in item.conversion.sources.values())
         for name in item.names.values()
-        if can_pack(packed, name) and not packed.tensors[name].packing
+        if can_pack(packed, name) and name not in kept
     ]
     if unpacked:
         text = "tensors are rearranged as they load, and so cannot stay packed"
-        report(Message(f"{len(unpacked)} {text}, such as {unpacked[0]}.", "warn"))
+        again = f" They are quantized again, to {packed.quantized_to}." if packed.quantized_to else ""
+        report(Message(f"{len(unpacked)} {text}, such as {unpacked[0]}.{again}", "warn"))
     return packed
 
 

@@ -38,7 +38,7 @@ class Copies:
         )
 
     def add_to(self, total: Tensor, values: Tensor) -> None:
-        """No token chooses an expert twice. So an expert at a time, the GPU's additions have only one order."""
+        """An expert has one output for a token. So an expert at a time, the GPU's additions have only one order."""
         for tokens, piece in zip(self.tokens.split(self.counts), values.split(self.counts), strict=True):
             total.index_add_(0, tokens, piece.to(total.dtype))
 

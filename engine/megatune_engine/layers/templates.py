@@ -204,8 +204,14 @@ def _apply(module: Any, parts: _Parts, weights: Weights, call: LayerInputs) -> t
 
 def _inject_into_routed(routed: Routed, gradients: Routed) -> Tensor:
     """Another graph may list a token's experts in another order, so the weights' gradients are matched by expert."""
-    is_same = routed.chosen[:, :, None] == gradients.chosen[:, None, :]
+    is_same = _numbered(routed.chosen)[:, :, None] == _numbered(gradients.chosen)[:, None, :]
     of_weights = (is_same * gradients.weights[:, None, :]).sum(-1)
     return InjectGradient.apply(routed.hidden, gradients.hidden) + InjectGradient.apply(
         routed.weights, of_weights
     )
+
+
+def _numbered(chosen: Tensor) -> Tensor:
+    """Tells apart a token's repeated choices. LongCat names a real expert, with no weight, for each idle one."""
+    repeats = (chosen[:, :, None] == chosen[:, None, :]).tril(-1).sum(-1)
+    return chosen * chosen.shape[1] + repeats

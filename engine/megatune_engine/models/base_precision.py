@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from megatune_engine.models.experts import find_experts, projection_names
-from megatune_engine.models.lora import plain_name
+from megatune_engine.models.experts import find_experts, find_stacks
+from megatune_engine.models.lora import is_transposed, plain_name
 from megatune_engine.models.packing import FP8, MXFP4, NF4, Packing
 from megatune_engine.models.quantization import quantization_of
 from megatune_engine.models.skeleton import Skeleton
@@ -22,17 +22,18 @@ def with_packing(skeleton: Skeleton, stored: Mapping[str, Packing] | None = None
     """`stored` is how the files hold each packed tensor. Without it, the config says what to expect."""
     packings = dict(expected_packings(skeleton) if stored is None else stored)
     precision = skeleton.lora.base_precision if skeleton.lora else "auto"
+    quantized_to = None
     if precision == "bf16":
         packings = {}
     elif wanted := _QUANTIZED_ON_LOADING.get(precision):
         for name in _products(skeleton):
             if name not in packings or packings[name].bits > wanted.bits:
-                packings[name] = wanted
+                packings[name], quantized_to = wanted, precision
     tensors = {
         name: dataclasses.replace(spec, packing=packings.get(name) if can_pack(skeleton, name) else None)
         for name, spec in skeleton.tensors.items()
     }
-    return dataclasses.replace(skeleton, tensors=tensors)
+    return dataclasses.replace(skeleton, tensors=tensors, quantized_to=quantized_to)
 
 
 def can_pack(skeleton: Skeleton, name: str) -> bool:
@@ -47,15 +48,6 @@ def packed_as(skeleton: Skeleton) -> str | None:
         if spec.packing:
             counts[str(spec.packing)] += spec.shape.numel()
     return counts.most_common(1)[0][0] if counts else None
-
-
-def quantized_to(skeleton: Skeleton) -> str | None:
-    """The format, if any tensor is held less exactly than its file holds it."""
-    if not skeleton.lora or not (wanted := _QUANTIZED_ON_LOADING.get(skeleton.lora.base_precision)):
-        return None
-    stored = expected_packings(skeleton)
-    lossy = (name not in stored or stored[name].bits > wanted.bits for name in _products(skeleton))
-    return str(wanted) if any(lossy) else None
 
 
 def expected_packings(skeleton: Skeleton) -> dict[str, Packing]:
@@ -75,7 +67,7 @@ def expected_packings(skeleton: Skeleton) -> dict[str, Packing]:
         if left_out.search(plain_name(name)):
             continue
         if experts and has_fp4_experts:
-            packings[name] = dataclasses.replace(MXFP4, transposed=experts.is_transposed)
+            packings[name] = dataclasses.replace(MXFP4, transposed=is_transposed(experts))
         elif method != "mxfp4":
             packings[name] = of_linear
     return packings
@@ -93,13 +85,13 @@ def _products(skeleton: Skeleton) -> dict[str, Any]:
     """
     found: dict[str, Any] = {}
     for index, layer in enumerate(skeleton.model.get_submodule(skeleton.layers_path)):
-        prefix, experts = f"{skeleton.layers_path}.{index}", find_experts(layer)
-        beside_experts = {path.rpartition(".")[0] for path in experts}
+        prefix, stacks = f"{skeleton.layers_path}.{index}", find_stacks(layer)
+        found |= {f"{prefix}.{name}": module for name, module in stacks.items()}
+        beside_experts = {path.rpartition(".")[0] for path in find_experts(layer)}
         for path, module in layer.named_modules():
-            if path in experts:
-                found |= {f"{prefix}.{path}.{name}": module for name in projection_names(module)}
-            elif isinstance(module, nn.Linear | Conv1D) and ".lora_" not in path:
-                parent = path.removesuffix(".base_layer").rpartition(".")[0]
-                if parent not in beside_experts and "router" not in path:
-                    found[f"{prefix}.{path}.weight"] = None
+            if not isinstance(module, nn.Linear | Conv1D) or ".lora_" in path:
+                continue
+            parent = path.removesuffix(".base_layer").rpartition(".")[0]
+            if not (parent in beside_experts or {"gate", "router"} & set(path.split("."))):
+                found[f"{prefix}.{path}.weight"] = None
     return {name: module for name, module in found.items() if name in skeleton.tensors}

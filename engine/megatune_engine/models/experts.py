@@ -25,6 +25,17 @@ def find_experts(layer: nn.Module) -> dict[str, Any]:
     }
 
 
+def find_stacks(layer: nn.Module) -> dict[str, nn.Module]:
+    """The names of all stacks of matrices, each with its module. Some are of experts that `find_experts` cannot use."""
+    modules = ((path, each) for path, each in layer.named_modules() if not isinstance(each, nn.Conv1d))
+    return {
+        f"{path}.{name}": module
+        for path, module in modules
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.ndim == 3 and min(weight.shape) > 1 and not is_expert_factor(name)
+    }
+
+
 def separable_experts(layer: nn.Module) -> str | None:
     """The path of the layer's experts, if they can run apart from the rest of it."""
     paths = list(find_experts(layer))

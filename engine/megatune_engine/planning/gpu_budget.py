@@ -25,14 +25,22 @@ Allocation = tuple[StepPlan, dict[str, int]]
 
 
 def allocate_gpu_memory(
-    memory: TrainingMemory, workload: Workload, layout: StateLayout, budget: int, cores: int, *, on_disk: bool
+    memory: TrainingMemory,
+    workload: Workload,
+    layout: StateLayout,
+    budget: int,
+    cores: int,
+    *,
+    on_disk: bool,
+    kept_free: int = 0,
 ) -> Allocation:
+    """`kept_free` bytes of the budget go to activations before any goes to a larger micro-batch."""
     division, time = _Division(memory, workload, layout, budget), StepTime(memory, workload, cores)
     found: list[Allocation] = []
-    for least in step_shapes(memory, workload, budget):
+    for least in step_shapes(memory, workload, budget - kept_free):
         found += division.ways_to_fill(least)
         sharing = replace(least, update_window=_UPDATE_WINDOW)
-        if not on_disk and sum(memory.transient_bytes(sharing, workload).values()) <= budget:
+        if not on_disk and sum(memory.transient_bytes(sharing, workload).values()) <= budget - kept_free:
             found += division.ways_to_fill(sharing)
     if not on_disk:
         found += [

@@ -19,6 +19,7 @@ from megatune_engine.store.disk_state import STAGING_BYTES
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.machine import Machine
 
+_GPU_MEMORY = "GPU memory"
 _GPU_RESERVE = 0.04  # for library workspaces and the allocator's slack
 _PROCESS_BYTES = {True: 2 * 2**30, False: 2**28}  # what it may still grow by: with a GPU, and without
 
@@ -36,28 +37,40 @@ class Planner:
     def plan(self) -> Plan:
         if fitting := self.fitting_plan():
             return fitting
-        closest = self.closest_plan()
+        closest, shortfalls = self.least_needs()
         state = f"{closest.layout} optimizer state{' on disk' if closest.state_on_disk else ''}"
-        needs = "; and ".join(map(str, self.shortfalls(closest)))
+        needs = "; and ".join(map(str, shortfalls))
         tokens = self._workload.tokens_per_step
         raise CapacityError(
             f"This job does not fit. With {tokens:,} tokens a step and {state}, it needs {needs}."
         )
 
     def fitting_plan(self) -> Plan | None:
-        hopeful = (choice for choice in self._choices() if not self._is_hopeless(*choice))
+        hopeful = (choice for choice in self._choices() if not self._is_hopeless(*choice[:2]))
         plans = (self.plan_for(*choice) for choice in hopeful)
         return next((plan for plan in plans if not self.shortfalls(plan)), None)
 
     def closest_plan(self) -> Plan:
-        plans = [self.plan_for(*choice) for choice in self._choices()]
+        plans = [
+            self.plan_for(layout, on_disk, sparing) for layout, on_disk, sparing in self._choices() if sparing
+        ]
         return min(plans, key=lambda plan: sum(short.needed - short.free for short in self.shortfalls(plan)))
+
+    def least_needs(self) -> tuple[Plan, list[Shortfall]]:
+        """A GPU that is too small spills more. So the other places are judged beside one that is large enough."""
+        shortfalls = self.shortfalls(plan := self.closest_plan())
+        if not shortfalls or (gpu := shortfalls[0]).place != _GPU_MEMORY:
+            return plan, shortfalls
+        larger = Planner(
+            self._skeleton, self._workload, dataclasses.replace(self._machine, gpu_bytes=gpu.needed)
+        )
+        return (plan := larger.closest_plan()), [gpu, *larger.shortfalls(plan)]
 
     def shrink(self, plan: Plan) -> Plan:
         """After the GPU has run out of memory under `plan`, the next that asks for clearly less."""
         needed = sum(plan.gpu.values())
         self._gpu_budget = int(min(self._gpu_budget, needed) * 0.8)
-        smaller = self.plan_for(plan.layout, plan.state_on_disk)
+        smaller = self.plan_for(plan.layout, plan.state_on_disk, sparing_host=True)
         if smaller.step == plan.step or sum(smaller.host.values()) > self._machine.host_bytes:
             raise CapacityError(
                 f"The GPU ran out of memory, and no smaller plan is left: its longest row has "
@@ -68,7 +81,7 @@ class Planner:
     def without_compiler(self, plan: Plan) -> Plan:
         """After compiling has failed. Uncompiled layers need more memory, in this plan and in any later one."""
         self._workload = dataclasses.replace(self._workload, can_compile=False)
-        return self.plan_for(plan.layout, plan.state_on_disk)
+        return self.plan_for(plan.layout, plan.state_on_disk, sparing_host=True)
 
     def time(self, plan: Plan) -> JobTime:
         return JobTime(self._memory, self._workload, self._machine, plan)
@@ -108,8 +121,8 @@ class Planner:
             **{f"{place}_bytes": sum(getattr(plan, place).values()) for place in ("gpu", "host", "disk")},
         }
 
-    def plan_for(self, layout: StateLayout, on_disk: bool) -> Plan:
-        """Whether or not it fits."""
+    def plan_for(self, layout: StateLayout, on_disk: bool, sparing_host: bool = False) -> Plan:
+        """Whether or not it fits. `sparing_host` gives up speed, so that no more spills than the host can take."""
         memory, workload, machine = self._memory, self._workload, self._machine
         activations = memory.activation_bytes(workload.tokens_per_step)
         host, disk = self._beside_the_step(layout, on_disk)
@@ -117,7 +130,12 @@ class Planner:
             budget = self._gpu_budget
             if machine.unified_memory:  # the GPU has what the host's arrays leave
                 budget = min(budget, int((machine.host_bytes - sum(host.values())) * (1 - _GPU_RESERVE)))
-            step, gpu = allocate_gpu_memory(memory, workload, layout, budget, machine.cores, on_disk=on_disk)
+            too_many = (
+                max(0, activations - max(0, machine.host_bytes - sum(host.values()))) if sparing_host else 0
+            )
+            step, gpu = allocate_gpu_memory(
+                memory, workload, layout, budget, machine.cores, on_disk=on_disk, kept_free=too_many
+            )
             host["activations"] = activations - gpu["activations"]
             gpu["start-up check"] = max(0, memory.check_bytes(step) - sum(gpu.values()))
             gpu["generation"] = max(0, workload.gpu_between_steps - sum(gpu.values()))
@@ -135,16 +153,20 @@ class Planner:
             places = [Shortfall("unified memory", gpu + host, machine.host_bytes)]
         else:
             places = [
-                Shortfall("GPU memory", gpu, machine.gpu_bytes),
+                Shortfall(_GPU_MEMORY, gpu, machine.gpu_bytes),
                 Shortfall("host memory", host, machine.host_bytes),
             ]
         places.append(Shortfall("disk", sum(plan.disk.values()), machine.disk_bytes))
         return [place for place in places if place.needed > place.free]
 
-    def _choices(self) -> list[tuple[StateLayout, bool]]:
-        """State on disk is as exact as in RAM but many times slower, so every layout in RAM comes first."""
+    def _choices(self) -> list[tuple[StateLayout, bool, bool]]:
+        """State on disk is as exact as in RAM but many times slower, so every layout in RAM comes first.
+
+        Each is the arguments of `plan_for`.
+        """
         layouts = [self._workload.layout] if self._workload.layout else get_args(StateLayout)
-        return [(layout, on_disk) for on_disk in (False, True) for layout in layouts]
+        both = (False, True)
+        return [(layout, on_disk, sparing) for sparing in both for on_disk in both for layout in layouts]
 
     def _is_hopeless(self, layout: StateLayout, on_disk: bool) -> bool:
         """A quick test, since dividing the GPU's memory takes a while."""

@@ -23,8 +23,11 @@ def step_shapes(memory: TrainingMemory, workload: Workload, budget: int) -> list
     def needs(step: StepPlan) -> int:
         return sum(memory.transient_bytes(step, workload).values())
 
+    def peak(step: StepPlan) -> int:
+        return max(needs(step), memory.check_bytes(step))
+
     def fits(step: StepPlan) -> bool:
-        return max(needs(step), memory.check_bytes(step)) <= budget
+        return peak(step) <= budget
 
     def leaves_room(step: StepPlan) -> bool:
         """A large micro-batch is not worth all the room for activations and cache; a decent one is."""
@@ -39,10 +42,11 @@ def step_shapes(memory: TrainingMemory, workload: Workload, budget: int) -> list
     if memory.sparsest.expert_count:  # each expert sees few tokens, so a larger micro-batch gains more
         grouped = list(_with_groups(memory, workload, budget))
         found += [next(filter(fits, whole), None), next(filter(fits, grouped), None)]
-    fitting = list(dict.fromkeys(filter(None, found)))
-    return fitting or [
-        min(reversed(whole + grouped), key=lambda step: max(needs(step), memory.check_bytes(step)))
-    ]
+    if fitting := list(dict.fromkeys(filter(None, found))):
+        return fitting
+    # Compiled layers need less memory, which even a short job must then wait for.
+    frugal = [replace(step, compiled=workload.can_compile) for step in whole + grouped]
+    return [next(filter(fits, frugal), None) or min(reversed(frugal), key=peak)]
 
 
 def _halving(memory: TrainingMemory, workload: Workload, tokens: int) -> Iterator[StepPlan]:

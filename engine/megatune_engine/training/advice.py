@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from megatune_engine.errors import CapacityError, ConfigError
-from megatune_engine.models.base_precision import packed_as, with_packing
+from megatune_engine.models.base_precision import with_packing
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.planning.plan import Plan, Shortfall
 from megatune_engine.planning.planner import Planner
@@ -48,16 +48,20 @@ class Advisor:
 
     def advise(self) -> Advice:
         """Every single change that would do. Failing that, the mildest combination."""
-        ladders = [ladder for ladder in self._ladders() if ladder]
-        if not self._fits(_joined([ladder[-1] for ladder in ladders])):
-            return self._least([ladder[-1] for ladder in ladders])
-        helpful = (ladder for ladder in ladders if self._fits(ladder[-1]))
-        if singles := [next(filter(self._fits, ladder)) for ladder in helpful]:
+        weights = list(self._smaller_weights())
+        ladders = [ladder for ladder in self._ladders(weights) if ladder]
+        # The last rung asks for the least, but for that of the weights: decoding them takes GPU memory.
+        helpful = (ladder for ladder in ladders if ladder is weights or self._fits(ladder[-1]))
+        if singles := [found for ladder in helpful if (found := next(filter(self._fits, ladder), None))]:
             return Advice(singles, {}, [])
-        chosen = [ladder[-1] for ladder in ladders]
+        utmost = [
+            [rung if ladder is weights else ladder[-1] for ladder in ladders] for rung in ({}, *weights)
+        ]
+        if (chosen := next((each for each in reversed(utmost) if self._fits(_joined(each))), None)) is None:
+            return self._least(min(utmost, key=lambda each: _missing(self._shortfalls(_joined(each)))))
         for index, ladder in reversed(list(enumerate(ladders))):
             others = _joined(chosen[:index] + chosen[index + 1 :])
-            chosen[index] = next(step for step in ({}, *ladder) if self._fits(others | step))
+            chosen[index] = next(rung for rung in ({}, *ladder) if self._fits(others | rung))
         return Advice([_joined(chosen)], {}, [])
 
     def put_in_words(self, advice: Advice) -> str:
@@ -77,10 +81,9 @@ class Advisor:
         return Advice([], _joined(changes), shortfalls)
 
     def _shortfalls(self, changes: Changes) -> list[Shortfall]:
-        planner = self._changed(changes).planner(self.machine)
-        return planner.shortfalls(planner.closest_plan())
+        return self._changed(changes).planner(self.machine).least_needs()[1]
 
-    def _ladders(self) -> Iterator[list[Changes]]:
+    def _ladders(self, weights: list[Changes]) -> Iterator[list[Changes]]:
         """Each is one thing to give up, step by step. Those that cost the user least come first."""
         settings, skeleton = self.sizing.inputs.hyperparameters, self.sizing.inputs.skeleton
         yield [{"optimizer_state": "auto"}] if settings.optimizer_state else []
@@ -92,26 +95,28 @@ class Advisor:
             if settings.lora and settings.lora.experts and not skeleton.adapter
             else []
         )
-        yield list(self._smaller_weights())
-        yield [
-            {"max_seq_len": size}
-            for size in _powers_of_two_below(self.sizing.data.longest_row, _SHORTEST_ROW)
-        ]
+        yield weights
+        shortest = max(_SHORTEST_ROW, self.sizing.data.long_prompt + 1)  # or else rows would be dropped
+        yield [{"max_seq_len": size} for size in _powers_of_two_below(self.sizing.data.longest_row, shortest)]
 
     def _smaller_weights(self) -> Iterator[Changes]:
         skeleton = self.sizing.inputs.skeleton
         first: Changes = {} if skeleton.lora else {"lora": True}
         try:
-            seen = {packed_as(self._changed(first).inputs.skeleton)}
+            size = self._weight_bytes(first)
         except ConfigError:  # LoRA cannot adapt this model
             return
         yield from [first] if first else []
         precisions = ["bf16", "auto", "fp8", "nf4"]
         for precision in precisions[precisions.index((skeleton.lora or Lora()).base_precision) + 1 :]:
             changes = first | {"lora.base_precision": precision}
-            if (packing := packed_as(self._changed(changes).inputs.skeleton)) not in seen:
-                seen.add(packing)
+            if (smaller := self._weight_bytes(changes)) < size:
+                size = smaller
                 yield changes
+
+    def _weight_bytes(self, changes: Changes) -> int:
+        specs = self._changed(changes).inputs.skeleton.tensors.values()
+        return sum(spec.stored_shape.numel() * spec.stored_dtype.itemsize for spec in specs)
 
     @property
     def _batch_size(self) -> int:
@@ -167,6 +172,10 @@ class Advisor:
             settings = " and ".join(f"{name} {value}" for name, value in step.items())
             parts.append(f"{settings} ({self._changed(step).workload.tokens_per_step} tokens a step)")
         return " and ".join(parts) if len(parts) < 3 else f"{', '.join(parts[:-1])}, and {parts[-1]}"
+
+
+def _missing(shortfalls: list[Shortfall]) -> int:
+    return sum(each.needed - each.free for each in shortfalls)
 
 
 def _joined(changes: Sequence[Changes]) -> Changes:

@@ -91,10 +91,12 @@ def size_model(
     batch_size = hyperparameters.batch_size or _TYPICAL_BATCH
     asked = dataclasses.replace(hyperparameters, max_seq_len=row, batch_size=batch_size, lora=skeleton.lora)
     resolved = resolve(asked, method, examples=_TYPICAL_EXAMPLES, parameters=skeleton.parameters)
+    # Where the method samples replies, they take their part of each row.
+    given = max(row - resolved.own.get("max_new_tokens", 0), -(-row // 8))
     return Sizing(
         method=method,
         files=files,
         inputs=PlanningInputs(skeleton, resolved),
-        data=DataSizes(mean_example=row, longest_example=row, longest_row=row),
-        tokens_per_step=tokens_per_step and max(row, tokens_per_step),
+        data=DataSizes(mean_example=given, longest_example=given, longest_row=given),
+        tokens_per_step=tokens_per_step and max(row, tokens_per_step) * given // row,
     )

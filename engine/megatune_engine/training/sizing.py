@@ -18,6 +18,8 @@ from megatune_engine.planning.workload import Generation, PlanningInputs, Worklo
 from megatune_engine.spec import Method
 from megatune_engine.system.machine import Machine, nearest_existing
 
+_SAMPLE = 1000  # examples
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataSizes:
@@ -29,9 +31,11 @@ class DataSizes:
     rows_an_example: int = 1
     trained_share: float = 1.0
     validation: int = 0
+    long_prompt: int = 0  # nine in ten are no longer
+    has_documents: bool = False  # which are split into more rows, and never cut
 
     def cut_to(self, max_seq_len: int) -> Self:
-        most = self.rows_an_example * max_seq_len
+        most = self.longest_example if self.has_documents else self.rows_an_example * max_seq_len
         return dataclasses.replace(
             self,
             mean_example=min(self.mean_example, most),
@@ -52,11 +56,18 @@ class Sizing:
     @classmethod
     def of_job(cls, job: PreparedJob) -> Self:
         summary = job.training.summary
+        sample = [
+            job.training[index] for index in range(0, summary.examples, -(-summary.examples // _SAMPLE))
+        ]
+        firsts = (example.rows[0] for example in sample)
+        prompts = [int(row.trained.argmax()) if row.trained.any() else len(row) for row in firsts]
         data = DataSizes(
             mean_example=summary.tokens / summary.examples,
             longest_example=summary.longest_example,
             longest_row=max(each.summary.longest_row for each in (job.training, job.validation) if each),
-            rows_an_example=len(job.training[0].rows),
+            rows_an_example=max(len(example.rows) for example in sample),
+            long_prompt=sorted(prompts)[len(prompts) * 9 // 10],
+            has_documents=min(prompts) <= 1,
             trained_share=summary.trained_tokens / summary.tokens,
             validation=job.validation.summary.tokens if job.validation else 0,
         )

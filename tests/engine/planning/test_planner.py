@@ -216,3 +216,11 @@ def test_unified_memory_is_counted_once():
     assert 110 * GB < once <= 128 * GB < twice
     with pytest.raises(CapacityError, match="of unified memory"):
         plan(40, True)
+
+
+def test_a_host_with_no_room_for_the_spilled_activations_gets_smaller_micro_batches_as_a_last_resort():
+    work = {"gpu": 24, "disk": 80, "layout": "compact"}
+    roomy = planner(**work).plan()
+    tight = planner(host=sum(roomy.host.values()) / GB - 1, **work).plan()
+    assert tight.step.micro_batch_tokens < roomy.step.micro_batch_tokens
+    assert tight.host.get("activations", 0) < roomy.host["activations"]

@@ -166,3 +166,22 @@ def test_compiled_groups_share_their_graphs_and_give_the_same_gradients(monkeypa
     plan = StepPlan(micro_batch_tokens=1000, expert_group=2, compiled=True)
     assert_a_step_matches(sparse_model(), plan, random_rows([23, 23, 23]))
     assert counters["stats"]["unique_graphs"] == 6  # two each for layers, groups and the head
+
+
+def test_a_token_that_names_an_expert_twice_gives_its_router_the_same_gradient():
+    sizes = {
+        "head_dim": 8,
+        "num_layers": 1,
+        "zero_expert_num": 4,
+        "moe_topk": 3,
+        "expert_ffn_hidden_size": 16,
+    }
+    model, gradients = tiny_model("longcat_flash", ffn_hidden_size=32, **sizes), []
+    for plan in (StepPlan(), GROUPED):
+        with engine_for(model, plan) as engine:
+            engine.step(ROWS, CrossEntropy(ROWS), learning_rate=0)
+            assert engine.store.units.layers[0].expert_count
+            gradients.append(
+                {name: engine.store.read(name, "gradient") for name, _ in model.named_parameters()}
+            )
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-6)

@@ -5,14 +5,19 @@ import functools
 import random
 
 import pytest
+import torch
 
 from megatune_engine.errors import CapacityError
 from megatune_engine.models.hub import locate
-from megatune_engine.spec import Hyperparameters, Lora, ModelSource
+from megatune_engine.spec import Hyperparameters, JobSpec, Lora, ModelSource
 from megatune_engine.system.machine import Machine
 from megatune_engine.training.advice import Advisor
+from megatune_engine.training.prepare import prepare_job
 from megatune_engine.training.preview import plan_model, size_model
+from megatune_engine.training.sizing import Sizing
+from testkit.loaded_models import ignore
 from testkit.shapes import large_shape, shape
+from tests.engine.jobs import write_jsonl
 
 GB = 10**9
 PLACES = {"GPU memory": "gpu_bytes", "host memory": "host_bytes", "disk": "disk_bytes"}
@@ -124,7 +129,7 @@ def test_a_job_that_cannot_fit_is_told_the_sizes_and_what_would(model, on, setti
 
 def test_a_70b_job_whose_activations_do_not_fit_is_told_a_step_that_does(model):
     with pytest.raises(
-        CapacityError, match=r"Try batch_size 4 \(8192 tokens a step\); or lora\.base_precision"
+        CapacityError, match=r"Try batch_size 8 \(16384 tokens a step\); or lora\.base_precision"
     ):
         plan_model(model("llama-70b"), machine=machine(24, 150), hyperparameters=Hyperparameters(lora=Lora()))
 
@@ -142,3 +147,41 @@ def test_todays_large_models_fit_a_24_gb_card(model, name, precision, host, pack
     settings = Hyperparameters(lora=Lora(base_precision=precision))
     plan = plan_model(model(name), machine=machine(24, host), hyperparameters=settings, tokens_per_step=8192)
     assert (plan["packed_as"], plan["optimizer_state"], plan["state_on_disk"]) == (packed_as, "full", False)
+
+
+def test_packing_is_not_taken_to_help_a_gpu_that_has_no_room_to_decode(model):
+    settings = Hyperparameters(lora=Lora(), max_seq_len=16_384)
+    with pytest.raises(CapacityError, match=r"Try max_seq_len \d+ \(\d+ tokens a step\)\.$"):
+        plan_model(model("llama-70b", 4), machine=machine(6, 400), hyperparameters=settings)
+
+
+def test_a_plan_for_reinforcement_times_its_rollouts_and_warns_if_they_stream(model):
+    short, long = (
+        plan_model(
+            model("7b"),
+            machine=machine(12, 200),
+            method="reinforcement",
+            hyperparameters=Hyperparameters(lora=Lora(), batch_size=2, max_new_tokens=tokens),
+        )
+        for tokens in (16, 256)
+    )
+    assert long["step_seconds"] > 2 * short["step_seconds"]
+    assert long["warnings"][0].startswith("Rollouts will be slow")
+
+
+@pytest.mark.parametrize(
+    ("row", "shortest", "tokens"),
+    [({"prompt": "a" * 600, "completion": "b" * 1300}, 1024, 1024), ({"text": "a" * 1900}, 256, 1900)],
+    ids=["long prompts", "documents"],
+)
+def test_rows_are_never_cut_into_their_prompts_and_documents_not_at_all(
+    tiny_model_folder, tmp_path, row, shortest, tokens
+):
+    spec = JobSpec(
+        model=ModelSource(location=str(tiny_model_folder)),
+        training_file=write_jsonl(tmp_path / "a.jsonl", [row]),
+    )
+    sizing = Sizing.of_job(prepare_job(spec, torch.float32, tmp_path, ignore))
+    *_, shorter_rows = Advisor(sizing, machine())._ladders([])
+    assert shorter_rows[-1] == {"max_seq_len": shortest}
+    assert sizing.data.cut_to(shortest).longest_example == pytest.approx(tokens, abs=2)

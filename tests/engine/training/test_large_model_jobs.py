@@ -13,9 +13,11 @@ from megatune_engine.generation import placement
 from megatune_engine.generation.chat import ChatModel
 from megatune_engine.graders.classifier import Classifier, classifier_bytes
 from megatune_engine.methods.supervised import CrossEntropy
-from megatune_engine.models.base_precision import expected_packings, packed_as
+from megatune_engine.models.base_precision import expected_packings, packed_as, with_packing
 from megatune_engine.models.conversion import Conversion
+from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.planning import planner
+from megatune_engine.planning.lora_warnings import lora_warnings
 from megatune_engine.reports import Planned
 from megatune_engine.spec import Lora, ModelSource
 from megatune_engine.streaming.engine import Engine
@@ -25,6 +27,7 @@ from megatune_engine.training.preview import preview
 from testkit.loaded_models import TOKENS, assert_same_bits, edit_json, ignore, load, logits_of, stored_tensors
 from testkit.packed_models import peft_errors, save_packed_model, with_stock_peft
 from testkit.plain_pytorch import random_rows, warnings_in
+from testkit.tiny_models import save_tiny_model, tiny_config
 from tests.engine.jobs import run_job, supervised_spec, write_jsonl
 
 FAMILIES = ("gpt_oss", "qwen3_moe", "deepseek_v3")
@@ -134,6 +137,26 @@ def test_tensors_that_cannot_stay_packed_are_unpacked_with_a_warning(saved, monk
         "4 tensors are rearranged as they load, and so cannot stay packed"
     )
     assert_same_bits(loaded.logits(), load(plain, lora=Lora()).logits())
+    assert load(packed, lora=Lora(base_precision="fp8"), report=reports.append).skeleton.quantized_to == "fp8"
+    assert warnings_in(reports)[1].endswith("They are quantized again, to fp8.")
+
+
+def test_experts_that_cannot_be_adapted_are_still_packed_and_told_of(tmp_path):
+    plain = save_tiny_model(tmp_path / "model", "llama4_text", num_hidden_layers=2, router_aux_loss_coef=0.0)
+    loaded = load(plain, lora=Lora(rank=2, base_precision="nf4")).disturb()
+    assert loaded.skeleton.tensors["model.layers.1.feed_forward.experts.gate_up_proj"].packing
+    assert lora_warnings(loaded.skeleton)[0].endswith("LoRA cannot adapt this family's.")
+    adapter = loaded.save(tmp_path / "step")
+    torch.testing.assert_close(loaded.logits(), logits_of(with_stock_peft(plain, adapter, quantized=loaded)))
+
+
+def test_a_router_of_several_modules_is_not_quantized():
+    skeleton = with_packing(
+        build_skeleton(tiny_config("hunyuan_v1_moe"), torch.float32, lora=Lora(base_precision="nf4"))
+    )
+    routers = [spec for name, spec in skeleton.tensors.items() if ".gate." in name]
+    assert routers
+    assert not any(spec.packing for spec in routers)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
