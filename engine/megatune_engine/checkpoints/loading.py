@@ -12,7 +12,7 @@ from megatune_engine.models.architecture import is_within
 from megatune_engine.models.base_precision import can_pack, with_packing
 from megatune_engine.models.checksums import verify_weights
 from megatune_engine.models.conversion import Conversion
-from megatune_engine.models.experts import FACTOR_SUFFIXES, find_experts, projection_names
+from megatune_engine.models.experts import FACTOR_SUFFIXES, Experts, find_experts, projection_names
 from megatune_engine.models.hub import ModelFiles
 from megatune_engine.models.inventory import InventoryEntry, stored_packings, take_inventory
 from megatune_engine.models.lora import factor_names, factors_of, fold, is_factor, is_transposed
@@ -95,8 +95,8 @@ def load_weights(
                 store.write(rows_name(name), table[list(skeleton.token_ids)])
         counter.advance(item.conversion.bytes)
 
-    def load_packed(
-        item: InventoryEntry, experts: slice, conversion: Conversion, as_stored: Packing | None
+    def load_piece(
+        item: InventoryEntry, experts: Experts, conversion: Conversion, as_stored: Packing | None
     ) -> None:
         name = item.names[conversion.first_name]
         if as_stored and as_stored == skeleton.tensors[name].packing:
@@ -108,12 +108,15 @@ def load_weights(
         counter.advance(conversion.bytes)
 
     def tasks_of(item: InventoryEntry) -> list[IoTask[None]]:
-        if not any(skeleton.tensors[name].packing for name in item.names.values()):
+        pieces, merges = item.conversion.by_expert(), skeleton.adapter and not skeleton.lora
+        is_packed = any(skeleton.tensors[name].packing for name in item.names.values())
+        if not is_packed and (len(pieces) == 1 or merges):
             return [IoTask(partial(load, item), _COPIES * item.conversion.bytes)]
         as_stored = item.conversion.packing()
+        copies = _COPIES if as_stored or item.conversion.converter else 1  # quantizing copies only a little
         return [
-            IoTask(partial(load_packed, item, experts, conversion, as_stored), _COPIES * conversion.bytes)
-            for experts, conversion in item.conversion.by_expert()
+            IoTask(partial(load_piece, item, experts, conversion, as_stored), copies * conversion.bytes)
+            for experts, conversion in pieces
         ]
 
     verify_weights(files.folder, report)

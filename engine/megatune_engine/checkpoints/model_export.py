@@ -13,6 +13,7 @@ from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.model_code import carry_code
 from megatune_engine.checkpoints.shards import Shard, TensorGroup, split_into_shards
 from megatune_engine.models.conversion import Conversion
+from megatune_engine.models.experts import Experts
 from megatune_engine.models.generation_settings import GENERATION_CONFIG, generation_settings, stated_stop_ids
 from megatune_engine.models.hub import COPIED_FILES, INDEX_NAME, ModelFiles
 from megatune_engine.models.inventory import InventoryEntry, take_inventory
@@ -83,9 +84,11 @@ def _groups_of(item: InventoryEntry, skeleton: Skeleton, store: HostStore) -> li
     from_files = _files_know_better(item, skeleton)
     is_trained = any(_is_trained(name, skeleton) for name in item.names.values())
 
-    def revert(experts: slice, conversion: Conversion) -> Iterable[Tensor]:
+    def revert(experts: Experts, conversion: Conversion) -> Iterable[Tensor]:
         weights = (
-            conversion.read() if from_files else {made: store.read(name) for made, name in item.names.items()}
+            conversion.read()
+            if from_files
+            else {made: store.read(name, experts=experts) for made, name in item.names.items()}
         )
         for made, name in item.names.items():
             if skeleton.lora and factors_of(name)[0] in skeleton.tensors:
@@ -96,10 +99,9 @@ def _groups_of(item: InventoryEntry, skeleton: Skeleton, store: HostStore) -> li
                 weights[made] = with_rows(weights[made], skeleton.token_ids, store.read(rows))
         return conversion.revert(weights).values()
 
-    pieces = item.conversion.by_expert() if from_files else [(slice(None), item.conversion)]
     return [
         TensorGroup(conversion.sources, partial(revert, experts, conversion), is_trained)
-        for experts, conversion in pieces
+        for experts, conversion in item.conversion.by_expert()
     ]
 
 

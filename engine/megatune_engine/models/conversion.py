@@ -23,6 +23,7 @@ from transformers.core_model_loading import (
 )
 
 from megatune_engine.errors import ModelError
+from megatune_engine.models.experts import Experts
 from megatune_engine.models.packing import PackedParts, Packing
 from megatune_engine.models.quantization import PackedTensor, SourceTensor
 
@@ -46,7 +47,7 @@ class Conversion:
         """The model's tensors, by name."""
         return self._convert({key: source.read() for key, source in self.sources.items()})
 
-    def by_expert(self) -> list[tuple[slice, "Conversion"]]:
+    def by_expert(self) -> list[tuple[Experts, "Conversion"]]:
         """One conversion for each expert that the files hold apart, with its place in the stack, or else just this.
 
         A stack of experts can be tens of gigabytes, and converting it whole would copy it several times.
@@ -54,7 +55,7 @@ class Conversion:
         if not (
             self._only_joins() and self.converter and type(self.converter.operations[0]) is MergeModulelist
         ):
-            return [(slice(None), self)]
+            return [(..., self)]
         keys: dict[str, list[str]] = {}
         for key, pattern in self.patterns.items():
             keys.setdefault(pattern, []).append(key)

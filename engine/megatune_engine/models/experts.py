@@ -6,11 +6,14 @@ are stacks too, so that they travel with their experts. They take peft's shapes 
 
 import functools
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+Experts = slice | EllipsisType  # some of a stack, or all of any tensor
 
 FACTOR_SUFFIXES = ("_lora_A", "_lora_B")
 FUSED_EXPERTS = "megatune"  # the name under which `layers.kernels.experts` is registered with transformers

@@ -9,8 +9,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numba import njit
+from numpy.typing import NDArray
 from torch import Tensor
 
 Codes = Literal["e4m3", "e5m2", "fp4", "nf4"]
@@ -22,8 +25,10 @@ _NF4_VALUES = (
     *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
     *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
 )
+_NF4_HALFWAY = (np.array(_NF4_VALUES[:-1], np.float32) + np.array(_NF4_VALUES[1:], np.float32)) / 2
+_TINY = np.finfo(np.float32).tiny
 _ALIGNMENT = 16  # bytes
-_VALUES_AT_ONCE = 2**19  # are quantized, so that the steps between stay in the processor's cache
+_VALUES_AT_ONCE = 2**21  # are quantized, so that the steps between stay in the processor's cache
 
 
 class PackedParts(NamedTuple):
@@ -139,21 +144,35 @@ def _to_fp8(matrix: Tensor) -> PackedParts:
     padded = F.pad(matrix, (0, -columns % wide, 0, -rows % high))
     blocks = padded.unflatten(1, (-1, wide)).unflatten(0, (-1, high))
     largest = blocks.abs().amax((1, 3), keepdim=True)
-    scales = (largest / torch.finfo(torch.float8_e4m3fn).max).clamp(min=torch.finfo(torch.float32).tiny)
+    scales = (largest / torch.finfo(torch.float8_e4m3fn).max).clamp(min=float(_TINY))
     codes = (blocks / scales).to(torch.float8_e4m3fn).view(torch.uint8).reshape(padded.shape)
     return PackedParts(codes[:rows, :columns], scales[:, 0, :, 0])
 
 
-def _to_nf4(matrix: Tensor) -> PackedParts:
-    count, values = matrix.numel(), torch.tensor(_NF4_VALUES, device=matrix.device)
-    blocks = F.pad(matrix.flatten(), (0, -count % NF4.block[1])).view(-1, NF4.block[1])
-    scales = blocks.abs().amax(1, keepdim=True)
-    scaled = (blocks * scales.clamp(min=torch.finfo(torch.float32).tiny).reciprocal()).flatten()
-    nearest = torch.zeros_like(scaled, dtype=torch.uint8)
-    for halfway in ((values[:-1] + values[1:]) / 2).tolist():  # faster than a search among so few
-        nearest += (scaled > halfway).view(torch.uint8)
-    codes = nearest[0::2] << 4 | nearest[1::2]
-    return PackedParts(codes[None, : math.ceil(count / 2)], scales.T)
+def _to_nf4(values: Tensor) -> PackedParts:
+    blocks = F.pad(values, (0, -len(values) % NF4.block[1])).view(-1, NF4.block[1])
+    codes, scales = torch.empty((len(blocks), NF4.block[1] // 2), dtype=torch.uint8), torch.empty(len(blocks))
+    _nearest_nf4(blocks.numpy(), codes.numpy(), scales.numpy())
+    return PackedParts(codes.view(1, -1)[:, : math.ceil(len(values) / 2)], scales[None])
+
+
+@njit(nogil=True, cache=True)
+def _nearest_nf4(blocks: NDArray[np.float32], codes: NDArray[np.uint8], scales: NDArray[np.float32]) -> None:
+    """In one pass, where torch would take fifteen. A block that is not finite stays so."""
+    nearest = np.empty(blocks.shape[1], np.int32)
+    for number in range(len(blocks)):
+        block, largest = blocks[number], np.float32(0)
+        for value in block:
+            largest = max(largest, abs(value))
+        scales[number] = largest if np.isfinite(block.sum()) else np.nan
+        inverse = np.float32(1) / max(largest, _TINY)
+        for index in range(len(block)):
+            scaled, count = block[index] * inverse, np.int32(0)
+            for level in range(15):
+                count += np.int32(scaled > _NF4_HALFWAY[level])
+            nearest[index] = count
+        for pair in range(codes.shape[1]):
+            codes[number, pair] = nearest[2 * pair] << 4 | nearest[2 * pair + 1]
 
 
 def _aligned(size: int) -> int:

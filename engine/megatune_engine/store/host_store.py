@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
-from types import EllipsisType
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from megatune_engine.models.experts import Experts
 from megatune_engine.models.packing import PackedParts, quantize
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.spec import StateLayout
@@ -16,7 +16,6 @@ from megatune_engine.store.disk_state import DiskState
 from megatune_engine.store.units import Block, Units, group_into_units
 from megatune_engine.system import host_memory
 
-Experts = slice | EllipsisType  # of a stack, or all of any tensor
 FrozenWeights = dict[Block, Tensor]
 STATE_ARRAYS = ("residual", "mean", "variance")  # no step moves these over the bus, so they may live on disk
 

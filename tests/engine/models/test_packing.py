@@ -122,3 +122,11 @@ def test_a_wrong_kernel_is_given_up_with_one_warning(monkeypatch):
         assert_same_bits(found.cpu(), NF4.unpack(parts, spec.shape, spec.dtype))
     (warning,) = warnings_in(reports)
     assert "its nf4 weights differ" in warning
+
+
+@pytest.mark.parametrize("packing", [FP8, NF4], ids=str)
+@pytest.mark.parametrize("damage", [torch.nan, torch.inf])
+def test_a_damaged_weight_is_not_hidden(packing, damage):
+    weight = torch.ones(4, 64)
+    weight[2, 5] = damage
+    assert not packing.unpack(packed(weight, packing), weight.shape).isfinite().all()
