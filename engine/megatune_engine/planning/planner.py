@@ -21,6 +21,8 @@ from megatune_engine.system.machine import Machine
 
 _GPU_MEMORY = "GPU memory"
 _GPU_RESERVE = 0.04  # for library workspaces and the allocator's slack
+# The GPU keeps the page tables of pinned memory: 1.4 GB of them for DeepSeek-V3.
+_PINNED_A_BYTE_OF_PAGE_TABLE, _PINNED_WITHIN_THE_RESERVE = 512, 64 * 2**30
 _PROCESS_BYTES = {True: 2 * 2**30, False: 2**28}  # what it may still grow by: with a GPU, and without
 
 
@@ -127,7 +129,10 @@ class Planner:
         activations = memory.activation_bytes(workload.tokens_per_step)
         host, disk = self._beside_the_step(layout, on_disk)
         if self._on_gpu:
-            budget = self._gpu_budget
+            pinned = host["weights"] + host["gradients"] + activations
+            budget = (
+                self._gpu_budget - max(0, pinned - _PINNED_WITHIN_THE_RESERVE) // _PINNED_A_BYTE_OF_PAGE_TABLE
+            )
             if machine.unified_memory:  # the GPU has what the host's arrays leave
                 budget = min(budget, int((machine.host_bytes - sum(host.values())) * (1 - _GPU_RESERVE)))
             too_many = (

@@ -10,7 +10,7 @@ from megatune_engine.system.rates import Rates
 
 # Plans are compared as on a fast GPU beside a slow bus, so that noise in a measurement never changes a plan. On any
 # other machine the plan errs towards more cache.
-_FOR_COMPARING = Rates(flops=8.2e14, memory_bytes=4.2e12, bus_bytes=4e10)
+_FOR_COMPARING = Rates(flops=7.8e14, memory_bytes=4.2e12, bus_bytes=4e10)
 # All a second.
 _UPDATES_A_CORE, _MOST_HOST_UPDATES = 1.7e8, 2.7e9
 _UPDATES_THROUGH_THE_GPU, _MOST_UPDATES = 1.5e9, 3.9e9  # the host's memory limits the two together

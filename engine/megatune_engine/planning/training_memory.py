@@ -18,7 +18,7 @@ from megatune_engine.streaming.plan import StepPlan
 
 # Values alive at the peak of a layer's backward pass, for each value that its matrix products touch.
 _LAYER_VALUES = {True: 2.8, False: 6.0}  # compiled, and not
-_WITH_ADAPTED_EXPERTS = 1.1  # their factors' products are as wide as their own
+_WITH_ADAPTED_EXPERTS = 1.35  # their factors' products are as wide as their own
 _TILED_HIDDEN_STATES = 14  # what a tiled layer, or the head, holds of a whole row
 _COPIES_AROUND = 3  # of a token, around its expert: gathered, its gradient, and the result
 _LOGIT_BYTES = {True: 4, False: 18}

@@ -108,7 +108,8 @@ def test_what_a_step_needs_beyond_activations_is_flat_in_depth_and_in_tokens():
         planner(layers=layers, tokens=tokens, gpu=24, host=2000).plan()
         for layers, tokens in [(28, 2**17), (90, 2**20)]
     ]
-    assert plans[0].gpu == plans[1].gpu
+    assert plans[0].gpu | {"activations": 0} == plans[1].gpu | {"activations": 0}
+    assert plans[0].gpu["activations"] - plans[1].gpu["activations"] > GB, "pinned memory has page tables"
 
 
 def test_rows_are_tiled_only_when_they_would_not_fit_whole():
