@@ -6,7 +6,6 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from megatune_engine.errors import ModelError
 from megatune_engine.models.hub import locate
@@ -21,7 +20,7 @@ from testkit.loaded_models import (
     store_tensors,
     stored_tensors,
 )
-from testkit.packed_models import quantize_to_fp8
+from testkit.packed_models import quantize_to_fp8, save_packed_model
 from testkit.tiny_models import save_tiny_model
 
 HUB_MODEL = ModelSource(location="org/model")
@@ -125,19 +124,11 @@ def test_fp8_from_the_hub_loads_and_then_needs_no_hub(hub, folder, monkeypatch):
 
 
 def test_mxfp4_is_dequantized_as_transformers_does_it(tmp_path):
-    source = save_tiny_model(tmp_path / "source", "gpt_oss", num_hidden_layers=2)
-    meant, quantized = stored_tensors(source), stored_tensors(source)
-    generator = torch.Generator().manual_seed(0)
-    for key in [key for key in meant if key.endswith("_proj")]:
-        experts, inputs, outputs = quantized.pop(key).shape
-        grid = (experts, outputs, inputs // 32)
-        blocks = torch.randint(256, (*grid, 16), dtype=torch.uint8, generator=generator)
-        scales = torch.randint(118, 124, grid, dtype=torch.uint8, generator=generator)
-        quantized |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
-        meant[key] = convert_moe_packed_tensors(blocks, scales)
-    assert len(quantized) == len(meant) + 4
-    store_tensors(source, quantized)
-    edit_json(source / "config.json", quantization_config={"quant_method": "mxfp4"})
+    source, plain = save_packed_model(tmp_path, "gpt_oss")
+    meant = {
+        key: each.bfloat16() if key.endswith("_proj") else each for key, each in stored_tensors(plain).items()
+    }
+    assert len(stored_tensors(source)) == len(meant) + 4
     assert_loads_as(source, meant, tmp_path)
 
 
