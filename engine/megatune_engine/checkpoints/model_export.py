@@ -113,10 +113,8 @@ def _is_trained(name: str, skeleton: Skeleton) -> bool:
 
 def _files_know_better(item: InventoryEntry, skeleton: Skeleton) -> bool:
     """The store may have rounded a frozen tensor: to the dtype that it computes in, or by packing it."""
-    sources, specs = (
-        item.conversion.sources.values(),
-        [skeleton.tensors[name] for name in item.names.values()],
-    )
+    sources = item.conversion.sources.values()
+    specs = [skeleton.tensors[name] for name in item.names.values()]
     if any(spec.trainable for spec in specs):
         return False
     if any(isinstance(source, PackedTensor) for source in sources) or any(spec.packing for spec in specs):

@@ -64,7 +64,8 @@ class InferenceModel:
     def loaded(self, feed: WeightFeed, placement: Placement = Placement()) -> Iterator[None]:  # noqa: B008 - frozen
         """Inside, `module` runs under `forward_only`. Afterwards the GPU is free again."""
         layers, fed = feed.store.units.layers, placement.fed_layers
-        held = [unit for unit in feed.store.units.in_order if unit not in [layers[index] for index in fed]]
+        fed_units = {layers[index] for index in fed}
+        held = [unit for unit in feed.store.units.in_order if unit not in fed_units]
         packed = [layers[index] for index in placement.packed_layers]
         feed = feed.with_resident(packed + held if self.device.type == "cpu" else packed)
         stream = feed.stream([layers[index].without_experts for index in fed], repeat=True)

@@ -19,6 +19,7 @@ from megatune_engine.layers.attention import FUSED
 from megatune_engine.layers.batches import MicroBatch
 from megatune_engine.layers.kernels import experts
 from megatune_engine.layers.routers import Routing
+from megatune_engine.layers.stub import Stub
 from megatune_engine.layers.templates import Arguments, LayerTemplate, OutputSpec, gather_arguments
 from megatune_engine.layers.trace import Slot, StopForward, Trace, Tracer, hidden_state
 from megatune_engine.layers.trees import map_leaves
@@ -31,9 +32,8 @@ def working_copy(skeleton: Skeleton, attention: str | None, device: torch.device
     model = copy.deepcopy(skeleton.model)
     if attention:
         model.set_attn_implementation(attention)
-    has_adapted_experts = (
-        skeleton.lora and skeleton.lora.experts
-    )  # which transformers' own code would not see
+    # transformers' own code for experts would not see their adapters.
+    has_adapted_experts = skeleton.lora and skeleton.lora.experts
     if attention == FUSED or (attention is None and has_adapted_experts):
         experts.install(model)
     _stop_sharing_unread_keys(model)
@@ -80,7 +80,7 @@ class OuterModel:
             for index, module in enumerate(stack)
         ]
         for index, layer in enumerate(self.layers):
-            stack[index] = _LayerStub(layer.module, functools.partial(self._visit, index))
+            stack[index] = Stub(layer.module, functools.partial(self._visit, index))
 
     def set_dropout(self, on: bool) -> None:
         for module in (self._model, *(layer.module for layer in self.layers)):
@@ -129,21 +129,9 @@ class OuterModel:
         finally:
             del self._on_layer
 
-    def _visit(self, layer: int, arguments: Arguments) -> Any:
-        return self._on_layer(layer, arguments)
+    def _visit(self, layer: int, /, *args: Any, **kwargs: Any) -> Any:
+        return self._on_layer(layer, gather_arguments(args, kwargs))
 
     def _fake_output(self, layer: int, hidden: Tensor) -> Any:
         values = itertools.chain([hidden], (hidden.new_full((), torch.nan) for _ in itertools.count()))
         return map_leaves(lambda is_tensor: is_tensor and next(values), self.layers[layer].output_spec.output)
-
-
-class _LayerStub(nn.Module):
-    def __init__(self, layer: nn.Module, visit: Callable[[Arguments], Any]) -> None:
-        super().__init__()
-        self.__dict__.update(layer=layer, visit=visit)  # not as a submodule
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__["layer"], name)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.visit(gather_arguments(args, kwargs))

@@ -30,9 +30,8 @@ class OutputSpec:
     output: Any
     # It may also put tensors in a mapping that it was given, for later layers: (argument, key) to value.
     writes: dict[tuple[int | str, Hashable], Any]
-    adds_experts: bool = (
-        False  # its experts' output is added to its first output as it is, and used nowhere else
-    )
+    # Its experts' output is added to its first output as it is, and used nowhere else.
+    adds_experts: bool = False
 
 
 def gather_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:

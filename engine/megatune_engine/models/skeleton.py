@@ -48,9 +48,8 @@ class Skeleton:
     lora: Lora | None = None  # what was injected, with nothing left to a default
     adapter: Adapter | None = None  # goes on training as `lora`; without that, is merged as weights load
     token_ids: tuple[int, ...] = ()  # whose rows train beside `lora`, ascending
-    quantized_to: str | None = (
-        None  # the format, if some tensors are held less exactly than their files hold them
-    )
+    # The format, if some tensors are held less exactly than their files hold them.
+    quantized_to: str | None = None
 
     @property
     def parameters(self) -> int:

@@ -123,10 +123,8 @@ class JobTime:
     def _place(self, work: Generation) -> tuple[Placement, int, int] | None:
         """Also the bytes that all of `work` wants at once, and those of its cache. None if one reply does not fit."""
         units = self._memory.units
-        memory, layers = (
-            InferenceMemory.of(self._memory.config, units.dtype.itemsize),
-            range(len(units.layers)),
-        )
+        memory = InferenceMemory.of(self._memory.config, units.dtype.itemsize)
+        layers = range(len(units.layers))
         wanted = memory.generating(**dataclasses.asdict(work))
         least = memory.generating(**dataclasses.asdict(work) | {"prompts": 1, "replies": 1})
         cache_bytes = work.replies * (work.prompt_length + work.reply_length) * memory.cache_bytes

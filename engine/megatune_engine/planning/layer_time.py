@@ -35,10 +35,8 @@ class UnitTimes(NamedTuple):
 
 
 def unit_times(memory: TrainingMemory, workload: Workload, plan: StepPlan, rates: Rates) -> UnitTimes:
-    timer, layers = (
-        _Timer(memory, workload, plan, rates),
-        {unit: n for n, unit in enumerate(memory.units.layers)},
-    )
+    timer = _Timer(memory, workload, plan, rates)
+    layers = {unit: n for n, unit in enumerate(memory.units.layers)}
     times = [
         timer.layer(unit, layers[unit]) if unit in layers else (0, 0, 0) for unit in memory.units.in_order
     ]
@@ -54,11 +52,9 @@ class _Timer:
         self._compiled = plan.compiled and workload.typical_row <= (plan.tile_tokens or workload.typical_row)
 
     def layer(self, unit: Unit, index: int) -> tuple[float, float, float]:
-        memory, rates, is_grouped = (
-            self._memory,
-            self._rates,
-            bool(self._plan.expert_group and unit.expert_count),
-        )
+        memory = self._memory
+        rates = self._rates
+        is_grouped = bool(self._plan.expert_group and unit.expert_count)
         size, rest = (measure_layer(part, memory.top_k) for part in (unit, unit.without_experts))
         trips = self._plan.expert_trips(self._tokens) if is_grouped else self._batches
         products = 2 * size.active_parameters * self._tokens / rates.flops

@@ -27,3 +27,11 @@ class Shortfall(NamedTuple):
         return (
             f"{gigabytes(self.needed, rounded_up=True)} of {self.place}, and {gigabytes(self.free)} is free"
         )
+
+
+def missing_bytes(shortfalls: list[Shortfall]) -> int:
+    return sum(each.needed - each.free for each in shortfalls)
+
+
+def needs_in_words(shortfalls: list[Shortfall]) -> str:
+    return "; and ".join(map(str, shortfalls))

@@ -10,7 +10,7 @@ from megatune_engine.models.base_precision import packed_as
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.planning.gpu_budget import allocate_gpu_memory
 from megatune_engine.planning.job_time import JobTime
-from megatune_engine.planning.plan import Plan, Shortfall
+from megatune_engine.planning.plan import Plan, Shortfall, missing_bytes, needs_in_words
 from megatune_engine.planning.training_memory import TrainingMemory
 from megatune_engine.planning.wording import gigabytes
 from megatune_engine.planning.workload import Workload
@@ -41,7 +41,7 @@ class Planner:
             return fitting
         closest, shortfalls = self.least_needs()
         state = f"{closest.layout} optimizer state{' on disk' if closest.state_on_disk else ''}"
-        needs = "; and ".join(map(str, shortfalls))
+        needs = needs_in_words(shortfalls)
         tokens = self._workload.tokens_per_step
         raise CapacityError(
             f"This job does not fit. With {tokens:,} tokens a step and {state}, it needs {needs}."
@@ -56,7 +56,7 @@ class Planner:
         plans = [
             self.plan_for(layout, on_disk, sparing) for layout, on_disk, sparing in self._choices() if sparing
         ]
-        return min(plans, key=lambda plan: sum(short.needed - short.free for short in self.shortfalls(plan)))
+        return min(plans, key=lambda plan: missing_bytes(self.shortfalls(plan)))
 
     def least_needs(self) -> tuple[Plan, list[Shortfall]]:
         """A GPU that is too small spills more. So the other places are judged beside one that is large enough."""

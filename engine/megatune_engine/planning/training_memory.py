@@ -145,11 +145,9 @@ class TrainingMemory:
         return needed + self.routed_bytes(plan.routed_tokens + batch_tokens) + 4 * self.sparsest.trained_size
 
     def _layer_work(self, plan: StepPlan, tokens: int) -> int:
-        itemsize, values, in_a_group = (
-            self.units.dtype.itemsize,
-            self.layer.values * self._adapted_experts,
-            0.0,
-        )
+        itemsize = self.units.dtype.itemsize
+        values = self.layer.values * self._adapted_experts
+        in_a_group = 0.0
         if plan.expert_group:
             values = self._values_without_experts
             a_copy = (

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from megatune_engine.layers.expert_groups import Dispatch, Routed, as_group
+from megatune_engine.layers.stub import Stub
 from megatune_engine.models.experts import separable_experts
 from megatune_engine.store.units import Unit, Weights
 from megatune_engine.streaming.weight_feed import WeightFeed
@@ -26,35 +26,25 @@ def on_demand_group(unit: Unit) -> Unit:
 
 @contextlib.contextmanager
 def experts_on_demand(layer: nn.Module, path: str, unit: Unit, feed: WeightFeed) -> Iterator[nn.Module]:
-    """Inside, the experts of the `layer` at `path` need no weights of their own. It gives their stand-in."""
+    """Inside, the experts of the `layer` at `path` need no weights of their own. It gives their stub."""
     own_path = separable_experts(layer)
     assert own_path
     experts = layer.get_submodule(own_path)
-    stand_in = _StandIn(experts, functools.partial(_run, experts, f"{path}.{own_path}.", unit, feed))
-    layer.set_submodule(own_path, stand_in)
+    group_size = len(on_demand_group(unit).experts)
+    run = functools.partial(_run, experts, f"{path}.{own_path}.", unit, group_size, feed)
+    stub = Stub(experts, lambda *args, **kwargs: run(Routed(*args, *kwargs.values())))
+    layer.set_submodule(own_path, stub)
     try:
-        yield stand_in
+        yield stub
     finally:
         layer.set_submodule(own_path, experts)
 
 
-class _StandIn(nn.Module):
-    def __init__(self, experts: nn.Module, run: Any) -> None:
-        super().__init__()
-        self.__dict__.update(experts=experts, run=run)  # not as a submodule
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__["experts"], name)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.run(Routed(*args, *kwargs.values()))
-
-
 @torch.no_grad()
-def _run(experts: nn.Module, prefix: str, unit: Unit, feed: WeightFeed, routed: Routed) -> Tensor:
-    dispatch = Dispatch(
-        routed.chosen, unit.expert_count, len(on_demand_group(unit).experts), only_chosen=True
-    )
+def _run(
+    experts: nn.Module, prefix: str, unit: Unit, group_size: int, feed: WeightFeed, routed: Routed
+) -> Tensor:
+    dispatch = Dispatch(routed.chosen, unit.expert_count, group_size, only_chosen=True)
     total = torch.zeros_like(routed.hidden, dtype=torch.float32)
 
     def add(group: tuple[int, ...], weights: Weights) -> None:

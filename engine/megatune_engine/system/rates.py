@@ -28,7 +28,8 @@ class Card:
 
 
 _PCIE_4, _PCIE_5 = 2.4e10, 4.8e10
-# The H100's and H200's rates are measured. The others' are their makers' peaks, less what such cards lose in practice.
+# The H100's rates are measured, and the H200's are checked against recorded runs. The others' are their makers'
+# peaks, less what such cards lose in practice.
 CARDS = (
     Card("RTX 4090", 24, Rates(1.5e14, 0.9e12, _PCIE_4)),
     Card("RTX 3090", 24, Rates(6.5e13, 0.83e12, _PCIE_4)),

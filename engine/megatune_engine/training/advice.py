@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from megatune_engine.errors import CapacityError, ConfigError
 from megatune_engine.models.base_precision import with_packing
 from megatune_engine.models.skeleton import Skeleton
-from megatune_engine.planning.plan import Plan, Shortfall
+from megatune_engine.planning.plan import Plan, Shortfall, missing_bytes, needs_in_words
 from megatune_engine.planning.planner import Planner
 from megatune_engine.spec import Lora
 from megatune_engine.system.machine import Machine
@@ -20,9 +20,8 @@ from megatune_engine.training.sizing import Sizing
 
 _SHORTEST_ROW = 256
 
-Changes = dict[
-    str, Any
-]  # hyperparameters, by the names that a job gives them. `lora` is `True` for its defaults
+# Hyperparameters, by the names that a job gives them. `lora` is `True` for its defaults.
+Changes = dict[str, Any]
 
 
 class Advice(NamedTuple):
@@ -58,7 +57,7 @@ class Advisor:
             [rung if ladder is weights else ladder[-1] for ladder in ladders] for rung in ({}, *weights)
         ]
         if (chosen := next((each for each in reversed(utmost) if self._fits(_joined(each))), None)) is None:
-            return self._least(min(utmost, key=lambda each: _missing(self._shortfalls(_joined(each)))))
+            return self._least(min(utmost, key=lambda each: missing_bytes(self._shortfalls(_joined(each)))))
         for index, ladder in reversed(list(enumerate(ladders))):
             others = _joined(chosen[:index] + chosen[index + 1 :])
             chosen[index] = next(rung for rung in ({}, *ladder) if self._fits(others | rung))
@@ -68,7 +67,7 @@ class Advisor:
         if advice.options:
             return f"Try {'; or '.join(map(self._describe, advice.options))}."
         changes = f", with {self._describe(advice.least)}," if advice.least else ""
-        needs = "; and ".join(map(str, advice.shortfalls))
+        needs = needs_in_words(advice.shortfalls)
         return f"It needs a larger machine: at the least{changes} it takes {needs}."
 
     def _least(self, changes: list[Changes]) -> Advice:
@@ -172,10 +171,6 @@ class Advisor:
             settings = " and ".join(f"{name} {value}" for name, value in step.items())
             parts.append(f"{settings} ({self._changed(step).workload.tokens_per_step} tokens a step)")
         return " and ".join(parts) if len(parts) < 3 else f"{', '.join(parts[:-1])}, and {parts[-1]}"
-
-
-def _missing(shortfalls: list[Shortfall]) -> int:
-    return sum(each.needed - each.free for each in shortfalls)
 
 
 def _joined(changes: Sequence[Changes]) -> Changes:
