@@ -29,6 +29,12 @@ class ModelError(EngineError):
     code = "invalid_model"
 
 
+class DownloadError(ModelError):
+    """The model could not be downloaded just now. A later try may succeed."""
+
+    code = "download_failed"
+
+
 class CapacityError(EngineError):
     """The job needs more memory or disk than the machine has."""
 

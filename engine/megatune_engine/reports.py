@@ -7,7 +7,16 @@ from typing import Any, Literal
 
 from megatune_engine.spec import Hyperparameters
 
-Phase = Literal["downloading", "tokenizing", "loading", "training", "validating", "generating", "saving"]
+Phase = Literal[
+    "downloading",
+    "tokenizing",
+    "loading",
+    "training",
+    "validating",
+    "generating",
+    "saving",
+    "waiting_for_space",
+]
 
 
 @dataclass(frozen=True)

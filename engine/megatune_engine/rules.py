@@ -7,6 +7,8 @@ from typing import Any
 
 from megatune_engine.errors import ConfigError
 
+LARGEST_COUNT = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -21,7 +23,7 @@ class Rule:
                 )
 
 
-def between(low: int, high: int = 2**31 - 1) -> Rule:
+def between(low: int, high: int = LARGEST_COUNT) -> Rule:
     return Rule(f"between {low} and {high}", lambda value: low <= value <= high)
 
 

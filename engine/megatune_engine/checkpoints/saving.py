@@ -23,8 +23,11 @@ from megatune_engine.spec import StateLayout
 from megatune_engine.store.host_store import HostStore, block_layout
 from megatune_engine.store.units import group_into_units
 from megatune_engine.system.disk_io import ProgressCounter, run_tasks, sync_to_disk
+from megatune_engine.system.disk_space import lack_of_space
 
-SMALL_FILES_BYTES = 64 * 2**20  # the tokenizer, mostly
+
+class WriteError(CheckpointError):
+    """The disk does not take the checkpoint now, and may later."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,8 @@ def save_checkpoint(
     if export.skeleton.scalar_head:
         export = replace(export, tokenizer=_with_distinct_padding(export))
 
+    _check_room(folder, weights + tensors, attachments)
     with _staged(folder) as staging:
-        _check_room(staging, weights + tensors, attachments)
         model_folder, state_folder = staging / "model", staging / "state"
         model_folder.mkdir()
         (model_folder / "README.md").write_text(render_card(export), encoding="utf-8")
@@ -110,21 +113,21 @@ def _staged(folder: Path) -> Iterator[Path]:
         yield staging
         sync_to_disk(*staging.rglob("*"), staging)
         staging.rename(folder)
-        sync_to_disk(folder.parent)
-    except OSError as error:
-        raise CheckpointError(f"Checkpoint {folder.name} cannot be written: {error.strerror}.") from error
+    except Exception as error:
+        # The tokenizer is written by Rust code, whose I/O errors are plain exceptions.
+        if not isinstance(error, OSError) and "(os error " not in str(error):
+            raise
+        cause = getattr(error, "strerror", None) or error
+        raise WriteError(f"Checkpoint {folder.name} cannot be written: {cause}.") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+    sync_to_disk(folder.parent)
 
 
 def _check_room(folder: Path, shards: Sequence[Shard], attachments: Mapping[str, Path]) -> None:
     attached = sum(path.stat().st_size for path in attachments.values())
-    needed = sum(shard.bytes for shard in shards) + attached + SMALL_FILES_BYTES
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise CheckpointError(
-            f"A checkpoint takes {needed / 1e9:.2f} GB, and the disk has {free / 1e9:.2f} GB free. "
-            "Free some, or set resumable to false to save only the weights."
-        )
+    if lack := lack_of_space(folder, sum(shard.bytes for shard in shards) + attached):
+        raise WriteError(f"The disk is too full for the checkpoint: {lack}.")
 
 
 def _list_files(folder: Path, known: Sequence[SavedFile]) -> tuple[SavedFile, ...]:

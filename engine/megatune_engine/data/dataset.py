@@ -5,7 +5,7 @@ import os
 import tempfile
 import weakref
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -15,20 +15,23 @@ from typing import Any, overload
 
 import numpy as np
 
+from megatune_engine.data.entries import Entry
 from megatune_engine.data.entry_batches import entry_batches
 from megatune_engine.data.examples import Example
 from megatune_engine.data.findings import Findings
-from megatune_engine.data.formats import open_source
+from megatune_engine.data.formats import Record, open_source
 from megatune_engine.data.layouts import entries
 from megatune_engine.data.packing import unpack
 from megatune_engine.data.parallel import tokenize_batches
 from megatune_engine.data.rendering import Renderer
+from megatune_engine.data.representatives import Novelty
 from megatune_engine.data.tokenizing import TokenizedBatch, tokenize
 from megatune_engine.errors import CapacityError
 from megatune_engine.reports import Progress, Reporter
 from megatune_engine.spec import DataFile, Method
 
 _HALF_CHARACTER = "\ufffd"
+_SAMPLED_EXAMPLES = 100
 
 
 @dataclass
@@ -39,6 +42,7 @@ class DatasetSummary:
     trained_tokens: int = 0
     truncated: int = 0  # examples that were kept, but lost trained tokens to max_seq_len
     dropped: int = 0
+    passed_over: int = 0  # rows that a sample leaves out
     longest_row: int = 0
     longest_example: int = 0  # the tokens of all its rows
     warnings: tuple[str, ...] = ()
@@ -98,17 +102,22 @@ def prepare(
     folder: Path,
     report: Reporter,
     cores: int = 1,
+    sampled: bool = False,
 ) -> Dataset:
-    """The result is the same for any number of `cores`. The caller decides how to tell of `summary.warnings`."""
+    """The result is the same for any number of `cores`. The caller decides how to tell of `summary.warnings`.
+
+    If `sampled`, it holds the first examples, and of the later ones only those that are of a new kind.
+    """
     with file.path.open("rb") as stream:
         dataset = Dataset(folder, hashlib.file_digest(stream, "sha256").hexdigest())
     # Apart from the source's, which run ahead by an amount that depends on the cores.
     findings = Findings(file.name)
     with open_source(file) as source:
         report(Progress("tokenizing", 0, source.size))
+        rows = entries(source, method, columns)
         results = tokenize_batches(
             partial(tokenize, method=method, renderer=renderer, max_seq_len=max_seq_len),
-            entry_batches(entries(source, method, columns), source),
+            entry_batches(_sample(rows, dataset) if sampled else rows, source),
             cores,
             report,
         )
@@ -133,6 +142,15 @@ def prepare(
         )
     dataset.summary.warnings = source.findings.warnings() + findings.warnings()
     return dataset
+
+
+def _sample(rows: Iterable[tuple[Record, Entry]], dataset: Dataset) -> Iterator[tuple[Record, Entry]]:
+    novelty = Novelty()
+    for record, entry in rows:
+        if novelty.is_new(entry) or len(dataset) < _SAMPLED_EXAMPLES:
+            yield record, entry
+        else:
+            dataset.summary.passed_over += 1
 
 
 def segments(example: Example, tokenizer: Any) -> list[dict[str, Any]]:

@@ -54,20 +54,25 @@ def loading_error(source: str) -> str | None:
 @contextlib.contextmanager
 def _started(source: str, calls: Sequence[Sequence[Any]]) -> Iterator[Connection]:
     ours, theirs = Pipe(duplex=False)
-    with ours, tempfile.TemporaryDirectory(prefix="megatune-grader-", ignore_cleanup_errors=True) as folder:
+    lifeline, held = Pipe(duplex=False)  # never written to: it closes when this process ends, however it does
+    with (
+        ours,
+        held,
+        tempfile.TemporaryDirectory(prefix="megatune-grader-", ignore_cleanup_errors=True) as folder,
+    ):
         work = {"source": source, "calls": calls, "memory_bytes": MEMORY_BYTES, "file_bytes": FILE_BYTES}
-        with theirs, tempfile.TemporaryFile("w+", dir=folder) as stdin:
+        with theirs, lifeline, tempfile.TemporaryFile("w+", dir=folder) as stdin:
             json.dump(work, stdin, default=str)
             stdin.seek(0)
             process = subprocess.Popen(
-                [sys.executable, "-P", str(_CHILD), str(theirs.fileno())],
+                [sys.executable, "-P", str(_CHILD), str(theirs.fileno()), str(lifeline.fileno())],
                 stdin=stdin,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), lifeline.fileno()],
                 cwd=folder,
                 env=_environment(folder),
-                start_new_session=True,
+                process_group=0,
             )
         try:
             yield ours

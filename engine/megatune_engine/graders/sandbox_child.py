@@ -1,10 +1,11 @@
-"""The sandbox's process: reads its work from stdin, and answers on the pipe that its argument names."""
+"""The sandbox's process: reads its work from stdin, and answers on the pipe that its first argument names."""
 
 import contextlib
-import ctypes
 import json
 import math
+import os
 import resource
+import shutil
 import signal
 import sys
 import traceback
@@ -15,11 +16,13 @@ from typing import Any
 
 _FILE_NAME = "<grader>"
 _LONGEST_ERROR = 500
-_PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
     pipe = Connection(int(sys.argv[1]), readable=False)
+    if os.fork() == 0:
+        pipe.close()
+        _clean_up_after_the_caller(lifeline=int(sys.argv[2]))
     work = json.load(sys.stdin)
     _confine(work["memory_bytes"], work["file_bytes"])
     module = sys.modules["grader"] = ModuleType("grader")
@@ -39,9 +42,19 @@ def main() -> None:
         _answer(pipe, call, *arguments)
 
 
+def _clean_up_after_the_caller(lifeline: int) -> None:
+    """A job that is cancelled is killed, and must leave neither an endless loop nor a folder behind."""
+    folder, group = os.environ["TMPDIR"], os.getpgrp()
+    try:
+        os.read(lifeline, 1)
+        os.setpgid(0, 0)
+        os.killpg(group, signal.SIGKILL)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+
 def _confine(memory_bytes: int, file_bytes: int) -> None:
-    if sys.platform == "linux":  # a cancelled job must not leave an endless loop behind
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     limits = {resource.RLIMIT_AS: memory_bytes, resource.RLIMIT_FSIZE: file_bytes, resource.RLIMIT_CORE: 0}
     for limit, value in limits.items():
         with contextlib.suppress(ValueError):  # a lower limit is in force already

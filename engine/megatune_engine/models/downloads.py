@@ -4,9 +4,8 @@ import fnmatch
 import glob
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,8 @@ import torch
 from huggingface_hub import errors
 from huggingface_hub.utils import tqdm
 
-from megatune_engine.errors import CapacityError, ModelError
+from megatune_engine.errors import CapacityError
+from megatune_engine.models.hub_errors import explained, with_retries
 from megatune_engine.models.tensor_files import TensorHeader, dtype_named
 from megatune_engine.reports import Progress, Reporter
 from megatune_engine.spec import ModelSource
@@ -40,7 +40,7 @@ class Snapshot:
     def read_headers(self, names: Sequence[str]) -> dict[str, TensorHeader]:
         """The shape and dtype of every tensor in these safetensors files. Fetches only the start of each."""
         read = partial(hub.parse_safetensors_file_metadata, self.source.location, revision=self.revision)
-        with _explained(self.source), ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+        with explained(self.source), ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
             files = list(pool.map(read, names))
         tensors = {key: tensor for file in files for key, tensor in file.tensors.items()}
         return {
@@ -58,19 +58,23 @@ class Snapshot:
                 f"cache has {free / 1e9:.1f} GB free. Free some, or point HF_HOME at a larger disk.",
                 param="model",
             )
-        with _explained(self.source):
+
+        @explained(self.source)
+        def download() -> None:
             hub.snapshot_download(
                 self.source.location,
                 revision=self.revision,
                 allow_patterns=[glob.escape(name) for name in absent],
                 tqdm_class=_reporting_bar(report, total),
             )
+
+        with_retries(download, report)
         report(Progress("downloading", total, total))
 
 
 def take_snapshot(source: ModelSource, patterns: Sequence[str]) -> Snapshot:
     """Pins the revision and fetches the files that match. With no network, the cache serves."""
-    with _explained(source):
+    with explained(source):
         revision = hub.resolve_revision(source.location, revision=source.revision).resolved
         download = partial(hub.snapshot_download, source.location, revision=revision, tqdm_class=_HiddenBar)
         # The hub's `*` also matches a slash, so `*.model` alone would fetch `original/tokenizer.model`.
@@ -83,7 +87,7 @@ def take_snapshot(source: ModelSource, patterns: Sequence[str]) -> Snapshot:
         listed = {path.name: path.stat().st_size for path in folder.iterdir()}
     nested = [pattern for pattern in patterns if "/" in pattern and fnmatch.filter(listed, pattern)]
     if nested:
-        with _explained(source):
+        with explained(source):
             download(allow_patterns=nested)
     return Snapshot(
         source, revision, folder, {name: size for name, size in listed.items() if "/" not in name}
@@ -110,46 +114,3 @@ def _reporting_bar(report: Reporter, total: int) -> type[tqdm]:
                 report(Progress("downloading", min(done, total), total))
 
     return Bar
-
-
-@contextmanager
-def _explained(source: ModelSource) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise ModelError(_explain(source, error), param="model") from error
-
-
-def _explain(source: ModelSource, error: BaseException) -> str:
-    match error:
-        case errors.GatedRepoError():
-            return (
-                f"{source} is gated. Accept its terms at https://huggingface.co/{source.location}, and set "
-                "HF_TOKEN to that account's token where MegaTune runs."
-            )
-        case errors.RepositoryNotFoundError():
-            return f"Hugging Face has no model {source}. Check the name; if it is private, set HF_TOKEN."
-        case errors.RevisionNotFoundError():
-            return f"{source} has no revision {source.revision}."
-        case errors.HFValidationError():
-            return f"{source} is not a Hugging Face model id, which looks like Qwen/Qwen3-8B."
-        case errors.SafetensorsParsingError():
-            return f"A weights file of {source} is damaged: {error}"
-        case errors.OfflineModeIsEnabled():
-            return _unreachable(source)
-        case errors.HfHubHTTPError():
-            status = error.response.status_code
-            advice = "Check the name, and HF_TOKEN." if status in (401, 403) else "Try again."
-            return f"Hugging Face answered {status} when asked for {source}. {advice}"
-        case errors.RevisionResolutionError() | errors.LocalEntryNotFoundError():
-            if isinstance(error.__cause__, errors.HfHubHTTPError):
-                return _explain(source, error.__cause__)
-            return _unreachable(source)
-        case OSError(strerror=str(cause)):
-            return f"Downloading {source} failed: {cause}."
-    # The message of a network error may hold a signed address.
-    return f"Downloading {source} failed with {type(error).__name__}. Try again."
-
-
-def _unreachable(source: ModelSource) -> str:
-    return f"Hugging Face cannot be reached, and {source} is not in its cache on this machine."

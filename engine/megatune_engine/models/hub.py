@@ -1,6 +1,7 @@
 """Finds a model, on the hub or in a folder, and opens its config, tokenizer and weights."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
@@ -8,6 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTraine
 from megatune_engine.errors import ModelError
 from megatune_engine.models.chat_templates import DEFAULT_FILE, NAMED_FOLDER, PROCESSOR_FILE, TOKENIZER_CONFIG
 from megatune_engine.models.downloads import Snapshot, take_snapshot
+from megatune_engine.models.hub_errors import with_retries
 from megatune_engine.models.json_files import read_json
 from megatune_engine.models.quantization import (
     SourceTensor,
@@ -98,7 +100,7 @@ class ModelFiles:
     def open_weights(self, report: Reporter) -> dict[str, SourceTensor]:
         """Every tensor by its key in the files, none of them read yet."""
         if self.snapshot and quantization_of(self.config):
-            self._check_quantization(self.snapshot)
+            with_retries(partial(self._check_quantization, self.snapshot), report)
         folder = self.fetch_weights(report)
         shards = [list_tensors(folder / name) for name in self._shard_names()]
         stored = {key: tensor for shard in shards for key, tensor in shard.items()}

@@ -7,6 +7,7 @@ from typing import Any
 
 from megatune_engine.catalog import METHODS
 from megatune_engine.errors import ConfigError
+from megatune_engine.rules import LARGEST_COUNT
 from megatune_engine.spec import Hyperparameters, Lora, Method, Schedule, StateLayout
 
 _LONGEST_AUTO_ROW = 32_768
@@ -68,6 +69,12 @@ def resolve(
     steps_an_epoch = math.ceil(examples / batch_size)
     epochs = asked.n_epochs or min(defaults.max_epochs, _auto_epochs(examples))
     max_steps = asked.max_steps or steps_an_epoch * epochs
+    if max_steps > LARGEST_COUNT:
+        raise ConfigError(
+            f"{epochs:,} epochs of {steps_an_epoch:,} steps are more than the {LARGEST_COUNT:,} steps that a job can "
+            "have. Lower n_epochs.",
+            param="n_epochs",
+        )
     multiplier = given.pop("learning_rate_multiplier", 1)
     given.pop("n_epochs", None)  # max_steps overrules it
     automatic = ResolvedHyperparameters(

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megatune_engine.planning.wording import gigabytes
 from megatune_engine.spec import StateLayout
 from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.system.wording import gigabytes
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any, get_args
 
-from megatune_engine.checkpoints.saving import SMALL_FILES_BYTES, checkpoint_bytes
+from megatune_engine.checkpoints.saving import checkpoint_bytes
 from megatune_engine.errors import CapacityError
 from megatune_engine.models.base_precision import packed_as
 from megatune_engine.models.skeleton import Skeleton
@@ -12,12 +12,13 @@ from megatune_engine.planning.gpu_budget import allocate_gpu_memory
 from megatune_engine.planning.job_time import JobTime
 from megatune_engine.planning.plan import Plan, Shortfall, missing_bytes, needs_in_words
 from megatune_engine.planning.training_memory import TrainingMemory
-from megatune_engine.planning.wording import gigabytes
 from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import StateLayout
 from megatune_engine.store.disk_state import STAGING_BYTES
 from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.system.disk_space import SPARE_BYTES
 from megatune_engine.system.machine import Machine
+from megatune_engine.system.wording import gigabytes
 
 _GPU_MEMORY = "GPU memory"
 _GPU_RESERVE = 0.04  # for library workspaces and the allocator's slack
@@ -97,8 +98,8 @@ class Planner:
         if self._workload.resumable and two > self._machine.disk_bytes:
             found.append(
                 f"The disk has room for only one checkpoint: two need {gigabytes(two)}, and "
-                f"{gigabytes(self._machine.disk_bytes)} is free. If they are kept on this disk, the job will fail at "
-                "its second. Free some, or set resumable to false."
+                f"{gigabytes(self._machine.disk_bytes)} is free. If they are kept on this disk, later ones will be "
+                "skipped, and the last will wait for room. Free some, or set resumable to false."
             )
         return found + self.time(plan).warnings()
 
@@ -194,4 +195,4 @@ class Planner:
     def _checkpoint(self, layout: StateLayout) -> dict[str, int]:
         sizes = self._checkpoint_bytes(layout)
         state = sizes.state if self._workload.resumable else 0
-        return {"model": sizes.model, "resumable state": state, "margin": SMALL_FILES_BYTES}
+        return {"model": sizes.model, "resumable state": state, "margin": SPARE_BYTES}

@@ -1,17 +1,19 @@
 """What a machine has free. This module imports torch only to ask about a GPU."""
 
+import os
 import re
-import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from megatune_engine.errors import ConfigError
+from megatune_engine.system.disk_space import free_bytes
 from megatune_engine.system.host_limits import core_limits, memory_limits
 from megatune_engine.system.rates import Rates, measure_rates
 
 _AMPERE = (8, 0)
 _GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # Linux's, and WSL's
+_LEAST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Machine:
     memory_limits: dict[str, int] = field(default_factory=dict)
     core_limits: dict[str, int] = field(default_factory=dict)
     host_share: float | None = None  # of each limit, where an operator has set one
+    gpu_problem: str | None = None  # why `auto` passed over a GPU that is there
 
     @property
     def has_gpu(self) -> bool:
@@ -37,6 +40,7 @@ class Machine:
         """The disk is the one that `folder` is on, or will be."""
         gpu_name, gpu_bytes, unified, memory = None, 0, False, memory_limits()
         host_bytes = min(memory.values())
+        problem = _gpu_problem() if device == "auto" else None
         if (device := resolve_device(device)) != "cpu":
             import torch
 
@@ -54,9 +58,17 @@ class Machine:
                 if unified
                 else torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
             )
-        disk_bytes, rates = shutil.disk_usage(nearest_existing(folder)).free, measure_rates(device)
         return cls(
-            gpu_name, gpu_bytes, host_bytes, disk_bytes, usable_cores(), unified, rates, memory, core_limits()
+            gpu_name,
+            gpu_bytes,
+            host_bytes,
+            free_bytes(folder),
+            usable_cores(),
+            unified,
+            measure_rates(device),
+            memory,
+            core_limits(),
+            gpu_problem=problem,
         )
 
     def within(self, host_bytes: int | None, cores: int | None) -> Self:
@@ -72,8 +84,10 @@ def resolve_device(device: str) -> str:
     """`cpu` or `cuda:N`."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise ConfigError(f"The device must be auto, cpu, cuda or cuda:N, not {device!r}.", param="device")
-    if device == "cpu" or (device == "auto" and not any(driver.exists() for driver in _GPU_DRIVERS)):
+    if device == "cpu" or (device == "auto" and (not _has_driver() or _gpu_problem())):
         return "cpu"
+    if problem := _gpu_problem():
+        raise ConfigError(problem, param="device")
     import torch
 
     count, index = torch.cuda.device_count(), int(device.partition(":")[2] or 0)
@@ -84,9 +98,29 @@ def resolve_device(device: str) -> str:
     raise ConfigError(f"There is no device {device}: PyTorch sees {count} GPUs.", param="device")
 
 
-def nearest_existing(folder: Path) -> Path:
-    folder = folder.absolute()
-    return next(path for path in (folder, *folder.parents) if path.exists())
+def _has_driver() -> bool:
+    return any(driver.exists() for driver in _GPU_DRIVERS)
+
+
+def _gpu_problem() -> str | None:
+    """Why PyTorch cannot use the NVIDIA driver, if there is one and the operator has not hidden its GPUs."""
+    if not _has_driver() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    import torch
+
+    if (cuda := torch.version.cuda) is None:
+        return f"PyTorch {torch.__version__} is built without CUDA, so it cannot use this machine's GPU."
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        cause = str(error).split(". ")[0].rstrip(".")
+        driver = _LEAST_DRIVERS.get(cuda.partition(".")[0])
+        needs = f", which needs NVIDIA driver {driver} or newer" if driver else ""
+        return (
+            f"PyTorch cannot use the GPU: {cause}. PyTorch {torch.__version__} is built for CUDA {cuda}{needs}. "
+            "Update the driver, or install a PyTorch that suits it, as docs/deployment.md shows."
+        )
+    return None
 
 
 def free_host_bytes() -> int:

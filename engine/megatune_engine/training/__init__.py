@@ -12,8 +12,8 @@ from megatune_engine.catalog import METHODS
 from megatune_engine.checkpoints.loading import load_weights
 from megatune_engine.checkpoints.state import open_state
 from megatune_engine.methods import algorithm_for
+from megatune_engine.models.hub_errors import with_retries
 from megatune_engine.planning.job import PreparedJob
-from megatune_engine.planning.wording import duration, gigabytes
 from megatune_engine.reports import Message, Planned, Reporter
 from megatune_engine.spec import JobSpec
 from megatune_engine.store.host_store import HostStore
@@ -22,8 +22,9 @@ from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.compiler import warming_up_compiler
 from megatune_engine.system.machine import Machine, resolve_device
 from megatune_engine.system.streams import compute_dtype, open_streams, use_expandable_segments
+from megatune_engine.system.wording import duration, gigabytes
 from megatune_engine.training.advice import plan_or_advise
-from megatune_engine.training.loop import Loop, TrainerState
+from megatune_engine.training.loop import Loop, TrainerState, require_unused
 from megatune_engine.training.prepare import prepare_job, with_stored_packing, with_untrained_tokens
 from megatune_engine.training.resuming import check_resume, continued, take_fingerprint
 from megatune_engine.training.sizing import Sizing
@@ -45,19 +46,24 @@ def train(
 
     `resume_from` is such a checkpoint of the same job. The job plans for no more than `host_bytes` of RAM and
     `cores`, which is how several share a host.
+
+    If the disk is full, a periodic checkpoint is skipped, and the last one waits for room.
     """
     use_expandable_segments()
-    device = resolve_device(device)
     machine = Machine.detect(device, folder).within(host_bytes, cores)
+    device = resolve_device(device)
+    if machine.gpu_problem:
+        report(Message(f"Training on the CPU. {machine.gpu_problem}", "warn"))
     torch.set_num_threads(min(torch.get_num_threads(), machine.cores))
     checkpoint = open_state(resume_from) if resume_from else None
     saved = checkpoint.progress if checkpoint else {}
+    require_unused(folder, saved.get("step", 0))
     spec = continued(spec, saved) if checkpoint else spec
     started_at = saved.get("started_at") or datetime.now().astimezone().isoformat()
 
     dtype = compute_dtype(on_gpu=machine.has_gpu)
     scratch, now = folder / "scratch", datetime.fromisoformat(started_at)
-    job = prepare_job(spec, dtype, scratch, report, now, cores=machine.cores)
+    job = with_retries(lambda: prepare_job(spec, dtype, scratch, report, now, cores=machine.cores), report)
     algorithm = algorithm_for(spec.method)
     algorithm.check(job)
     for warning in job.warnings:

@@ -1,10 +1,12 @@
 """The training loop, the same for every method: step, measure, validate, save."""
 
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Final
 
@@ -13,15 +15,16 @@ import torch
 
 from megatune_engine.catalog import METHODS
 from megatune_engine.checkpoints.export import Export
-from megatune_engine.checkpoints.saving import checkpoint_bytes
+from megatune_engine.checkpoints.saving import WriteError, checkpoint_bytes
 from megatune_engine.checkpoints.state import ResumableState
 from megatune_engine.data.examples import Row
-from megatune_engine.errors import TrainingError
+from megatune_engine.errors import CheckpointError, TrainingError
 from megatune_engine.methods.base import Algorithm
 from megatune_engine.reports import Message, Metrics, Saved
 from megatune_engine.spec import StateLayout
 from megatune_engine.system.seeds import derive_seed
 from megatune_engine.training.resuming import Fingerprint
+from megatune_engine.training.waiting import when_there_is_room
 
 _MOST_SKIPS_IN_A_ROW, _MOST_SKIPS_AT_THE_END = 5, 2
 
@@ -37,6 +40,15 @@ class TrainerState:
     step: int = 0
     trained_tokens: int = 0
     skips_in_a_row: int = 0
+
+
+def require_unused(folder: Path, first_step: int) -> None:
+    """A checkpoint is never overwritten, so one of a later step would stop the job when it came to save."""
+    for path in sorted(folder.glob("step-*")):
+        if (step := path.name.removeprefix("step-")).isdecimal() and int(step) > first_step:
+            raise CheckpointError(
+                f"{folder} already holds {path.name}, from an earlier run. Train into another folder, or remove it."
+            )
 
 
 class CheckpointTimer:
@@ -73,7 +85,7 @@ class Loop:
         state, settings = self._state, self._settings
         if state.step == 0:
             self._publish(self._validate())
-            self._algorithm.record_samples(0)
+            self._record_samples()
         while state.step < settings.max_steps:
             values = self._train_step()
             if state.step == settings.max_steps or state.step % settings.eval_interval == 0:
@@ -81,21 +93,21 @@ class Loop:
             self._publish(values)
             if state.step == settings.max_steps:
                 break
-            stopping = should_stop()
-            if (stopping and settings.resumable) or self._checkpoint_is_due():
-                self._save(final=False)
-            if stopping:
+            if should_stop() and self._save_before_stopping(should_stop):
                 return False
+            if self._checkpoint_is_due():
+                self._save_or_skip()
         self._check_final_weights()
-        self._algorithm.record_samples(state.step)
-        self._save(final=True)
+        self._record_samples()
+        when_there_is_room(partial(self._save, final=True), "save the final model", self._report)
         return True
 
     def _train_step(self) -> dict[str, float]:
         state, settings, seed = self._state, self._settings, self._job.spec.seed
         began, step = time.perf_counter(), state.step + 1
         has_dropout = METHODS[self._job.spec.method].dropout
-        batch = self._algorithm.make_batch(step, self._job.examples_at(step))
+        make_batch = partial(self._algorithm.make_batch, step, self._job.examples_at(step))
+        batch = when_there_is_room(make_batch, f"train step {step}", self._report)  # a grader may write files
         result = self._engine.step(
             batch.rows,
             batch.objective,
@@ -143,7 +155,12 @@ class Loop:
             )
 
     def _validate(self) -> dict[str, float]:
-        return self._algorithm.validate(self._state.step) if self._job.validation else {}
+        validate = partial(self._algorithm.validate, self._state.step)
+        return when_there_is_room(validate, "validate", self._report) if self._job.validation else {}
+
+    def _record_samples(self) -> None:
+        record = partial(self._algorithm.record_samples, self._state.step)
+        when_there_is_room(record, "generate samples", self._report)
 
     def _publish(self, values: dict[str, float]) -> None:
         self._latest = {name: value if math.isfinite(value) else None for name, value in values.items()}
@@ -154,6 +171,28 @@ class Loop:
         if interval := self._settings.checkpoint_interval:
             return self._state.step % interval == 0
         return self._settings.resumable and time.monotonic() >= self._timer.due
+
+    def _save_or_skip(self) -> None:
+        try:
+            self._save(final=False)
+        except WriteError as error:
+            self._timer.saved(time.monotonic(), time.monotonic())
+            self._report(Message(f"The checkpoint of step {self._state.step} is skipped. {error}", "warn"))
+
+    def _save_before_stopping(self, should_stop: Callable[[], bool]) -> bool:
+        """Returns False if the stop was called off while the checkpoint waited for room."""
+        if not self._settings.resumable:
+            if self._checkpoint_is_due():
+                self._save_or_skip()
+            return True
+        tries = itertools.count()
+
+        def save() -> bool:
+            if is_wanted := next(tries) == 0 or should_stop():
+                self._save(final=False)
+            return is_wanted
+
+        return when_there_is_room(save, f"save step {self._state.step} before stopping", self._report)
 
     def _save(self, final: bool) -> None:
         """The final checkpoint has nothing to resume, so it holds the model alone."""

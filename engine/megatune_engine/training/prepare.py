@@ -32,8 +32,12 @@ def prepare_job(
     now: datetime | None = None,
     *,
     cores: int = 1,
+    sampled: bool = False,
 ) -> PreparedJob:
-    """`now` is the date for a chat template that prints one. A large file is tokenized on `cores`."""
+    """`now` is the date for a chat template that prints one. A large file is tokenized on `cores`.
+
+    A job that is `sampled` holds only some of its examples. It can be checked, but not trained.
+    """
     scratch.mkdir(parents=True, exist_ok=True)
     files = locate(spec.model)
     renderer, lora = renderer_for(files, now), spec.hyperparameters.lora
@@ -52,6 +56,7 @@ def prepare_job(
                 folder=scratch,
                 report=report,
                 cores=cores,
+                sampled=sampled,
             )
         except DataError as error:
             error.param = error.param or param
@@ -62,7 +67,8 @@ def prepare_job(
     asked = dataclasses.replace(
         spec.hyperparameters, max_seq_len=max_seq_len, lora=_lora_of(skeleton, renderer)
     )
-    hyperparameters = resolve(asked, spec.method, examples=len(training), parameters=skeleton.parameters)
+    examples = len(training) + training.summary.passed_over
+    hyperparameters = resolve(asked, spec.method, examples=examples, parameters=skeleton.parameters)
     return PreparedJob(spec, hyperparameters, files, skeleton, renderer, training, validation, scratch)
 
 

@@ -16,7 +16,8 @@ from megatune_engine.planning.job import PreparedJob
 from megatune_engine.planning.planner import Planner
 from megatune_engine.planning.workload import Generation, PlanningInputs, Workload
 from megatune_engine.spec import Method
-from megatune_engine.system.machine import Machine, nearest_existing
+from megatune_engine.system.disk_space import nearest_existing
+from megatune_engine.system.machine import Machine
 
 _SAMPLE = 1000  # examples
 

@@ -74,7 +74,7 @@ def test_nothing_is_in_place_until_all_of_it_is(tmp_path, loaded):
 def test_too_little_disk_is_refused_before_anything_is_written(tmp_path, loaded, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=10**7)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(CheckpointError, match=r"the disk has 0\.01 GB free"):
+    with pytest.raises(CheckpointError, match=r"it needs 67\.\d MB, and 10\.0 MB is free"):
         loaded.save(tmp_path / "step", report=pytest.fail)
     assert not any(tmp_path.iterdir())
 

@@ -3,7 +3,6 @@ import functools
 import pytest
 import torch
 
-from megatune_engine.checkpoints.saving import SMALL_FILES_BYTES
 from megatune_engine.errors import CapacityError
 from megatune_engine.models.base_precision import with_packing
 from megatune_engine.models.skeleton import build_skeleton
@@ -11,6 +10,7 @@ from megatune_engine.planning.planner import Planner
 from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import Lora
 from megatune_engine.store.host_store import HostStore
+from megatune_engine.system.disk_space import SPARE_BYTES
 from megatune_engine.system.machine import Machine
 from testkit.shapes import large_shape, shape
 from testkit.tiny_models import tiny_config
@@ -199,7 +199,7 @@ def test_the_plan_counts_exactly_what_a_packed_store_allocates():
 
 def test_the_disk_counts_the_download_and_the_margin_of_saving():
     disk = planner(download_bytes=15 * GB).plan().disk
-    assert (disk["download"], disk["margin"]) == (15 * GB, SMALL_FILES_BYTES)
+    assert (disk["download"], disk["margin"]) == (15 * GB, SPARE_BYTES)
     with pytest.raises(CapacityError, match=r"121\.7 GB of disk, and 110\.0 GB is free"):
         planner(disk=110, layout="full", download_bytes=15 * GB).plan()
 

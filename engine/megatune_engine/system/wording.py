@@ -1,4 +1,4 @@
-"""Sizes and times as the planner's messages give them."""
+"""Sizes and times as messages give them."""
 
 import math
 
