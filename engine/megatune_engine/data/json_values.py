@@ -33,8 +33,9 @@ def decode_value(text: str, start: int = 0) -> tuple[Any, int]:
         raise
     except ValueError:
         raise DataError("a number has too many digits. Put it in quotes") from None
-    if text.count("{", start, end) + text.count("[", start, end) > MAX_NESTING:
-        _check_depth(value)
+    brackets = text.count("{", start, end) + text.count("[", start, end)
+    if brackets > MAX_NESTING and nests_deeper(value, MAX_NESTING):
+        raise DataError(TOO_DEEP)
     if _SURROGATE_ESCAPE.search(text, start, end):
         _check_characters(value)
     return value, end
@@ -72,6 +73,16 @@ def kind_of(value: Any) -> str:
     return kinds.get(type(value), "a number")
 
 
+def nests_deeper(value: Any, levels: int) -> bool:
+    level = [value]
+    for _ in range(levels + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return False
+        level = [item for box in containers for item in (box.values() if isinstance(box, dict) else box)]
+    return True
+
+
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
@@ -84,16 +95,6 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _constant(name: str) -> float | None:
     """Python and pandas write NaN for a missing value."""
     return {"NaN": None, "Infinity": math.inf, "-Infinity": -math.inf}[name]
-
-
-def _check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
-            return
-        level = [item for box in containers for item in (box.values() if isinstance(box, dict) else box)]
-    raise DataError(TOO_DEEP)
 
 
 def _check_characters(value: Any) -> None:

@@ -6,10 +6,19 @@ from megatune_engine.generation.parsing import ParsedReply
 from megatune_engine.graders.base import Grader
 from megatune_engine.graders.context import GradingContext
 from megatune_engine.graders.grades import Completion, Grade, GradingError
-from megatune_engine.graders.parsing import parse_grader
+from megatune_engine.graders.parsing import check_grader_size, parse_grader
 from megatune_engine.spec import ModelSource
 
-__all__ = ["Completion", "Grade", "Grader", "GradingContext", "GradingError", "parse_grader", "run_grader"]
+__all__ = [
+    "Completion",
+    "Grade",
+    "Grader",
+    "GradingContext",
+    "GradingError",
+    "check_grader_size",
+    "parse_grader",
+    "run_grader",
+]
 
 
 def run_grader(

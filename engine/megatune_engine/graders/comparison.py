@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from megatune_engine.graders.base import Grader
 from megatune_engine.graders.context import GradingContext
-from megatune_engine.graders.grades import Completion, Grade, grade_readable
+from megatune_engine.graders.grades import Completion, Grade, GradingError, grade_readable
 from megatune_engine.graders.sandbox import call_in_sandbox
 from megatune_engine.graders.similarity import METRICS
 from megatune_engine.graders.templates import TextTemplate, Variable
@@ -53,7 +53,13 @@ class TextSimilarity(Comparison):
     metric: str
 
     def compare(self, pairs: list[tuple[str, str]], context: GradingContext) -> list[Grade]:
-        return [Grade(float(METRICS[self.metric](*pair))) for pair in pairs]
+        return [self._score(text, reference) for text, reference in pairs]
+
+    def _score(self, text: str, reference: str) -> Grade:
+        try:
+            return Grade(float(METRICS[self.metric](text, reference)))
+        except GradingError as error:
+            return error.as_grade()
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from megatune_engine.data.findings import excerpt
 from megatune_engine.graders.grades import GradingError
 
 _Node = Callable[[Mapping[str, float]], float]
@@ -43,12 +44,13 @@ class Formula:
         """Raises ValueError, which says what is wrong with the text."""
         if len(text) > _LONGEST:
             raise ValueError(f"it is longer than {_LONGEST} characters")
+        # Python's own ^ binds more loosely than +, so it cannot simply be read as a power.
+        source = " ".join(text.replace("^", "**").split())
         try:
-            # Python's own ^ binds more loosely than +, so it cannot simply be read as a power.
-            tree = ast.parse(" ".join(text.replace("^", "**").split()), mode="eval")
+            tree = ast.parse(source, mode="eval")
         except (SyntaxError, ValueError, RecursionError, MemoryError):
-            raise ValueError(f"{text!r} is not arithmetic") from None
-        return cls(text, _build(tree.body, names, depth=0))
+            raise ValueError(f"{excerpt(text)} is not arithmetic") from None
+        return cls(text, _build(tree.body, source, names, depth=0))
 
     def evaluate(self, values: Mapping[str, float]) -> float:
         try:
@@ -60,9 +62,9 @@ class Formula:
         return result
 
 
-def _build(node: ast.expr, names: Collection[str], depth: int) -> _Node:
+def _build(node: ast.expr, source: str, names: Collection[str], depth: int) -> _Node:
     def apply(function: Callable[..., Any], *operands: ast.expr) -> _Node:
-        children = [_build(operand, names, depth + 1) for operand in operands]
+        children = [_build(operand, source, names, depth + 1) for operand in operands]
         return lambda values: float(function(*(child(values) for child in children)))
 
     if depth > _DEEPEST:
@@ -83,6 +85,6 @@ def _build(node: ast.expr, names: Collection[str], depth: int) -> _Node:
         case ast.Call(ast.Name(id=name), [_, _, *_] as arguments, []) if name in _OF_SEVERAL:
             return apply(_OF_SEVERAL[name], *arguments)
     raise ValueError(
-        f"{ast.unparse(node)} is not allowed. Use numbers, graders' names, + - * / ^, "
+        f"{excerpt(ast.get_source_segment(source, node))} is not allowed. Use numbers, graders' names, + - * / ^, "
         f"{', '.join(_OF_ONE)} of one value, and {' and '.join(_OF_SEVERAL)} of several"
     )

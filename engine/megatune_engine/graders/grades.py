@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self, TypeVar
 
+from megatune_engine.data.json_values import nests_deeper
 from megatune_engine.generation.parsing import ParsedReply, parse_json, parse_tool_calls
+from megatune_engine.graders.limits import MAX_VALUE_NESTING
 
 Failure = Literal["invalid_variable", "sample_parse", "formula", "python_runtime", "other"]
 Input = TypeVar("Input")
@@ -68,6 +70,12 @@ class Completion:
             raise GradingError(
                 f"The reply ended while reasoning, so it has no answer.{advice}", "sample_parse"
             )
+
+
+def check_nesting(value: Any, what: str) -> None:
+    """A value that Python could only just read as JSON may be too deep to write again."""
+    if nests_deeper(value, MAX_VALUE_NESTING):
+        raise GradingError(f"{what} is nested deeper than the limit of {MAX_VALUE_NESTING} levels.", "other")
 
 
 def grade_readable(

@@ -1,12 +1,15 @@
 """Several graders, joined by a formula."""
 
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from megatune_engine.graders.base import Grader
 from megatune_engine.graders.context import GradingContext
 from megatune_engine.graders.formula import Formula
-from megatune_engine.graders.grades import Completion, Grade, GradingError
+from megatune_engine.graders.grades import Completion, Grade, GradingError, grade_readable
+from megatune_engine.graders.limits import MAX_READ_CHARS
 from megatune_engine.graders.templates import Variable
 
 
@@ -28,6 +31,23 @@ class Multi(Grader):
             grader.prepare(context)
 
     def grade(self, completions: Sequence[Completion], context: GradingContext) -> list[Grade]:
+        return grade_readable(completions, self._checked, lambda checked: self._grade_parts(checked, context))
+
+    def _checked(self, completion: Completion) -> Completion:
+        """Each part works through its own copy of a text, so many parts multiply a long reply."""
+        length = 0
+        for variable, count in Counter(self.variables).items():
+            with suppress(GradingError):  # that fails only the parts which read it
+                length += count * len(variable.text(completion))
+            if length > MAX_READ_CHARS:
+                raise GradingError(
+                    f"Together, the parts of {self.name} pass the limit of {MAX_READ_CHARS:,} characters at "
+                    f"{{{{{variable}}}}}, which they read {count:,} times.",
+                    "other",
+                )
+        return completion
+
+    def _grade_parts(self, completions: Sequence[Completion], context: GradingContext) -> list[Grade]:
         columns = [grader.grade(completions, context) for grader in self.graders.values()]
         rows = zip(*columns, strict=True)
         return [self._join(dict(zip(self.graders, grades, strict=True))) for grades in rows]

@@ -8,6 +8,7 @@ from megatune_engine.errors import ConfigError
 from megatune_engine.graders.base import Grader
 from megatune_engine.graders.comparison import OPERATIONS, MathAnswer, StringCheck, TextSimilarity
 from megatune_engine.graders.formula import Formula
+from megatune_engine.graders.limits import MAX_GRADER_CHARS, MAX_PARTS, MAX_VARIABLES
 from megatune_engine.graders.multi import Multi
 from megatune_engine.graders.python import Python, Script
 from megatune_engine.graders.reward_model import RewardModel
@@ -30,6 +31,37 @@ _FIELDS = {
 def parse_grader(config: dict[str, Any], *, allow_python: bool) -> Grader:
     """Raises ConfigError, whose `param` is the path of the field, such as `grader.graders.style.input`."""
     return _parse(_Fields(config, "grader"), allow_python, kinds=tuple(_FIELDS))
+
+
+def check_grader_size(config: dict[str, Any]) -> None:
+    """Raises ConfigError for a grader that is too large. Call it on a new request, ahead of `parse_grader`.
+
+    It only counts, so it is quick on any JSON. Other faults are left to `parse_grader`.
+    """
+    graders = {"grader": config}
+    if isinstance(parts := config.get("graders"), dict):
+        if len(parts) > MAX_PARTS:
+            raise ConfigError(
+                f"grader.graders has {len(parts):,} parts, and the limit is {MAX_PARTS}.",
+                param="grader.graders",
+            )
+        graders |= {f"grader.graders.{name}": part for name, part in parts.items() if isinstance(part, dict)}
+    characters = variables = 0
+    for path, fields in graders.items():
+        texts = {key: value for key, value in fields.items() if isinstance(value, str)}
+        for key, text in texts.items():
+            characters += len(text)
+            _check_total(characters, MAX_GRADER_CHARS, "characters", f"{path}.{key}")
+            if key in ("input", "reference"):
+                variables += TextTemplate.count_variables(text)
+                _check_total(variables, MAX_VARIABLES, "variables", f"{path}.{key}")
+
+
+def _check_total(total: int, limit: int, unit: str, path: str) -> None:
+    if total > limit:
+        raise ConfigError(
+            f"{path} brings the grader to {total:,} {unit}, and the limit is {limit:,}.", param=path
+        )
 
 
 def _parse(fields: "_Fields", allow_python: bool, kinds: Collection[str]) -> Grader:

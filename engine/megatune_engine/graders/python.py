@@ -3,11 +3,12 @@
 import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from megatune_engine.errors import ConfigError
 from megatune_engine.graders.base import Grader
 from megatune_engine.graders.context import GradingContext
-from megatune_engine.graders.grades import SAMPLE_FIELDS, Completion, Grade
+from megatune_engine.graders.grades import SAMPLE_FIELDS, Completion, Grade, check_nesting, grade_readable
 from megatune_engine.graders.sandbox import call_in_sandbox, loading_error
 from megatune_engine.graders.templates import Variable
 
@@ -54,8 +55,17 @@ class Python(Grader):
             raise ConfigError(f"The grader {self.name} cannot be loaded. {error}", param="grader.source")
 
     def grade(self, completions: Sequence[Completion], context: GradingContext) -> list[Grade]:
-        calls = [(completion.sample, completion.item) for completion in completions]
-        return call_in_sandbox(self.script.source, calls, context, failure="python_runtime")
+        return grade_readable(
+            completions,
+            _arguments,
+            lambda calls: call_in_sandbox(self.script.source, calls, context, failure="python_runtime"),
+        )
+
+
+def _arguments(completion: Completion) -> tuple[dict[str, Any], dict[str, Any]]:
+    check_nesting(completion.sample["output_json"], "sample.output_json")
+    check_nesting(completion.item, "item")
+    return completion.sample, completion.item
 
 
 def _sample_fields(module: ast.Module) -> tuple[str, ...]:

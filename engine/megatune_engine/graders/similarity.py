@@ -3,9 +3,12 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from functools import partial
 from types import SimpleNamespace
+
+from megatune_engine.graders.grades import GradingError
+from megatune_engine.graders.limits import MAX_ALIGNED_PAIRS
 
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
@@ -15,9 +18,20 @@ def _words(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
+def _check_alignable(text: Sized, reference: Sized, metric: str, unit: str) -> None:
+    """Aligning two texts takes time in proportion to the product of their lengths."""
+    if len(text) * len(reference) > MAX_ALIGNED_PAIRS:
+        raise GradingError(
+            f"{metric} would align an input of {len(text):,} {unit} with a reference of {len(reference):,}, and "
+            f"the limit on their product is {MAX_ALIGNED_PAIRS:,}. Use a metric that counts words, such as rouge_2.",
+            "other",
+        )
+
+
 def _fuzzy_match(text: str, reference: str) -> float:
     from rapidfuzz import fuzz, utils
 
+    _check_alignable(text, reference, "fuzzy_match", "characters")
     # WRatio would give 0.855 to any text that shares one word, and so tell few replies apart.
     return fuzz.ratio(text, reference, processor=utils.default_process) / 100
 
@@ -62,6 +76,7 @@ def _rouge_l(text: str, reference: str) -> float:
 
     # It equals the F-measure, for which rouge-score would hold a table of words x words.
     ours, theirs = _words(text), _words(reference)
+    _check_alignable(ours, theirs, "rouge_l", "words")
     return Indel.normalized_similarity(ours, theirs) if ours else 0.0
 
 

@@ -5,7 +5,15 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from megatune_engine.graders.grades import ANSWER_FIELDS, SAMPLE_FIELDS, Completion, Failure, GradingError
+from megatune_engine.graders.grades import (
+    ANSWER_FIELDS,
+    SAMPLE_FIELDS,
+    Completion,
+    Failure,
+    GradingError,
+    check_nesting,
+)
+from megatune_engine.graders.limits import MAX_TEXT_CHARS
 
 # A placeholder holds no braces, so JSON may enclose one: {"answer": {"value": {{ item.value }}}}.
 _PLACEHOLDER = re.compile(r"\{\{([^{}]*)\}\}")
@@ -49,6 +57,14 @@ class Variable:
             value = value[step]
         return value
 
+    def text(self, completion: Completion) -> str:
+        """A string as it is, and any other value as JSON."""
+        value = self.read(completion)
+        if isinstance(value, str):
+            return value
+        check_nesting(value, str(self))
+        return json.dumps(value, ensure_ascii=False)
+
     def __str__(self) -> str:
         return self.namespace + "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in self.path)
 
@@ -66,14 +82,28 @@ class TextTemplate:
                 raise ValueError(f"{unclosed[0]} is never closed with }}}}")
         return cls(tuple(Variable.parse(piece.strip()) if i % 2 else piece for i, piece in enumerate(pieces)))
 
+    @staticmethod
+    def count_variables(text: str) -> int:
+        return len(_PLACEHOLDER.findall(text))
+
     @property
     def variables(self) -> list[Variable]:
         return [part for part in self.parts if isinstance(part, Variable)]
 
     def render(self, completion: Completion) -> str:
-        """Strings go in as they are, and other values as JSON."""
-        values = (part.read(completion) if isinstance(part, Variable) else part for part in self.parts)
-        return "".join(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
+        """Variables multiply a text, so its length is checked before it is built."""
+        texts = []
+        length = 0
+        for part in self.parts:
+            texts.append(part.text(completion) if isinstance(part, Variable) else part)
+            length += len(texts[-1])
+            if length > MAX_TEXT_CHARS:
+                place = f"at {{{{{part}}}}}" if isinstance(part, Variable) else "in its own text"
+                raise GradingError(
+                    f"Filled in, the template passes the limit of {MAX_TEXT_CHARS:,} characters {place}.",
+                    "other",
+                )
+        return "".join(texts)
 
 
 def _holds(container: Any, step: str | int) -> bool:

@@ -54,3 +54,20 @@ def test_any_formula_is_refused_or_finite(text):
         assert math.isfinite(formula.evaluate(VALUES))
     except GradingError:
         return
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from(["|a", "+a", "^a", ".a", "()", "[a]", "<a", " or a", ",a", " if a else a"]),
+    st.sampled_from(["a{}", "[a{}]", "-(a{})", "max(a{}, b)"]),
+    st.integers(150, 1000),
+)
+def test_a_long_chain_of_any_operator_is_refused_briefly(link, frame, count):
+    with pytest.raises(ValueError, match=r"not arithmetic|not allowed|nests|longer") as caught:
+        Formula.parse(frame.format(link * count) + "|a", VALUES)
+    assert len(str(caught.value)) < 250
+
+
+def test_a_formula_of_the_wrong_operator_is_quoted():
+    with pytest.raises(ValueError, match=r"^'a\|a\|.*\.\.\. is not allowed"):
+        Formula.parse("a" + "|a" * 990, VALUES)

@@ -1,0 +1,12 @@
+"""How large a grader and its texts may be. Each limit is far above real use, and keeps memory and time bounded."""
+
+# On the grader itself. `check_grader_size` holds new requests to these, and a stored job resumes without them.
+MAX_PARTS = 100
+MAX_VARIABLES = 1_000
+MAX_GRADER_CHARS = 1_000_000
+
+# On the grading of one reply. A reply that passes one fails, and the others are graded as usual.
+MAX_TEXT_CHARS = 2_000_000  # one template, filled in
+MAX_READ_CHARS = 16_000_000  # the variables of all the parts of a multi
+MAX_ALIGNED_PAIRS = 10**10  # the product of two lengths, for a metric that aligns the texts
+MAX_VALUE_NESTING = 128  # an item holds a row's JSON, and the JSON inside that row's strings
