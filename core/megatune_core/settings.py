@@ -68,6 +68,10 @@ class Settings(BaseSettings):
         return self.data_dir / "scratch"
 
     @property
+    def outbox_dir(self) -> Path:
+        return self.scratch_dir / "outbox"
+
+    @property
     def key_file(self) -> Path:
         return self.data_dir / "api_key"
 
@@ -75,6 +79,10 @@ class Settings(BaseSettings):
     def address_file(self) -> Path:
         """Holds the URL of the `megatune serve` that has it locked."""
         return self.data_dir / "address"
+
+    def retry_pause(self, retries: int) -> float:
+        """Seconds before the next try after a passing fault. By default 15 at first, doubling up to 15 minutes."""
+        return self.lease_seconds * min(15, 2 ** min(retries, 8) / 4)
 
     def client_key(self) -> str | None:
         if self.api_key:

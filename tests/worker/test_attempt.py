@@ -49,7 +49,7 @@ def test_the_final_model_waits_for_storage_that_is_failing(client, unbroken, tmp
     obstacle = client.service.settings.data_dir / "storage/jobs" / job_id
     obstacle.touch()
     (tmp_path / "go").touch()
-    wait_until(lambda: "will keep trying" in client.messages(job_id), "a warning")
+    wait_until(lambda: "Waiting to store the final model" in client.messages(job_id), "a warning")
     obstacle.unlink()
     client.wait_for(job_id, "succeeded")
     assert "attempt 2" not in client.messages(job_id)
@@ -64,7 +64,7 @@ def test_a_job_waits_for_storage_that_cannot_be_read_and_counts_no_crash(client,
     obstacle.parent.mkdir(exist_ok=True)
     obstacle.symlink_to(obstacle)
     client.post(f"{JOBS}/{first}/cancel")
-    wait_until(lambda: "Cannot read the storage yet" in client.messages(job_id), "a warning")
+    wait_until(lambda: "Waiting to read the storage" in client.messages(job_id), "a warning")
     obstacle.unlink()
     client.wait_for(job_id, "succeeded")
     assert "attempt 2" not in client.messages(job_id)

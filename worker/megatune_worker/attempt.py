@@ -16,24 +16,26 @@ from sqlalchemy.orm import Session
 
 from megatune_core.db.tables import Job
 from megatune_core.errors import DiskFullError, ServiceError
-from megatune_core.jobs import checkpoints, curves, leases, lifecycle, workers
+from megatune_core.jobs import checkpoints, curves, leases, lifecycle, outbox, workers
 from megatune_core.jobs.leases import Lease, LeaseLostError
 from megatune_core.jobs.recipes import Fetcher, Recipe
 from megatune_core.processes.children import Child, ChildDiedError, ChildError, Returned
 from megatune_core.service import Service
-from megatune_engine.errors import CapacityError
-from megatune_engine.reports import Metrics, Progress, Saved
+from megatune_core.storage.scratch import require_space
+from megatune_engine.errors import CapacityError, DownloadError
+from megatune_engine.reports import Metrics, Planned, Progress, Saved
 from megatune_engine.spec import JobSpec
 from megatune_worker import oom
-from megatune_worker.publisher import Publisher
+from megatune_worker.publisher import LeftInOutboxError, Publisher
 from megatune_worker.recorder import Recorder
-from megatune_worker.training_process import STOP
+from megatune_worker.waiting import keep_trying
 
 log = logging.getLogger(__name__)
 
 JobUpdate = Callable[[Session, Job], None]
 
 _POLL_SECONDS = 0.1
+_LEASES_FOR_A_RESTART = 15  # after that, another machine may go on from an older checkpoint
 
 
 class _StoppedError(Exception):
@@ -46,6 +48,7 @@ class Attempt:
         self._lease = lease
         self._stopping = stopping
         self._recorder = Recorder(service.db, lease, stopping)
+        self._outbox = outbox.Outbox(service.settings, lease)
         self._first_step = 0
         self._allowed_until = float("inf")
         self._oom_kills = oom.kills()
@@ -58,7 +61,12 @@ class Attempt:
         recording.start()
         try:
             make_room()
-            self._train(trainer, device)
+            with closing(Publisher(self._service, self._recorder, self._outbox, self._stopping)) as publisher:
+                if not publisher.publish_adopted():
+                    try:
+                        self._train(trainer, device, publisher)
+                    finally:
+                        publisher.wait()
         except LeaseLostError:
             pass  # the job is no longer this attempt's to change
         except Exception as error:
@@ -67,38 +75,34 @@ class Attempt:
         finally:
             over.set()
             recording.join()
+        outbox.remove_stale(self._service)
         checkpoints.prune(self._service, self._lease.project, self._lease.job_id)
 
-    def _train(self, trainer: str, device: str) -> None:
+    def _train(self, trainer: str, device: str, publisher: Publisher) -> None:
         recipe, resume_key = self._recorder.write(self._begin)
-        publisher = Publisher(self._service, self._recorder)
+        keep_trying(self._require_space, "start", self._recorder, self._on_wait)
         with self._service.scratch() as folder:
             fetch = partial(self._fetch, recipe, resume_key, folder / "inputs")
             permanent = (ServiceError, _StoppedError)
-            spec, resume_from = self._recorder.retry_storage(fetch, "read the storage", unless=permanent)
-            compiled = self._service.settings.data_dir / "compiled"
-            arguments = (
-                trainer,
-                spec,
-                folder / "job",
-                device,
-                resume_from,
-                compiled,
-                self._recorder.write(self._host_limits),
+            spec, resume_from = keep_trying(
+                fetch, "read the storage", self._recorder, self._on_wait, permanent
             )
-            try:
-                with closing(Child("megatune_worker.training_process:train", *arguments)) as child:
-                    final = self._supervise(child, publisher, recipe.hyperparameters.resumable)
-            finally:
-                publisher.wait()
-            publisher.finish(final, folder)
+            compiled = self._service.settings.data_dir / "compiled"
+            limits = self._recorder.write(self._host_limits)
+            arguments = trainer, spec, folder / "job", device, resume_from, compiled, limits
+            with closing(Child("megatune_worker.training_process:train", *arguments)) as child:
+                self._supervise(child, publisher, recipe.hyperparameters.resumable)
+
+    def _require_space(self) -> None:
+        require_space(self._service.settings.scratch_dir, 0, "a job")
+        self._outbox.folder.mkdir(parents=True, exist_ok=True)
 
     def _fetch(self, recipe: Recipe, resume_key: str | None, folder: Path) -> tuple[JobSpec, Path | None]:
-        self._on_fetch(0, None)
+        self._on_wait("downloading")
         checkpoints.prune(self._service, self._lease.project, self._lease.job_id)
         shutil.rmtree(folder, ignore_errors=True)  # an earlier try may have left half a copy
         folder.mkdir()
-        fetcher = Fetcher(self._service, folder, self._on_fetch)
+        fetcher = Fetcher(self._service, folder, partial(self._on_wait, "downloading"))
         spec, resume_from = fetcher.spec(recipe), fetcher.stored(resume_key) if resume_key else None
         self._recorder.set_progress("starting", 0, None, "steps")
         return spec, resume_from
@@ -127,38 +131,35 @@ class Attempt:
         recipe = Recipe.from_json(job.recipe | {"hyperparameters": job.resolved_hyperparameters})
         return replace(recipe, model=replace(recipe.model, revision=job.revision)), checkpoint.key
 
-    def _supervise(self, child: Child, publisher: Publisher, resumable: bool) -> Saved:
-        """Relay the trainer's reports until it has finished, waiting for neither database nor storage."""
-        final = None
-        has_trained = has_asked = False
+    def _supervise(self, child: Child, publisher: Publisher, resumable: bool) -> None:
+        """Relay the trainer's reports up to its final model, waiting for neither database nor storage."""
+        step, last_step, has_asked = self._first_step, None, False
         heard_at = time.monotonic()
         self._extend(child)
         while True:
             self._recorder.check()
             if self._recorder.deadline > self._allowed_until + self._lease.seconds / 10:
                 self._extend(child)
-            if self._should_stop() and not has_asked and final is None:
-                if not (has_trained and resumable):
+            if self._should_stop() != has_asked and step != last_step:
+                if step == self._first_step or not resumable:
                     raise _StoppedError
-                child.send(STOP)
-                has_asked = True
+                child.send(has_asked := not has_asked)
 
             match report := child.receive(_POLL_SECONDS):
                 case None:
                     self._require_progress_since(heard_at)
                     continue
-                case Returned(finished):
-                    if finished and final:
-                        return final
+                case Returned():
                     raise _StoppedError
-                case Saved(final=True):
-                    final = report
                 case Saved():
                     publisher.submit(report)
+                    if report.final:
+                        return
                 case Progress(phase, done, total, unit):
                     self._recorder.set_progress(phase, done, total, unit)
                 case _:
-                    has_trained |= isinstance(report, Metrics) and report.step > self._first_step
+                    step = report.step if isinstance(report, Metrics) else step
+                    last_step = report.steps if isinstance(report, Planned) else last_step
                     self._recorder.add(report)
             heard_at = time.monotonic()
 
@@ -171,11 +172,12 @@ class Attempt:
     def _should_stop(self) -> bool:
         return self._recorder.pause_requested or self._stopping.is_set()
 
-    def _on_fetch(self, done: int, total: int | None) -> None:
+    def _on_wait(self, phase: str, done: int = 0, total: int | None = None) -> None:
+        """Before the trainer has started, when a stop loses nothing."""
         self._recorder.check()
         if self._should_stop():
             raise _StoppedError
-        self._recorder.set_progress("downloading", done, total)
+        self._recorder.set_progress(phase, done, total)
 
     def _require_progress_since(self, heard_at: float) -> None:
         limit = self._service.settings.stall_seconds
@@ -190,6 +192,19 @@ class Attempt:
                     "The worker is shutting down." if self._stopping.is_set() else "Training has stopped."
                 )
                 return partial(lifecycle.release, reason=reason)
+            case LeftInOutboxError():
+                message = (
+                    f"The worker is shutting down, and keeps {error} on its disk. The job is back in the queue, "
+                    "and goes on when a worker starts on that machine."
+                )
+                return partial(
+                    lifecycle.defer, message=message, seconds=_LEASES_FOR_A_RESTART * self._lease.seconds
+                )
+            case ChildError(code=DownloadError.code):
+                pause = self._service.settings.retry_pause
+                return lambda session, job: lifecycle.retry_later(
+                    session, job, DownloadError.code, str(error), pause(job.retries)
+                )
             case ChildDiedError(code="killed") if time.monotonic() >= self._allowed_until:
                 return leases.expire
             case ChildDiedError(code="killed") if oom.kills() > self._oom_kills:

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from multiprocessing.synchronize import Event
 from typing import TypeVar
@@ -18,7 +19,7 @@ import psutil
 import tenacity
 from sqlalchemy.orm import Session
 
-from megatune_core.db.database import OUTAGES, Database, describe_outage
+from megatune_core.db.database import OUTAGES, Database, describe_outage, is_full
 from megatune_core.db.tables import Job, Json, SampleSet
 from megatune_core.jobs import curves, leases, lifecycle
 from megatune_core.jobs.leases import Lease, LeaseLostError
@@ -29,7 +30,6 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 StoredReport = Message | Metrics | Planned | Samples
 
-LONGEST_OUTAGE_SECONDS = 6 * 3600
 _TICK_SECONDS = 0.3
 _METRIC_EVENTS = 100  # in a whole job, so that they do not bury its warnings
 
@@ -55,6 +55,9 @@ class Recorder:
                 self._seconds_per_step = (time.monotonic() - began) / (report.step - step)
         self._pending.append(report)
 
+    def unwritten(self) -> tuple[Metrics | Planned | Samples, ...]:
+        return tuple(report for report in self._pending.copy() if not isinstance(report, Message))
+
     def set_progress(self, phase: str, done: int, total: int | None, unit: str = "bytes") -> None:
         self._progress = {"phase": phase, "done": done, "total": total, "unit": unit}
 
@@ -66,7 +69,7 @@ class Recorder:
     def flush_periodically(self, until: threading.Event) -> None:
         try:
             while not until.wait(_TICK_SECONDS):
-                self.write(lambda session, job: None)
+                self.flush()
         except Exception as error:
             self._pending.clear()  # one of them may be the cause, and the job's end must still be written
             self._failure = error
@@ -79,45 +82,30 @@ class Recorder:
                 self._write_once, change
             )
 
-    def retry_storage(
-        self,
-        action: Callable[[], Result],
-        what: str,
-        seconds: float = LONGEST_OUTAGE_SECONDS,
-        unless: tuple[type[Exception], ...] = (),
-    ) -> Result:
-        """Retry `action` for `seconds` after it first fails, with a warning that says "Cannot `what` yet"."""
-        permanent: tuple[type[Exception], ...] = (LeaseLostError, *unless)
-        try:
-            return action()
-        except permanent:
-            raise
-        except Exception as error:  # each storage driver has its own
-            self.add(Message(f"Cannot {what} yet, and will keep trying: {error}", "warn"))
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_not_exception_type(permanent),
-            wait=tenacity.wait_fixed(2),
-            stop=lambda state: self._stopping.is_set() or tenacity.stop_after_delay(seconds)(state),
-            before=lambda state: self.check(),
-            reraise=True,
-        )
-        return retrying(action)
+    def flush(self) -> None:
+        self.write(lambda session, job: None)
 
     def _on_outage(self, state: tenacity.RetryCallState) -> None:
         error = state.outcome.exception() if state.outcome else None
+        if is_full(error):
+            # The reports must wait, but the lease is renewed in place, which keeps the trainer alive.
+            with suppress(*OUTAGES):
+                self._write_once(lambda session, job: None, with_reports=False)
+                return
         log.warning("The database is out of reach: %s", describe_outage(error))
         if self._stopping.is_set() and time.monotonic() > self.deadline:
             raise LeaseLostError from error
 
-    def _write_once(self, change: Callable[[Session, Job], Result]) -> Result:
+    def _write_once(self, change: Callable[[Session, Job], Result], with_reports: bool = True) -> Result:
         # A worker whose main process is frozen looks dead to everyone else, so it must lose its lease too.
         while psutil.Process(os.getppid()).status() == psutil.STATUS_STOPPED:
             time.sleep(_TICK_SECONDS)
         began = time.monotonic()
-        batch = list(self._pending.copy())
+        batch = list(self._pending.copy()) if with_reports else []
         with self._db.write() as session:
             job = leases.renew(session, self.lease)
-            self._apply(session, job, batch)
+            if with_reports:
+                self._apply(session, job, batch)
             result = change(session, job)
         for _ in batch:
             self._pending.popleft()

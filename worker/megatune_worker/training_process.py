@@ -11,8 +11,6 @@ from megatune_core.processes.children import load
 from megatune_engine.reports import Progress, Report
 from megatune_engine.spec import JobSpec
 
-STOP = "stop"
-
 _SEND_SECONDS = 0.1
 
 
@@ -25,7 +23,7 @@ def train(
     resume_from: Path | None,
     compiled: Path,
     limits: dict[str, int],
-) -> bool:
+) -> None:
     """Reporting costs the engine one append to a queue; another thread does the pickling and the waiting."""
     folder.mkdir()
     # By default they are in /tmp and the home folder, which a restart or a new container may empty.
@@ -36,11 +34,24 @@ def train(
     sender = threading.Thread(target=_send, args=(outbox, worker, over), name="reports")
     sender.start()
     try:
-        engine = partial(load(function), report=outbox.put, should_stop=worker.poll)
-        return bool(engine(spec, folder=folder, device=device, resume_from=resume_from, **limits))
+        engine = partial(load(function), report=outbox.put, should_stop=_StopFlag(worker))
+        engine(spec, folder=folder, device=device, resume_from=resume_from, **limits)
     finally:
         over.set()
         sender.join()
+
+
+class _StopFlag:
+    """The worker sends True to ask for a stop, and False to call it off."""
+
+    def __init__(self, worker: Connection) -> None:
+        self._worker = worker
+        self._is_set = False
+
+    def __call__(self) -> bool:
+        while self._worker.poll():
+            self._is_set = self._worker.recv()
+        return self._is_set
 
 
 def _send(outbox: SimpleQueue[Report], worker: Connection, over: threading.Event) -> None:

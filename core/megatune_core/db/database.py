@@ -5,6 +5,7 @@ import sqlite3
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from sqlalchemy import URL, Engine, create_engine, event, func, make_url, select, text
@@ -12,6 +13,7 @@ from sqlalchemy.exc import ArgumentError, InterfaceError, InternalError, Operati
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.orm import Session
 
+from megatune_core.db.reserve import Reserve
 from megatune_core.db.tables import Owned
 from megatune_core.errors import NotFoundError, ServiceError
 from megatune_core.settings import Settings
@@ -19,6 +21,8 @@ from megatune_core.settings import Settings
 Row = TypeVar("Row", bound=Owned)
 
 OUTAGES = (OperationalError, InterfaceError, InternalError, PoolTimeoutError)  # worth trying again
+
+_POSTGRESQL_DISK_FULL = "53100"
 
 # Older releases can corrupt a write-ahead log that several processes share.
 _WAL_IS_SAFE = sqlite3.sqlite_version_info >= (3, 51, 3)
@@ -33,6 +37,8 @@ class Database:
         self.reader = self.engine
         if not self.is_sqlite:
             self.reader = _open_postgresql(url, settings.lease_seconds, isolation_level="AUTOCOMMIT")
+        # PostgreSQL's files are out of reach, but on one machine they often share the data folder's disk.
+        self.reserve = Reserve(Path(url.database or "").parent if self.is_sqlite else settings.data_dir)
 
     def read(self) -> Session:
         return Session(self.reader)
@@ -46,8 +52,9 @@ class Database:
         self.reader.dispose()
 
     @contextmanager
-    def write(self, lock: str | None = None) -> Iterator[Session]:
+    def write(self, lock: str | None = None, *, frees_space: bool = False) -> Iterator[Session]:
         """One transaction. Those that name the same `lock` take turns; on SQLite, all do."""
+        self.reserve.make_room(frees_space)
         with Session(self.engine, expire_on_commit=False) as session, session.begin():
             if self.is_sqlite:
                 # A deferred transaction that reads and then writes can lose an update.
@@ -63,6 +70,13 @@ def find(session: Session, table: type[Row], project: str, row_id: str, *, lock:
     if row is None or row.project != project:
         raise NotFoundError(f"No {table.__name__.lower()} has the id {row_id!r}.")
     return row
+
+
+def is_full(error: BaseException | None) -> bool:
+    """Whether an outage is a full disk, in which case reads and writes in place still work."""
+    cause = getattr(error, "orig", None)
+    is_sqlite_full = getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+    return is_sqlite_full or getattr(cause, "sqlstate", None) == _POSTGRESQL_DISK_FULL
 
 
 def describe_outage(error: BaseException | None) -> str:
@@ -92,7 +106,9 @@ def _open_sqlite(url: URL) -> Engine:
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:
         connection.execute("PRAGMA foreign_keys=ON")
-        connection.execute(f"PRAGMA journal_mode={'WAL' if _WAL_IS_SAFE else 'TRUNCATE'}")
+        # Either journal keeps its space between transactions, so a lease can be renewed on a full disk.
+        connection.execute(f"PRAGMA journal_mode={'WAL' if _WAL_IS_SAFE else 'PERSIST'}")
+        connection.execute(f"PRAGMA journal_size_limit={8 * 2**20}")
 
     return engine
 

@@ -4,10 +4,21 @@ import secrets
 import time
 from typing import Any, ClassVar
 
-from sqlalchemy import BigInteger, Double, ForeignKey, Index, Integer, MetaData, UniqueConstraint
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    UniqueConstraint,
+    or_,
+    true,
+)
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from megatune_core.db.columns import SafeJson, SafeText
+from megatune_core.db.columns import Now, SafeJson, SafeText
 
 Json = dict[str, Any]
 
@@ -44,6 +55,17 @@ class Owned(Table):
     created_at: Mapped[float] = mapped_column(default=time.time, sort_order=-1)
 
 
+class Retried:
+    """A row whose work is put off after a passing fault."""
+
+    retries: Mapped[int] = mapped_column(default=0, server_default="0")
+    deferred_until: Mapped[float | None]
+
+    @classmethod
+    def is_due(cls) -> ColumnElement[bool]:
+        return or_(cls.deferred_until.is_(None), cls.deferred_until <= Now())
+
+
 def _job_id(**options: Any) -> Mapped[str]:
     return mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), **options)
 
@@ -57,7 +79,7 @@ class ApiKey(Owned):
     revoked_at: Mapped[float | None]
 
 
-class File(Owned):
+class File(Owned, Retried):
     __tablename__ = "files"
     __table_args__ = (Index(None, "project", "id"),)
 
@@ -95,7 +117,7 @@ class Upload(Owned):
         return f"uploads/{self.id}"
 
 
-class Job(Owned):
+class Job(Owned, Retried):
     __tablename__ = "jobs"
     __table_args__ = (
         Index(None, "project", "id"),
@@ -114,6 +136,7 @@ class Job(Owned):
 
     # Where it stands. Only `lifecycle` and `leases` write these.
     status: Mapped[str]
+    is_checked: Mapped[bool] = mapped_column(server_default=true())  # it has been past `validating_files`
     pause_requested: Mapped[bool] = mapped_column(default=False)
     attempt: Mapped[int] = mapped_column(default=0)
     crashes: Mapped[int] = mapped_column(default=0)  # since its last resumable checkpoint

@@ -45,10 +45,15 @@ def publish(session: Session, job: Job, saved: Saved, key: str) -> None:
     )
     session.add(checkpoint)
     if saved.resumable:
-        job.crashes = 0
+        job.crashes = job.retries = 0
     lifecycle.add_event(
         session, job, f"Saved step {saved.step} as {name}.", data={"checkpoint_id": checkpoint.id}
     )
+
+
+def is_published(session: Session, job_id: str, saved: Saved) -> bool:
+    files = [asdict(file) for file in saved.files]
+    return any((each.step, each.files) == (saved.step, files) for each in of_job(session, job_id))
 
 
 def of_job(session: Session, job_id: str) -> list[Checkpoint]:
@@ -64,7 +69,7 @@ def resume_point(session: Session, job_id: str) -> Checkpoint | None:
 def prune(service: Service, project: str, job_id: str) -> None:
     """Keep the newest models and one resumable state. Drop what dead attempts stored but never published."""
     stored = service.storage.children(Job.key_of(job_id))
-    with service.db.write(lock=project) as session:
+    with service.db.write(lock=project, frees_space=True) as session:
         job = session.get(Job, job_id, with_for_update=True)
         if job is None:
             unwanted = [Job.key_of(job_id)]
@@ -77,10 +82,12 @@ def prune(service: Service, project: str, job_id: str) -> None:
 
 
 def delete(service: Service, project: str, checkpoint_id: str) -> None:
-    with service.db.write(lock=project) as session:
+    with service.db.write(lock=project, frees_space=True) as session:
         checkpoint = find(session, Checkpoint, project, checkpoint_id)
         job = session.get_one(Job, checkpoint.job_id, with_for_update=True)
-        if job.status not in FINISHED and checkpoint is resume_point(session, job.id):
+        # A job that waits for space holds newer weights, and this may be all that there is left to delete.
+        needs_one = job.status not in FINISHED and (job.progress or {}).get("phase") != "waiting_for_space"
+        if needs_one and checkpoint is resume_point(session, job.id):
             raise ConflictError(f"Job {job.id} is {job.status}, and would resume from this checkpoint.")
         require_unneeded(session, [checkpoint.id], checkpoint.name)
         session.delete(checkpoint)

@@ -1,6 +1,7 @@
 """Who may run a job. Each write of a worker first checks that the job's attempt number is still its own."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Select, exists, select
@@ -25,15 +26,18 @@ class Lease:
     seconds: float
 
 
-def next_job_id(session: Session, worker_id: str) -> str | None:
-    return session.scalar(_next_job(worker_id).with_only_columns(Job.id))
+def next_job_id(session: Session, worker_id: str, held: Collection[str] = ()) -> str | None:
+    """`held` are the jobs that have checkpoints in this machine's outbox."""
+    return session.scalar(_next_job(worker_id, held).with_only_columns(Job.id))
 
 
-def claim(db: Database, job_id: str, worker_id: str, seconds: float) -> Lease | None:
+def claim(
+    db: Database, job_id: str, worker_id: str, seconds: float, held: Collection[str] = ()
+) -> Lease | None:
     """Start the job if it is this worker's next. The order is the database's, as a resumed job's message is last."""
     with db.write() as session:
         # PostgreSQL tests the status again once it has the row's lock.
-        job = session.scalar(_next_job(worker_id).with_for_update(skip_locked=True, of=Job))
+        job = session.scalar(_next_job(worker_id, held).with_for_update(skip_locked=True, of=Job))
         if job is None or job.id != job_id:
             return None
         job.attempt += 1
@@ -55,9 +59,11 @@ def renew(session: Session, lease: Lease) -> Job:
 
 
 def can_start_now(db: Database, job_id: str) -> bool:
-    """Whether the job is queued, and some idle worker has not found it too large."""
+    """Whether the job is queued and due, and some idle worker has not found it too large."""
     with db.read() as session:
-        is_queued = session.scalar(select(Job.status).filter_by(id=job_id)) == Status.QUEUED
+        is_queued = (
+            session.scalar(select(Job.status).filter_by(id=job_id).where(Job.is_due())) == Status.QUEUED
+        )
         return is_queued and bool(workers.idle_ids(session, _has_not_rejected(job_id)))
 
 
@@ -84,10 +90,11 @@ def reject_as_too_large(session: Session, job: Job, code: str, message: str, par
         lifecycle.fail(session, job, code, message, param)
 
 
-def _next_job(worker_id: str) -> Select[Job]:
-    """The oldest queued job that this worker has not found too large."""
+def _next_job(worker_id: str, held: Collection[str]) -> Select[Job]:
+    """The oldest queued job that is due, and that this worker has not found too large."""
     rejected = exists().where(CapacityFailure.job_id == Job.id, CapacityFailure.worker_id == worker_id)
-    return select(Job).where(Job.status == Status.QUEUED, ~rejected).order_by(Job.id).limit(1)
+    is_due = Job.is_due() | Job.id.in_(held)
+    return select(Job).where(Job.status == Status.QUEUED, is_due, ~rejected).order_by(Job.id).limit(1)
 
 
 def _has_not_rejected(job_id: str) -> ColumnElement[bool]:

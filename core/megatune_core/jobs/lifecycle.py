@@ -8,13 +8,16 @@ from typing import Any
 from sqlalchemy import delete
 from sqlalchemy.orm import Session
 
+from megatune_core.db.columns import Now
 from megatune_core.db.tables import CapacityFailure, Event, Job
 from megatune_core.errors import InvalidRequestError
 from megatune_core.processes.redaction import redact
+from megatune_engine.system.wording import duration
 
 log = logging.getLogger(__name__)
 
 CRASH_CAP = 3
+RETRY_CAP = 40  # about 9 hours of trying
 
 
 class Status(StrEnum):
@@ -28,11 +31,11 @@ class Status(StrEnum):
 
 
 TRANSITIONS: dict[str, set[Status]] = {
-    Status.VALIDATING: {Status.QUEUED, Status.FAILED, Status.CANCELLED},
+    Status.VALIDATING: {Status.QUEUED, Status.PAUSED, Status.FAILED, Status.CANCELLED},
     Status.QUEUED: {Status.RUNNING, Status.PAUSED, Status.CANCELLED},
     Status.RUNNING: {Status.SUCCEEDED, Status.FAILED, Status.CANCELLED, Status.PAUSED, Status.QUEUED},
-    Status.PAUSED: {Status.QUEUED, Status.CANCELLED},
-    Status.FAILED: {Status.QUEUED},
+    Status.PAUSED: {Status.VALIDATING, Status.QUEUED, Status.CANCELLED},
+    Status.FAILED: {Status.VALIDATING, Status.QUEUED},
     Status.SUCCEEDED: set(),
     Status.CANCELLED: set(),
 }
@@ -56,7 +59,9 @@ def move(session: Session, job: Job, status: Status, message: str, level: str = 
     job.status = status
     job.finished_at = time.time() if status in FINISHED else None
     job.worker_id = job.lease_expires_at = job.progress = job.estimated_finish = job.error = None
-    job.pause_requested = False
+    job.deferred_until = None
+    job.pause_requested = job.pause_requested and status in (Status.QUEUED, Status.RUNNING)
+    job.is_checked = job.is_checked or status == Status.QUEUED
     add_event(session, job, message, level, {"status": status})
     log.info(message, extra={"fields": {"job_id": job.id, "status": status}})
 
@@ -89,8 +94,11 @@ def resume(session: Session, job: Job) -> None:
         job.pause_requested = False
         add_event(session, job, "The pause was called off.")
     elif job.status not in (Status.VALIDATING, Status.QUEUED, Status.RUNNING):
-        move(session, job, Status.QUEUED, "Resumed, and waiting for a worker.")
-        job.crashes = 0
+        if job.is_checked:
+            move(session, job, Status.QUEUED, "Resumed, and waiting for a worker.")
+        else:
+            move(session, job, Status.VALIDATING, "Resumed. Checking its files.")
+        job.crashes = job.retries = 0
         session.execute(delete(CapacityFailure).where(CapacityFailure.job_id == job.id))
 
 
@@ -109,6 +117,28 @@ def crash(session: Session, job: Job, code: str, cause: str) -> None:
         release(session, job, cause, "warn")
     else:
         fail(session, job, code, f"{cause} That makes {CRASH_CAP} crashes with no checkpoint between them.")
+
+
+def retry_later(session: Session, job: Job, code: str, cause: str, seconds: float) -> None:
+    """An attempt met a fault that should pass. Other jobs have the worker meanwhile."""
+    job.retries += 1
+    if job.retries >= RETRY_CAP:
+        fail(session, job, code, f"{cause} That makes {RETRY_CAP} tries.")
+    elif job.pause_requested:
+        release(session, job, cause, "warn")
+    else:
+        defer(
+            session,
+            job,
+            f"{cause} The job is back in the queue, to try again in {duration(seconds)}.",
+            seconds,
+        )
+
+
+def defer(session: Session, job: Job, message: str, seconds: float) -> None:
+    """For `seconds`, only a worker that holds a checkpoint of the job in its outbox may start it."""
+    move(session, job, Status.QUEUED, message, "warn")
+    job.deferred_until = Now() + seconds
 
 
 def _refusal(message: str) -> InvalidRequestError:

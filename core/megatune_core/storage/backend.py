@@ -4,8 +4,6 @@ Keys are made from the service's own ids, never from a request's text. What is s
 points at it, so a half-written key is never read.
 """
 
-import errno
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -16,7 +14,7 @@ from fsspec.callbacks import Callback
 from fsspec.implementations.local import LocalFileSystem
 
 from megatune_core.errors import ServiceError
-from megatune_core.storage.scratch import require_space
+from megatune_core.storage.scratch import require_space, write_file
 from megatune_engine.system.disk_io import sync_to_disk
 
 OnProgress = Callable[[int, int], None]  # bytes done, and in all; it may raise to stop the transfer
@@ -42,21 +40,25 @@ class Storage:
         self._is_local = isinstance(self._fs, LocalFileSystem)
 
     def put(self, source: Path, key: str, on_progress: OnProgress = unwatched) -> None:
-        """Move a local file or folder in. When this returns it would survive a power cut."""
-        if self._is_local and self._rename(source, Path(self._path(key))):
-            return
+        """Store a local file or folder, and leave `source` as it is. On return it would survive a power cut."""
         files = [source] if source.is_file() else sorted(p for p in source.rglob("*") if p.is_file())
+        keys = {file: str(PurePosixPath(key, file.relative_to(source))) for file in files}
         meter = _TransferProgress(sum(file.stat().st_size for file in files), on_progress)
-        if self._is_local:
-            require_space(Path(self._root), meter.total, "the storage folder's copy")
-        for file in files:
-            target = self._path(str(PurePosixPath(key, file.relative_to(source))))
-            if self._is_local:
-                _copy_durably(file, Path(target), meter)
-            else:
-                self._fs.put_file(str(file), target, callback=meter)
-            file.unlink()
-        shutil.rmtree(source, ignore_errors=True)
+        if not self._is_local:
+            for file, its_key in keys.items():
+                if self.size(its_key) == file.stat().st_size:  # from an earlier try: objects appear whole
+                    meter.relative_update(file.stat().st_size)
+                else:
+                    self._fs.put_file(str(file), self._path(its_key), callback=meter)
+            return
+        try:
+            for file, its_key in keys.items():
+                _link_or_copy(file, Path(self._path(its_key)), meter)
+        except BaseException:
+            with suppress(OSError):
+                self.delete(key)  # half a copy would only take the room that is missing
+            raise
+        sync_to_disk(*Path(self._path(key)).parents[:2])
 
     def fetch(
         self,
@@ -113,17 +115,6 @@ class Storage:
     def _path(self, key: str) -> str:
         return f"{self._root.rstrip('/')}/{key}"
 
-    def _rename(self, source: Path, target: Path) -> bool:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            source.rename(target)
-        except OSError as error:
-            if error.errno == errno.EXDEV:
-                return False
-            raise
-        sync_to_disk(target, target.parent, target.parent.parent)
-        return True
-
 
 class _TransferProgress(Callback):
     """Adds up the progress of several files' transfers."""
@@ -137,10 +128,17 @@ class _TransferProgress(Callback):
         self._on_progress(self.value, self.total)
 
 
-def _copy_durably(source: Path, target: Path, meter: _TransferProgress) -> None:
+def _link_or_copy(source: Path, target: Path, meter: _TransferProgress) -> None:
+    def chunks() -> Iterator[bytes]:
+        with source.open("rb") as reader:
+            while chunk := reader.read(_CHUNK_BYTES):
+                yield chunk
+                meter.relative_update(len(chunk))
+
     target.parent.mkdir(parents=True, exist_ok=True)
-    with source.open("rb") as reader, target.open("wb") as writer:
-        while chunk := reader.read(16 * _CHUNK_BYTES):
-            writer.write(chunk)
-            meter.relative_update(len(chunk))
+    target.unlink(missing_ok=True)  # if an earlier try linked it, writing to it would empty the source
+    try:
+        target.hardlink_to(source)
+    except OSError:  # another volume, or a file system without links
+        write_file(target, chunks(), meter.total - meter.value, "the storage folder's copy")
     sync_to_disk(target, *target.parents[:3])

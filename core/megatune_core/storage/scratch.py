@@ -4,16 +4,16 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from megatune_core.errors import DiskFullError
+from megatune_engine.system.disk_space import lack_of_space
 
 _PREFIX = "work-"
 _SECONDS_TO_LOCK = 5
-_SPARE_BYTES = 64 * 2**20  # so that the database can still record what went wrong
 
 
 @contextmanager
@@ -31,12 +31,18 @@ def remove_abandoned(parent: Path) -> None:
 
 
 def require_space(folder: Path, needed: int, what: str) -> None:
-    free = shutil.disk_usage(folder).free
-    if needed + _SPARE_BYTES > free:
+    if lack := lack_of_space(folder, needed):
         raise DiskFullError(
-            f"The disk is too full for {what}: it needs {(needed + _SPARE_BYTES) / 1e9:.2f} GB, and "
-            f"{free / 1e9:.2f} GB is free. Delete old jobs or files, then try again."
+            f"The disk is too full for {what}: {lack}. Delete old jobs or files to make room."
         )
+
+
+def write_file(path: Path, chunks: Iterable[bytes], size: int, what: str) -> None:
+    """Others write to the same disk meanwhile, so what is left to write must fit before each chunk."""
+    with path.open("wb") as file:
+        for chunk in chunks:
+            require_space(path.parent, size - file.tell(), what)
+            file.write(chunk)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ def other_volume(monkeypatch):
     def refuse(self, target):
         raise OSError(errno.EXDEV, "Invalid cross-device link")
 
-    monkeypatch.setattr(Path, "rename", refuse)
+    monkeypatch.setattr(Path, "hardlink_to", refuse)
 
 
 def test_a_folder_is_copied_to_another_volume(tmp_path, source, other_volume):
@@ -30,7 +30,7 @@ def test_a_folder_is_copied_to_another_volume(tmp_path, source, other_volume):
     storage.put(source, "jobs/j/1-1", lambda *progress: seen.append(progress))
     assert b"".join(storage.read("jobs/j/1-1/model/weights", 2, 5)) == b"234"
     assert seen[-1] == (10, 10)
-    assert not source.exists()
+    assert (source / "model/weights").exists()
 
 
 def test_a_copy_that_would_not_fit_is_refused_and_loses_nothing(tmp_path, source, other_volume, monkeypatch):
@@ -39,6 +39,17 @@ def test_a_copy_that_would_not_fit_is_refused_and_loses_nothing(tmp_path, source
     with pytest.raises(DiskFullError, match="too full"):
         Storage(str(tmp_path / "storage")).put(source, "jobs/j/1-1")
     assert (source / "model/weights").exists()
+    assert not (tmp_path / "storage/jobs/j/1-1").exists()
+
+
+def test_storing_again_after_a_link_leaves_the_source_whole(tmp_path, source, request):
+    storage = Storage(str(tmp_path / "storage"))
+    storage.put(source, "jobs/j/1-1")
+    request.getfixturevalue("other_volume")
+    storage.put(source, "jobs/j/1-1")
+    assert (source / "model/weights").read_bytes() == b"".join(
+        storage.read("jobs/j/1-1/model/weights", 0, 10)
+    )
 
 
 def test_a_file_that_has_shrunk_is_never_passed_off_as_whole(tmp_path, source):
