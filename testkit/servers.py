@@ -23,6 +23,13 @@ from testkit.processes import ROOT, Process, free_ports, program, wait_until
 
 TOY_TRAINER = "testkit.toy_trainer:train"
 
+_WITH_THE_TOY_PRECHECK = """
+import dataclasses, megatune_core.processes.work as work
+work.MODEL_CHECK = dataclasses.replace(
+    work.MODEL_CHECK, function="testkit.toy_trainer:precheck", preload=work.SYNTAX_CHECK.preload
+)
+"""
+
 # Importing these is most of what it costs to start the API or a worker.
 _SERVICE_MODULES = ("megatune_api.server", "megatune_cli.embedded", "megatune_worker.app", "redis")
 
@@ -161,7 +168,7 @@ def run_s3(folder):
 class RunningService(Client):
     """The API and each worker as a process of its own."""
 
-    def __init__(self, folder, trainer, environment, settings, stack):
+    def __init__(self, folder, toy, trainer, api_setup, environment, settings, stack):
         (port,) = free_ports(1)
         super().__init__(f"http://127.0.0.1:{port}", f"test-{secrets.token_hex(16)}")
         self.folder, self.workers = folder, []
@@ -187,7 +194,9 @@ class RunningService(Client):
             **environment,
         }
         serve = f"from megatune_cli.embedded import serve; serve(port={port}, worker=False)"
-        self.api = self._process(serve, "api", lambda: answers(f"{self.url}/healthz"))
+        if toy:
+            serve = f"{_WITH_THE_TOY_PRECHECK}\n{serve}"
+        self.api = self._process(f"{api_setup}\n{serve}", "api", lambda: answers(f"{self.url}/healthz"))
 
     def add_worker(self, trainer=None, setup="pass", **environment):
         """`setup` is Python that runs in the worker before it starts."""
@@ -219,8 +228,11 @@ class RunningService(Client):
 
 
 @contextmanager
-def run_service(folder, *, toy=False, trainer=None, workers=1, environment=None, **settings):
-    """`settings` are those of `Settings`. With `toy`, jobs take a second and a model is named `toy`."""
+def run_service(folder, *, toy=False, trainer=None, workers=1, api_setup="", environment=None, **settings):
+    """`settings` are those of `Settings`. With `toy`, jobs take a second and a model is named `toy`.
+
+    `api_setup` is Python that runs in the API's process before it starts.
+    """
     environment = dict(environment or {})
     folder.mkdir(parents=True, exist_ok=True)
     if toy:
@@ -231,7 +243,7 @@ def run_service(folder, *, toy=False, trainer=None, workers=1, environment=None,
             (folder / "models/toy").mkdir(parents=True, exist_ok=True)
             (folder / "models/toy/config.json").write_text("{}")
     with ExitStack() as stack:
-        service = RunningService(folder, trainer, environment, settings, stack)
+        service = RunningService(folder, toy, trainer, api_setup, environment, settings, stack)
         stack.callback(service.http.close)
         stack.callback(service.db.close)
         service.api.start().wait_until_ready()

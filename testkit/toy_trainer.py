@@ -6,6 +6,8 @@ of the training file's first row scripts it:
 - `pace`: seconds a step
 - `hold_at`: from this step on, wait for the file `release`, still reporting progress and obeying a stop
 - `raise_at`, `segfault_at`, `hang_at`, `fill_disk_at`: a step at which to do that, unless `release` exists
+- `hub_is_down`: the model cannot be downloaded, unless `release` exists
+- `check_hangs`: `precheck` waits until `release` exists
 - `needs`: a variable that must be in the environment, or the machine counts as too small
 - `say`: a message to report, in which `$NAME` is replaced from the environment
 """
@@ -19,8 +21,9 @@ import subprocess
 import time
 from pathlib import Path
 
-from megatune_engine.errors import CapacityError
+from megatune_engine.errors import CapacityError, DownloadError
 from megatune_engine.reports import Message, Metrics, Planned, Progress, Sample, Samples, Saved, SavedFile
+from megatune_engine.system.disk_space import lack_of_space
 
 _CALL = {"id": "call_0", "type": "function", "function": {"name": "count", "arguments": "{}"}}
 
@@ -31,6 +34,8 @@ def train(spec, *, folder, report, device, resume_from, should_stop, **limits):
     settled = dataclasses.replace(given, batch_size=given.batch_size or 4, max_steps=given.max_steps or 5)
     if "needs" in script and script["needs"] not in os.environ:
         raise CapacityError(f"The job needs {script['needs']}.")
+    if script.get("hub_is_down") and not _is_released(script):
+        raise DownloadError("Hugging Face answered 503 when asked for toy.")
     if limits:
         report(Message("Limited.", data=limits))
     if "say" in script:
@@ -55,7 +60,7 @@ def train(spec, *, folder, report, device, resume_from, should_stop, **limits):
         report(Progress("training", step, settled.max_steps, "steps"))
         if step == settled.max_steps:
             break
-        if is_due := step % (settled.checkpoint_interval or 10**9) == 0:
+        if is_due := step % (settled.checkpoint_interval or 10**9) == 0 and not lack_of_space(folder, 0):
             report(_save(spec, folder, step, weights, report))
         while step >= script.get("hold_at", 10**9) and not (_is_released(script) or should_stop()):
             report(Progress("training", step, settled.max_steps, "steps"))
@@ -68,6 +73,12 @@ def train(spec, *, folder, report, device, resume_from, should_stop, **limits):
     report(Samples(step, (Sample("Say 0.", "0!", reasoning="It asks for 0.", tool_calls=(_CALL,)),)))
     report(_save(spec, folder, step, weights, report, final=True))
     return True
+
+
+def precheck(spec, folder):
+    script = _script(spec)
+    while script.get("check_hangs") and not _is_released(script):
+        time.sleep(0.05)
 
 
 def _script(spec):
@@ -96,6 +107,9 @@ def _misbehave(script, step):
 
 
 def _save(spec, parent, step, weights, report, final=False):
+    while lack_of_space(parent, 0):
+        report(Progress("waiting_for_space", 0))
+        time.sleep(0.1)
     lora = spec.hyperparameters.lora
     is_adapter = lora is not None and not (final and lora.merge)
     resumable = spec.hyperparameters.resumable and not final

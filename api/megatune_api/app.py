@@ -6,13 +6,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from anyio import CapacityLimiter
+from anyio.to_thread import current_default_thread_limiter
 from fastapi import Depends, FastAPI, Response
 from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 
-from megatune_api import errors, routes
+from megatune_api import errors, lanes, routes
+from megatune_api.job_watcher import JobWatcher
 from megatune_api.monitoring import MetricsCollector, MonitoringMiddleware
 from megatune_api.openapi import MegaTuneApp
 from megatune_api.request_checks import RequestCheckMiddleware
@@ -22,8 +23,6 @@ from megatune_core.service import Service
 from megatune_engine.catalog import METHODS
 
 _DASHBOARD = Path(__file__).with_name("dashboard")
-_PREVIEWS_AT_ONCE = 2  # each is a process that imports torch
-_GRADERS_AT_ONCE = 4
 
 
 def create_app(service: Service) -> FastAPI:
@@ -39,9 +38,9 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     app.state.closing = threading.Event()
-    app.state.metrics = MetricsCollector(service.db)
-    app.state.preview_slots = CapacityLimiter(_PREVIEWS_AT_ONCE)
-    app.state.grader_slots = CapacityLimiter(_GRADERS_AT_ONCE)
+    app.state.metrics = MetricsCollector(service)
+    app.state.slots = {lane: lanes.Slots(lane) for lane in lanes.ALL}
+    app.state.job_watcher = JobWatcher(service.db, app.state.closing)
 
     # RequestCheckMiddleware checks the key. This dependency only tells OpenAPI that one is needed.
     bearer = Depends(HTTPBearer(auto_error=False))
@@ -73,8 +72,12 @@ def _dashboard_methods() -> Response:
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    current_default_thread_limiter().total_tokens += (
+        lanes.MOST_THREADS
+    )  # so that full lanes take none from the rest
     housekeeping.start(app.state.service, app.state.closing)
     try:
         yield
     finally:
         app.state.closing.set()
+        app.state.service.forks.close()

@@ -9,16 +9,23 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from megatune_core.db.columns import storable
-from megatune_core.db.database import OUTAGES, describe_outage
+from megatune_core.db.database import OUTAGES, describe_outage, is_full
 from megatune_core.db.tables import Json
-from megatune_core.errors import DiskFullError, InvalidRequestError, ServiceError, UnavailableError
+from megatune_core.errors import (
+    DiskFullError,
+    InvalidRequestError,
+    ServiceError,
+    TooManyRequestsError,
+    UnavailableError,
+)
 from megatune_core.processes.children import ChildError
 from megatune_core.processes.redaction import redact
-from megatune_engine.errors import EngineError
+from megatune_engine.errors import DownloadError, EngineError
 
 log = logging.getLogger(__name__)
 
 _WORTH_RETRYING = (500, 503)
+_STATUS_OF_CODE = {"too_large": 413, DownloadError.code: 503, "timeout": 504, "disk_full": 507}
 
 
 def install(app: FastAPI) -> None:
@@ -36,7 +43,7 @@ def error_response(error: Exception) -> JSONResponse:
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if failure.status == 401:
         headers["www-authenticate"] = "Bearer"
-    if failure.status not in _WORTH_RETRYING:
+    if failure.status not in _WORTH_RETRYING and not isinstance(failure, TooManyRequestsError):
         headers["x-should-retry"] = "false"  # the SDK would repeat a 409, a 429 or a 507
     return JSONResponse(error_body(failure), failure.status, headers)
 
@@ -52,19 +59,25 @@ def as_service_error(error: BaseException) -> ServiceError:
     match error:
         case ServiceError():
             return error
+        case ChildError(code=code) if code in _STATUS_OF_CODE:
+            return ServiceError(str(error), code=code, status=_STATUS_OF_CODE[code])
         case EngineError() | ChildError(by_input=True):
             return InvalidRequestError(str(error), param=error.param, code=error.code)
         case ChildError():
             return ServiceError(str(error), code=error.code)
         case RequestValidationError():
             return _first_problem(error)
-        case HTTPException(__cause__=OSError() as cause):  # raised while an upload was spooled to disk
+        case HTTPException(
+            __cause__=OSError() | ServiceError() as cause
+        ):  # raised while an upload was spooled to disk
             return as_service_error(cause)
         case HTTPException():
             code = "not_found" if error.status_code == 404 else "invalid_request"
             return ServiceError(f"{error.detail.rstrip('.')}.", code=code, status=error.status_code)
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             return DiskFullError("The server's disk is full. Delete old jobs or files, then try again.")
+    if is_full(error):
+        return DiskFullError("The database's disk is full. Delete old jobs or files, then try again.")
     if isinstance(error, OUTAGES):
         log.warning("The database is out of reach: %s", describe_outage(error))
         return UnavailableError("The database is out of reach. Try again shortly.")

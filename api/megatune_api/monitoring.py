@@ -14,11 +14,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from megatune_api import errors
-from megatune_core.db.database import Database
 from megatune_core.db.tables import Job
 from megatune_core.jobs import workers
 from megatune_core.jobs.lifecycle import Status
 from megatune_core.processes.logs import log_context
+from megatune_core.service import Service
+from megatune_engine.system.disk_space import free_bytes
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +29,9 @@ _HEADERS = {"x-content-type-options": "nosniff", "x-frame-options": "DENY", "cac
 class MetricsCollector(Collector):
     """Jobs and workers are counted in the database, so every API process gives the same figures."""
 
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def __init__(self, service: Service) -> None:
+        self._db = service.db
+        self._data_dir = service.settings.data_dir
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -51,6 +53,8 @@ class MetricsCollector(Collector):
         yield GaugeMetricFamily("megatune_oldest_queued_job_seconds", "Age of the oldest queued job", age)
         speed = sum(metrics.get("tokens_per_second") or 0 for metrics in running)
         yield GaugeMetricFamily("megatune_tokens_per_second", "Speed of all running jobs together", speed)
+        free = free_bytes(self._data_dir)
+        yield GaugeMetricFamily("megatune_disk_free_bytes", "Free space on the data folder's disk", free)
 
 
 class MonitoringMiddleware:

@@ -12,15 +12,14 @@ from megatune_core.jobs.recipes import Fetcher, Recipe
 from megatune_core.models import lookup
 from megatune_core.models.hub import require_on_hub
 from megatune_core.models.lookup import ModelRef
-from megatune_core.processes import children
+from megatune_core.processes import work
 from megatune_core.processes.children import ChildError
+from megatune_core.processes.forks import Requester
 from megatune_core.service import Service
 from megatune_engine.catalog import METHODS
 from megatune_engine.errors import EngineError
 from megatune_engine.generation.parsing import ParsedReply
-from megatune_engine.graders import Grader, parse_grader
-
-_PREVIEW_SECONDS, _PARSE_SECONDS = 1800, 300
+from megatune_engine.graders import Grader, check_grader_size, parse_grader
 
 
 @contextmanager
@@ -62,6 +61,7 @@ def find_model(service: Service, project: str, name: str, param: str = "model") 
 
 
 def checked_grader(service: Service, project: str, config: Json) -> tuple[Grader, dict[str, ModelRef]]:
+    check_grader_size(config)
     grader = parse_grader(config, allow_python=service.settings.allow_python_graders)
     refs = {name: find_model(service, project, name, "grader") for name in sorted(grader.model_names)}
     for name, ref in refs.items():
@@ -71,22 +71,25 @@ def checked_grader(service: Service, project: str, config: Json) -> tuple[Grader
 
 
 def parse_sample(
-    service: Service, project: str, model: str, text: str, item: Json, grader: Grader
+    service: Service, requester: Requester, model: str, text: str, item: Json, grader: Grader
 ) -> ParsedReply:
-    """In a child process, since it loads the model's tokenizer and runs its chat template."""
+    """In a fork, since it loads the model's tokenizer and runs its chat template."""
     with service.scratch() as folder:
-        source = Fetcher(service, folder, weights=False).model(find_model(service, project, model))
-        function = "megatune_engine.graders.reply_parts:parse_sample"
-        return children.call(function, source, text, item, grader.sample_fields, timeout=_PARSE_SECONDS)
+        fetcher = Fetcher(service, folder, requester.check, weights=False)
+        source = fetcher.model(find_model(service, requester.project, model))
+        return service.forks.call(work.SAMPLE_PARSE, requester, source, text, item, grader.sample_fields)
 
 
-def preview(service: Service, project: str, body: JobRequest) -> Json:
+def preview(service: Service, requester: Requester, body: JobRequest) -> Json:
     """Planned for the largest live worker, or for this machine if there is none."""
+    project = requester.project
     with with_wire_params(body), service.scratch() as folder:
         recipe = recipe_of(service, project, body)
+        actions.require_inputs(service, project, recipe)
+        requester = requester.also(lambda: actions.require_inputs(service, project, recipe))
         with service.db.read() as session:
-            actions.usable_files(session, project, recipe)
             machine = workers.largest_machine(session)
-        spec = Fetcher(service, folder, weights=False).spec(recipe)
-        function = "megatune_engine.training.preview:preview"
-        return children.call(function, spec, folder=folder, machine=machine, timeout=_PREVIEW_SECONDS)
+        machine = machine or service.forks.call(work.DETECTION, requester, folder=folder)
+        with actions.blaming_deleted_inputs(service, project, recipe):
+            spec = Fetcher(service, folder, requester.check, weights=False).spec(recipe)
+            return service.forks.call(work.PREVIEW, requester, spec, folder=folder, machine=machine)

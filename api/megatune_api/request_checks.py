@@ -1,7 +1,9 @@
 """Checks a request's key and size before its body is read. FastAPI's dependencies run only afterwards."""
 
+import itertools
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -11,7 +13,7 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from megatune_api import signatures
+from megatune_api import lanes, signatures
 from megatune_core import keys
 from megatune_core.db.columns import UNSTORABLE
 from megatune_core.errors import AuthenticationError, InvalidRequestError, TooLargeError
@@ -20,10 +22,12 @@ from megatune_core.storage.scratch import require_space
 
 MAX_JSON_BYTES = 2**20
 MAX_JSON_DEPTH = 32
+MAX_JSON_VALUES = 100_000
 
 _OPEN = re.compile(r"/|/dashboard/.*|/favicon\.ico|/healthz|/openapi\.json")
 _TAKES_A_FILE = re.compile(r"/v1/files|/v1/uploads/[^/]+/parts")
 _FORM_OVERHEAD_BYTES = 2**16
+_SMALL_JSON_BYTES = 2**13
 
 
 class RequestCheckMiddleware:
@@ -61,16 +65,26 @@ class RequestCheckMiddleware:
         if size <= settings.max_upload_bytes + _FORM_OVERHEAD_BYTES:  # a larger one gets a 413, not a 507
             # Starlette spools the file to disk, and the route then copies it.
             require_space(settings.scratch_dir, 2 * size, "this upload")
-        return _limited(self._app, settings.max_upload_bytes, "A file", slack=_FORM_OVERHEAD_BYTES)
+        return _limited(self._spool, settings.max_upload_bytes, "A file", slack=_FORM_OVERHEAD_BYTES)
+
+    async def _spool(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A chunked upload states no size, and other uploads may be taking the same free space."""
+
+        async def receive_if_it_fits() -> Message:
+            message = await receive()
+            if chunk := message.get("body"):
+                require_space(self._service.settings.scratch_dir, len(chunk), "the rest of this upload")
+            return message
+
+        await self._app(scope, receive_if_it_fits, send)
 
     async def _read_json(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await Request(scope, receive).body()
-        try:
-            _check_json(json.loads(body or b"null"), ())
-        except RecursionError:
-            raise _too_deep(()) from None
-        except ValueError as error:
-            raise InvalidRequestError(f"The body is not JSON: {error}.") from None
+        request = Request(scope, receive)
+        if len(body := await request.body()) <= _SMALL_JSON_BYTES:
+            _check_body(body)
+        else:
+            async with lanes.BODIES.turn(request):
+                await run_in_threadpool(_check_body, body)
         MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` sends a form's type
         unread = [{"type": "http.request", "body": body}]
 
@@ -80,7 +94,16 @@ class RequestCheckMiddleware:
         await self._app(scope, replay, send)
 
 
-def _check_json(value: Any, path: tuple[str, ...]) -> None:
+def _check_body(body: bytes) -> None:
+    try:
+        _check_json(json.loads(body or b"null"), (), itertools.count(1))
+    except RecursionError:
+        raise _too_deep(()) from None
+    except ValueError as error:
+        raise InvalidRequestError(f"The body is not JSON: {error}.") from None
+
+
+def _check_json(value: Any, path: tuple[str, ...], counter: Iterator[int]) -> None:
     if isinstance(value, str) and UNSTORABLE.search(value):
         param = ".".join(path) or None
         raise InvalidRequestError(f"{param or 'The body'} holds a NUL or half a surrogate pair.", param=param)
@@ -88,8 +111,10 @@ def _check_json(value: Any, path: tuple[str, ...]) -> None:
         if len(path) >= MAX_JSON_DEPTH:
             raise _too_deep(path)
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _check_json(key, path)
-            _check_json(item, (*path, str(key)))
+            if next(counter) > MAX_JSON_VALUES:
+                raise TooLargeError(f"A JSON body may have at most {MAX_JSON_VALUES} values.")
+            _check_json(key, path, counter)
+            _check_json(item, (*path, str(key)), counter)
 
 
 def _too_deep(path: tuple[str, ...]) -> InvalidRequestError:

@@ -1,33 +1,30 @@
 """The whole service on one machine: the API in this process, with a broker and a worker as its children."""
 
-import ctypes
 import fcntl
-import logging
 import os
 import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
 
+from megatune_cli import subprocesses
+from megatune_cli.subprocesses import KeptRunning
 from megatune_core import keys
 from megatune_core.db import schema
 from megatune_core.db.database import Database
 from megatune_core.errors import ServiceError
 from megatune_core.processes import children
+from megatune_core.processes.hang_up import on_hang_up
 from megatune_core.processes.logs import configure_logging
 from megatune_core.settings import Settings, load_settings
 
-log = logging.getLogger(__name__)
-
 _START_SECONDS = 300
-_PR_SET_PDEATHSIG = 1
 
 
 def migrate(data_dir: Path | None = None) -> Database:
@@ -39,12 +36,16 @@ def migrate(data_dir: Path | None = None) -> Database:
 def serve(
     host: str = "127.0.0.1", port: int = 8000, data_dir: Path | None = None, worker: bool = True
 ) -> None:
-    """Block until SIGTERM or SIGINT, and then until a running job has saved its checkpoint."""
+    """Block until SIGTERM, SIGINT or SIGHUP, and then until a running job has saved its checkpoint.
+
+    The API answers meanwhile, since that checkpoint may be waiting for a user to free some space.
+    """
     run_api = children.load("megatune_api.server:run_api")
     configure_logging()
     settings = load_settings(data_dir)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     with ExitStack() as stack:
+        stack.enter_context(on_hang_up(lambda: signal.raise_signal(signal.SIGTERM)))
         listener = stack.enter_context(_listen(host, port))
         url = _url_of(listener)
         stack.enter_context(_advertising(settings, url))
@@ -56,13 +57,14 @@ def serve(
             print(f"Other commands find this service with MEGATUNE_DATA_DIR={settings.data_dir}", flush=True)
         if redis := settings.private_redis:
             options = ["--port", "0", "--save", "", "--unixsocketperm", "700", "--logfile", os.devnull]
-            stack.enter_context(
-                _kept_running([redis, "--unixsocket", str(settings.redis_socket), *options], settings)
-            )
-        if worker:
-            stack.enter_context(_kept_running([sys.executable, "-P", "-m", "megatune_worker"], settings))
+            command = [redis, "--unixsocket", str(settings.redis_socket), *options]
+            stack.enter_context(closing(KeptRunning(command, settings, signal.SIGTERM)))
+        workers = []
+        if worker:  # unlike SIGTERM, SIGHUP is safe to repeat
+            command = [sys.executable, "-P", "-m", "megatune_worker"]
+            workers.append(stack.enter_context(closing(KeptRunning(command, settings, signal.SIGHUP))))
         print(f"MegaTune's dashboard is at {url}, and its API at {url}/v1", flush=True)
-        run_api(settings, listener)
+        run_api(settings, listener, lambda: all(each.wind_down() for each in workers))
 
 
 @contextmanager
@@ -76,8 +78,9 @@ def running_service(data_dir: Path | None = None, worker: bool = True) -> Iterat
             keys.ensure_local_key(migrate(settings.data_dir), settings)
             output = stack.enter_context((settings.data_dir / "service.log").open("w"))
             command = [sys.executable, "-P", "-m", __name__, *(["--worker"] if worker else [])]
-            process = _start(command, settings, output.fileno())
-            stack.callback(_stop, process)
+            process = subprocesses.start(command, settings, signal.SIGHUP, output.fileno())
+            stack.callback(process.wait)
+            stack.callback(process.send_signal, signal.SIGHUP)
         url = _wait_until_ready(settings, process)
         if (key := settings.client_key()) is None:
             raise ServiceError(f"The service at {url} has its own MEGATUNE_API_KEY. Set the same one here.")
@@ -117,49 +120,6 @@ def _advertising(settings: Settings, url: str) -> Iterator[None]:
                     f"MegaTune is already running on {settings.data_dir}, at {settings.local_url()}."
                 )
         yield
-
-
-@contextmanager
-def _kept_running(command: list[str], settings: Settings) -> Iterator[None]:
-    """Restart the command when it ends. One thread starts and stops it, as PDEATHSIG fires when that thread exits."""
-    stop = threading.Event()
-
-    def keep() -> None:
-        while not stop.is_set():
-            process = _start(command, settings)
-            while process.poll() is None and not stop.wait(0.2):
-                pass
-            if not stop.is_set():
-                log.warning("%s ended with status %s. Restarting it.", " ".join(command), process.returncode)
-                stop.wait(2)
-            _stop(process)
-
-    keeper = threading.Thread(target=keep, daemon=True)
-    keeper.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        keeper.join()
-
-
-def _start(command: list[str], settings: Settings, output: int | None = None) -> subprocess.Popen[bytes]:
-    """A child that the terminal's Ctrl-C does not reach, and that gets SIGTERM if this process is killed."""
-    prctl = getattr(ctypes.CDLL(None), "prctl", None)
-    return subprocess.Popen(
-        command,
-        env=os.environ | {"MEGATUNE_DATA_DIR": str(settings.data_dir)},
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=output,
-        start_new_session=True,
-        preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)),
-    )
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
-    process.wait()
 
 
 def _wait_until_ready(settings: Settings, process: subprocess.Popen[bytes] | None) -> str:

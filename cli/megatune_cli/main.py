@@ -10,6 +10,7 @@ from megatune_cli.commands import chat, download, grade, jobs, keys, plan, previ
 from megatune_cli.display.console import err, literal
 from megatune_cli.errors import CommandError, ExitCode
 from megatune_core.errors import ServiceError
+from megatune_core.processes.hang_up import on_hang_up
 from megatune_engine.errors import CapacityError, EngineError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -44,7 +45,8 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a user's text may not exist in the locale
     try:
-        app(arguments, prog_name="megatune")
+        with on_hang_up(_interrupt):
+            app(arguments, prog_name="megatune")
     except CommandError as error:
         _fail(str(error), error.exit_code)
     except EngineError as error:
@@ -55,6 +57,11 @@ def main(arguments: list[str] | None = None) -> None:
         if error.filename:
             _fail(f"{error.filename}: {error.strerror}.", ExitCode.BAD_INPUT)
         _fail(str(error), ExitCode.FAILED)
+
+
+def _interrupt() -> NoReturn:
+    """Closing the terminal does what Ctrl-C does."""
+    raise KeyboardInterrupt
 
 
 def _fail(message: str, code: ExitCode) -> NoReturn:

@@ -1,7 +1,10 @@
 """Following a job until it stops."""
 
+import errno
+import signal
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -34,9 +37,10 @@ def watch(client: Client, job_id: str) -> Json:
     """Show the job's events and progress, and return it once it is no longer active."""
     show = _draw if err.is_interactive else _log
     try:
-        job = client.get(job_path(job_id))
-        _warn_if_no_worker(client, job)
-        return show(_updates(client, job))
+        with _noticing_a_closed_terminal():
+            job = client.get(job_path(job_id))
+            _warn_if_no_worker(client, job)
+            return show(_updates(client, job))
     except KeyboardInterrupt:
         _handle_interrupt(client, job_id)
         raise
@@ -49,6 +53,17 @@ def require_success(job: Json) -> None:
         raise StoppedError(f"{job['id']} is paused. To go on: megatune jobs resume {job['id']}")
     if job["status"] == "cancelled":
         raise StoppedError(f"{job['id']} was cancelled.")
+
+
+@contextmanager
+def _noticing_a_closed_terminal() -> Iterator[None]:
+    """A write to it can fail before its SIGHUP has arrived."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.EIO:
+            signal.raise_signal(signal.SIGHUP)
+        raise
 
 
 def _warn_if_no_worker(client: Client, job: Json) -> None:

@@ -44,6 +44,11 @@ class QueueFullError(ServiceError):
     code = "queue_full"
 
 
+class TooManyRequestsError(ServiceError):
+    status = 429
+    code = "too_many_requests"
+
+
 class UnavailableError(ServiceError):
     status = 503
     code = "unavailable"

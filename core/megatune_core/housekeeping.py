@@ -2,25 +2,33 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
-from sqlalchemy import delete, select
+from sqlalchemy import Select, delete, select
 
 from megatune_core.data import files
 from megatune_core.db.tables import File, Job, Upload
 from megatune_core.errors import ConflictError, NotFoundError
-from megatune_core.jobs import inferences, leases, validation, workers
+from megatune_core.jobs import inferences, leases, outbox, validation, workers
 from megatune_core.jobs.lifecycle import Status
 from megatune_core.processes.background import repeat
+from megatune_core.processes.turns import Turns
 from megatune_core.service import Service
 from megatune_core.storage import scratch
 
+_Check = Callable[[Service, threading.Event, str, str], None]
+
+_CHECKS_AT_ONCE = 3
 _UPLOADS_REMEMBERED_SECONDS = 24 * 3600
 
 
 def start(service: Service, stop: threading.Event) -> None:
-    """Each has a thread, as checking a large file must not delay the reaper."""
-    repeat("validation", lambda: _validate(service), 1, stop)
+    """Each has a thread, so that none can delay the reaper."""
+    _start_checks(service, stop, "file checks", validation.UNCHECKED_FILES, validation.check_file)
+    _start_checks(service, stop, "job checks", validation.UNCHECKED_JOBS, validation.check_job)
+    repeat("disk space", lambda: _keep_space(service), 5, stop)
     repeat("reaper", lambda: reap(service), min(5, service.settings.lease_seconds / 4), stop)
     repeat("expiry", lambda: expire(service), 60, stop)
 
@@ -29,7 +37,8 @@ def reap(service: Service) -> None:
     """Requeue the jobs of dead workers, and replace the messages that the broker has lost."""
     leases.reap(service.db)
     with service.db.read() as session:
-        waiting = session.scalars(select(Job.id).filter_by(status=Status.QUEUED).order_by(Job.id)).all()
+        due = select(Job.id).where(Job.status == Status.QUEUED, Job.is_due())
+        waiting = session.scalars(due.order_by(Job.id)).all()
     if waiting:
         service.queue.resend_if_empty(waiting)
 
@@ -50,9 +59,20 @@ def expire(service: Service) -> None:
     for file in old_files:
         with suppress(ConflictError, NotFoundError):  # it stays for as long as a job needs it
             files.delete(service, file.project, file.id)
+
+
+def _keep_space(service: Service) -> None:
+    service.db.reserve.fill()
+    outbox.remove_stale(service)
     scratch.remove_abandoned(service.settings.scratch_dir)
 
 
-def _validate(service: Service) -> None:
-    while validation.check_next_file(service) or validation.check_next_job(service):
-        pass
+def _start_checks(
+    service: Service, stop: threading.Event, name: str, waiting: Select[str, str], check: _Check
+) -> None:
+    def next_by_project() -> dict[str, str]:
+        with service.db.read() as session:
+            return {} if stop.is_set() else dict(session.execute(waiting).all())
+
+    turns = Turns(name, _CHECKS_AT_ONCE, next_by_project, partial(check, service, stop))
+    repeat(name, turns.start_next, 1, stop)

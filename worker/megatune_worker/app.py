@@ -23,8 +23,11 @@ from celery.worker.consumer import Consumer
 
 from megatune_core.errors import ServiceError
 from megatune_core.jobs import leases, workers
-from megatune_core.processes import children
+from megatune_core.processes import work
 from megatune_core.processes.background import log_errors, repeat
+from megatune_core.processes.children import ChildError
+from megatune_core.processes.forks import Requester
+from megatune_core.processes.hang_up import on_hang_up
 from megatune_core.processes.logs import configure_logging
 from megatune_core.service import Service
 from megatune_core.settings import load_settings
@@ -41,20 +44,32 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def run(device: str = "auto", trainer: str = TRAINER) -> None:
-    """Work until SIGTERM or SIGINT, which checkpoints and requeues the job. A second one ends it at once."""
+    """Work until SIGTERM, SIGINT or SIGHUP, which checkpoints and requeues the job.
+
+    A second SIGTERM or SIGINT ends it at once. SIGHUP never does, however often it comes.
+    """
     configure_logging()
     signals.setup_logging.connect(lambda **_: None, weak=False)  # a receiver keeps Celery from replacing ours
     service = Service(load_settings())
-    detect = "megatune_engine.system.machine:Machine.detect"
-    try:
-        machine = children.call(detect, device, service.settings.scratch_dir, timeout=600)
-    except children.ChildError as error:
-        raise ServiceError(f"Cannot use the device {device!r}: {error}") from None
-    worker = CeleryWorker(service, device, machine, trainer)
+    worker = CeleryWorker(service, device, _detect(service, device), trainer)
     for number in _STOP_SIGNALS:
         signal.signal(number, worker.on_stop_signal)
-    worker.start()
+    with on_hang_up(worker.stop_gracefully):
+        worker.start()
     sys.exit(worker.exitcode)
+
+
+def _detect(service: Service, device: str) -> Machine:
+    nobody = Requester("", lambda: None)
+    try:
+        machine: Machine = service.forks.call(work.DETECTION, nobody, device, service.settings.scratch_dir)
+    except ChildError as error:
+        raise ServiceError(f"Cannot use the device {device!r}: {error}") from None
+    finally:
+        service.forks.close()
+    if machine.gpu_problem:
+        log.warning("This worker trains on the CPU. %s", machine.gpu_problem)
+    return machine
 
 
 class CeleryWorker(WorkController):
@@ -91,12 +106,15 @@ class CeleryWorker(WorkController):
             self._beat()
         period = min(5, self._service.settings.lease_seconds / 4)
         self._heartbeat = repeat("heartbeat", self._beat, period, self._stopped)
-        repeat("poller", partial(poller.run_waiting_task, self._service.db, self._id, self), 1, self._stopped)
+        repeat("poller", partial(poller.run_waiting_task, self._service, self._id, self), 1, self._stopped)
         log.info("%s is ready, on %s.", self._id, self._machine.gpu_name or "the CPU")
 
     def on_stop_signal(self, *_: object) -> None:
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
+        self.stop_gracefully()
+
+    def stop_gracefully(self) -> None:
         state.should_stop = 0  # starts Celery's warm shutdown, with this exit status
         self._stopping.set()  # now, as the consumer may be waiting on a frozen broker
 

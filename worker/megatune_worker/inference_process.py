@@ -5,7 +5,7 @@ from functools import cache
 from multiprocessing.connection import Connection
 from typing import Any
 
-from megatune_engine.errors import EngineError
+from megatune_engine.errors import DownloadError, EngineError
 from megatune_engine.generation.chat import ChatModel
 from megatune_engine.generation.parsing import ParsedReply
 from megatune_engine.graders import parse_grader, run_grader
@@ -32,6 +32,7 @@ def serve(worker: Connection, sources: dict[str, ModelSource], device: str) -> N
         try:
             worker.send({"result": chat(**arguments) if kind == "chat" else grade(**arguments)})
         except EngineError as error:
+            status = 503 if isinstance(error, DownloadError) else 400
             worker.send(
-                {"error": {"status": 400, "message": str(error), "code": error.code, "param": error.param}}
+                {"error": {"status": status, "message": str(error), "code": error.code, "param": error.param}}
             )

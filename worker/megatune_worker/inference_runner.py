@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from multiprocessing.synchronize import Event
 
@@ -9,7 +10,7 @@ from sqlalchemy import update
 
 from megatune_core.db.tables import Inference, Json, Worker
 from megatune_core.errors import ServiceError, UnavailableError
-from megatune_core.jobs import inferences
+from megatune_core.jobs import inferences, leases, outbox
 from megatune_core.jobs.recipes import Fetcher
 from megatune_core.models.lookup import ModelRef
 from megatune_core.processes.background import log_errors
@@ -18,6 +19,38 @@ from megatune_core.service import Service
 
 _WRITE_SECONDS = 0.05
 _QUIET_WRITE_SECONDS = 1  # a write also says whether the reply is still wanted
+_SECONDS_AHEAD_OF_A_JOB = 10
+_SECONDS_AHEAD_OF_A_PROJECT = 60
+
+
+class _Turn:
+    """A reply may be as long as it likes while nothing waits for its worker."""
+
+    def __init__(self, project: str, waiting: Callable[[], tuple[bool, dict[str, str]]]) -> None:
+        self.has_begun = False  # until then it is loading its model, as the next request would have to
+        self._project, self._waiting = project, waiting
+        self._checked_at = self._no_job_at = self._no_rival_at = time.monotonic()
+
+    def check(self, *_: object) -> None:
+        if (now := time.monotonic()) - self._checked_at < 1:
+            return
+        has_job, requests = self._waiting()
+        self._checked_at = now
+        if not has_job:
+            self._no_job_at = now
+        if not (self.has_begun and requests.keys() - {self._project}):
+            self._no_rival_at = now
+        if now - self._no_job_at > _SECONDS_AHEAD_OF_A_JOB:
+            raise _cut_short("a job", _SECONDS_AHEAD_OF_A_JOB)
+        if now - self._no_rival_at > _SECONDS_AHEAD_OF_A_PROJECT:
+            raise _cut_short("another project", _SECONDS_AHEAD_OF_A_PROJECT)
+
+
+def _cut_short(who: str, seconds: float) -> UnavailableError:
+    message = (
+        f"The reply was cut short, as {who} had waited {seconds:g} seconds for the worker. Try again later."
+    )
+    return UnavailableError(message, code="workers_busy")
 
 
 class InferenceRunner:
@@ -29,14 +62,31 @@ class InferenceRunner:
         self._resources = ExitStack()
         self._warm: tuple[Json, Child] | None = None  # the loaded models, and their process
         self._used_at = 0.0
+        self._served_at: dict[str, float] = {}  # by project
         self._lock = threading.RLock()  # another thread unloads a model that has been idle
 
-    def answer(self, inference: Inference) -> None:
+    def answer_next(self) -> None:
+        """A job that waits goes first, and then the project that this worker has served least lately."""
+        has_job, waiting = self._waiting()
+        for project in [] if has_job else sorted(waiting, key=lambda name: self._served_at.get(name, 0)):
+            if inference := inferences.claim(self._service.db, waiting[project], self._worker_id):
+                self._served_at[project] = time.monotonic()
+                self._answer(inference)
+                return
+
+    def _waiting(self) -> tuple[bool, dict[str, str]]:
+        """Whether a job waits for this worker, and which projects' requests do."""
+        with self._service.db.read() as session:
+            job_id = leases.next_job_id(session, self._worker_id, outbox.held_jobs(self._service.settings))
+            return job_id is not None, inferences.next_by_project(session, self._worker_id)
+
+    def _answer(self, inference: Inference) -> None:
         with self._lock:
             try:
-                child = self._child_for(inference)
+                turn = _Turn(inference.project, self._waiting)
+                child = self._child_for(inference, turn)
                 child.send((inference.kind, inference.arguments))
-                if not self._relay(child, inference.id):
+                if not self._relay(child, inference.id, turn):
                     self.unload()
             except Exception as error:
                 self.unload()
@@ -52,11 +102,11 @@ class InferenceRunner:
                     self._warm = None
                     self._record_loaded_model(None, None)
 
-    def _child_for(self, inference: Inference) -> Child:
+    def _child_for(self, inference: Inference, turn: _Turn) -> Child:
         if self._warm and self._warm[0] == inference.models:
             return self._warm[1]
         self.unload()
-        fetcher = Fetcher(self._service, self._resources.enter_context(self._service.scratch()))
+        fetcher = Fetcher(self._service, self._resources.enter_context(self._service.scratch()), turn.check)
         sources = {name: fetcher.model(ModelRef(**ref)) for name, ref in inference.models.items()}
         child = Child("megatune_worker.inference_process:serve", sources, self._device)
         self._resources.callback(child.close)
@@ -64,7 +114,7 @@ class InferenceRunner:
         self._record_loaded_model(inference.project, inference.model)
         return child
 
-    def _relay(self, child: Child, inference_id: str) -> bool:
+    def _relay(self, child: Child, inference_id: str, turn: _Turn) -> bool:
         """Returns whether the reply ran to its end."""
         text, reasoning, written_at = "", "", time.monotonic()
         while not self._stopping.is_set():
@@ -72,7 +122,9 @@ class InferenceRunner:
             if isinstance(message, dict):
                 inferences.append_reply(self._service.db, inference_id, text, reasoning, **message)
                 return True
+            turn.check()
             if message:
+                turn.has_begun = True
                 text, reasoning = text + message[0], reasoning + message[1]
             if time.monotonic() - written_at > (
                 _WRITE_SECONDS if text or reasoning else _QUIET_WRITE_SECONDS

@@ -8,18 +8,18 @@ from celery.worker import WorkController, state
 from celery.worker.request import Request
 from kombu import Message, serialization
 
-from megatune_core.db.database import Database
-from megatune_core.jobs import inferences, leases, workers
+from megatune_core.jobs import inferences, leases, outbox, workers
+from megatune_core.service import Service
 from megatune_core.task_queue import INFERENCE_TASK, JOB_TASK
 
 
-def run_waiting_task(db: Database, worker_id: str, celery_worker: WorkController) -> None:
-    with db.read() as session:
+def run_waiting_task(service: Service, worker_id: str, celery_worker: WorkController) -> None:
+    with service.db.read() as session:
         if worker_id not in workers.idle_ids(session):
             return
-        if row_id := leases.next_job_id(session, worker_id):
+        if row_id := leases.next_job_id(session, worker_id, outbox.held_jobs(service.settings)):
             task = JOB_TASK
-        elif row_id := inferences.next_id(session, worker_id):
+        elif row_id := next(iter(inferences.next_by_project(session, worker_id).values()), None):
             task = INFERENCE_TASK
         else:
             return

@@ -8,7 +8,7 @@ from multiprocessing.synchronize import Event
 
 from celery import Celery, signals
 
-from megatune_core.jobs import inferences, leases
+from megatune_core.jobs import leases, outbox
 from megatune_core.processes.background import log_errors, repeat
 from megatune_core.processes.logs import log_context
 from megatune_core.service import Service
@@ -40,7 +40,8 @@ class Tasks:
     def run_job(self, job_id: str) -> None:
         """Claim the job's lease, and supervise its training process to the end."""
         db, seconds = self._service.db, self.settings.lease_seconds
-        if not self.stopping.is_set() and (lease := leases.claim(db, job_id, self.worker_id, seconds)):
+        held = outbox.held_jobs(self.settings)
+        if not self.stopping.is_set() and (lease := leases.claim(db, job_id, self.worker_id, seconds, held)):
             with log_context(job_id=job_id):
                 attempt = Attempt(self._service, lease, self.stopping)
                 attempt.run(self.trainer, self.device, make_room=self._free_resources)
@@ -52,9 +53,9 @@ class Tasks:
 
     @log_errors("inference")
     def run_inference(self, inference_id: str) -> None:
-        db = self._service.db
-        if not self.stopping.is_set() and (inference := inferences.claim(db, inference_id, self.worker_id)):
-            self._inference.answer(inference)
+        """Each message stands for one request. Which is answered first is the runner's choice."""
+        if not self.stopping.is_set():
+            self._inference.answer_next()
 
     def _on_process_start(self, **_: object) -> None:
         """Connections and threads do not survive a fork, so the pool process makes its own."""
@@ -66,6 +67,8 @@ class Tasks:
     def _free_resources(self, idle_seconds: float = 0) -> None:
         self._inference.unload(idle_seconds)
         scratch.remove_abandoned(self.settings.scratch_dir)
+        with log_errors("outbox"):
+            outbox.remove_stale(self._service)
 
 
 def _ignore_sigterm(**_: object) -> None:

@@ -3,13 +3,13 @@
 import json
 from collections.abc import AsyncIterator
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.sse import format_sse_event
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from megatune_api import errors, replies
+from megatune_api import errors, lanes, replies
 from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.planning import find_model
 from megatune_api.schemas.chat import ChatCompletion, ChatMessage, ChatRequest, Choice, Usage
@@ -21,6 +21,7 @@ router = APIRouter(tags=["Models"])
 
 @router.post(
     "/v1/chat/completions",
+    dependencies=[Depends(lanes.CHATS)],
     response_model=ChatCompletion,
     responses={200: {"content": {"text/event-stream": {}}}},
 )

@@ -1,6 +1,5 @@
 """`/v1/files`"""
 
-import shutil
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,26 +8,27 @@ from sqlalchemy import select
 
 from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.downloads import BINARY, StoredFile, download
+from megatune_api.lanes import LIST_TURN, FileTurn
 from megatune_api.schemas.common import Deleted, Page, page_of
 from megatune_api.schemas.files import LONGEST_FILENAME, Encoding, FileObject, Lifetime
 from megatune_core.data import files
 from megatune_core.db.tables import File
 from megatune_core.errors import InvalidRequestError, TooLargeError
+from megatune_core.storage.scratch import write_file
 
 router = APIRouter(prefix="/v1/files", tags=["Files"])
 
 
 def copy_to(folder: Path, upload: UploadFile) -> Path:
     path = folder / "upload"
-    with path.open("wb") as copy:
-        shutil.copyfileobj(upload.file, copy, 2**20)
+    write_file(path, iter(lambda: upload.file.read(2**20), b""), upload.size or 0, "this upload")
     return path
 
 
 @router.post("")
 def create_file(
     service: ServiceDep,
-    project: Project,
+    requester: FileTurn,
     file: UploadFile,
     purpose: Annotated[Literal["fine-tune"], Form()],
     lifetime: Annotated[Lifetime | None, Form(alias="expires_after[seconds]")] = None,
@@ -43,13 +43,13 @@ def create_file(
     if (file.size or 0) > service.settings.max_upload_bytes:
         raise TooLargeError(f"A file may have at most {service.settings.max_upload_bytes} bytes.")
     with service.scratch() as folder:
-        row = files.store(service, project, copy_to(folder, file), filename, lifetime, encoding)
+        row = files.store(service, requester, copy_to(folder, file), filename, lifetime, encoding)
     with service.db.write() as session:
         session.add(row)
     return FileObject.model_validate(row)
 
 
-@router.get("")
+@router.get("", dependencies=[LIST_TURN])
 def list_files(
     service: ServiceDep,
     project: Project,

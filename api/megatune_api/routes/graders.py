@@ -2,21 +2,21 @@
 
 import time
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
-import anyio
 from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
 from megatune_api import replies
-from megatune_api.dependencies import Project, ServiceDep
+from megatune_api.dependencies import ServiceDep
+from megatune_api.lanes import GraderTurn
 from megatune_api.planning import checked_grader, parse_sample
 from megatune_api.schemas.common import RequestModel, ResponseModel
 from megatune_core.db.columns import storable
+from megatune_core.processes import work
 from megatune_engine.generation.parsing import ParsedReply
-from megatune_engine.graders import Grade, run_grader
+from megatune_engine.graders import Grade
 
 router = APIRouter(prefix="/v1/fine_tuning/alpha/graders", tags=["Graders"])
 
@@ -80,28 +80,32 @@ class Trial(ResponseModel):
 
 
 @router.post("/validate")
-def validate_grader(service: ServiceDep, project: Project, body: GraderRequest) -> ValidGrader:
-    grader, _ = checked_grader(service, project, body.grader)
+def validate_grader(service: ServiceDep, requester: GraderTurn, body: GraderRequest) -> ValidGrader:
+    grader, _ = checked_grader(service, requester.project, body.grader)
     return ValidGrader(grader={"name": grader.name, **body.grader})
 
 
 @router.post("/run")
-async def try_grader(request: Request, service: ServiceDep, project: Project, body: TrialRequest) -> Trial:
+async def try_grader(
+    request: Request, service: ServiceDep, requester: GraderTurn, body: TrialRequest
+) -> Trial:
     """Grade one reply. A grader with a reward model needs a free worker."""
-    grader, models = await run_in_threadpool(checked_grader, service, project, body.grader)
-    item, slots = body.item or {}, request.app.state.grader_slots
+    grader, models = await run_in_threadpool(checked_grader, service, requester.project, body.grader)
+    item = body.item or {}
     reply = ParsedReply.of_text(body.model_sample)
     if body.model is not None:
-        parse = partial(parse_sample, service, project, body.model, body.model_sample, item, grader)
-        reply = await anyio.to_thread.run_sync(parse, limiter=slots)
+        reply = await run_in_threadpool(
+            parse_sample, service, requester, body.model, body.model_sample, item, grader
+        )
     began = time.perf_counter()
     if models:
         arguments = {"grader": body.grader, "item": item, "reply": asdict(reply)}
         answer = await replies.final(replies.follow(request, "grade", models, arguments))
         grade = Grade(**answer.result or {})
     else:
-        run = partial(run_grader, grader, item, reply, models={})
-        grade = await anyio.to_thread.run_sync(run, limiter=slots)
+        grade = await run_in_threadpool(
+            service.forks.call, work.GRADER_TRIAL, requester, grader, item, reply, models={}
+        )
     error = storable(grade.error)
     flags = {flag: grade.failure == failure for flag, failure in _FLAGS.items()}
     details = {"python_grader_runtime_error_details": error if grade.failure == "python_runtime" else None}

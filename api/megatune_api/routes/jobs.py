@@ -11,6 +11,7 @@ from sqlalchemy import select
 
 from megatune_api import planning
 from megatune_api.dependencies import PagingDep, Project, ServiceDep
+from megatune_api.lanes import LIST_TURN, JobTurn, PreviewTurn
 from megatune_api.schemas.common import Deleted, Page
 from megatune_api.schemas.job_requests import JobRequest
 from megatune_api.schemas.jobs import JobObject, Preview, job_objects
@@ -28,7 +29,7 @@ router = APIRouter(prefix="/v1/fine_tuning/jobs", tags=["Jobs"])
 @router.post("")
 def create_job(
     service: ServiceDep,
-    project: Project,
+    requester: JobTurn,
     body: JobRequest,
     idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
     x_stainless_retry_count: Annotated[int, Header(ge=0, le=1000, include_in_schema=False)] = 0,
@@ -37,7 +38,7 @@ def create_job(
     """Queue a fine-tune. A retry of the same request returns the same job."""
     has_timeout = re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", x_stainless_read_timeout)
     fingerprint = RequestFingerprint(
-        project=project,
+        project=requester.project,
         digest=hashlib.sha256(json.dumps(body.model_dump(), sort_keys=True).encode()).hexdigest(),
         idempotency_key=idempotency_key or None,
         retry_count=x_stainless_retry_count,
@@ -47,20 +48,18 @@ def create_job(
         job = fingerprint.earlier_job(session)
     if job is None:
         with planning.with_wire_params(body):
-            recipe = planning.recipe_of(service, project, body)
-            job = actions.submit(service, fingerprint, recipe, body.suffix, body.metadata)
+            recipe = planning.recipe_of(service, requester.project, body)
+            job = actions.submit(service, requester, fingerprint, recipe, body.suffix, body.metadata)
     return _show(service, job)
 
 
 @router.post("/preview")
-async def preview_job(request: Request, service: ServiceDep, project: Project, body: JobRequest) -> Preview:
+def preview_job(service: ServiceDep, requester: PreviewTurn, body: JobRequest) -> Preview:
     """Show what the job would learn and what it would need. Nothing is trained, and no weights are loaded."""
-    slots = request.app.state.preview_slots
-    preview = await anyio.to_thread.run_sync(planning.preview, service, project, body, limiter=slots)
-    return Preview.model_validate(storable(preview))
+    return Preview.model_validate(storable(planning.preview(service, requester, body)))
 
 
-@router.get("")
+@router.get("", dependencies=[LIST_TURN])
 def list_jobs(
     request: Request, service: ServiceDep, project: Project, paging: PagingDep, status: Status | None = None
 ) -> Page[JobObject]:

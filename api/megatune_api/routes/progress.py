@@ -2,12 +2,13 @@
 
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from sqlalchemy import select
 
 from megatune_api.dependencies import Project, ServiceDep, StepQuery
 from megatune_api.event_stream import JobStream
+from megatune_api.lanes import LIST_TURN, STREAMS
 from megatune_api.schemas.common import Page, page_of
 from megatune_api.schemas.progress import EVENT_PREFIX, EventObject, MetricRow, SamplesOfStep
 from megatune_core.db.database import find
@@ -17,7 +18,7 @@ from megatune_core.jobs import curves
 router = APIRouter(prefix="/v1/fine_tuning/jobs/{job_id}", tags=["Jobs"])
 
 
-@router.get("/events")
+@router.get("/events", dependencies=[LIST_TURN])
 def list_events(
     service: ServiceDep,
     project: Project,
@@ -37,7 +38,7 @@ def list_events(
         return page_of(session.scalars(query).all(), limit, EventObject.of)
 
 
-@router.get("/metrics", response_model=Page[MetricRow])
+@router.get("/metrics", response_model=Page[MetricRow], dependencies=[LIST_TURN])
 def list_metrics(
     service: ServiceDep,
     project: Project,
@@ -59,7 +60,7 @@ def list_metrics(
     return JSONResponse({"object": "list", "data": rows, "has_more": False})  # too many rows to validate each
 
 
-@router.get("/samples")
+@router.get("/samples", dependencies=[LIST_TURN])
 def list_samples(
     service: ServiceDep,
     project: Project,
@@ -84,7 +85,12 @@ def list_samples(
         return page_of(session.scalars(query).all(), limit, SamplesOfStep.model_validate)
 
 
-@router.get("/stream", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}})
+@router.get(
+    "/stream",
+    dependencies=[Depends(STREAMS)],
+    response_class=Response,
+    responses={200: {"content": {"text/event-stream": {}}}},
+)
 def stream_job(
     request: Request,
     service: ServiceDep,
@@ -95,6 +101,6 @@ def stream_job(
 ) -> Response:
     """Server-sent events named `job`, `metrics`, `event` and, at the end, `done`."""
     service.db.find(Job, project, job_id)
-    stream = JobStream(service.db, job_id, last_event_id, -1 if after_step is None else after_step)
-    frames = stream.frames(request.app.state.closing)
+    stream = JobStream(last_event_id, -1 if after_step is None else after_step)
+    frames = stream.frames(request.app.state.job_watcher, project, job_id)
     return StreamingResponse(frames, media_type="text/event-stream", headers={"x-accel-buffering": "no"})

@@ -5,6 +5,7 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import Field
 from sqlalchemy import select
 
 from megatune_api.dependencies import Project, ServiceDep
@@ -25,6 +26,9 @@ class WorkerObject(ResponseModel):
     job_id: str | None
     warm_model: str | None
     gpu_name: str | None
+    gpu_problem: str | None = Field(
+        None, description="Why it trains on the CPU although its machine has a GPU."
+    )
     gpu_bytes: int
     host_bytes: int
     disk_bytes: int
@@ -34,7 +38,7 @@ class WorkerObject(ResponseModel):
 
 
 class Health(ResponseModel):
-    status: Literal["ok"] = "ok"
+    status: Literal["ok", "disk_full"]
 
 
 @router.get("/v1/workers")
@@ -66,7 +70,10 @@ def prometheus_metrics(request: Request) -> Response:
 
 @open_router.get("/healthz")
 def health(service: ServiceDep) -> Health:
-    """Ready means that the database answers. Jobs are accepted and run without the broker."""
+    """Ready means that the database answers. Jobs are accepted and run without the broker.
+
+    A full disk still answers 200, as users must be able to reach the API to free space.
+    """
     with service.db.read() as session:
         session.execute(select(Worker.id).limit(1))
-    return Health()
+    return Health(status="disk_full" if service.db.reserve.is_disk_full else "ok")

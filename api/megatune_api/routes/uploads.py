@@ -5,6 +5,7 @@ import time
 from fastapi import APIRouter, UploadFile
 
 from megatune_api.dependencies import Project, ServiceDep
+from megatune_api.lanes import CompletionTurn, FileTurn
 from megatune_api.routes.files import copy_to
 from megatune_api.schemas.files import CompletionOfUpload, FileObject, PartObject, UploadObject, UploadRequest
 from megatune_core.data import uploads
@@ -22,21 +23,21 @@ def create_upload(service: ServiceDep, project: Project, body: UploadRequest) ->
 
 
 @router.post("/{upload_id}/parts")
-def add_upload_part(service: ServiceDep, project: Project, upload_id: str, data: UploadFile) -> PartObject:
+def add_upload_part(service: ServiceDep, requester: FileTurn, upload_id: str, data: UploadFile) -> PartObject:
     with service.scratch() as folder:
-        part_id = uploads.add_part(service, project, upload_id, copy_to(folder, data))
+        part_id = uploads.add_part(service, requester.project, upload_id, copy_to(folder, data))
     return PartObject(id=part_id, created_at=int(time.time()), upload_id=upload_id)
 
 
 @router.post("/{upload_id}/complete")
 def complete_upload(
-    service: ServiceDep, project: Project, upload_id: str, body: CompletionOfUpload
+    service: ServiceDep, requester: CompletionTurn, upload_id: str, body: CompletionOfUpload
 ) -> UploadObject:
     """Join the parts, in the order given, into a file."""
-    upload = uploads.complete(service, project, upload_id, body.part_ids, body.md5)
+    upload = uploads.complete(service, requester, upload_id, body.part_ids, body.md5)
     shown = UploadObject.model_validate(upload)
     if upload.file_id:
-        shown.file = FileObject.model_validate(service.db.find(File, project, upload.file_id))
+        shown.file = FileObject.model_validate(service.db.find(File, requester.project, upload.file_id))
     return shown
 
 

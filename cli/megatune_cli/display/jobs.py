@@ -40,7 +40,7 @@ def activity(job: Json) -> str:
 
 def _phase(work: Json) -> str:
     if not work["total"]:
-        return work["phase"]
+        return work["phase"].replace("_", " ")
     if work["unit"] == "bytes":
         return f"{work['phase']} {units.size(work['done'])} of {units.size(work['total'])}"
     return "{phase} {done:,} of {total:,} {unit}".format_map(work)

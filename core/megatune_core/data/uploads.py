@@ -2,14 +2,16 @@
 
 import hashlib
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from megatune_core.data import files
 from megatune_core.db.database import find
 from megatune_core.db.tables import Upload, new_id
-from megatune_core.errors import InvalidRequestError, TooLargeError
+from megatune_core.errors import InvalidRequestError, ServiceError, TooLargeError
+from megatune_core.processes.forks import Requester
 from megatune_core.service import Service
-from megatune_core.storage.scratch import require_space
+from megatune_core.storage.scratch import require_space, write_file
 
 _IDLE_SECONDS = 3600
 _MOST_PARTS = 10_000
@@ -44,33 +46,53 @@ def add_part(service: Service, project: str, upload_id: str, path: Path) -> str:
     # Twice the size leaves room for parts that were sent again after a lost reply.
     if sum(upload.parts.values()) + size > 2 * upload.bytes or len(upload.parts) >= _MOST_PARTS:
         raise TooLargeError(f"The parts are too many, or too large for the {upload.bytes} bytes announced.")
-    service.storage.put(path, f"{upload.key}/{part_id}")
-    with service.db.write() as session:
-        upload = _pending(find(session, Upload, project, upload_id, lock=True))
-        upload.parts = {**upload.parts, part_id: size}
-        upload.expires_at = time.time() + _IDLE_SECONDS
+    try:
+        service.storage.put(path, f"{upload.key}/{part_id}")
+        with service.db.write() as session:
+            upload = _pending(find(session, Upload, project, upload_id, lock=True))
+            upload.parts = {**upload.parts, part_id: size}
+            upload.expires_at = time.time() + _IDLE_SECONDS
+    except (OSError, ServiceError):
+        if (upload := service.db.find(Upload, project, upload_id)).status != "pending":
+            service.storage.delete(upload.key)  # it ended while this part was on its way
+        _pending(upload)
+        raise
     return part_id
 
 
-def complete(service: Service, project: str, upload_id: str, part_ids: list[str], md5: str | None) -> Upload:
-    upload = service.db.find(Upload, project, upload_id)
-    if upload.status == "completed":
-        return upload
-    with service.scratch() as folder:
-        path = folder / "joined"
-        _join(service, _pending(upload), part_ids, md5, path)
-        file = files.store(service, project, path, upload.filename, upload.file_lifetime, upload.encoding)
+def complete(
+    service: Service, requester: Requester, upload_id: str, part_ids: list[str], md5: str | None
+) -> Upload:
+    """A request that is repeated, even while the first is still at work, gets the same file."""
+    project = requester.project
+
+    def require_pending() -> Upload:
+        return _pending(service.db.find(Upload, project, upload_id))
+
+    requester = requester.also(require_pending)
+    try:
+        upload = require_pending()
+        with service.scratch() as folder:
+            _join(service, requester, upload, part_ids, md5, path := folder / "joined")
+            file = files.store(
+                service, requester, path, upload.filename, upload.file_lifetime, upload.encoding
+            )
+    except (OSError, ServiceError):  # the parts are deleted when the upload is completed or cancelled
+        if (upload := service.db.find(Upload, project, upload_id)).status == "completed":
+            return upload
+        _pending(upload)
+        raise
     with service.db.write() as session:
         upload = find(session, Upload, project, upload_id, lock=True)
         if upload.status == "pending":
             upload.status, upload.file_id = "completed", file.id
             session.add(file)
     service.storage.delete(upload.key if upload.file_id == file.id else file.key)
-    return upload
+    return upload if upload.status == "completed" else _pending(upload)
 
 
 def cancel(service: Service, project: str, upload_id: str) -> Upload:
-    with service.db.write() as session:
+    with service.db.write(frees_space=True) as session:
         upload = find(session, Upload, project, upload_id, lock=True)
         if upload.status != "cancelled":
             _pending(upload).status = "cancelled"
@@ -84,19 +106,24 @@ def _pending(upload: Upload) -> Upload:
     return upload
 
 
-def _join(service: Service, upload: Upload, part_ids: list[str], md5: str | None, target: Path) -> None:
+def _join(
+    service: Service, requester: Requester, upload: Upload, part_ids: list[str], md5: str | None, target: Path
+) -> None:
     if unknown := [part_id for part_id in part_ids if part_id not in upload.parts]:
         raise InvalidRequestError(f"{unknown[0]!r} is not a part of this upload.", param="part_ids")
     if (size := sum(upload.parts[part_id] for part_id in part_ids)) != upload.bytes:
         raise InvalidRequestError(
             f"The parts have {size} bytes, not the {upload.bytes} announced.", param="part_ids"
         )
-    require_space(target.parent, size, "the whole file")
     digest = hashlib.md5(usedforsecurity=False)
-    with target.open("wb") as whole:
+
+    def chunks() -> Iterator[bytes]:
         for part_id in part_ids:
             for chunk in service.storage.read(f"{upload.key}/{part_id}", 0, upload.parts[part_id]):
-                whole.write(chunk)
+                requester.check()
                 digest.update(chunk)
+                yield chunk
+
+    write_file(target, chunks(), size, "the whole file")
     if md5 is not None and md5.lower() != digest.hexdigest():
         raise InvalidRequestError(f"The parts have the MD5 {digest.hexdigest()}, not {md5}.", param="md5")

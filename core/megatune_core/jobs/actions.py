@@ -1,32 +1,43 @@
 """What a user can do to a job: submit it, pause, resume or cancel it, and delete it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session
 
 from megatune_core.db.database import find
 from megatune_core.db.tables import Checkpoint, File, Job, JobInput, Json, new_id
-from megatune_core.errors import ConflictError, InvalidRequestError, QueueFullError
-from megatune_core.jobs import checkpoints, lifecycle, validation
+from megatune_core.errors import ConflictError, InvalidRequestError, QueueFullError, ServiceError
+from megatune_core.jobs import checkpoints, lifecycle, outbox, validation
 from megatune_core.jobs.dependents import require_unneeded
 from megatune_core.jobs.idempotency import RequestFingerprint
 from megatune_core.jobs.lifecycle import Status
-from megatune_core.jobs.recipes import Fetcher, Recipe
+from megatune_core.jobs.recipes import Recipe
 from megatune_core.models import lookup
+from megatune_core.processes.children import ChildError
+from megatune_core.processes.forks import Requester
 from megatune_core.service import Service
 
 _WAITING = (Status.VALIDATING, Status.QUEUED)
 
 
 def submit(
-    service: Service, fingerprint: RequestFingerprint, recipe: Recipe, suffix: str | None, labels: Json | None
+    service: Service,
+    requester: Requester,
+    fingerprint: RequestFingerprint,
+    recipe: Recipe,
+    suffix: str | None,
+    labels: Json | None,
 ) -> Job:
     project = fingerprint.project
     with service.db.read() as session:
         _require_room(service, session, project)
         sizes = [file.bytes for file in usable_files(session, project, recipe)]
-    is_checked = max(sizes) <= validation.QUICK_BYTES and _check_if_quick(service, recipe)
+    with blaming_deleted_inputs(service, project, recipe):
+        is_small = max(sizes) <= validation.QUICK_BYTES
+        is_checked = is_small and validation.check_job_if_quick(service, requester, recipe)
 
     with service.db.write(lock=project) as session:
         if earlier := fingerprint.earlier_job(session):
@@ -45,6 +56,7 @@ def submit(
             request_digest=fingerprint.digest,
             made_by_retry=fingerprint.retry_count > 0,
             status=Status.QUEUED if is_checked else Status.VALIDATING,
+            is_checked=is_checked,
         )
         session.add(job)
         session.flush()
@@ -68,8 +80,23 @@ def usable_files(session: Session, project: str, recipe: Recipe) -> list[File]:
     return found
 
 
+@contextmanager
+def blaming_deleted_inputs(service: Service, project: str, recipe: Recipe) -> Iterator[None]:
+    """Until its job exists, nothing keeps an input from being deleted while it is read."""
+    try:
+        yield
+    except (ChildError, OSError, ServiceError):
+        require_inputs(service, project, recipe)
+        raise
+
+
+def require_inputs(service: Service, project: str, recipe: Recipe) -> None:
+    with service.db.read() as session:
+        _require_inputs(session, project, recipe)
+
+
 def cancel(service: Service, project: str, job_id: str) -> Job:
-    with service.db.write() as session:
+    with service.db.write(frees_space=True) as session:
         job = find(session, Job, project, job_id, lock=True)
         lifecycle.cancel(session, job)
     checkpoints.prune(service, project, job_id)
@@ -88,6 +115,8 @@ def resume(service: Service, project: str, job_id: str) -> Job:
         job = find(session, Job, project, job_id, lock=True)
         if job.status == Status.FAILED:
             _require_inputs(session, project, Recipe.from_json(job.recipe))
+        if job.status in (Status.PAUSED, Status.FAILED):
+            _require_room(service, session, project)
         lifecycle.resume(session, job)
     if job.status == Status.QUEUED:
         service.queue.send(job_id)
@@ -95,7 +124,7 @@ def resume(service: Service, project: str, job_id: str) -> Job:
 
 
 def delete(service: Service, project: str, job_id: str) -> None:
-    with service.db.write(lock=project) as session:
+    with service.db.write(lock=project, frees_space=True) as session:
         job = find(session, Job, project, job_id, lock=True)
         if job.status == Status.RUNNING:
             raise ConflictError(f"Job {job_id} is running. Cancel it first.")
@@ -106,10 +135,13 @@ def delete(service: Service, project: str, job_id: str) -> None:
             keys.append(results.key)
             session.delete(results)
         session.delete(job)
+        if service.db.reserve.is_disk_full:  # deleting a long curve takes room for its journal
+            service.storage.delete(*keys)
     service.storage.delete(*keys)
+    outbox.remove_stale(service)
 
 
-def queue_positions(session: Session, jobs: Sequence[Job]) -> dict[str, int]:
+def queue_positions(session: Session, jobs: Sequence[Job | Row[*tuple[Any, ...]]]) -> dict[str, int]:
     """The place of each queued job, counted among the queued jobs of all projects."""
     queued = [job.id for job in jobs if job.status == Status.QUEUED]
     if not queued:
@@ -117,15 +149,6 @@ def queue_positions(session: Session, jobs: Sequence[Job]) -> dict[str, int]:
     ahead = session.scalar(select(func.count()).where(Job.status == Status.QUEUED, Job.id < min(queued))) or 0
     among = select(Job.id).where(Job.status == Status.QUEUED, Job.id.between(min(queued), max(queued)))
     return {job_id: place for place, job_id in enumerate(session.scalars(among.order_by(Job.id)), ahead + 1)}
-
-
-def _check_if_quick(service: Service, recipe: Recipe) -> bool:
-    """Check the data now if its files are small. Returns whether they were."""
-    with service.scratch() as folder:
-        files = Fetcher(service, folder).files(recipe)
-        if is_quick := all(validation.is_quick(file.path) for file in files.values()):
-            validation.check_data(recipe, files)
-    return is_quick
 
 
 def _require_room(service: Service, session: Session, project: str) -> None:

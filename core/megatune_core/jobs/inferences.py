@@ -5,7 +5,7 @@ A request expires unless the API renews it, so a client that leaves frees the wo
 
 from dataclasses import asdict
 
-from sqlalchemy import ColumnElement, and_, delete, exists, select, update
+from sqlalchemy import ColumnElement, and_, delete, exists, func, select, update
 from sqlalchemy.orm import Session
 
 from megatune_core.db.columns import Now
@@ -63,8 +63,11 @@ def remove(db: Database, inference_id: str) -> None:
         session.execute(delete(Inference).filter_by(id=inference_id))
 
 
-def next_id(session: Session, worker_id: str) -> str | None:
-    return session.scalar(select(Inference.id).where(_is_open_to(worker_id)).order_by(Inference.id).limit(1))
+def next_by_project(session: Session, worker_id: str) -> dict[str, str]:
+    """Each project's oldest request that this worker may claim, oldest first."""
+    oldest = func.min(Inference.id)
+    query = select(Inference.project, oldest).where(_is_open_to(worker_id)).group_by(Inference.project)
+    return dict(session.execute(query.order_by(oldest)).all())
 
 
 def claim(db: Database, inference_id: str, worker_id: str) -> Inference | None:

@@ -1,43 +1,51 @@
-"""Checks of users' data: a small file while its request waits, a large one afterwards, in a child."""
+"""Checks of files and jobs: a small one while its request waits, and any other afterwards.
 
-from collections.abc import Collection
+Only a fault of the input refuses it. After any other failure a file is checked again, and a job is queued, since
+its worker makes the same checks.
+"""
+
+import threading
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from sqlalchemy import select
+from sqlalchemy import Select, func, select
 
+from megatune_core.db.columns import Now
+from megatune_core.db.database import OUTAGES
 from megatune_core.db.tables import File, Job
-from megatune_core.errors import InvalidRequestError, ServiceError
+from megatune_core.errors import InvalidRequestError
 from megatune_core.jobs import lifecycle
 from megatune_core.jobs.lifecycle import Status
 from megatune_core.jobs.recipes import Fetcher, Recipe
-from megatune_core.processes import children
+from megatune_core.processes import work
+from megatune_core.processes.children import ChildError
+from megatune_core.processes.forks import Requester
+from megatune_core.processes.redaction import redact
 from megatune_core.service import Service
-from megatune_engine.data.formats import check_syntax, is_compressed
-from megatune_engine.data.layouts import check_layout
-from megatune_engine.errors import DataError, EngineError
-from megatune_engine.graders import parse_grader
+from megatune_engine.data.formats import is_compressed
+from megatune_engine.errors import CapacityError, DataError, DownloadError
 from megatune_engine.spec import DataFile
+from megatune_engine.system.wording import duration
 
 QUICK_BYTES = 8 * 2**20
 
-_TIMEOUT_SECONDS = 4 * 3600
+_QUICK_SECONDS = 20
+_PASSING_CODES = (CapacityError.code, DownloadError.code)  # the engine's errors that do not blame the input
+
+# Of each project, the oldest that waits for its check.
+UNCHECKED_FILES: Select[str, str] = (
+    select(File.project, func.min(File.id))
+    .where(File.status == "uploaded", File.is_due())
+    .group_by(File.project)
+)
+UNCHECKED_JOBS: Select[str, str] = (
+    select(Job.project, func.min(Job.id)).where(Job.status == Status.VALIDATING).group_by(Job.project)
+)
 
 
-def is_quick(path: Path) -> bool:
-    return path.stat().st_size <= QUICK_BYTES and not is_compressed(path)
-
-
-def syntax_problem(file: DataFile) -> str | None:
-    try:
-        check_syntax(file)
-    except DataError as error:
-        return str(error)
-    return None
-
-
-def record_syntax_check(file: File, problem: str | None) -> None:
-    file.status = "error" if problem else "processed"
-    file.status_details = problem
+class _AbandonedError(Exception):
+    """The service is stopping, or the file or job no longer waits for its check."""
 
 
 def require_usable(file: File, param: str) -> None:
@@ -49,71 +57,112 @@ def require_usable(file: File, param: str) -> None:
         )
 
 
-def check_data(recipe: Recipe, files: dict[str, DataFile]) -> None:
-    """That each file has a layout which the method can use, and the fields that the grader reads."""
-    wanted = parse_grader(recipe.grader, allow_python=True).item_fields if recipe.grader else set()
-    for param, file in files.items():
+def check_file_if_quick(service: Service, requester: Requester, file: File, path: Path) -> None:
+    """Sets the status of a new row, if its file can be checked while the request waits."""
+    if _is_small(path):
+        with suppress(ChildError):
+            data = DataFile(path, file.filename, file.encoding)
+            _record(file, service.forks.call(_quick(work.SYNTAX_CHECK), requester, data))
+
+
+def check_job_if_quick(service: Service, requester: Requester, recipe: Recipe) -> bool:
+    """Raises if the job cannot run. Returns whether it could be checked while the request waits."""
+    with service.scratch() as folder:
+        fetcher = Fetcher(service, folder, requester.check, weights=False)
+        if not all(_is_small(file.path) for file in fetcher.files(recipe).values()):
+            return False
         try:
-            fields = check_layout(file, recipe.method, recipe.columns)
-        except EngineError as error:
-            error.param = error.param or param
-            raise
-        if missing := wanted - fields - {"messages"}:  # the engine gives every item its `messages`
-            raise DataError(
-                f"The grader reads {_items(missing)}, which not every row of {file.name} has. "
-                f"Every row has {_items(fields) or 'no field in common'}.",
-                param=param,
-            )
-
-
-def check_next_file(service: Service) -> bool:
-    """Returns whether there was one. Two processes may check the same file: they agree."""
-    with service.db.read() as session:
-        file_id = session.scalar(select(File.id).filter_by(status="uploaded").order_by(File.id).limit(1))
-    if file_id is None:
-        return False
-    try:
-        with service.scratch() as folder:
-            data = Fetcher(service, folder).file(file_id)
-            problem = children.call(f"{__name__}:syntax_problem", data, timeout=_TIMEOUT_SECONDS)
-    except (children.ChildError, ServiceError) as error:
-        problem = f"The file could not be checked. {error}"
-    with service.db.write() as session:
-        if file := session.get(File, file_id, with_for_update=True):
-            record_syntax_check(file, problem)
+            _check_job(fetcher, requester, recipe, _quick(work.LAYOUT_CHECK), _quick(work.MODEL_CHECK))
+        except ChildError as error:
+            if _blames_the_input(error):
+                raise
+            return False
     return True
 
 
-def check_next_job(service: Service) -> bool:
-    with service.db.read() as session:
-        waiting = session.scalar(select(Job).filter_by(status=Status.VALIDATING).order_by(Job.id).limit(1))
-    if waiting is None:
-        return False
-
-    def is_waiting() -> bool:
-        with service.db.read() as session:
-            return session.scalar(select(Job.status).filter_by(id=waiting.id)) == Status.VALIDATING
-
-    recipe = Recipe.from_json(waiting.recipe)
-    problem = None
+def check_file(service: Service, stop: threading.Event, project: str, file_id: str) -> None:
+    """Two processes may check the same file: they agree."""
+    is_waiting = select(File.id).filter_by(id=file_id, status="uploaded")
+    requester, passing = _requester(service, stop, project, is_waiting), None
     try:
         with service.scratch() as folder:
-            files = Fetcher(service, folder).files(recipe)
-            children.call(
-                f"{__name__}:check_data", recipe, files, timeout=_TIMEOUT_SECONDS, wanted=is_waiting
-            )
-    except (children.ChildError, ServiceError) as error:
+            data = Fetcher(service, folder, requester.check).file(file_id)
+            problem = service.forks.call(work.SYNTAX_CHECK, requester, data)
+    except (_AbandonedError, *OUTAGES):
+        return
+    except Exception as error:  # each storage driver has its own
+        problem, passing = str(error), not _blames_the_input(error)
+    with service.db.write() as session:
+        file = session.get(File, file_id, with_for_update=True)
+        if file is None or file.status != "uploaded":
+            return
+        if passing:
+            pause = service.settings.retry_pause(file.retries)
+            file.retries, file.deferred_until = file.retries + 1, Now() + pause
+            file.status_details = redact(f"Not checked yet. {problem} Trying again in {duration(pause)}.")
+        else:
+            _record(file, problem)
+
+
+def check_job(service: Service, stop: threading.Event, project: str, job_id: str) -> None:
+    is_waiting = select(Job.id).filter_by(id=job_id, status=Status.VALIDATING)
+    requester, problem = _requester(service, stop, project, is_waiting), None
+    try:
+        recipe = Recipe.from_json(service.db.find(Job, project, job_id).recipe)
+        with service.scratch() as folder:
+            fetcher = Fetcher(service, folder, requester.check, weights=False)
+            _check_job(fetcher, requester, recipe, work.LAYOUT_CHECK, work.MODEL_CHECK)
+    except (_AbandonedError, *OUTAGES):
+        return
+    except Exception as error:  # each storage driver has its own
         problem = error
     with service.db.write() as session:
-        job = session.get(Job, waiting.id, with_for_update=True)
-        if job and job.status == Status.VALIDATING:
-            if problem:
-                lifecycle.fail(session, job, problem.code, str(problem), problem.param)
-            else:
-                lifecycle.move(session, job, Status.QUEUED, "The files are valid. Waiting for a worker.")
-    service.queue.send(waiting.id)
-    return True
+        job = session.get(Job, job_id, with_for_update=True)
+        if job is None or job.status != Status.VALIDATING:
+            return
+        if problem is None:
+            lifecycle.move(session, job, Status.QUEUED, "The files are valid. Waiting for a worker.")
+        elif isinstance(problem, ChildError | InvalidRequestError) and _blames_the_input(problem):
+            lifecycle.fail(session, job, problem.code, str(problem), problem.param)
+        else:
+            message = (
+                f"The job could not be checked yet. {problem} Waiting for a worker, which will check it."
+            )
+            lifecycle.move(session, job, Status.QUEUED, message, "warn")
+    service.queue.send(job_id)
 
 
-def _items(fields: Collection[str]) -> str:
-    return ", ".join(f"item.{name}" for name in sorted(fields))
+def _check_job(
+    fetcher: Fetcher, requester: Requester, recipe: Recipe, layouts: work.Work, model: work.Work
+) -> None:
+    forks = fetcher.service.forks
+    forks.call(layouts, requester, fetcher.files(recipe), recipe.method, recipe.columns, recipe.grader)
+    forks.call(model, requester, fetcher.spec(recipe), fetcher.folder / "check")
+
+
+def _requester(service: Service, stop: threading.Event, project: str, is_waiting: Select[str]) -> Requester:
+    def watch() -> None:
+        with service.db.read() as session:
+            if stop.is_set() or not session.scalar(is_waiting):
+                raise _AbandonedError
+
+    return Requester(project, watch)
+
+
+def _blames_the_input(error: Exception) -> bool:
+    if isinstance(error, ChildError):
+        return error.by_input and error.code not in _PASSING_CODES
+    return isinstance(error, InvalidRequestError)
+
+
+def _is_small(path: Path) -> bool:
+    return path.stat().st_size <= QUICK_BYTES and not is_compressed(path)
+
+
+def _quick(check: work.Work) -> work.Work:
+    return replace(check, seconds=_QUICK_SECONDS)
+
+
+def _record(file: File, problem: str | None) -> None:
+    file.status = "error" if problem else "processed"
+    file.status_details = problem

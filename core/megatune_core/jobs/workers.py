@@ -9,16 +9,22 @@ from sqlalchemy import ColumnElement, delete, exists, select
 from sqlalchemy.orm import Session
 
 from megatune_core.db.columns import Now
-from megatune_core.db.tables import Job, Worker
+from megatune_core.db.tables import Inference, Job, Worker
 from megatune_core.jobs.lifecycle import Status
 from megatune_engine.system.machine import Machine
 from megatune_engine.system.sharing import Share, share_host
 
-State = Literal["idle", "training", "offline"]
+State = Literal["idle", "answering", "training", "offline"]
 
 STATES = get_args(State)
 ALIVE = Worker.alive_until > Now()
 TRAINING = exists().where(Job.status == Status.RUNNING, Job.worker_id == Worker.id)
+_ANSWERING = exists().where(
+    Inference.worker_id == Worker.id,
+    Inference.wanted_until > Now(),
+    Inference.result.is_(None),
+    Inference.error.is_(None),
+)
 
 _KEEP_DEAD_SECONDS = 3600
 _SILENT_SECONDS = 12  # two missed heartbeats
@@ -40,13 +46,15 @@ def list_all(session: Session) -> list[tuple[Worker, State, Job | None]]:
     """Every worker, oldest first, with the job that it holds."""
     jobs = {job.worker_id: job for job in session.scalars(select(Job).filter_by(status=Status.RUNNING))}
     listed: list[tuple[Worker, State, Job | None]] = []
-    for worker, is_alive in session.execute(select(Worker, ALIVE).order_by(Worker.started_at)):
-        state: State = "training" if worker.id in jobs else "idle"
+    oldest_first = select(Worker, ALIVE, _ANSWERING).order_by(Worker.started_at)
+    for worker, is_alive, is_answering in session.execute(oldest_first):
+        state: State = "training" if worker.id in jobs else "answering" if is_answering else "idle"
         listed.append((worker, state if is_alive else "offline", jobs.get(worker.id)))
     return listed
 
 
 def idle_ids(session: Session, *conditions: ColumnElement[bool]) -> list[str]:
+    """Those that hold no job. They may be answering a short request."""
     return list(session.scalars(select(Worker.id).where(ALIVE, ~TRAINING, *conditions)))
 
 

@@ -1,6 +1,5 @@
 """The entry point of a child process. See `children` for the other end."""
 
-import errno
 import faulthandler
 import os
 import select
@@ -11,10 +10,10 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 from megatune_core.processes.children import ChildError, Returned, load
 from megatune_engine.errors import EngineError
+from megatune_engine.system.disk_space import is_disk_full
 
 
 def main() -> None:
@@ -33,15 +32,11 @@ def main() -> None:
         connection.send(explain(error))
 
 
-def call(_: Connection, function: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    return load(function)(*arguments, **keywords)
-
-
 def explain(error: Exception) -> ChildError:
     if isinstance(error, EngineError):
         return ChildError(str(error), error.code, error.param, by_input=True)
     traceback.print_exception(error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if isinstance(error, OSError) and is_disk_full(error):
         return ChildError(
             f"The disk has no room left: {error.strerror}. Free some, then resume.", "disk_full"
         )

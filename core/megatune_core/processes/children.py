@@ -13,12 +13,12 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
 from typing import Any
 
 from megatune_core.processes.redaction import environment_for_engine
@@ -46,9 +46,12 @@ class Returned:
 
 
 class Child:
-    """Calls `function(connection, *arguments)`, named as `module:function`."""
+    """Calls `function(connection, *arguments)`, named as `module:function`.
 
-    def __init__(self, function: str, *arguments: Any) -> None:
+    Linux shares the CPU between sessions first, so niceness counts against the parent only without `own_session`.
+    """
+
+    def __init__(self, function: str, *arguments: Any, own_session: bool = True) -> None:
         self._connection, theirs = Pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "megatune_core.processes.child_main", str(theirs.fileno())],
@@ -59,7 +62,8 @@ class Child:
             text=True,
             errors="replace",
             env=environment_for_engine(),
-            start_new_session=True,
+            start_new_session=own_session,
+            process_group=None if own_session else 0,
         )
         theirs.close()
         self._last_lines: deque[str] = deque(maxlen=3)
@@ -68,6 +72,15 @@ class Child:
         )
         self._relay.start()
         self.send((function, arguments))
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send_connection(self, connection: Connection) -> None:
+        """If the child dies without taking it, the other end of `connection` finds it closed."""
+        with suppress(OSError):
+            send_handle(self._connection, connection.fileno(), self._process.pid)
 
     def send(self, message: Any) -> None:
         with suppress(OSError):  # `receive` will say how it died
@@ -111,11 +124,8 @@ class Child:
         status = self._process.returncode
         if status == -signal.SIGKILL:
             return ChildDiedError("was killed by SIGKILL.", "killed")
-        how = (
-            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        )
         last_output = f" Its last output: {' | '.join(self._last_lines)}" if self._last_lines else ""
-        return ChildDiedError(f"{how}.{last_output}", "crashed")
+        return ChildDiedError(f"{describe_exit(status)}.{last_output}", "crashed")
 
     def _log_output(self) -> None:
         assert self._process.stdout is not None
@@ -123,6 +133,10 @@ class Child:
             for line in filter(None, map(str.rstrip, output)):
                 self._last_lines.append(line[:300])
                 log.info(line)
+
+
+def describe_exit(status: int) -> str:
+    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
 
 def load(function: str) -> Any:
@@ -133,20 +147,3 @@ def load(function: str) -> Any:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def call(
-    function: str, *arguments: Any, timeout: float, wanted: Callable[[], bool] = lambda: True, **keywords: Any
-) -> Any:
-    """Run an ordinary function in a child process, and return its result."""
-    deadline = time.monotonic() + timeout
-    with closing(Child("megatune_core.processes.child_main:call", function, arguments, keywords)) as child:
-        while time.monotonic() < deadline:
-            if not wanted():
-                raise ChildError("Nobody waits for the child process any more.", "cancelled")
-            try:
-                if returned := child.receive(timeout=1):
-                    return returned.value
-            except ChildDiedError as death:
-                raise ChildError(f"The child process {death}", death.code) from None
-    raise ChildError(f"The child process did not finish in {timeout:.0f} seconds.", "timeout")

@@ -29,7 +29,7 @@ function workerCard(worker) {
   return card(
     worker.hostname,
     facts({
-      GPU: worker.gpu_name ?? "None: trains on the CPU",
+      GPU: worker.gpu_name ?? worker.gpu_problem ?? "None: trains on the CPU",
       Device: worker.device.includes(":") ? worker.device : null,
       "GPU memory": worker.gpu_name && format.bytes(worker.gpu_bytes),
       "Host memory": format.bytes(worker.host_bytes),

@@ -37,7 +37,7 @@ function position(job) {
   if (job.queue_position) return { text: `Number ${format.whole(job.queue_position)} in the queue` };
   const work = job.status === "running" ? job.progress : null;
   if (job.step && job.total_steps) {
-    const phase = work && work.phase !== "training" ? ` · ${work.phase}` : "";
+    const phase = work && work.phase !== "training" ? ` · ${work.phase.replaceAll("_", " ")}` : "";
     return {
       text: `Step ${format.whole(job.step)} of ${format.whole(job.total_steps)}${phase}`,
       share: job.step / job.total_steps,

@@ -1,0 +1,109 @@
+"""Requests that cost much take turns, so that one project's cannot hold up another's.
+
+Each kind has a lane. A request waits there without a thread, and leaves as soon as its client does.
+"""
+
+import asyncio
+import threading
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Annotated
+
+import anyio
+from fastapi import Depends, Request
+from starlette.requests import ClientDisconnect
+
+from megatune_core.errors import TooManyRequestsError, UnavailableError
+from megatune_core.processes.forks import Requester
+
+
+@dataclass(frozen=True)
+class Lane:
+    what: str
+    per_project: int
+    in_all: int
+    most_waiting: int = 256  # of one project
+    outlives_client: bool = False
+
+    async def __call__(self, request: Request) -> AsyncIterator[Requester]:
+        """As a FastAPI dependency."""
+        async with self.turn(request) as requester:
+            yield requester
+
+    @asynccontextmanager
+    async def turn(self, request: Request) -> AsyncIterator[Requester]:
+        """Enter it only once the request's body has been read."""
+        project, state = request.state.caller.project, request.app.state
+        gone, waiting = threading.Event(), anyio.CancelScope()
+
+        def watch() -> None:
+            if gone.is_set():
+                raise ClientDisconnect
+            if state.closing.is_set():
+                raise UnavailableError("The service is shutting down. Try again.")
+
+        async def listen() -> None:
+            with suppress(Exception):
+                while (await request.receive())["type"] != "http.disconnect":
+                    pass
+            gone.set()
+            waiting.cancel()
+
+        async with AsyncExitStack() as held:
+            if not self.outlives_client:
+                held.callback(asyncio.create_task(listen()).cancel)
+            with waiting:
+                await held.enter_async_context(state.slots[self].taken_by(project))
+            watch()
+            yield Requester(project, watch)
+
+
+class Slots:
+    """Who is in one lane. A project waits behind its own requests first, and only then behind others'."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+        self._shared = anyio.Semaphore(lane.in_all, fast_acquire=True)
+        self._own: dict[str, anyio.Semaphore] = {}
+        self._present: Counter[str] = Counter()
+
+    @asynccontextmanager
+    async def taken_by(self, project: str) -> AsyncIterator[None]:
+        lane = self._lane
+        if self._present[project] >= (most := lane.per_project + lane.most_waiting):
+            raise TooManyRequestsError(
+                f"This project has {most} {lane.what} open, which is the limit. Wait for some to end."
+            )
+        own = self._own.setdefault(project, anyio.Semaphore(lane.per_project, fast_acquire=True))
+        self._present[project] += 1
+        try:
+            async with own, self._shared:
+                yield
+        finally:
+            self._present[project] -= 1
+
+
+PREVIEWS = Lane("previews", 1, 3)
+GRADERS = Lane("grader trials", 2, 8)
+JOBS = Lane("requests for a job", 2, 8)
+FILES = Lane("uploads", 2, 8)
+COMPLETIONS = Lane(
+    "uploads to complete", 2, 8, outlives_client=True
+)  # a client that timed out will ask again
+LISTS = Lane("lists", 2, 8)
+BODIES = Lane("large requests", 1, 2)
+CHATS = Lane("chats", 4, 32)
+STREAMS = Lane("event streams", 256, 4096, most_waiting=0)
+
+ALL = (PREVIEWS, GRADERS, JOBS, FILES, COMPLETIONS, LISTS, BODIES, CHATS, STREAMS)
+MOST_THREADS = sum(lane.in_all for lane in ALL if lane is not STREAMS)
+
+# These end with their route's function, so that a client which reads slowly holds no turn.
+PreviewTurn = Annotated[Requester, Depends(PREVIEWS, scope="function")]
+GraderTurn = Annotated[Requester, Depends(GRADERS, scope="function")]
+JobTurn = Annotated[Requester, Depends(JOBS, scope="function")]
+FileTurn = Annotated[Requester, Depends(FILES, scope="function")]
+CompletionTurn = Annotated[Requester, Depends(COMPLETIONS, scope="function")]
+LIST_TURN = Depends(LISTS, scope="function")

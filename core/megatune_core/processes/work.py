@@ -1,0 +1,41 @@
+"""The engine code that a request can set going, and the time and memory that each kind may take."""
+
+from dataclasses import dataclass
+
+_GB = 10**9
+
+# Each of these sets has a fork server, which has imported it.
+_DATA = ("megatune_core.jobs.data_checks",)
+_GRADERS = ("megatune_engine.graders", "rapidfuzz", "nltk.translate", "rouge_score.rouge_scorer")
+_MODELS = (
+    "megatune_engine.training.precheck",
+    "megatune_engine.training.preview",
+    "megatune_engine.graders.reply_parts",
+)
+
+
+@dataclass(frozen=True)
+class Work:
+    what: str  # as the subject of a sentence
+    function: str  # `module:function`
+    preload: tuple[str, ...]
+    seconds: float
+    bytes: int
+
+
+SYNTAX_CHECK = Work(
+    "Checking the file", "megatune_core.jobs.data_checks:syntax_problem", _DATA, 4 * 3600, 8 * _GB
+)
+LAYOUT_CHECK = Work(
+    "Checking the files", "megatune_core.jobs.data_checks:check_layouts", _DATA, 4 * 3600, 8 * _GB
+)
+MODEL_CHECK = Work("Checking the model", "megatune_engine.training.precheck:precheck", _MODELS, 1800, 8 * _GB)
+PREVIEW = Work("The preview", "megatune_engine.training.preview:preview", _MODELS, 1800, 8 * _GB)
+SAMPLE_PARSE = Work(
+    "Reading the sample", "megatune_engine.graders.reply_parts:parse_sample", _MODELS, 300, 2 * _GB
+)
+GRADER_TRIAL = Work("The grader", "megatune_engine.graders:run_grader", _GRADERS, 120, _GB)
+# A fork of a process that has imported torch may not be able to start CUDA.
+DETECTION = Work(
+    "Measuring this machine", "megatune_engine.system.machine:Machine.detect", _DATA, 600, 8 * _GB
+)
