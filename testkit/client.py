@@ -86,6 +86,19 @@ class Client:
 
         return wait_until(look, lambda: f"{statuses}: {self.messages(job_id)}", seconds, pause=0.1)
 
+    def wait_for_phase(self, job_id, phase):
+        def look():
+            job = self.job(job_id)
+            assert job["status"] not in FINISHED, self.messages(job_id)
+            return job if job["progress"] and job["progress"]["phase"] == phase else None
+
+        return wait_until(look, lambda: f"{phase}: {self.messages(job_id)}", pause=0.1)
+
+    def wait_for_message(self, job_id, text):
+        wait_until(
+            lambda: text in self.messages(job_id), lambda: f"{text!r}: {self.messages(job_id)}", pause=0.1
+        )
+
     def train(self, *arguments, **keywords):
         return self.wait_for(self.submit(*arguments, **keywords), "succeeded")
 

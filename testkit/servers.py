@@ -20,6 +20,7 @@ from megatune_core.settings import Settings
 from testkit.client import Client
 from testkit.forks import ForkedProcess
 from testkit.processes import ROOT, Process, free_ports, program, wait_until
+from testkit.terminals import TerminalProcess
 
 TOY_TRAINER = "testkit.toy_trainer:train"
 
@@ -198,14 +199,16 @@ class RunningService(Client):
             serve = f"{_WITH_THE_TOY_PRECHECK}\n{serve}"
         self.api = self._process(f"{api_setup}\n{serve}", "api", lambda: answers(f"{self.url}/healthz"))
 
-    def add_worker(self, trainer=None, setup="pass", **environment):
+    def add_worker(self, trainer=None, setup="pass", in_terminal=False, **environment):
         """`setup` is Python that runs in the worker before it starts."""
         trainer = trainer or self._trainer
         code = (
             f"{setup}\nfrom megatune_worker.app import run\nrun('cpu'{f', {trainer!r}' if trainer else ''})"
         )
         log = self.folder / f"worker-{len(self.workers)}.log"
-        worker = self._process(code, log.stem, lambda: "is ready" in log.read_text(), **environment)
+        worker = self._process(
+            code, log.stem, lambda: "is ready" in log.read_text(), in_terminal, **environment
+        )
         self.workers.append(worker)
         return worker.start()
 
@@ -217,9 +220,11 @@ class RunningService(Client):
         self._stack.callback(client.http.close)
         return client
 
-    def _process(self, code, name, is_ready, **environment):
+    def _process(self, code, name, is_ready, in_terminal=False, **environment):
         log, env = self.folder / f"{name}.log", self.environment | environment
-        if "PYTEST_CURRENT_TEST" in env:
+        if in_terminal:
+            process = TerminalProcess([sys.executable, "-c", code], log, is_ready, env=env)
+        elif "PYTEST_CURRENT_TEST" in env:
             process = ForkedProcess(code, log, is_ready, env=env, modules=_SERVICE_MODULES)
         else:  # a benchmark measures memory, which a fork shares with its server
             process = Process([sys.executable, "-c", code], log, is_ready, env=env)

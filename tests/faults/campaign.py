@@ -3,18 +3,21 @@
 import random
 import re
 import time
+import warnings
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 import psutil
 
 from megatune_core.jobs.lifecycle import CRASH_CAP
 from megatune_worker.app import TRAINER
-from testkit.client import JOBS, chat_rows
+from testkit.client import FINISHED, JOBS, chat_rows
+from testkit.disks import CannotMountError, mounted
 from testkit.processes import Process, is_alive, wait_until
 from testkit.servers import TOY_TRAINER, run_postgresql, run_redis, run_service
 from tests.faults.faults import FAULTS, LEASE_RAN_OUT
+from tests.faults.full_disks import DISK_FAULTS
 
 _PAIRS = [{"prompt": f"Say {n}.", "chosen": f"{n}!", "rejected": "No."} for n in range(6)]
 _SCHEDULE = {"max_steps": 30, "batch_size": 2, "checkpoint_interval": 3, "learning_rate": 1e-3}
@@ -22,7 +25,7 @@ _RECIPES = [
     (chat_rows(7), {"type": "supervised", "supervised": {"hyperparameters": _SCHEDULE}}),
     (_PAIRS, {"type": "dpo", "dpo": {"hyperparameters": _SCHEDULE | {"lora": {"rank": 2}}}}),
 ]
-_FAILURES_THAT_FAULTS_CAUSE = f"ran out of memory|File too large|{CRASH_CAP} crashes"
+_FAILURES_THAT_FAULTS_CAUSE = f"ran out of memory|[Nn]o (room|space)|is free|{CRASH_CAP} crashes"
 
 
 @dataclass
@@ -35,13 +38,17 @@ class Target:
 
 
 class Campaign:
-    def __init__(self, service, postgresql, redis, notes, model, seed):
+    def __init__(self, service, postgresql, redis, notes, model, seed, disks):
         self.service, self.postgresql, self.redis, self.notes = service, postgresql, redis, notes
         self.random = random.Random(seed)
         self.struck = Counter()
         self.resumed = 0
         self.jobs = {}  # ids, to their file's name and their recipe
-        self._model = model
+        self.model = model
+        self.greedy_client = service.new_project()
+        self.data_disk, self.storage_disk = disks or (None, None)
+        self.faults = FAULTS + DISK_FAULTS if disks else FAULTS
+        self._spared = []  # the targets of faults that may lose no step
         self._processes = set()
 
     def run(self, count, log=lambda line: None):
@@ -52,7 +59,7 @@ class Campaign:
 
         deck = []
         while self.struck.total() < count:
-            deck = deck or self.random.sample(FAULTS, len(FAULTS))
+            deck = deck or self.random.sample(self.faults, len(self.faults))
             if self._strike(deck[-1]):
                 self.struck[deck[-1].__name__] += 1
                 log(f"{self.struck.total():3} {deck.pop().__name__}")
@@ -60,6 +67,7 @@ class Campaign:
 
         for job_id, (_, recipe) in self.jobs.items():
             assert self.service.outcome(job_id) == expected[recipe], self.service.messages(job_id)
+        assert not [target for target in self._spared if self._has_lost_a_step(target)]
         assert not list(self.notes.glob("*.twice")), "a job ran twice at once"
         wait_until(lambda: not self._orphans(), self._orphans, seconds=30)
         wait_until(lambda: not self._litter(), self._litter, seconds=60, pause=0.5)
@@ -68,13 +76,19 @@ class Campaign:
         name, recipe = f"job{len(self.jobs)}.jsonl", len(self.jobs) % len(_RECIPES)
         rows, method = _RECIPES[recipe]
         body = {
-            "model": self._model,
+            "model": self.model,
             "training_file": self.service.upload(rows, name)["id"],
             "method": method,
         }
         job_id = self.service.post(JOBS, body | {"seed": recipe})["id"]
         self.jobs[job_id] = name, recipe
         return job_id
+
+    def has_changed(self, target):
+        return self._changes(target.job_id)[0][0] > target.last_event
+
+    def has_ended(self, target):
+        return self.service.job(target.job_id)["status"] in FINISHED
 
     def ending_of(self, target):
         """What the job's events say about the end of the attempt that was struck."""
@@ -92,7 +106,15 @@ class Campaign:
             return True
         ending = self.ending_of(target)
         assert re.search(f"{cause}|succeeded|{LEASE_RAN_OUT}", ending), f"{fault.__name__}: {ending}"
-        return bool(re.search(cause, ending))
+        if (has_struck := bool(re.search(cause, ending))) and hasattr(fault, "loses_no_step"):
+            self._spared.append(target)
+        return has_struck
+
+    def _has_lost_a_step(self, target):
+        lines = (self.notes / target.name).with_suffix(".steps").read_text().splitlines()
+        trained = [tuple(map(int, line.split())) for line in lines]
+        last = max(index for index, (pid, _) in enumerate(trained) if pid == target.trainer.pid)
+        return any(step <= trained[last][1] for _, step in trained[last + 1 :])
 
     def _aim(self):
         unfinished = self._unfinished()
@@ -135,31 +157,47 @@ class Campaign:
         return [process for process in self._processes - pools if is_alive(process)]
 
     def _litter(self):
-        """Scratch folders, and stored checkpoints that no job lists."""
+        """Scratch and outbox folders, and stored checkpoints that no job lists."""
         data = self.service.settings.data_dir
         stored = Counter(folder.parent.name for folder in data.glob("storage/jobs/*/*"))
         extra = [job_id for job_id in self.jobs if stored[job_id] != len(self.service.checkpoints(job_id))]
-        return [*data.glob("scratch/work-*"), *extra]
+        return [*data.glob("scratch/work-*"), *data.glob("scratch/outbox/*"), *extra]
 
 
 @contextmanager
 def start_campaign(folder, seed, *, lease_seconds, models_dir=None):
     """With `models_dir`, the engine trains its model `tiny`. Without, the toy trainer runs."""
     (notes := folder / "notes").mkdir()
-    environment = {"WITNESS_FOLDER": str(notes), "WITNESS_TRAINER": TRAINER if models_dir else TOY_TRAINER}
-    with run_postgresql() as postgresql, run_redis(folder) as redis:
+    environment = {
+        "HF_HUB_OFFLINE": "1",
+        "WITNESS_FOLDER": str(notes),
+        "WITNESS_TRAINER": TRAINER if models_dir else TOY_TRAINER,
+    }
+    with run_postgresql() as postgresql, run_redis(folder) as redis, ExitStack() as mounts:
+        try:
+            disks = [mounts.enter_context(mounted(folder / name)) for name in ("data", "data/storage")]
+        except CannotMountError as error:
+            disks = []
+            warnings.warn(f"No disk will be filled, as {error}", stacklevel=1)
         settings = {
             "database_url": postgresql.new_database(),
             "broker_url": redis.url,
             "models_dir": models_dir,
         }
         with run_service(
-            folder, toy=True, workers=0, environment=environment, lease_seconds=lease_seconds, **settings
+            folder,
+            toy=not models_dir,
+            workers=0,
+            environment=environment,
+            lease_seconds=lease_seconds,
+            **settings,
         ) as service:
             for number in range(2):
                 counter = folder / f"oom-{number}"
                 setup = (
                     f"import pathlib, megatune_worker.oom as oom; oom.COUNTERS = [pathlib.Path('{counter}')]"
                 )
-                service.add_worker("tests.faults.witness:train", setup).oom_counter = counter
-            yield Campaign(service, postgresql, redis, notes, "tiny" if models_dir else "toy", seed)
+                service.add_worker(
+                    "tests.faults.witness:train", setup, in_terminal=True
+                ).oom_counter = counter
+            yield Campaign(service, postgresql, redis, notes, "tiny" if models_dir else "toy", seed, disks)

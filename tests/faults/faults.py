@@ -1,6 +1,5 @@
 """Each fault strikes while a job is training. One that must end the attempt returns the cause to be named."""
 
-import resource
 import signal
 import time
 from contextlib import suppress
@@ -9,15 +8,23 @@ import psutil
 import redis
 
 from megatune_core.task_queue import JOB_QUEUE, JOB_TASK, celery_app
+from testkit.greed import greed
 from testkit.processes import is_alive, wait_until
 
 FAULTS = []
 
 LEASE_RAN_OUT = "The lease of .* ran out"
+SHUTTING_DOWN = "The worker is shutting down"
 
 
 def fault(function):
     FAULTS.append(function)
+    return function
+
+
+def loses_no_step(function):
+    """No step that the struck trainer has finished may be trained again."""
+    function.loses_no_step = True
     return function
 
 
@@ -51,9 +58,10 @@ def kill_worker_in_mid_save(campaign, target):
 
 
 @fault
+@loses_no_step
 def terminate_worker(campaign, target):
     restart(target.worker, signal.SIGTERM)
-    return "The worker is shutting down"
+    return SHUTTING_DOWN
 
 
 @fault
@@ -100,11 +108,37 @@ def run_out_of_memory(campaign, target):
 
 
 @fault
-def fill_disk(campaign, target):
-    """From now on the kernel refuses the trainer's writes."""
-    with suppress(psutil.NoSuchProcess):
-        target.trainer.rlimit(resource.RLIMIT_FSIZE, (0, 0))
-    return "File too large"
+@loses_no_step
+def close_terminal(campaign, target):
+    target.worker.close_window()
+    target.worker.send(signal.SIGHUP)  # as its shell would, on top of the kernel's
+    wait_until(lambda: not target.worker.is_running, "the worker to exit")
+    assert target.worker.stop() == 0
+    target.worker.start()
+    return SHUTTING_DOWN
+
+
+@fault
+def lose_the_hub(campaign, target):
+    """The next attempt cannot download its model."""
+    outage = (campaign.notes / target.name).with_suffix(".outage")
+    outage.touch()
+    cause = kill_trainer(campaign, target)
+    wait_until(lambda: not outage.exists() or campaign.has_ended(target), "the next attempt")
+    if outage.exists():
+        outage.unlink()
+    else:
+        campaign.service.wait_for_message(
+            target.job_id, "answered 429. The job is back in the queue, to try again"
+        )
+    return cause
+
+
+@fault
+def let_a_project_be_greedy(campaign, target):
+    with greed(campaign.greedy_client, campaign.model):
+        time.sleep(campaign.random.uniform(2, 4))
+        assert campaign.service.get("/healthz")["status"] == "ok"
 
 
 @fault

@@ -25,6 +25,7 @@ from megatune_core.storage.scratch import require_space
 from megatune_engine.errors import CapacityError, DownloadError
 from megatune_engine.reports import Metrics, Planned, Progress, Saved
 from megatune_engine.spec import JobSpec
+from megatune_engine.system.disk_space import lack_of_space
 from megatune_worker import oom
 from megatune_worker.publisher import LeftInOutboxError, Publisher
 from megatune_worker.recorder import Recorder
@@ -184,6 +185,14 @@ class Attempt:
         if time.monotonic() - heard_at > limit:
             raise ChildDiedError(f"made no progress for {limit:g} seconds, and was killed.", "stalled")
 
+    def _is_disk_full(self) -> bool:
+        """The attempt's own files are gone by now, so a disk that is still full was filled by something else."""
+        return lack_of_space(self._service.settings.scratch_dir, 0) is not None
+
+    def _retry_later(self, error: ChildError | ServiceError, session: Session, job: Job) -> None:
+        pause = self._service.settings.retry_pause(job.retries)
+        lifecycle.retry_later(session, job, error.code, str(error), pause)
+
     def _outcome_of(self, error: Exception) -> JobUpdate:
         """An error that would only happen again fails the job. A process that died gets another try."""
         match error:
@@ -201,10 +210,11 @@ class Attempt:
                     lifecycle.defer, message=message, seconds=_LEASES_FOR_A_RESTART * self._lease.seconds
                 )
             case ChildError(code=DownloadError.code):
-                pause = self._service.settings.retry_pause
-                return lambda session, job: lifecycle.retry_later(
-                    session, job, DownloadError.code, str(error), pause(job.retries)
-                )
+                return partial(self._retry_later, error)
+            case ChildError(code=CapacityError.code | DiskFullError.code) | DiskFullError() if (
+                self._is_disk_full()
+            ):
+                return partial(self._retry_later, error)
             case ChildDiedError(code="killed") if time.monotonic() >= self._allowed_until:
                 return leases.expire
             case ChildDiedError(code="killed") if oom.kills() > self._oom_kills:

@@ -37,9 +37,7 @@ def explain(error: Exception) -> ChildError:
         return ChildError(str(error), error.code, error.param, by_input=True)
     traceback.print_exception(error)
     if isinstance(error, OSError) and is_disk_full(error):
-        return ChildError(
-            f"The disk has no room left: {error.strerror}. Free some, then resume.", "disk_full"
-        )
+        return ChildError(f"The disk has no room left: {error.strerror}. Free some space.", "disk_full")
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return ChildError(f"Out of memory. {error}".strip(), "out_of_memory")
     return ChildError(f"{type(error).__name__}: {error}", "internal_error")
