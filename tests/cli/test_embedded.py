@@ -55,13 +55,13 @@ def test_serve_makes_a_key_restarts_its_worker_and_leaves_nothing_when_killed(se
     assert settings.local_url() is None
 
 
-def test_serve_needs_no_redis_and_an_open_stream_does_not_block_its_end(settings, tmp_path):
-    (tmp_path / "models/empty").mkdir(parents=True)
-    (tmp_path / "models/empty/config.json").write_text("{}")
-    environment = os.environ | {"PATH": "", "MEGATUNE_MODELS_DIR": str(tmp_path / "models")}
+def test_serve_needs_no_redis_and_an_open_stream_does_not_block_its_end(
+    settings, tmp_path, tiny_model_folder
+):
+    environment = os.environ | {"PATH": "", "MEGATUNE_MODELS_DIR": str(tiny_model_folder.parent)}
     with serve(settings, tmp_path / "log", env=environment) as server:
         client = Client(settings.local_url(), settings.client_key())
-        job_id = client.submit("empty")
+        job_id = client.submit("tiny")
         client.wait_for(job_id, "running")
         client.post(f"{JOBS}/{job_id}/pause")
         with client.http.stream("GET", f"{JOBS}/{job_id}/stream"):

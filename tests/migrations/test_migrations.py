@@ -89,6 +89,22 @@ def test_the_encoding_comes_and_goes_with_every_row_in_place(db_of_first_release
     assert all_rows(db) == before
 
 
+def test_only_files_that_a_passing_fault_had_refused_are_checked_again(db_of_first_release):
+    db = db_of_first_release
+    details = {"timed-out": "The file could not be checked. It took too long.", "bad": "a.jsonl, line 3: no."}
+    insert = sa.text(
+        "INSERT INTO files (id, project, created_at, filename, purpose, bytes, status, status_details) "
+        "VALUES (:id, 'p', 1, 'a.jsonl', 'fine-tune', 1, 'error', :details)"
+    )
+    with db.write() as session:
+        session.execute(insert, [{"id": name, "details": text} for name, text in details.items()])
+    migrate(db)
+    rows = all_rows(db)
+    statuses = {file["id"]: (file["status"], file["status_details"]) for file in rows["files"]}
+    assert (statuses["timed-out"], statuses["bad"]) == (("uploaded", None), ("error", details["bad"]))
+    assert all(job["is_checked"] for job in rows["jobs"])
+
+
 def test_altering_jobs_in_batch_keeps_their_children(db_of_first_release):
     before = row_counts(db_of_first_release)
     with alembic_config(db_of_first_release) as config:

@@ -147,3 +147,14 @@ def test_the_watchdog_restarts_a_trainer_that_hangs(tmp_path, unbroken):
         service.wait_for(job_id, "succeeded")
         assert "made no progress for 4 seconds" in service.messages(job_id)
         assert service.outcome(job_id) == unbroken
+
+
+def test_a_job_waits_out_the_hub_while_others_have_its_worker(tmp_path, unbroken):
+    with run_service(tmp_path, toy=True, lease_seconds=8) as service:
+        job_id = service.submit(script={"hub_is_down": True, "release": str(tmp_path / "up")})
+        service.wait_for_message(job_id, "answered 503 when asked for toy. The job is back in the queue")
+        service.train()
+        (tmp_path / "up").touch()
+        service.wait_for(job_id, "succeeded")
+        assert "to try again in 2 seconds" in service.messages(job_id)
+        assert service.outcome(job_id) == unbroken

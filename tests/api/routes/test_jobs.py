@@ -1,4 +1,5 @@
 import gzip
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +9,7 @@ from megatune_core.jobs.idempotency import RequestFingerprint
 from megatune_core.jobs.validation import QUICK_BYTES
 from testkit.client import JOBS, chat_rows, error_of, jsonl
 from testkit.processes import wait_until
+from testkit.servers import run_service
 
 
 def refusal(client, body):
@@ -102,3 +104,39 @@ def test_a_retry_is_not_mistaken_for_one_of_long_ago_and_is_found_by_a_slow_firs
         assert earlier(100, retry_count=1, client_timeout=60) is None
         assert earlier(-1) is job
         assert earlier(1) is None
+
+
+def test_pausing_and_resuming_does_not_get_past_the_queue_s_limit(tmp_path):
+    with run_service(tmp_path, toy=True, workers=0, max_queued_jobs=1) as service:
+        first = service.submit()
+        service.post(f"{JOBS}/{first}/pause")
+        second = service.submit()
+        assert error_of(service.http.post(f"{JOBS}/{first}/resume"), 429)["code"] == "queue_full"
+        service.post(f"{JOBS}/{second}/cancel")
+        assert service.post(f"{JOBS}/{first}/resume")["status"] == "queued"
+
+
+def test_a_file_that_is_deleted_while_a_job_is_created_on_it_is_named(client_on_each, tmp_path):
+    client = client_on_each
+    body = client.job_body(script={"check_hangs": True, "release": str(tmp_path / "go")})
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(client.http.post, JOBS, json=body)
+        wait_until(lambda: list(client.service.settings.scratch_dir.glob("work-*")), "the check to begin")
+        client.delete(f"/v1/files/{body['training_file']}")
+        (tmp_path / "go").touch()
+    assert error_of(answer.result(), 400)["param"] == "training_file"
+
+
+def test_of_a_job_and_the_deletion_of_its_file_exactly_one_wins(client_on_each):
+    client = client_on_each
+
+    def delete(file_id, delay):
+        time.sleep(delay)
+        return client.http.delete(f"/v1/files/{file_id}")
+
+    with ThreadPoolExecutor() as pool:
+        for delay in range(0, 200, 10):
+            body = client.job_body(script={"hold_at": 1})
+            deletion = pool.submit(delete, body["training_file"], delay / 1000)
+            statuses = client.http.post(JOBS, json=body).status_code, deletion.result().status_code
+            assert statuses in [(200, 409), (400, 200)]

@@ -1,10 +1,14 @@
-import time
+import os
+import subprocess
+import sys
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from megatune_engine.errors import ConfigError
 from megatune_engine.graders import Completion, GradingContext, parse_grader, sandbox
+from testkit.processes import ROOT, is_alive, wait_until
 
 
 def python_grader(source):
@@ -53,13 +57,21 @@ def test_the_environment_is_not_inherited(monkeypatch):
 def test_processes_that_it_starts_end_with_it():
     (result,) = grade("import subprocess\ndef grade(s, i): return subprocess.Popen(['sleep', '600']).pid", "")
     assert result.error is None
-    deadline = time.monotonic() + 30
-    try:
-        while psutil.Process(int(result.reward)).status() != psutil.STATUS_ZOMBIE:
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-    except psutil.NoSuchProcess:
-        return
+    with suppress(psutil.NoSuchProcess):
+        sleep = psutil.Process(int(result.reward))
+        wait_until(lambda: not is_alive(sleep), "it to end", seconds=30)
+
+
+def test_a_job_that_is_killed_while_it_grades_leaves_no_process_and_no_folder(tmp_path):
+    source = "def grade(s, i):\n open('notes', 'w').close()\n while True: pass"
+    code = f"from tests.engine.graders.test_python import grade; grade({source!r}, '')"
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, env=environment) as job:
+        wait_until(lambda: list(tmp_path.glob("*/notes")), "the grader to run")
+        family = psutil.Process(job.pid).children(recursive=True)
+        job.kill()
+    wait_until(lambda: not any(map(is_alive, family)), "the grader to end", seconds=30)
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(

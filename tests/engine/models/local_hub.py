@@ -19,6 +19,7 @@ class LocalHub(ThreadingHTTPServer):
         self.gated = False
         self.downloaded = []
         self.cuts = 0  # how many of the next downloads break off half way
+        self.statuses = []  # the next requests are answered with these
 
     def push(self, folder):
         commit = hashlib.sha1(str(folder).encode()).hexdigest()
@@ -30,6 +31,8 @@ class LocalHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
+        if hub.statuses:
+            return self._reply(hub.statuses.pop(0))
         pattern = r"(?:/api/models)?/org/model(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
         if not (route := re.fullmatch(pattern, unquote(urlsplit(self.path).path))):
             return self._reply(404, error="RepoNotFound")

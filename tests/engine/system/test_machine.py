@@ -1,4 +1,5 @@
 import os
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -27,6 +28,28 @@ def test_every_cgroup_limit_above_the_process_counts_and_page_cache_is_free(tmp_
 def test_a_device_that_is_not_there_is_refused(device, cause):
     with pytest.raises(ConfigError, match=cause):
         resolve_device(device)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "cause"),
+    [("13.0", "too old .* CUDA 13.0, which needs NVIDIA driver 580 or newer"), (None, "built without CUDA")],
+)
+def test_a_gpu_that_this_pytorch_cannot_use_is_passed_over_with_the_cause(monkeypatch, cuda, cause):
+    def init():
+        raise RuntimeError(
+            "The NVIDIA driver on your system is too old (found version 12020). Please update."
+        )
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("megatune_engine.system.machine._has_driver", lambda: True)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    machine = Machine.detect()
+    assert not machine.has_gpu
+    assert re.search(cause, machine.gpu_problem)
+    with pytest.raises(ConfigError, match=cause):
+        Machine.detect("cuda")
+    assert Machine.detect("cpu").gpu_problem is None
 
 
 def test_a_gpu_without_bf16_is_refused_by_name(monkeypatch):
