@@ -5,6 +5,8 @@ x-megatune: &megatune
   build:
     context: .
     dockerfile: docker/Dockerfile
+    args:
+      TORCH_INDEX: ${TORCH_INDEX:-https://pypi.org/simple}
   init: true
   restart: unless-stopped
   cap_drop: [ALL]

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import platform
+import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
@@ -54,6 +55,16 @@ class Results:
 
 def read_runs(name: str) -> dict[str, Figures]:
     return json.loads((RESULTS / f"{name}.json").read_text())["runs"]
+
+
+def milliseconds(seconds: list[float]) -> Figures:
+    ordered = sorted(seconds)
+    marks = {
+        "median": statistics.median(ordered),
+        "p95": ordered[int(0.95 * len(ordered))],
+        "max": ordered[-1],
+    }
+    return {"count": len(ordered)} | {f"{name}_ms": round(1000 * value, 1) for name, value in marks.items()}
 
 
 def in_fresh_process(function: Callable[..., Result], *arguments: Any, preload: Sequence[str] = ()) -> Result:

@@ -8,7 +8,6 @@ import argparse
 import http.client
 import json
 import random
-import statistics
 import tempfile
 import threading
 import time
@@ -20,7 +19,7 @@ from pathlib import Path
 import psutil
 from sqlalchemy import insert, select
 
-from benchmarks.record import Figures, Result, Results
+from benchmarks.record import Figures, Result, Results, milliseconds
 from megatune_core.db.tables import Job, new_id
 from megatune_core.jobs import curves
 from megatune_engine.reports import Metrics
@@ -28,16 +27,6 @@ from testkit.client import JOBS, Client
 from testkit.servers import RunningService, run_postgresql, run_redis, run_service
 
 CLIENTS = 50
-
-
-def milliseconds(seconds: list[float]) -> Figures:
-    ordered = sorted(seconds)
-    marks = {
-        "median": statistics.median(ordered),
-        "p95": ordered[int(0.95 * len(ordered))],
-        "max": ordered[-1],
-    }
-    return {"count": len(ordered)} | {f"{name}_ms": round(1000 * value, 1) for name, value in marks.items()}
 
 
 def fill(service: RunningService, jobs: int, steps: int) -> list[str]:

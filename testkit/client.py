@@ -34,7 +34,9 @@ class Client:
     def __init__(self, url, api_key):
         self.url, self.api_key = url, api_key
         headers = {"authorization": f"Bearer {api_key}"}
-        self.http = httpx.Client(base_url=url, headers=headers, timeout=300, trust_env=False, verify=False)
+        self.http = httpx.Client(
+            base_url=url, headers=headers, timeout=300, limits=httpx.Limits(), trust_env=False, verify=False
+        )
 
     def openai(self):
         from openai import OpenAI

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 from testkit.client import JOBS, chat_rows, jsonl
 
 GRADERS = "/v1/fine_tuning/alpha/graders/run"
+STREAMS = 50
 
 _EXACT = {"type": "string_check", "input": "a", "reference": "a", "operation": "eq"}
-_STREAMS = 50
 
 
 def fuzzy(repeats, size):
@@ -50,6 +50,15 @@ def wide_csv(columns, rows):
 def long_conversations(messages, rows):
     turns = [message for row in chat_rows(messages // 2) for message in row["messages"]]
     return [{"messages": turns}] * rows
+
+
+@contextmanager
+def idle_job(client, model):
+    job_id = client.submit(model, max_steps=10**6)
+    client.post(f"{JOBS}/{job_id}/pause")
+    yield job_id
+    client.post(f"{JOBS}/{job_id}/cancel")
+    client.delete(f"{JOBS}/{job_id}")
 
 
 @contextmanager
@@ -92,18 +101,14 @@ def greed(client, model):
                 answers[name, answer.status_code] += 1
                 assert answer.status_code != 500, f"{name}: {answer.text}"
 
-    idle_job = client.submit(model, max_steps=10**6)
-    client.post(f"{JOBS}/{idle_job}/pause")
-    with ExitStack() as stack, ThreadPoolExecutor(len(requests)) as pool:
-        for _ in range(_STREAMS):
-            stack.enter_context(client.http.stream("GET", f"{JOBS}/{idle_job}/stream"))
+    with idle_job(client, model) as job_id, ExitStack() as stack, ThreadPoolExecutor(len(requests)) as pool:
+        for _ in range(STREAMS):
+            stack.enter_context(client.http.stream("GET", f"{JOBS}/{job_id}/stream"))
         floods = [pool.submit(repeat, name) for name in requests]
         try:
             yield answers
         finally:
             over.set()
-    client.post(f"{JOBS}/{idle_job}/cancel")
-    client.delete(f"{JOBS}/{idle_job}")
     client.delete(f"/v1/files/{long_job['training_file']}")
     for flood in floods:
         flood.result()

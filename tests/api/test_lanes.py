@@ -5,7 +5,6 @@ import signal
 import socket
 from contextlib import ExitStack, contextmanager, suppress
 
-import httpx
 import psutil
 import pytest
 
@@ -136,19 +135,16 @@ def test_what_the_model_rules_out_is_refused_before_the_job_queues(service, sett
 
 
 def test_a_project_has_a_limit_of_open_streams_which_others_do_not_share(service):
-    def stream(client):
-        job_id = client.get(JOBS)["data"][0]["id"]
-        return client.http.build_request("GET", f"{JOBS}/{job_id}/stream")
+    def opener(client):
+        request = client.http.build_request("GET", f"{JOBS}/{client.submit('tiny')}/stream")
+        return lambda: client.http.send(request, stream=True)
 
-    greedy, other = service.new_project(), service.new_project()
-    greedy.submit("tiny"), other.submit("tiny")
-    with httpx.Client(limits=httpx.Limits(max_connections=None), trust_env=False) as many:
-        request = stream(greedy)
-        answers = [many.send(request, stream=True) for _ in range(lanes.STREAMS.per_project + 1)]
-        assert [answer.status_code for answer in answers[-2:]] == [200, 429]
-        assert many.send(stream(other), stream=True).status_code == 200
-        answers[0].close()
-        wait_until(lambda: many.send(request, stream=True).is_success, "the closed stream's place")
+    greedy, other = opener(service.new_project()), opener(service.new_project())
+    answers = [greedy() for _ in range(lanes.STREAMS.per_project + 1)] + [other()]
+    assert [answer.status_code for answer in answers[-3:]] == [200, 429, 200]
+    for answer in answers:
+        answer.close()
+    wait_until(lambda: greedy().is_success, "the closed streams' places")
 
 
 def test_a_preview_does_not_hold_up_a_shutdown(service):

@@ -64,6 +64,12 @@ def test_the_worker_has_a_gpu_unless_told_otherwise():
     assert "deploy" not in services("docker/compose.cpu.yml")["worker"]
 
 
+def test_every_image_takes_its_torch_from_the_index_that_is_set():
+    index = "https://download.pytorch.org/whl/cu126"
+    config = json.loads(compose_config(secrets=SECRETS | {"TORCH_INDEX": index}).stdout)["services"]
+    assert {each["build"]["args"]["TORCH_INDEX"] for each in config.values() if "build" in each} == {index}
+
+
 def test_the_commands_and_settings_train_a_model(tmp_path, tiny_model_folder):
     config, (port,) = services("docker/compose.cpu.yml"), free_ports(1)
     with run_postgresql() as postgresql, run_redis(tmp_path, config["redis"]["command"][-1]) as redis:
