@@ -7,8 +7,7 @@ from typing import Any
 
 from megatune_engine.errors import DownloadError, EngineError
 from megatune_engine.generation.chat import ChatModel
-from megatune_engine.generation.parsing import ParsedReply
-from megatune_engine.graders import parse_grader, run_grader
+from megatune_engine.graders import run_trial
 from megatune_engine.spec import ModelSource
 
 
@@ -23,9 +22,8 @@ def serve(worker: Connection, sources: dict[str, ModelSource], device: str) -> N
             worker.send((delta.text, delta.reasoning))
         return asdict(delta)
 
-    def grade(grader: dict[str, Any], item: dict[str, Any], reply: dict[str, Any]) -> dict[str, Any]:
-        parsed = parse_grader(grader, allow_python=True)  # the API has applied the operator's rule
-        return asdict(run_grader(parsed, item, ParsedReply(**reply), models=sources, device=device))
+    def grade(**trial: Any) -> dict[str, Any]:
+        return asdict(run_trial(**trial, models=sources, device=device))
 
     while True:
         kind, arguments = worker.recv()

@@ -98,13 +98,13 @@ async def try_grader(
             parse_sample, service, requester, body.model, body.model_sample, item, grader
         )
     began = time.perf_counter()
+    arguments = {"grader": body.grader, "item": item, "reply": asdict(reply)}
     if models:
-        arguments = {"grader": body.grader, "item": item, "reply": asdict(reply)}
         answer = await replies.final(replies.follow(request, "grade", models, arguments))
         grade = Grade(**answer.result or {})
     else:
         grade = await run_in_threadpool(
-            service.forks.call, work.GRADER_TRIAL, requester, grader, item, reply, models={}
+            service.forks.call, work.GRADER_TRIAL, requester, **arguments, models={}
         )
     error = storable(grade.error)
     flags = {flag: grade.failure == failure for flag, failure in _FLAGS.items()}

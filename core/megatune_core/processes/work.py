@@ -34,7 +34,7 @@ PREVIEW = Work("The preview", "megatune_engine.training.preview:preview", _MODEL
 SAMPLE_PARSE = Work(
     "Reading the sample", "megatune_engine.graders.reply_parts:parse_sample", _MODELS, 300, 2 * _GB
 )
-GRADER_TRIAL = Work("The grader", "megatune_engine.graders:run_grader", _GRADERS, 120, _GB)
+GRADER_TRIAL = Work("The grader", "megatune_engine.graders:run_trial", _GRADERS, 120, _GB)
 # A fork of a process that has imported torch may not be able to start CUDA.
 DETECTION = Work(
     "Measuring this machine", "megatune_engine.system.machine:Machine.detect", _DATA, 600, 8 * _GB

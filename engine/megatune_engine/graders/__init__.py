@@ -18,6 +18,7 @@ __all__ = [
     "check_grader_size",
     "parse_grader",
     "run_grader",
+    "run_trial",
 ]
 
 
@@ -32,3 +33,15 @@ def run_grader(
     """Grade one reply. Only a grader with `model_names` imports torch."""
     completion = Completion.of_text(item, reply) if isinstance(reply, str) else Completion(item, reply)
     return grader.grade([completion], GradingContext(models, device))[0]
+
+
+def run_trial(
+    grader: dict[str, Any],
+    item: dict[str, Any],
+    reply: dict[str, Any],
+    models: dict[str, ModelSource],
+    device: str = "auto",
+) -> Grade:
+    """`run_grader` on JSON, for another process than the API's, which has applied the operator's rules."""
+    parsed = parse_grader(grader, allow_python=True)
+    return run_grader(parsed, item, ParsedReply(**reply), models=models, device=device)
