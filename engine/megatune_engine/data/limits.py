@@ -2,9 +2,11 @@
 
 MAX_ROW_CHARS = 16_000_000
 MAX_NESTING = 64
-MAX_MESSAGES = 2_000  # each reply renders its whole history, so a conversation's cost is quadratic
+MAX_MESSAGES = 2_000
 MAX_RENDERED_CHARS = 4 * MAX_ROW_CHARS  # a template that rewrites history repeats it for each reply
 MAX_BLANK_LINES = 1_000_000  # in a row
+MAX_COLUMNS = 16_384  # as many as Excel has
+MAX_COLUMN_NAME_CHARS = 4_000  # a table writes a name once, and every row carries it
 
 ROW_TOO_LONG = f"longer than the limit of {MAX_ROW_CHARS:,} characters a row"
 TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
@@ -12,6 +14,18 @@ TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 _ALWAYS_UNPACKED_BYTES = 2 * 2**30
 _MAX_PACKING_RATIO = 100
 
+_LEAST_PARQUET_MEMORY = 128 * 2**20
+_PAGE_COPIES = 6  # as stored, decompressed, in a dictionary, in a batch, as Python's values, and pickled
+_MAX_PAGE_RATIO = 1_000
+_MAX_MEMORY_RATIO = 10
+
 
 def unpacked_limit(packed_bytes: int) -> int:
     return max(_ALWAYS_UNPACKED_BYTES, _MAX_PACKING_RATIO * packed_bytes)
+
+
+def parquet_memory_limit(packed_bytes: int, group_bytes: int) -> int:
+    """What reading may take, given the largest row group. One page may hold all of it, and is unpacked whole."""
+    page_bytes = max(0, min(group_bytes, _MAX_PAGE_RATIO * packed_bytes))  # the footer may claim any size
+    ceiling = max(_ALWAYS_UNPACKED_BYTES, _MAX_MEMORY_RATIO * packed_bytes)
+    return min(_LEAST_PARQUET_MEMORY + _PAGE_COPIES * page_bytes, ceiling)
