@@ -4,6 +4,8 @@ import re
 import unicodedata
 from functools import lru_cache
 
+from megatune_engine.data.limits import MAX_COLUMNS
+
 PARTS: dict[str, tuple[str, ...]] = {
     "messages": ("messages", "conversations", "conversation"),
     "system": ("system", "system_prompt", "system_instruction"),
@@ -26,7 +28,7 @@ _SEPARATORS = re.compile(r"[\s_\-\u200b\ufeff]+")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2 * MAX_COLUMNS)  # if a row has more names than fit, every lookup misses
 def normalize_name(name: str) -> str:
     """A field or role name in snake case: " System Prompt" and "systemPrompt" are system_prompt."""
     name = unicodedata.normalize("NFKC", name)

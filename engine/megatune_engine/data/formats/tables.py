@@ -10,7 +10,7 @@ from itertools import islice
 
 from megatune_engine.data.findings import excerpt
 from megatune_engine.data.formats.source import BLANK, Record, Source
-from megatune_engine.data.limits import MAX_ROW_CHARS, ROW_TOO_LONG
+from megatune_engine.data.limits import MAX_COLUMN_NAME_CHARS, MAX_COLUMNS, MAX_ROW_CHARS, ROW_TOO_LONG
 from megatune_engine.data.names import SPEAKERS, normalize_name
 
 _DELIMITERS = ",\t;|"
@@ -18,6 +18,7 @@ _SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 20
 # These count once the header is found. They cannot help to find it, since cells hold such words too.
 _COMMON_WORDS = {*SPEAKERS, "contents"}
+_BAD_QUOTE = 'a quote is never closed, or one inside a quoted cell is not doubled as ""'
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
 
@@ -51,21 +52,24 @@ def read_table(source: Source, table: CsvTable) -> Iterator[Record]:
                 f"the header is on line {table.header_line}, and the text above it is skipped."
             )
         for cells in rows:
-            if sum(map(len, cells)) > MAX_ROW_CHARS:
-                source.findings.fail(rows.place, ROW_TOO_LONG)
             if _width(cells) > len(names):
                 source.findings.error(
                     rows.place,
                     f"{_width(cells)} cells under a header of {len(names)}. Put quotes around a cell that "
                     f"holds {table.delimiter!r}",
                 )
-            elif not _repeats(header, cells):
+            elif not _repeats(header, names[0], cells):
                 yield Record(
                     rows.place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
                 )
+    except _RowTooLongError:
+        source.findings.fail(rows.place, f"{ROW_TOO_LONG}, or {_BAD_QUOTE}")
     except csv.Error as error:
-        cause = f'a quote is never closed, or one inside a quoted cell is not doubled as "" ({error})'
-        source.findings.fail(rows.place, f"{ROW_TOO_LONG}, or {cause}" if "limit" in str(error) else cause)
+        source.findings.fail(rows.place, f"{_BAD_QUOTE} ({error})")
+
+
+class _RowTooLongError(csv.Error):
+    pass
 
 
 class _Rows:
@@ -74,8 +78,9 @@ class _Rows:
     def __init__(self, lines: Iterable[str], table: CsvTable) -> None:
         self.line = table.header_line
         self._first_line = table.header_line
+        self._row_chars = 0
         self._reader = csv.reader(
-            islice(lines, table.header_line - 1, None),
+            self._measured(islice(lines, table.header_line - 1, None)),
             delimiter=table.delimiter,
             quoting=csv.QUOTE_MINIMAL if table.quoted else csv.QUOTE_NONE,
             skipinitialspace=table.space_after_delimiter,
@@ -93,8 +98,17 @@ class _Rows:
     def __next__(self) -> list[str]:
         while True:
             self.line = self._first_line + self._reader.line_num
+            self._row_chars = 0
             if _width(cells := next(self._reader)):
                 return cells
+
+    def _measured(self, lines: Iterable[str]) -> Iterator[str]:
+        """Quotes let a row span any number of lines, so it is measured before all of it is in memory."""
+        for line in lines:
+            self._row_chars += len(line)
+            if self._row_chars - line.endswith("\n") > MAX_ROW_CHARS:
+                raise _RowTooLongError
+            yield line
 
 
 def _table_with(delimiter: str, head: str, names: Collection[str]) -> CsvTable | None:
@@ -151,16 +165,26 @@ def _quotes_are_text(source: Source, table: CsvTable) -> bool:
 
 def _column_names(header: list[str], source: Source, place: str) -> list[str]:
     """A column with no name, such as pandas' index, is left out of the records."""
-    names = [cell.strip(BLANK) for cell in header[: _width(header)]]
+    if (width := _width(header)) > MAX_COLUMNS:
+        source.findings.fail(place, f"the header has {width:,} columns, and the limit is {MAX_COLUMNS:,}")
+    names = [cell.strip(BLANK) for cell in header[:width]]
     for name, count in Counter(filter(None, names)).items():
+        if len(name) > MAX_COLUMN_NAME_CHARS:
+            source.findings.fail(
+                place,
+                f"the column name {excerpt(name)} is longer than the limit of {MAX_COLUMN_NAME_CHARS:,} "
+                "characters. Shorten it, or add a header row if the file has none",
+            )
         if count > 1:
             source.findings.fail(place, f"the header names {excerpt(name)} twice")
     return names
 
 
-def _repeats(header: list[str], cells: list[str]) -> bool:
+def _repeats(header: list[str], first_name: str, cells: list[str]) -> bool:
     """Joining two exports repeats the header, perhaps after a byte-order mark."""
-    return cells[1:] == header[1:] and cells[0].strip(BLANK + '"') == header[0].strip(BLANK)
+    if len(cells) != len(header):  # first, so that a short row does not pay for a copy of a wide header
+        return False
+    return cells[0].strip(BLANK + '"') == first_name and cells[1:] == header[1:]
 
 
 def _width(cells: list[str]) -> int:

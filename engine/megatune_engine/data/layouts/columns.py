@@ -69,6 +69,7 @@ class Parts:
         self.fields = fields
         self.mapped = mapped  # the parts that `columns` names
         self._candidates = candidates
+        self._part_names = {name for names in candidates.values() for name in names}
         self._used: set[str] = set()
 
     def __contains__(self, part: str) -> bool:
@@ -93,7 +94,7 @@ class Parts:
         self._used.add(name)
 
     def is_part(self, name: str) -> bool:
-        return any(name in names for names in self._candidates.values())
+        return name in self._part_names
 
     def unused(self) -> list[str]:
         return [name for name, value in self.fields.items() if name not in self._used and value is not None]

@@ -33,12 +33,16 @@ class Labels:
         self._completion_is_mapped = False
 
     def check_row(self, place: str, entry: Entry, parts: Parts) -> None:
-        for field in parts.unused():
-            if normalize_name(field) != "label" or parts.is_part(field):
-                continue
+        fields = [
+            name for name in parts.unused() if normalize_name(name) == "label" and not parts.is_part(name)
+        ]
+        if not fields:
+            return
+        reply = _last_reply(entry) if isinstance(entry, Conversation) else None
+        reply_says_no = reply is not None and as_flag(reply.strip(" \n.")) is False
+        for field in fields:
             value = parts.fields[field]
-            reply = _last_reply(entry) if isinstance(entry, Conversation) else None
-            if reply is not None and as_flag(reply.strip(" \n.")) is False and as_flag(value) is False:
+            if reply_says_no and as_flag(value) is False:
                 continue  # the reply spells the label, as a classifier's does
             if as_boolean(value) is False and isinstance(entry, Conversation | Preference):
                 raise DataError(f"{quoted(field, False)} may mark the reply as a bad one. {_CURE}")

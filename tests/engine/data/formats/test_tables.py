@@ -1,11 +1,15 @@
 import csv
 import io
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatune_engine.data.formats import check_syntax, open_source, records
+from megatune_engine.data.formats import check_syntax, open_source, records, tables
+from megatune_engine.data.layouts import check_layout, labels
+from megatune_engine.data.limits import MAX_COLUMN_NAME_CHARS, MAX_COLUMNS
+from megatune_engine.data.names import normalize_name
 from megatune_engine.errors import DataError
 from tests.engine.data.files import read_fields, read_records, write
 
@@ -95,3 +99,66 @@ def test_a_table_is_recognised_under_another_name(tmp_path, name):
 def test_an_ambiguous_table_is_refused_with_the_cause(tmp_path, text, cause):
     with pytest.raises(DataError, match=cause):
         check_syntax(write(tmp_path, "a.csv", text))
+
+
+def wide_table(folder, names, *rows):
+    return write(folder, "a.csv", "\n".join([",".join(["question", "answer", *names]), *rows]))
+
+
+def numbered(count):
+    return [f"c{number}" for number in range(count)]
+
+
+def test_a_short_row_copies_nothing_of_a_wide_header(tmp_path):
+    with open_source(wide_table(tmp_path, numbered(16_000), *["a,b"] * 100)) as source:
+        rows = records(source)
+        next(rows)
+        tracemalloc.start()
+        fields = next(rows).fields
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert fields == {"question": "a", "answer": "b"}
+    assert peak < 16_000  # a copy takes 8 bytes a column
+
+
+def test_each_name_of_the_widest_table_is_normalized_once(tmp_path):
+    file = wide_table(tmp_path, numbered(MAX_COLUMNS - 2), *[",".join("a" * MAX_COLUMNS)] * 3)
+    normalize_name.cache_clear()
+    assert len(check_layout(file, "supervised", {})) == MAX_COLUMNS
+    assert normalize_name.cache_info().misses < 1.1 * MAX_COLUMNS
+
+
+def test_a_reply_is_read_once_for_any_number_of_labels(tmp_path, monkeypatch):
+    texts = []
+    monkeypatch.setattr(labels, "as_flag", texts.append)
+    names = ["label" + "_" * count for count in range(50)]
+    check_layout(wide_table(tmp_path, names, "a,reply" + ",7" * 50), "supervised", {})
+    assert texts == ["reply"]
+
+
+@pytest.mark.parametrize(
+    ("names", "limit", "cause"),
+    [
+        (
+            lambda count: numbered(count - 2),
+            MAX_COLUMNS,
+            "the header has 16,385 columns, and the limit is 16,384",
+        ),
+        (
+            lambda length: ["n" * length],
+            MAX_COLUMN_NAME_CHARS,
+            "the column name 'n+... is longer than the limit",
+        ),
+    ],
+)
+def test_a_header_past_a_limit_is_refused(tmp_path, names, limit, cause):
+    assert check_syntax(wide_table(tmp_path, names(limit), "a,b")) == 1
+    with pytest.raises(DataError, match=f"line 1: {cause}"):
+        check_syntax(wide_table(tmp_path, names(limit + 1), "a,b"))
+
+
+def test_a_row_of_many_lines_is_refused_before_it_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_ROW_CHARS", 100)
+    assert check_syntax(wide_table(tmp_path, [], *['a,"' + "b\n" * 48 + '"'] * 3)) == 3
+    with pytest.raises(DataError, match=r"line 3: longer than the limit .* or a quote is never closed"):
+        check_syntax(wide_table(tmp_path, [], "a,b", '"\n",' * 30 + '"malformed" end'))
