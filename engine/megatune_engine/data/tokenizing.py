@@ -51,7 +51,8 @@ class _DraftedEntry(NamedTuple):
 def tokenize(batch: EntryBatch, *, method: Method, renderer: Renderer, max_seq_len: int) -> TokenizedBatch:
     result = TokenizedBatch()
     items = (
-        item if isinstance(item, Fault) else _draft_entry(item, method, renderer) for item in batch.items
+        item if isinstance(item, Fault) else _draft_entry(item, method, renderer, max_seq_len)
+        for item in batch.items
     )
     for group in batched_by_size(items, _characters, _DRAFT_CHARS):
         rows = iter(renderer.encoder.rows([draft for item in group for draft in _drafts_of(item)]))
@@ -84,21 +85,23 @@ def _record(
         result.notes.append((place, f"cut at max_seq_len ({max_seq_len:,} tokens), with no end token added"))
 
 
-def _draft_entry(item: PickledEntry, method: Method, renderer: Renderer) -> _DraftedEntry | Fault:
+def _draft_entry(
+    item: PickledEntry, method: Method, renderer: Renderer, max_seq_len: int
+) -> _DraftedEntry | Fault:
     remarks: list[str] = []
     try:
-        drafted = _draft(pickle.loads(item.entry), method, renderer, remarks.append)
+        drafted = _draft(pickle.loads(item.entry), method, renderer, max_seq_len, remarks.append)
     except DataError as error:
         return Fault(item.place, str(error))
     return _DraftedEntry(item.place, remarks, drafted)
 
 
-def _draft(entry: Entry, method: Method, renderer: Renderer, note: Note) -> _Drafted:
+def _draft(entry: Entry, method: Method, renderer: Renderer, max_seq_len: int, note: Note) -> _Drafted:
     match entry:
         case Excluded(reason):
             return _Drafted([], lambda _rows, _max_seq_len: Dropped(reason))
         case Conversation():
-            return _Drafted(renderer.draft_conversation(entry, note), fitting.fit_conversation)
+            return _Drafted(renderer.draft_conversation(entry, note, max_seq_len), fitting.fit_conversation)
         case Document():
             draft = renderer.draft_document(entry) if entry.text.strip() else []
             return _Drafted([draft], fitting.fit_document)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
 from megatune_engine.data.entries import Conversation, Document, Preference
@@ -11,9 +12,12 @@ from megatune_engine.data.limits import MAX_RENDERED_CHARS
 from megatune_engine.data.messages import ChatMessage, Tool, link_tool_results, read_messages, read_tools
 from megatune_engine.data.rendering import probes
 from megatune_engine.data.rendering.encoder import Draft, Encoder, TextPiece
+from megatune_engine.data.rendering.sequences import Reply, Sequences, Step
 from megatune_engine.data.rendering.template import ChatTemplate, default_template
 from megatune_engine.data.rendering.turns import Turn, Turns
 from megatune_engine.errors import DataError, ModelError
+
+_UNSETTLED_TOKENS = 128  # at the end of a text, which more text may merge into fewer
 
 
 class Renderer:
@@ -104,9 +108,14 @@ class Renderer:
             text = text.rstrip().removesuffix(eos)
         return [start, TextPiece(text, trained=True, end=end)]
 
-    def draft_conversation(self, conversation: Conversation, note: Note) -> list[Draft]:
-        """One draft, or more where the template rewrites history, so that each reply has its true prompt."""
-        return self._drafts(conversation, note, start=0, thinking=False)
+    def draft_conversation(
+        self, conversation: Conversation, note: Note, max_seq_len: int | None = None
+    ) -> list[Draft]:
+        """One draft, or more where the template rewrites history, so that each reply has its true prompt.
+
+        Of the drafts whose prompt alone is longer than `max_seq_len`, all but the first may be left out.
+        """
+        return list(self._drafts(conversation, note, start=0, thinking=False, max_seq_len=max_seq_len))
 
     def draft_preference(self, preference: Preference, note: Note) -> list[Draft]:
         """The chosen draft and the rejected one, which open with the same piece; none if a reply is empty."""
@@ -115,7 +124,8 @@ class Renderer:
         pair = []
         for side in sides:
             conversation = Conversation(prompt.messages + side, prompt.tools)
-            drafts = self._drafts(conversation, note, start=len(prompt.messages), thinking=thinking)
+            all_drafts = self._drafts(conversation, note, start=len(prompt.messages), thinking=thinking)
+            drafts = list(islice(all_drafts, 2))
             if len(drafts) > 1:
                 raise DataError(
                     "a reply of several turns cannot be one row, as this template rewrites history"
@@ -140,32 +150,54 @@ class Renderer:
         self._template.check_nothing_dropped(text, messages, tools)
         return text
 
-    def _drafts(self, conversation: Conversation, note: Note, *, start: int, thinking: bool) -> list[Draft]:
-        messages, tools = conversation.messages, conversation.tools
+    def _drafts(
+        self,
+        conversation: Conversation,
+        note: Note,
+        *,
+        start: int,
+        thinking: bool,
+        max_seq_len: int | None = None,
+    ) -> Iterator[Draft]:
+        messages = conversation.messages
         self._note_special_tokens(messages, note)
-        drafts: list[Draft] = []
-        last: Turn | None = None
+        replies = []
         for index in _trained_replies(messages, start, note):
             thinks = thinking or self._turns.has_reasoning(messages[index])
             if thinks and self._template.thinking_switches:
                 switches = " and ".join(f"{name}=True" for name in self._template.thinking_switches)
                 note(f"reasoning is trained with the template's {switches}, so use that at inference too")
-            turn = self._turns.turn(messages[:index], messages[index], tools, thinks)
-            if last and turn.prompt.startswith(seen := last.prompt + last.reply + last.ending.token):
-                drafts[-1][-1] = TextPiece(turn.prompt[len(seen) :], trained=False, prefix=last.ending.token)
-            else:
-                drafts.append([TextPiece(turn.prompt, trained=False)])
-                if sum(len(draft[0].text) for draft in drafts) > MAX_RENDERED_CHARS:
-                    raise DataError(
-                        "this model's chat template repeats the history for each reply, which takes over "
-                        f"the limit of {MAX_RENDERED_CHARS:,} characters here. Split the conversation"
-                    )
-            drafts[-1] += self._reply_pieces(turn, messages[index])
-            drafts[-1].append(TextPiece(turn.ending.trailer, trained=False, prefix=turn.ending.token))
-            last, history = turn, messages[:index]
-        if last:
-            self._template.check_nothing_dropped(last.prompt, history, tools)
-        return drafts
+            replies.append(Reply(index, thinks))
+        sequences = Sequences(self._turns, conversation)
+        characters = 0
+        for steps in sequences.split(replies, lambda prompt: self._leaves_no_room(prompt, max_seq_len)):
+            characters += len(steps[0].turn.prompt)
+            if characters > MAX_RENDERED_CHARS:
+                raise DataError(
+                    "this model's chat template repeats the history for each reply, which takes over "
+                    f"the limit of {MAX_RENDERED_CHARS:,} characters here. Split the conversation"
+                )
+            yield self._draft(steps, messages)
+        if replies:
+            prompt, history = sequences.whole_turn(replies[-1]).prompt, messages[: replies[-1].position]
+            self._template.check_nothing_dropped(prompt, history, conversation.tools)
+
+    def _leaves_no_room(self, opening: str, max_seq_len: int | None) -> bool:
+        """Whether every prompt that opens with this text is longer than `max_seq_len`."""
+        if max_seq_len is None:
+            return False
+        (row,) = self.encoder.rows([[TextPiece(opening, trained=False)]])
+        return len(row) > max_seq_len + _UNSETTLED_TOKENS
+
+    def _draft(self, steps: list[Step], messages: list[ChatMessage]) -> Draft:
+        draft: Draft = []
+        end_token = ""
+        for reply, turn in steps:
+            draft.append(TextPiece(turn.prompt, trained=False, prefix=end_token))
+            after_end_token = turn._replace(prompt=end_token + turn.prompt)
+            draft += self._reply_pieces(after_end_token, messages[reply.position])
+            end_token = turn.ending.token
+        return [*draft, TextPiece(steps[-1].turn.ending.trailer, trained=False, prefix=end_token)]
 
     def _reply_pieces(self, turn: Turn, message: ChatMessage) -> Draft:
         """A stop token's text inside a reply is spelled out, or the model would learn to stop there."""

@@ -2,17 +2,20 @@
 
 import json
 import re
+from collections import Counter
+from collections.abc import Collection
 from datetime import datetime
 from functools import lru_cache
 from importlib import resources
 from typing import Any
 
 from megatune_engine.data.findings import excerpt
-from megatune_engine.data.messages import ChatMessage, Tool
+from megatune_engine.data.messages import ChatMessage, Tool, is_reply
 from megatune_engine.data.rendering import probes
 from megatune_engine.errors import DataError, ModelError
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+_MARK = re.compile(rf"{probes.RESULT}([0-9]{{1,9}})q")
 _DROPS_CALLS = "this model's chat template drops tool calls. Use a model whose template supports them"
 
 
@@ -69,19 +72,30 @@ class ChatTemplate:
             raise DataError(_DROPS_CALLS)
         if tools and not self._shows_tools:
             described = " ".join(message["content"] for message in messages if message["role"] == "system")
-            if any(tool["function"]["name"] not in described for tool in tools):
+            names = [tool["function"]["name"] for tool in tools]
+            if any(name not in described for name in names[_count_in_order(names, described) :]):
                 raise DataError(
                     "this model's chat template drops tool definitions. Describe the tools in the system "
                     "message, or use a model whose template supports them"
                 )
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant" and message["content"].strip() not in text:
-                # The template may only have quoted or tidied it.
-                marked = [*messages[:index], {**message, "content": probes.RESULT}, *messages[index + 1 :]]
-                if probes.RESULT not in self.probe(marked, tools):
-                    raise DataError(
-                        f"this model's chat template drops message {index + 1} ({message['role']})"
-                    )
+        contents = {
+            at: message["content"].strip() for at, message in enumerate(messages) if not is_reply(message)
+        }
+        # The template may only have moved, quoted or tidied the rest.
+        unseen = list(contents)[_count_in_order(contents.values(), text) :]
+        shown = self._shown(unseen, messages, tools) if unseen else set()
+        for index in unseen:
+            if not (index in shown or contents[index] in text or self._shown([index], messages, tools)):
+                raise DataError(
+                    f"this model's chat template drops message {index + 1} ({messages[index]['role']})"
+                )
+
+    def _shown(self, indices: list[int], messages: list[ChatMessage], tools: list[Tool] | None) -> set[int]:
+        """Those of these messages that are rendered, once each holds only a mark with its index."""
+        marked = list(messages)
+        for index in indices:
+            marked[index] = {**messages[index], "content": f"{probes.RESULT}{index}q"}
+        return {int(index) for index in _MARK.findall(self.probe(marked, tools))}
 
     def _apply(self, messages: list[ChatMessage], **options: Any) -> str:
         if self._content_as_parts or self._arguments_as_text:
@@ -134,8 +148,19 @@ def _on_date(source: str, now: datetime | None) -> str:
 def check_calls_shown(reply: str, message: ChatMessage) -> None:
     """Each call counts, as some templates write only the first."""
     names = [call["function"]["name"] for call in message.get("tool_calls", ())]
-    if any(reply.count(name) < names.count(name) for name in names):
+    counts = Counter(names)
+    if any(reply.count(name) < counts[name] for name in set(names[_count_in_order(names, reply) :])):
         raise DataError(_DROPS_CALLS)
+
+
+def _count_in_order(pieces: Collection[str], text: str) -> int:
+    """How many of the first pieces follow one another in `text`. One pass, where a search for each is quadratic."""
+    position = 0
+    for count, piece in enumerate(pieces):
+        if (found := text.find(piece, position)) < 0:
+            return count
+        position = found + len(piece)
+    return len(pieces)
 
 
 def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:

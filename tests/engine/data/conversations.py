@@ -1,0 +1,26 @@
+"""Long conversations, drawn at random from a seed."""
+
+import random
+
+from megatune_engine.data.entries import Conversation
+from tests.engine.data.files import TOOLS, assistant, call, result, system, user
+
+
+def long_conversation(length, seed=0, *, reasoning=0.0, calls=0.0, masked=0.0):
+    """The three shares are those of the replies that have reasoning, call a tool, and carry no loss."""
+    draw = random.Random(seed)
+    messages = [system("Be brief."), user("Hi")]
+    while True:
+        number = len(messages)
+        fields = {"reasoning_content": f"Thought {number}."} if draw.random() < reasoning else {}
+        if draw.random() < masked:
+            fields["weight"] = 0
+        if number < length and draw.random() < calls:
+            call_id = f"call{number:05}"
+            messages.append(assistant("", tool_calls=[call({"city": f"No. {number}"}, call_id)], **fields))
+            messages.append(result(f'"Snow" {number}', call_id))
+            continue
+        messages.append(assistant(f"Answer {number}.", **fields))
+        if len(messages) >= length:
+            return Conversation(messages, TOOLS if calls else None)
+        messages.append(user(f"Question {number}?"))
