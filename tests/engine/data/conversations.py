@@ -3,7 +3,11 @@
 import random
 
 from megatune_engine.data.entries import Conversation
-from tests.engine.data.files import TOOLS, assistant, call, result, system, user
+from tests.engine.data.files import WEATHER, assistant, result, system, user
+
+TOOLS = [
+    {"type": "function", "function": {**WEATHER, "name": name}} for name in ("weather", "tide", "pollen")
+]
 
 
 def long_conversation(length, seed=0, *, reasoning=0.0, calls=0.0, masked=0.0):
@@ -17,8 +21,13 @@ def long_conversation(length, seed=0, *, reasoning=0.0, calls=0.0, masked=0.0):
             fields["weight"] = 0
         if number < length and draw.random() < calls:
             call_id = f"call{number:05}"
-            messages.append(assistant("", tool_calls=[call({"city": f"No. {number}"}, call_id)], **fields))
-            messages.append(result(f'"Snow" {number}', call_id))
+            function = {
+                "name": draw.choice(TOOLS)["function"]["name"],
+                "arguments": {"city": f"No. {number}"},
+            }
+            call = {"id": call_id, "type": "function", "function": function}
+            messages.append(assistant("", tool_calls=[call], **fields))
+            messages.append({**result(f'"Snow" {number}', call_id), "name": function["name"]})
             continue
         messages.append(assistant(f"Answer {number}.", **fields))
         if len(messages) >= length:

@@ -14,13 +14,13 @@ from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple
 
 from megatune_engine.data.entries import Conversation
-from megatune_engine.data.messages import ChatMessage, Tool, is_reply
+from megatune_engine.data.messages import ChatMessage, is_reply
 from megatune_engine.data.rendering import probes
 from megatune_engine.data.rendering.turns import Turn, Turns
 from megatune_engine.errors import DataError
 
 _WHOLE_MESSAGES = 32  # a conversation that is no longer than this is always rendered whole
-_RECENT_MESSAGES = 8  # a window moves on once it has more than these
+_RECENT_MESSAGES = 10  # a window moves on once it has more than these
 _OPENING_MESSAGES = 4
 _CONTEXT_CHARS = 1_000  # kept from each end of a message that a window has only as context
 _SEARCH_GROWTH = 1.25  # how much further on to look again for the point where prompts become too long
@@ -47,9 +47,8 @@ class Sequences:
     def __init__(self, turns: Turns, conversation: Conversation) -> None:
         self._turns = turns
         self._messages, self._tools = conversation.messages, conversation.tools
-        self._tools_by_name = {tool["function"]["name"]: tool for tool in self._tools or ()}
-        questions = (at if message["role"] == "user" else 0 for at, message in enumerate(self._messages))
-        self._latest_question = list(accumulate(questions, max))
+        self._latest_question = _latest("user", self._messages)
+        self._latest_reply = _latest("assistant", self._messages)
         self._uses_windows = True
         self._start = 0  # where the window's recent messages begin. At 0 it is the whole conversation
         self._recent_turns: dict[tuple[int, Reply], Turn] = {}
@@ -101,9 +100,14 @@ class Sequences:
     def _neighbours(self, previous: Reply, reply: Reply) -> tuple[Turn, Turn]:
         """Two replies, rendered in one window."""
         if self._uses_windows and previous.position > max(_WHOLE_MESSAGES, self._start + _RECENT_MESSAGES):
-            self._start = previous.position
+            # One reply earlier, since a turn may open otherwise after a tool's result.
+            self._start = self._latest_reply[previous.position - 1]
+        start, question = self._start, self._latest_question[previous.position]
+        if self._latest_question[reply.position] > question:
+            # A new question makes some templates drop all the reasoning since the one before it.
+            start = min(start, question + 1) if question >= _OPENING_MESSAGES else 0
         try:
-            return self._turn(self._start, previous), self._turn(self._start, reply)
+            return self._turn(start, previous), self._turn(start, reply)
         except DataError:
             self.whole_turn(reply)  # raises the error again, unless only the window has it
             raise _WindowError from None
@@ -127,13 +131,10 @@ class Sequences:
 
     def _turn(self, start: int, reply: Reply) -> Turn:
         if (turn := self._recent_turns.pop((start, reply), None)) is None:
-            recent = self._messages[start : reply.position]
-            message = self._messages[reply.position]
-            if start:
-                history, tools = self._context(start) + recent, self._tools_used([*recent, message])
-            else:
-                history, tools = recent, self._tools
-            turn = self._turns.turn(history, message, tools, reply.thinking)
+            history, tools = self._messages[start : reply.position], self._tools
+            if start:  # one tool stands for all, whose definitions no later turn repeats
+                history, tools = self._context(start) + history, tools and tools[:1]
+            turn = self._turns.turn(history, self._messages[reply.position], tools, reply.thinking)
         self._recent_turns[start, reply] = turn
         if len(self._recent_turns) > _CACHED_TURNS:
             del self._recent_turns[next(iter(self._recent_turns))]
@@ -146,13 +147,11 @@ class Sequences:
         latest = [probes.REPLY, self._messages[question]] if question >= len(opening) else []
         return [_shortened(message) for message in opening + latest]
 
-    def _tools_used(self, messages: list[ChatMessage]) -> list[Tool] | None:
-        """The first tool as well, since a template may ask whether there are any."""
-        if not self._tools:
-            return None
-        called = [call["function"]["name"] for message in messages for call in message.get("tool_calls", ())]
-        names = dict.fromkeys([self._tools[0]["function"]["name"], *called])
-        return [self._tools_by_name[name] for name in names if name in self._tools_by_name]
+
+def _latest(role: str, messages: list[ChatMessage]) -> list[int]:
+    """For each position, the last one up to it that has this role, or else 0."""
+    positions = (at if message["role"] == role else 0 for at, message in enumerate(messages))
+    return list(accumulate(positions, max))
 
 
 def _text_of(turn: Turn) -> str:

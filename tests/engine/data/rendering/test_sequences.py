@@ -86,6 +86,24 @@ def test_ten_times_the_messages_take_about_ten_times_the_work(tmp_path, name, sh
     assert tenfold < 11 * usual
 
 
+@pytest.mark.parametrize(
+    ("name", "reasoning"),
+    [("gemma4_v5", 0.1), ("glm4moe", 0.1), ("gptoss", 0.1), ("qwen2_5", 0.0), ("qwen3", 0.1)],
+)
+def test_long_runs_of_calls_to_several_tools_stay_in_windows(name, reasoning):
+    tokenizer = byte_tokenizer(trl_template(name))
+    conversation = long_conversation(120, calls=0.85, reasoning=reasoning)
+    turns = Renderer(tokenizer)._turns
+    replies = [
+        sequences.Reply(position, turns.has_reasoning(message))
+        for position, message in enumerate(conversation.messages)
+        if "tool_calls" in message
+    ]
+    splitter = sequences.Sequences(turns, conversation)
+    assert sum(map(len, splitter.split(replies, lambda _: False))) == len(replies)
+    assert splitter._uses_windows
+
+
 def test_whole_prompts_would_take_far_more(tmp_path, monkeypatch):
     conversation = long_conversation(200)
     in_windows = messages_rendered(tmp_path, chatml(), conversation)
