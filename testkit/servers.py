@@ -24,7 +24,11 @@ from testkit.terminals import TerminalProcess
 
 TOY_TRAINER = "testkit.toy_trainer:train"
 
-_WITH_THE_TOY_PRECHECK = """
+# However busy the machine is, a job on small files is then checked while its request waits.
+PATIENT_CHECKS = "import megatune_core.jobs.validation as checks; checks._QUICK_MODEL_SECONDS = 1000"
+
+_WITH_THE_TOY_PRECHECK = f"""
+{PATIENT_CHECKS}
 import dataclasses, megatune_core.processes.work as work
 work.MODEL_CHECK = dataclasses.replace(
     work.MODEL_CHECK, function="testkit.toy_trainer:precheck", preload=work.SYNTAX_CHECK.preload
@@ -195,9 +199,8 @@ class RunningService(Client):
             **environment,
         }
         serve = f"from megatune_cli.embedded import serve; serve(port={port}, worker=False)"
-        if toy:
-            serve = f"{_WITH_THE_TOY_PRECHECK}\n{serve}"
-        self.api = self._process(f"{api_setup}\n{serve}", "api", lambda: answers(f"{self.url}/healthz"))
+        code = "\n".join([_WITH_THE_TOY_PRECHECK if toy else "", api_setup, serve])
+        self.api = self._process(code, "api", lambda: answers(f"{self.url}/healthz"))
 
     def add_worker(self, trainer=None, setup="pass", in_terminal=False, **environment):
         """`setup` is Python that runs in the worker before it starts."""

@@ -107,3 +107,5 @@ JobTurn = Annotated[Requester, Depends(JOBS, scope="function")]
 FileTurn = Annotated[Requester, Depends(FILES, scope="function")]
 CompletionTurn = Annotated[Requester, Depends(COMPLETIONS, scope="function")]
 LIST_TURN = Depends(LISTS, scope="function")
+
+ChatTurn = Annotated[Requester, Depends(CHATS)]  # lasts until the reply has been streamed

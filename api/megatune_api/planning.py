@@ -8,6 +8,7 @@ from megatune_api.schemas.job_requests import JobRequest, wire_param
 from megatune_core.db.tables import Json
 from megatune_core.errors import InvalidRequestError
 from megatune_core.jobs import actions, workers
+from megatune_core.jobs.data_checks import GraderOutline
 from megatune_core.jobs.recipes import Fetcher, Recipe
 from megatune_core.models import lookup
 from megatune_core.models.hub import require_on_hub
@@ -19,7 +20,6 @@ from megatune_core.service import Service
 from megatune_engine.catalog import METHODS
 from megatune_engine.errors import EngineError
 from megatune_engine.generation.parsing import ParsedReply
-from megatune_engine.graders import Grader, check_grader_size, parse_grader
 
 
 @contextmanager
@@ -32,10 +32,10 @@ def with_wire_params(body: JobRequest) -> Iterator[None]:
         raise
 
 
-def recipe_of(service: Service, project: str, body: JobRequest) -> Recipe:
+def recipe_of(service: Service, requester: Requester, body: JobRequest) -> Recipe:
     hyperparameters = body.engine_hyperparameters()
     grader = body.method.grader()
-    model = find_model(service, project, body.model)
+    model = find_model(service, requester, body.model)
     if model.is_reward_model and METHODS[body.method.type].head != "scalar":
         raise InvalidRequestError(
             f"{model.name} is a reward model: it scores text and cannot write any.", param="model"
@@ -48,22 +48,24 @@ def recipe_of(service: Service, project: str, body: JobRequest) -> Recipe:
         hyperparameters=hyperparameters,
         columns=body.columns or {},
         grader=grader,
-        grader_models={} if grader is None else checked_grader(service, project, grader)[1],
+        grader_models={} if grader is None else checked_grader(service, requester, grader)[1],
         seed=secrets.randbelow(2**31) if body.seed is None else body.seed,
     )
 
 
-def find_model(service: Service, project: str, name: str, param: str = "model") -> ModelRef:
+def find_model(service: Service, requester: Requester, name: str, param: str = "model") -> ModelRef:
+    requester.check()  # a grader may name many models, and the hub may be slow
     with service.db.read() as session:
-        ref = lookup.resolve(session, service.settings, project, name, param)
+        ref = lookup.resolve(session, service.settings, requester.project, name, param)
     require_on_hub(ref, param)
     return ref
 
 
-def checked_grader(service: Service, project: str, config: Json) -> tuple[Grader, dict[str, ModelRef]]:
-    check_grader_size(config)
-    grader = parse_grader(config, allow_python=service.settings.allow_python_graders)
-    refs = {name: find_model(service, project, name, "grader") for name in sorted(grader.model_names)}
+def checked_grader(
+    service: Service, requester: Requester, config: Json
+) -> tuple[GraderOutline, dict[str, ModelRef]]:
+    grader = service.forks.call(work.GRADER_CHECK, requester, config, service.settings.allow_python_graders)
+    refs = {name: find_model(service, requester, name, "grader") for name in sorted(grader.model_names)}
     for name, ref in refs.items():
         if name.startswith("ft:") and not ref.is_reward_model:
             raise InvalidRequestError(f"{name} was not trained as a reward model.", param="grader")
@@ -71,12 +73,12 @@ def checked_grader(service: Service, project: str, config: Json) -> tuple[Grader
 
 
 def parse_sample(
-    service: Service, requester: Requester, model: str, text: str, item: Json, grader: Grader
+    service: Service, requester: Requester, model: str, text: str, item: Json, grader: GraderOutline
 ) -> ParsedReply:
     """In a fork, since it loads the model's tokenizer and runs its chat template."""
     with service.scratch() as folder:
         fetcher = Fetcher(service, folder, requester.check, weights=False)
-        source = fetcher.model(find_model(service, requester.project, model))
+        source = fetcher.model(find_model(service, requester, model))
         return service.forks.call(work.SAMPLE_PARSE, requester, source, text, item, grader.sample_fields)
 
 
@@ -84,7 +86,7 @@ def preview(service: Service, requester: Requester, body: JobRequest) -> Json:
     """Planned for the largest live worker, or for this machine if there is none."""
     project = requester.project
     with with_wire_params(body), service.scratch() as folder:
-        recipe = recipe_of(service, project, body)
+        recipe = recipe_of(service, requester, body)
         actions.require_inputs(service, project, recipe)
         requester = requester.also(lambda: actions.require_inputs(service, project, recipe))
         with service.db.read() as session:

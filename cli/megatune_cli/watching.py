@@ -77,7 +77,10 @@ def _handle_interrupt(client: Client, job_id: str) -> None:
     if not client.embedded:
         note(f"\nThe job goes on.\nTo follow it again: megatune jobs watch {job_id}")
         return
-    if client.get(job_path(job_id))["status"] not in ACTIVE:
+    if (job := client.get(job_path(job_id)))["status"] not in ACTIVE:
+        return
+    if job["step"] == job["total_steps"]:
+        note(f"\nTraining is done, so its model is saved first.\nTo get it: megatune download {job_id}")
         return
     # Left in the queue, the job would run ahead of the next command's.
     try:

@@ -13,7 +13,7 @@ from megatune_core.db.tables import File
 from testkit.client import JOBS, chat_rows, error_of, jsonl
 from testkit.greed import GRADERS, fuzzy, multi
 from testkit.processes import is_alive, wait_until
-from testkit.servers import run_service
+from testkit.servers import PATIENT_CHECKS, run_service
 
 # Two million rows: checking them takes most of a minute, and previewing them far longer.
 HUGE = gzip.compress(jsonl(chat_rows(1000))) * 2000
@@ -21,7 +21,11 @@ HUGE = gzip.compress(jsonl(chat_rows(1000))) * 2000
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory, tiny_model_folder):
-    settings = {"models_dir": tiny_model_folder.parent, "allow_python_graders": True}
+    settings = {
+        "models_dir": tiny_model_folder.parent,
+        "allow_python_graders": True,
+        "api_setup": PATIENT_CHECKS,
+    }
     with run_service(
         tmp_path_factory.mktemp("lanes"), workers=0, environment={"HF_HUB_OFFLINE": "1"}, **settings
     ) as service:

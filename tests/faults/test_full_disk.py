@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from megatune_engine.system.disk_space import SPARE_BYTES
-from testkit.client import JOBS, chat_rows, error_of
+from testkit.client import CHECKPOINTS, JOBS, chat_rows, error_of
 from testkit.disks import mounted_or_skip
 from testkit.processes import wait_until
 from testkit.servers import run_service
@@ -80,6 +80,25 @@ def test_a_job_is_paused_only_once_it_can_resume(service, held_job, tmp_path):
     service.post(f"{JOBS}/{held_job}/resume")
     service.wait_for(held_job, "succeeded")
     assert "Resuming from step 3." in service.messages(held_job)
+    assert service.outcome(held_job) == service.unbroken
+
+
+def test_the_checkpoint_to_resume_from_can_be_deleted_only_to_make_way_for_newer_weights(
+    service, held_job, tmp_path
+):
+    service.post(f"{JOBS}/{held_job}/pause")
+    service.wait_for(held_job, "paused")
+    checkpoint = f"{CHECKPOINTS}/{service.checkpoints(held_job)[0]['id']}"
+    with service.disk.full(leaving=30 * MB):
+        service.post(f"{JOBS}/{held_job}/resume")
+        service.wait_for_phase(held_job, "waiting_for_space")
+        assert "would resume from" in error_of(service.http.delete(checkpoint), 409)["message"]
+    service.wait_for(held_job, "running", step=4)
+    with service.disk.full(leaving=30 * MB):
+        (tmp_path / "go").touch()
+        service.wait_for_phase(held_job, "waiting_for_space")
+        service.delete(checkpoint)
+    service.wait_for(held_job, "succeeded")
     assert service.outcome(held_job) == service.unbroken
 
 

@@ -1,8 +1,11 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
+from megatune_core.errors import UnavailableError
+from megatune_worker import inference_runner
 from testkit.client import error_of
 from testkit.processes import wait_until
 from testkit.servers import run_service
@@ -47,3 +50,12 @@ def test_a_long_chat_shows_on_its_worker_and_gives_way_to_another_project_and_th
         wait_until_answering(service)
         service.train()
         assert "cut short, as a job had waited" in error_of(second.result(), 503)["message"]
+
+
+def test_a_reply_that_never_begins_gives_way_too():
+    turn = inference_runner._Turn("one", lambda: (False, {"two": "inf-1"}))
+    with mock.patch("time.monotonic", return_value=time.monotonic() + 100) as clock:
+        turn.check()
+        clock.return_value += 600
+        with pytest.raises(UnavailableError, match="another project had waited 600 seconds"):
+            turn.check()

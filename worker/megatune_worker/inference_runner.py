@@ -15,21 +15,27 @@ from megatune_core.jobs.recipes import Fetcher
 from megatune_core.models.lookup import ModelRef
 from megatune_core.processes.background import log_errors
 from megatune_core.processes.children import Child, ChildDiedError, ChildError
+from megatune_core.processes.forks import NICENESS
 from megatune_core.service import Service
 
 _WRITE_SECONDS = 0.05
 _QUIET_WRITE_SECONDS = 1  # a write also says whether the reply is still wanted
 _SECONDS_AHEAD_OF_A_JOB = 10
 _SECONDS_AHEAD_OF_A_PROJECT = 60
+_SECONDS_TO_BEGIN = 600  # loading a model, as the next request would have to, and reading a prompt or grading
 
 
 class _Turn:
     """A reply may be as long as it likes while nothing waits for its worker."""
 
     def __init__(self, project: str, waiting: Callable[[], tuple[bool, dict[str, str]]]) -> None:
-        self.has_begun = False  # until then it is loading its model, as the next request would have to
+        self._has_begun = False
         self._project, self._waiting = project, waiting
         self._checked_at = self._no_job_at = self._no_rival_at = time.monotonic()
+
+    def on_text(self) -> None:
+        if not self._has_begun:
+            self._has_begun, self._no_rival_at = True, time.monotonic()
 
     def check(self, *_: object) -> None:
         if (now := time.monotonic()) - self._checked_at < 1:
@@ -38,12 +44,13 @@ class _Turn:
         self._checked_at = now
         if not has_job:
             self._no_job_at = now
-        if not (self.has_begun and requests.keys() - {self._project}):
+        if not requests.keys() - {self._project}:
             self._no_rival_at = now
         if now - self._no_job_at > _SECONDS_AHEAD_OF_A_JOB:
             raise _cut_short("a job", _SECONDS_AHEAD_OF_A_JOB)
-        if now - self._no_rival_at > _SECONDS_AHEAD_OF_A_PROJECT:
-            raise _cut_short("another project", _SECONDS_AHEAD_OF_A_PROJECT)
+        allowed = _SECONDS_AHEAD_OF_A_PROJECT if self._has_begun else _SECONDS_TO_BEGIN
+        if now - self._no_rival_at > allowed:
+            raise _cut_short("another project", allowed)
 
 
 def _cut_short(who: str, seconds: float) -> UnavailableError:
@@ -109,6 +116,7 @@ class InferenceRunner:
         fetcher = Fetcher(self._service, self._resources.enter_context(self._service.scratch()), turn.check)
         sources = {name: fetcher.model(ModelRef(**ref)) for name, ref in inference.models.items()}
         child = Child("megatune_worker.inference_process:serve", sources, self._device)
+        child.lower_priority(NICENESS)
         self._resources.callback(child.close)
         self._warm = inference.models, child
         self._record_loaded_model(inference.project, inference.model)
@@ -124,7 +132,7 @@ class InferenceRunner:
                 return True
             turn.check()
             if message:
-                turn.has_begun = True
+                turn.on_text()
                 text, reasoning = text + message[0], reasoning + message[1]
             if time.monotonic() - written_at > (
                 _WRITE_SECONDS if text or reasoning else _QUIET_WRITE_SECONDS

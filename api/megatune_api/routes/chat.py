@@ -3,14 +3,15 @@
 import json
 from collections.abc import AsyncIterator
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.sse import format_sse_event
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from megatune_api import errors, lanes, replies
-from megatune_api.dependencies import Project, ServiceDep
+from megatune_api import errors, replies
+from megatune_api.dependencies import ServiceDep
+from megatune_api.lanes import ChatTurn
 from megatune_api.planning import find_model
 from megatune_api.schemas.chat import ChatCompletion, ChatMessage, ChatRequest, Choice, Usage
 from megatune_core.db.tables import Inference, Json
@@ -21,15 +22,14 @@ router = APIRouter(tags=["Models"])
 
 @router.post(
     "/v1/chat/completions",
-    dependencies=[Depends(lanes.CHATS)],
     response_model=ChatCompletion,
     responses={200: {"content": {"text/event-stream": {}}}},
 )
 async def create_chat_completion(
-    request: Request, service: ServiceDep, project: Project, body: ChatRequest
+    request: Request, service: ServiceDep, requester: ChatTurn, body: ChatRequest
 ) -> ChatCompletion | Response:
     """Try a model on a worker that is not training."""
-    model = await run_in_threadpool(find_model, service, project, body.model)
+    model = await run_in_threadpool(find_model, service, requester, body.model)
     if model.is_reward_model:
         raise InvalidRequestError(f"{model.name} is a reward model: try it with graders/run.", param="model")
     updates = replies.follow(request, "chat", {model.name: model}, body.engine_arguments())

@@ -1,6 +1,5 @@
 """`/v1/files`"""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Query, Request, Response, UploadFile
@@ -8,21 +7,15 @@ from sqlalchemy import select
 
 from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.downloads import BINARY, StoredFile, download
+from megatune_api.forms import SmallFormRoute, copy_to
 from megatune_api.lanes import LIST_TURN, FileTurn
 from megatune_api.schemas.common import Deleted, Page, page_of
 from megatune_api.schemas.files import LONGEST_FILENAME, Encoding, FileObject, Lifetime
 from megatune_core.data import files
 from megatune_core.db.tables import File
 from megatune_core.errors import InvalidRequestError, TooLargeError
-from megatune_core.storage.scratch import write_file
 
-router = APIRouter(prefix="/v1/files", tags=["Files"])
-
-
-def copy_to(folder: Path, upload: UploadFile) -> Path:
-    path = folder / "upload"
-    write_file(path, iter(lambda: upload.file.read(2**20), b""), upload.size or 0, "this upload")
-    return path
+router = APIRouter(prefix="/v1/files", tags=["Files"], route_class=SmallFormRoute)
 
 
 @router.post("")

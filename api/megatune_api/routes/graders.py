@@ -81,7 +81,7 @@ class Trial(ResponseModel):
 
 @router.post("/validate")
 def validate_grader(service: ServiceDep, requester: GraderTurn, body: GraderRequest) -> ValidGrader:
-    grader, _ = checked_grader(service, requester.project, body.grader)
+    grader, _ = checked_grader(service, requester, body.grader)
     return ValidGrader(grader={"name": grader.name, **body.grader})
 
 
@@ -90,7 +90,7 @@ async def try_grader(
     request: Request, service: ServiceDep, requester: GraderTurn, body: TrialRequest
 ) -> Trial:
     """Grade one reply. A grader with a reward model needs a free worker."""
-    grader, models = await run_in_threadpool(checked_grader, service, requester.project, body.grader)
+    grader, models = await run_in_threadpool(checked_grader, service, requester, body.grader)
     item = body.item or {}
     reply = ParsedReply.of_text(body.model_sample)
     if body.model is not None:

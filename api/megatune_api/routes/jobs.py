@@ -48,7 +48,7 @@ def create_job(
         job = fingerprint.earlier_job(session)
     if job is None:
         with planning.with_wire_params(body):
-            recipe = planning.recipe_of(service, requester.project, body)
+            recipe = planning.recipe_of(service, requester, body)
             job = actions.submit(service, requester, fingerprint, recipe, body.suffix, body.metadata)
     return _show(service, job)
 

@@ -5,13 +5,13 @@ import time
 from fastapi import APIRouter, UploadFile
 
 from megatune_api.dependencies import Project, ServiceDep
+from megatune_api.forms import SmallFormRoute, copy_to
 from megatune_api.lanes import CompletionTurn, FileTurn
-from megatune_api.routes.files import copy_to
 from megatune_api.schemas.files import CompletionOfUpload, FileObject, PartObject, UploadObject, UploadRequest
 from megatune_core.data import uploads
 from megatune_core.db.tables import File
 
-router = APIRouter(prefix="/v1/uploads", tags=["Files"])
+router = APIRouter(prefix="/v1/uploads", tags=["Files"], route_class=SmallFormRoute)
 
 
 @router.post("")

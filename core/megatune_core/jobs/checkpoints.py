@@ -85,9 +85,9 @@ def delete(service: Service, project: str, checkpoint_id: str) -> None:
     with service.db.write(lock=project, frees_space=True) as session:
         checkpoint = find(session, Checkpoint, project, checkpoint_id)
         job = session.get_one(Job, checkpoint.job_id, with_for_update=True)
-        # A job that waits for space holds newer weights, and this may be all that there is left to delete.
-        needs_one = job.status not in FINISHED and (job.progress or {}).get("phase") != "waiting_for_space"
-        if needs_one and checkpoint is resume_point(session, job.id):
+        # When newer weights wait for space, this may be all that there is left to delete.
+        makes_way = job.step > checkpoint.step and (job.progress or {}).get("phase") == "waiting_for_space"
+        if job.status not in FINISHED and not makes_way and checkpoint is resume_point(session, job.id):
             raise ConflictError(f"Job {job.id} is {job.status}, and would resume from this checkpoint.")
         require_unneeded(session, [checkpoint.id], checkpoint.name)
         session.delete(checkpoint)

@@ -1,13 +1,25 @@
-"""Checks of users' data, as they run in a fork. Nothing here touches the database or imports torch."""
+"""Checks of users' data and graders, as they run in a fork. Nothing here touches the database or imports torch."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatune_engine.data.formats import check_syntax
 from megatune_engine.data.layouts import check_layout
 from megatune_engine.errors import DataError, EngineError
-from megatune_engine.graders import parse_grader
+from megatune_engine.graders import check_grader_size, parse_grader
 from megatune_engine.spec import DataFile, Method
+
+
+class GraderOutline(NamedTuple):
+    name: str
+    model_names: set[str]
+    sample_fields: set[str]
+
+
+def check_grader(config: dict[str, Any], allow_python: bool) -> GraderOutline:
+    check_grader_size(config)
+    grader = parse_grader(config, allow_python=allow_python)
+    return GraderOutline(grader.name, grader.model_names, grader.sample_fields)
 
 
 def syntax_problem(file: DataFile) -> str | None:

@@ -1,10 +1,12 @@
 """Checks of files and jobs: a small one while its request waits, and any other afterwards.
 
-Only a fault of the input refuses it. After any other failure a file is checked again, and a job is queued, since
-its worker makes the same checks.
+Only a fault of the input refuses it at once. After any other failure a file is checked again, and a job is queued,
+since its worker makes the same checks.
 """
 
+import math
 import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +33,13 @@ from megatune_engine.system.wording import duration
 QUICK_BYTES = 8 * 2**20
 
 _QUICK_SECONDS = 20
+_QUICK_MODEL_SECONDS = 3  # with the wait for torch's import and for the hub. Some clients give up after 5
+# A check that keeps ending in one of these ways may be the file's doing.
+_MOST_TRIES = {
+    "crashed": lifecycle.CRASH_CAP,
+    "internal_error": lifecycle.CRASH_CAP,
+    "timeout": lifecycle.RETRY_CAP,
+}
 _PASSING_CODES = (CapacityError.code, DownloadError.code)  # the engine's errors that do not blame the input
 
 # Of each project, the oldest that waits for its check.
@@ -45,7 +54,7 @@ UNCHECKED_JOBS: Select[str, str] = (
 
 
 class _AbandonedError(Exception):
-    """The service is stopping, or the file or job no longer waits for its check."""
+    """Nobody waits for this check any more."""
 
 
 def require_usable(file: File, param: str) -> None:
@@ -72,7 +81,10 @@ def check_job_if_quick(service: Service, requester: Requester, recipe: Recipe) -
         if not all(_is_small(file.path) for file in fetcher.files(recipe).values()):
             return False
         try:
-            _check_job(fetcher, requester, recipe, _quick(work.LAYOUT_CHECK), _quick(work.MODEL_CHECK))
+            _check_layouts(fetcher, requester, recipe, _quick(work.LAYOUT_CHECK))
+            _check_model(fetcher, _within(_QUICK_MODEL_SECONDS, requester), recipe)
+        except _AbandonedError:
+            return False
         except ChildError as error:
             if _blames_the_input(error):
                 raise
@@ -83,7 +95,7 @@ def check_job_if_quick(service: Service, requester: Requester, recipe: Recipe) -
 def check_file(service: Service, stop: threading.Event, project: str, file_id: str) -> None:
     """Two processes may check the same file: they agree."""
     is_waiting = select(File.id).filter_by(id=file_id, status="uploaded")
-    requester, passing = _requester(service, stop, project, is_waiting), None
+    requester, tries = _requester(service, stop, project, is_waiting), 1.0
     try:
         with service.scratch() as folder:
             data = Fetcher(service, folder, requester.check).file(file_id)
@@ -91,12 +103,13 @@ def check_file(service: Service, stop: threading.Event, project: str, file_id: s
     except (_AbandonedError, *OUTAGES):
         return
     except Exception as error:  # each storage driver has its own
-        problem, passing = str(error), not _blames_the_input(error)
+        problem, code = str(error), getattr(error, "code", None)
+        tries = 1 if _blames_the_input(error) else _MOST_TRIES.get(code or "", math.inf)
     with service.db.write() as session:
         file = session.get(File, file_id, with_for_update=True)
         if file is None or file.status != "uploaded":
             return
-        if passing:
+        if file.retries + 1 < tries:
             pause = service.settings.retry_pause(file.retries)
             file.retries, file.deferred_until = file.retries + 1, Now() + pause
             file.status_details = redact(f"Not checked yet. {problem} Trying again in {duration(pause)}.")
@@ -111,7 +124,8 @@ def check_job(service: Service, stop: threading.Event, project: str, job_id: str
         recipe = Recipe.from_json(service.db.find(Job, project, job_id).recipe)
         with service.scratch() as folder:
             fetcher = Fetcher(service, folder, requester.check, weights=False)
-            _check_job(fetcher, requester, recipe, work.LAYOUT_CHECK, work.MODEL_CHECK)
+            _check_layouts(fetcher, requester, recipe, work.LAYOUT_CHECK)
+            _check_model(fetcher, requester, recipe)
     except (_AbandonedError, *OUTAGES):
         return
     except Exception as error:  # each storage driver has its own
@@ -132,12 +146,23 @@ def check_job(service: Service, stop: threading.Event, project: str, job_id: str
     service.queue.send(job_id)
 
 
-def _check_job(
-    fetcher: Fetcher, requester: Requester, recipe: Recipe, layouts: work.Work, model: work.Work
-) -> None:
-    forks = fetcher.service.forks
-    forks.call(layouts, requester, fetcher.files(recipe), recipe.method, recipe.columns, recipe.grader)
-    forks.call(model, requester, fetcher.spec(recipe), fetcher.folder / "check")
+def _check_layouts(fetcher: Fetcher, requester: Requester, recipe: Recipe, check: work.Work) -> None:
+    files = fetcher.files(recipe)
+    fetcher.service.forks.call(check, requester, files, recipe.method, recipe.columns, recipe.grader)
+
+
+def _check_model(fetcher: Fetcher, requester: Requester, recipe: Recipe) -> None:
+    fetcher.service.forks.call(work.MODEL_CHECK, requester, fetcher.spec(recipe), fetcher.folder / "check")
+
+
+def _within(seconds: float, requester: Requester) -> Requester:
+    deadline = time.monotonic() + seconds
+
+    def watch() -> None:
+        if time.monotonic() > deadline:
+            raise _AbandonedError
+
+    return requester.also(watch)
 
 
 def _requester(service: Service, stop: threading.Event, project: str, is_waiting: Select[str]) -> Requester:

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
+from pathlib import Path
 from typing import Any
 
 from megatune_core.processes.redaction import environment_for_engine
@@ -76,6 +77,11 @@ class Child:
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
+
+    def lower_priority(self, niceness: int) -> None:
+        with suppress(OSError):  # it may be lower already, or the kernel may not schedule by session
+            os.setpriority(os.PRIO_PGRP, self._process.pid, niceness)
+            Path(f"/proc/{self._process.pid}/autogroup").write_text(str(niceness))
 
     def send_connection(self, connection: Connection) -> None:
         """If the child dies without taking it, the other end of `connection` finds it closed."""

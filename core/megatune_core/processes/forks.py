@@ -19,8 +19,10 @@ from megatune_core.processes.children import Child, ChildError
 from megatune_core.processes.work import Work
 
 _WATCH_SECONDS = 0.25
-# A project's first process gets ten times the CPU of its others, and the API three times as much again.
-_FIRST_NICENESS, _LATER_NICENESS = 5, 15
+# On a busy machine, a project that asks for one thing at a time gets ten times the CPU of one that has lately asked
+# for several at once. The API gets three times as much again.
+NICENESS, _CROWDING_NICENESS = 5, 15
+_CROWDING_SECONDS = 5
 
 
 class Requester:
@@ -49,6 +51,7 @@ class Forks:
     def __init__(self) -> None:
         self._servers: dict[tuple[str, ...], Child] = {}
         self._running: Counter[str] = Counter()  # by project
+        self._crowding_until: dict[str, float] = {}
         self._lock = threading.Lock()
 
     def call(self, work: Work, requester: Requester, *arguments: Any, **keywords: Any) -> Any:
@@ -87,9 +90,11 @@ class Forks:
     def _niceness(self, project: str) -> Iterator[int]:
         with self._lock:
             self._running[project] += 1
-            niceness = _FIRST_NICENESS if self._running[project] == 1 else _LATER_NICENESS
+            if self._running[project] > 1:
+                self._crowding_until[project] = time.monotonic() + _CROWDING_SECONDS
+            is_crowding = time.monotonic() < self._crowding_until.get(project, 0)
         try:
-            yield niceness
+            yield _CROWDING_NICENESS if is_crowding else NICENESS
         finally:
             with self._lock:
                 self._running -= Counter([project])

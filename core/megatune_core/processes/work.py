@@ -34,6 +34,7 @@ PREVIEW = Work("The preview", "megatune_engine.training.preview:preview", _MODEL
 SAMPLE_PARSE = Work(
     "Reading the sample", "megatune_engine.graders.reply_parts:parse_sample", _MODELS, 300, 2 * _GB
 )
+GRADER_CHECK = Work("Checking the grader", "megatune_core.jobs.data_checks:check_grader", _DATA, 120, _GB)
 GRADER_TRIAL = Work("The grader", "megatune_engine.graders:run_trial", _GRADERS, 120, _GB)
 # A fork of a process that has imported torch may not be able to start CUDA.
 DETECTION = Work(

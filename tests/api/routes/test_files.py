@@ -42,3 +42,12 @@ def test_what_is_not_a_text_encoding_is_refused(client, encoding):
 def test_an_unknown_encoding_is_quoted_with_examples(client):
     error = error_of(client.http.post("/v1/uploads", json=UPLOAD | {"encoding": "klingon"}), 400)
     assert "'klingon' is not a text encoding. Give `encoding` a name such as utf-8" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [({"note": "x" * 10**6}, "16KB"), ({f"n{n}": "x" for n in range(40)}, "fields is 32")],
+)
+def test_a_form_s_other_fields_are_limited(client, fields, cause):
+    answer = client.http.post("/v1/files", data={"purpose": "fine-tune", **fields}, files={"file": b"{}"})
+    assert cause in error_of(answer, 400)["message"]

@@ -140,3 +140,14 @@ def test_of_a_job_and_the_deletion_of_its_file_exactly_one_wins(client_on_each):
             deletion = pool.submit(delete, body["training_file"], delay / 1000)
             statuses = client.http.post(JOBS, json=body).status_code, deletion.result().status_code
             assert statuses in [(200, 409), (400, 200)]
+
+
+def test_a_slow_check_of_the_model_goes_on_after_its_request(tmp_path):
+    hasty = "import megatune_core.jobs.validation as checks; checks._QUICK_MODEL_SECONDS = 0.5"
+    with run_service(tmp_path, toy=True, workers=0, api_setup=hasty) as service:
+        job_id = service.submit(script={"check_hangs": True, "release": str(tmp_path / "go")})
+        assert service.job(job_id)["status"] == "validating_files"
+        assert service.post(f"{JOBS}/{job_id}/pause")["status"] == "paused"
+        assert service.post(f"{JOBS}/{job_id}/resume")["status"] == "validating_files"
+        (tmp_path / "go").touch()
+        service.wait_for(job_id, "queued")

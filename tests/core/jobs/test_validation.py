@@ -7,6 +7,7 @@ import pytest
 from megatune_core.db.schema import migrate
 from megatune_core.db.tables import File
 from megatune_core.jobs import validation
+from megatune_core.jobs.lifecycle import CRASH_CAP
 from megatune_core.processes import work
 from megatune_core.service import Service
 from megatune_core.settings import load_settings
@@ -30,8 +31,9 @@ def lose_the_storage(service, monkeypatch):
     monkeypatch.setattr(service.storage, "_root", "/nowhere")
 
 
-@pytest.mark.parametrize("fault", [time_out, lose_the_storage])
-def test_a_passing_fault_leaves_a_good_file_to_be_checked_again(service, tmp_path, monkeypatch, fault):
+@pytest.fixture
+def check(service, tmp_path):
+    """Checks a good file, and returns its row."""
     file = File(id="file-1", project="p", filename="a.gz", purpose="fine-tune", bytes=1, status="uploaded")
     (tmp_path / "a.gz").write_bytes(gzip.compress(jsonl(chat_rows(1000))) * 50)
     service.storage.put(tmp_path / "a.gz", file.key)
@@ -42,6 +44,11 @@ def test_a_passing_fault_leaves_a_good_file_to_be_checked_again(service, tmp_pat
         validation.check_file(service, threading.Event(), "p", file.id)
         return service.db.find(File, "p", file.id)
 
+    return check
+
+
+@pytest.mark.parametrize("fault", [time_out, lose_the_storage])
+def test_a_passing_fault_leaves_a_good_file_to_be_checked_again(service, check, monkeypatch, fault):
     with monkeypatch.context() as patches:
         fault(service, patches)
         waiting = check()
@@ -52,3 +59,8 @@ def test_a_passing_fault_leaves_a_good_file_to_be_checked_again(service, tmp_pat
         assert session.execute(validation.UNCHECKED_FILES).all() == []
     checked = check()
     assert (checked.status, checked.status_details) == ("processed", None)
+
+
+def test_a_file_whose_check_keeps_crashing_is_given_up(service, check, monkeypatch):
+    monkeypatch.setattr(work, "SYNTAX_CHECK", replace(work.SYNTAX_CHECK, function="builtins:len"))
+    assert [check().status for _ in range(CRASH_CAP)] == ["uploaded"] * (CRASH_CAP - 1) + ["error"]

@@ -72,7 +72,9 @@ def test_work_that_nobody_waits_for_ends_with_all_that_it_started(forks):
     wait_until(lambda: not any(map(is_alive, started)), "it to end", seconds=30)
 
 
-def test_a_projects_second_process_gives_way_to_another_projects_first(forks):
+def test_a_project_that_asks_for_several_things_at_once_gives_way_to_another(forks, monkeypatch):
+    monkeypatch.setattr("megatune_core.processes.forks._CROWDING_SECONDS", 1000)
+
     def niceness(project):
         return forks.call(work("os:nice"), Requester(project, lambda: None), 0)
 
@@ -82,7 +84,7 @@ def test_a_projects_second_process_gives_way_to_another_projects_first(forks):
         (sleep,) = wait_until(lambda: running("sleep", "1002"), "the first process")
         second, others = niceness("one"), niceness("two")
         sleep.kill()
-    assert os.nice(0) < alone == others < second
+    assert os.nice(0) < alone == others < second == niceness("one")
 
 
 def test_a_server_that_was_killed_is_replaced(forks):

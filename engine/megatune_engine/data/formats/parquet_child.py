@@ -53,7 +53,7 @@ class Decoder:
                 f"unpacking it takes more than the limit of {self._memory_limit:,} bytes of memory. Shorten "
                 "the row, or write the file with smaller row groups"
             )
-        except (pyarrow.ArrowException, OSError, KeyError, ValueError, OverflowError) as error:
+        except (pyarrow.ArrowException, OSError, KeyError, TypeError, ValueError, OverflowError) as error:
             cause = f"the Parquet data is damaged or cut short ({error})"
         yield pickle.dumps(cause)
 

@@ -26,6 +26,12 @@ def column_file(folder, column, **options):
     return write(folder, "a.parquet", stream.getvalue())
 
 
+def test_a_map_whose_keys_are_lists_is_refused(tmp_path):
+    kind = pyarrow.map_(pyarrow.list_(pyarrow.int8()), pyarrow.int8())
+    with pytest.raises(DataError, match="row 1"):
+        check_syntax(column_file(tmp_path, pyarrow.array([[([1], 2)]], kind)))
+
+
 def repeated(text, count):
     return pyarrow.DictionaryArray.from_arrays(pyarrow.repeat(0, count), [text])
 
