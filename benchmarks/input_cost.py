@@ -63,7 +63,7 @@ def grading(config: dict[str, Any], replies: int = 1) -> Work:
     return work
 
 
-def conversation(messages: int, folder: Path, template: str | None = None) -> Work:
+def conversation(messages: int, folder: Path, template: str | None = None, max_seq_len: int = 2048) -> Work:
     from transformers import AutoTokenizer
 
     from megatune_engine.data.dataset import prepare
@@ -84,7 +84,7 @@ def conversation(messages: int, folder: Path, template: str | None = None) -> Wo
             method="supervised",
             columns={},
             renderer=renderer,
-            max_seq_len=2048,
+            max_seq_len=max_seq_len,
             folder=folder,
             report=lambda _: None,
         )
@@ -143,6 +143,10 @@ def checking(path: Path) -> Work:
 CASES: dict[str, tuple[int, Callable[[int, Path], Work]]] = {
     "conversation messages": (200, conversation),
     "conversation messages with Qwen3's template": (200, partial(conversation, template="qwen3")),
+    "conversation messages with Qwen3's template and long sequences": (
+        200,
+        partial(conversation, template="qwen3", max_seq_len=32_768),
+    ),
     "Parquet rows": (10_000, partial(parquet, write_rows)),
     "Parquet strings in one row": (1, partial(parquet, write_long_row)),
     "CSV columns": (1_600, full_csv),
