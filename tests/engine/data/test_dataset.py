@@ -45,6 +45,7 @@ def test_examples_keep_their_order_and_the_summary_counts_them(tmp_path, tokeniz
         "trained_tokens": 7500,
         "truncated": 0,
         "dropped": 0,
+        "passed_over": 0,
         "longest_row": 10,
         "longest_example": 10,
         "warnings": (),
