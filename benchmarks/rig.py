@@ -182,6 +182,14 @@ class Rig:
             self.warnings.append(report.text)
 
 
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    began = time.perf_counter()
+    result = work()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - began
+
+
 def time_steps(
     step: Callable[[Sequence[Row]], None], skeleton: Skeleton, steps: Sequence[Sequence[Row]], warm_up: int
 ) -> Figures:

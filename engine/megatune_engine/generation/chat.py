@@ -10,14 +10,15 @@ import torch
 from megatune_engine.checkpoints.loading import load_frozen
 from megatune_engine.data.messages import read_tools
 from megatune_engine.errors import CapacityError, ConfigError
-from megatune_engine.generation.decoder import Decoder
+from megatune_engine.generation.decoder import PaddedDecoder
 from megatune_engine.generation.deltas import ChatDelta, Deltas
 from megatune_engine.generation.inference_memory import context_length
 from megatune_engine.generation.inference_model import InferenceModel
 from megatune_engine.generation.renderers import renderer_for
+from megatune_engine.generation.requests import Request
 from megatune_engine.generation.responses import ReplyParser
-from megatune_engine.generation.sampler import Reply, Request, decode
 from megatune_engine.generation.sampling import Sampling
+from megatune_engine.generation.scheduler import Scheduler
 from megatune_engine.models.hub import locate
 from megatune_engine.reports import Reporter
 from megatune_engine.spec import ModelSource
@@ -80,10 +81,12 @@ class ChatModel:
     def _deltas(
         self, request: Request, sampling: Sampling, tools: list[dict[str, Any]] | None, deltas: Deltas
     ) -> Iterator[ChatDelta]:
-        reply, decoder = Reply(), Decoder(self._model.module, self._model.device)
+        scheduler = Scheduler(PaddedDecoder(self._model.module, self._model.device), sampling, size=1)
+        reply = scheduler.submit(request)
         try:
-            for running in decode(decoder, [request], [reply], sampling):
-                ending = None if running else reply.finish_reason
+            while scheduler.unfinished:
+                scheduler.step()
+                ending = None if scheduler.unfinished else reply.finish_reason
                 parsed = self._parser.parse(
                     request.prompt, reply.written, ending, tools=tools, calls=bool(tools)
                 )

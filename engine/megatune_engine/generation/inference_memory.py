@@ -1,5 +1,7 @@
 """How much memory a forward pass over a batch takes."""
 
+import itertools
+from collections import Counter
 from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
@@ -15,7 +17,8 @@ def context_length(config: PreTrainedConfig) -> int:
 
 @dataclass(frozen=True)
 class InferenceMemory:
-    cache_bytes: int  # a token
+    key_value_bytes: dict[int, int]  # a token, by the window of the layers that keep them
+    state_bytes: int  # a sequence, in recurrent layers
     activation_bytes: int  # a token, in the one layer that is running
     attention_bytes: int  # a pair of tokens, likewise
     vocabulary: int
@@ -23,23 +26,45 @@ class InferenceMemory:
     @classmethod
     def of(cls, config: PreTrainedConfig, itemsize: int) -> "InferenceMemory":
         text = config.get_text_config()
-        cached = widest = heads = 0
-        for layer in text.per_layer_config:
+        cached: Counter[int] = Counter()
+        states = widest = heads = 0
+        kinds = getattr(text, "layer_types", None) or ()
+        for layer, kind in zip(
+            text.per_layer_config, itertools.chain(kinds, itertools.repeat(None)), strict=False
+        ):
             heads = getattr(layer, "num_attention_heads", 1)
             key_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-            cached += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * key_size
+            if kind == "linear_attention" and hasattr(layer, "linear_num_value_heads"):
+                states += (
+                    4 * layer.linear_num_value_heads * layer.linear_key_head_dim * layer.linear_value_head_dim
+                )
+            else:
+                window = layer.sliding_window if kind == "sliding_attention" else _UNKNOWN_CONTEXT
+                cached[window] += (
+                    2 * (getattr(layer, "num_key_value_heads", None) or heads) * key_size * itemsize
+                )
             inner = getattr(layer, "intermediate_size", None)
             inner = inner if isinstance(inner, int) else 4 * layer.hidden_size
             widest = max(widest, 8 * layer.hidden_size + 3 * inner)
         # Fused attention holds only its mask. Eager attention holds every head's scores, in fp32 too.
         attention = 1 + itemsize if text._attn_implementation == "sdpa" else heads * (4 + 2 * itemsize)
-        return cls(cached * itemsize, widest * itemsize, attention, getattr(text, "vocab_size", 0))
+        return cls(cached, states, widest * itemsize, attention, getattr(text, "vocab_size", 0))
 
     def reading(self, rows: int, length: int) -> int:
         """One pass over whole rows, with no cache."""
         return rows * length * (self.activation_bytes + length * self.attention_bytes)
 
+    def cache(self, rows: int, length: int) -> int:
+        keys = sum(min(length, window) * size for window, size in self.key_value_bytes.items())
+        return rows * (keys + self.state_bytes)
+
     def generating(self, *, prompts: int, prompt_length: int, replies: int, reply_length: int) -> int:
         """`replies` in all, to `prompts` distinct prompts."""
-        cache = replies * (prompt_length + reply_length) * self.cache_bytes
-        return cache + self.reading(prompts, prompt_length) + replies * self.vocabulary * _SAMPLING_BYTES
+        # Prompts are read into a cache of their own, which trims its windows only afterwards.
+        prefill = self.reading(prompts, prompt_length) + prompts * self.state_bytes
+        prefill += prompts * prompt_length * sum(self.key_value_bytes.values())
+        return (
+            self.cache(replies, prompt_length + reply_length)
+            + prefill
+            + replies * self.vocabulary * _SAMPLING_BYTES
+        )

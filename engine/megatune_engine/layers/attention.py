@@ -65,7 +65,7 @@ class RowMask:
         return cls(lengths, span, window, boundaries, torch.tensor(layout), equal_rows)
 
 
-def _describe_mask(
+def describe_mask(
     *, config: PreTrainedConfig, local_size: int | None = None, use_vmap: bool = False, **_: Any
 ) -> AttentionSpan:
     if use_vmap:
@@ -94,7 +94,7 @@ def _attend(
     if (
         not torch.compiler.is_compiling()
     ):  # it would make a graph for each value of `others`, such as each window
-        _refuse_tensors(others)
+        refuse_tensors(others)
     mask, scale, batch_size = attention_mask, scaling or query.shape[-1] ** -0.5, query.shape[0]
     query, key, value = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
     if fused and not dropout and fused_attention.supports(query, value):
@@ -118,7 +118,7 @@ def _attend(
     return output.unflatten(0, (batch_size, -1)), None
 
 
-def _refuse_tensors(arguments: dict[str, Any]) -> None:
+def refuse_tensors(arguments: dict[str, Any]) -> None:
     known = {"row_positions"}  # for linear attention, in a layer that has both kinds
     if unknown := [
         name for name, each in arguments.items() if isinstance(each, Tensor) and name not in known
@@ -184,4 +184,4 @@ def _attend_tile(
 
 for _name in (FUSED, PLAIN):
     AttentionInterface.register(_name, functools.partial(_attend, fused=_name == FUSED))
-    AttentionMaskInterface.register(_name, _describe_mask)
+    AttentionMaskInterface.register(_name, describe_mask)

@@ -13,8 +13,8 @@ from megatune_engine.catalog import MethodDescription, Setting
 from megatune_engine.data.examples import Example, Row
 from megatune_engine.errors import DataError
 from megatune_engine.generation.parsing import ParsedReply
+from megatune_engine.generation.requests import Reply, Request
 from megatune_engine.generation.responses import ReplyParser
-from megatune_engine.generation.sampler import Reply, Request
 from megatune_engine.graders import Completion, Grade, Grader, GradingContext, GradingError, parse_grader
 from megatune_engine.graders.classifier import classifier_bytes
 from megatune_engine.graders.reply_parts import check_parts_readable, think_tag_warning
@@ -72,7 +72,7 @@ class Reinforcement(Algorithm):
         models, device = self.job.spec.grader_models, str(self.engine.device)
         self._grading = GradingContext(models, device, self.report, self.job.renderer.now)
         self._grader.prepare(self._grading)
-        self._sampler = PolicySampler(self.job, self.engine, self.report)
+        self._sampler = PolicySampler(self.job, self.engine, self.report, overlapped=True)
         self._reference = self.engine.frozen_copy() if self.own["beta"] else None
         self._occurrences: Counter[str] = Counter()
 

@@ -8,8 +8,9 @@ import numpy as np
 from megatune_engine.data.messages import Tool
 from megatune_engine.generation.inference_model import InferenceModel
 from megatune_engine.generation.parsing import ParsedReply
+from megatune_engine.generation.requests import Reply, Request
 from megatune_engine.generation.responses import ReplyParser
-from megatune_engine.generation.sampler import Reply, Request, Sampler
+from megatune_engine.generation.sampler import Sampler
 from megatune_engine.generation.sampling import Sampling
 from megatune_engine.planning.job import PreparedJob
 from megatune_engine.reports import Message, Reporter, Sample, Samples
@@ -20,8 +21,12 @@ _SHOWN_PROMPT_TOKENS = 1024
 
 
 class PolicySampler:
-    def __init__(self, job: PreparedJob, engine: Engine, report: Reporter) -> None:
-        self._job, self._engine = job, engine
+    """With `overlapped`, weights go up while the update is still running: see `Engine.lend_weights`."""
+
+    def __init__(
+        self, job: PreparedJob, engine: Engine, report: Reporter, *, overlapped: bool = False
+    ) -> None:
+        self._job, self._engine, self._overlapped = job, engine, overlapped
         self._sampler = Sampler(InferenceModel(job.skeleton, engine.device), report)
         self.parser = ReplyParser(job.renderer)
 
@@ -33,7 +38,7 @@ class PolicySampler:
         """From the weights as of the last step. The GPU is left free."""
         stops = self._job.renderer.generation_stop_ids
         sampling = Sampling(stop_token_ids=stops, temperature=temperature, top_p=top_p)
-        with self._engine.lend_weights() as feed:
+        with self._engine.lend_weights(overlapped=self._overlapped) as feed:
             return self._sampler.generate(feed, requests, sampling)
 
     def parse(self, request: Request, reply: Reply, tools: list[Tool] | None = None) -> ParsedReply:

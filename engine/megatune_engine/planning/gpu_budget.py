@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from megatune_engine.optimizer.staging import staging_bytes
 from megatune_engine.planning.step_shapes import step_shapes
 from megatune_engine.planning.step_time import StepTime
 from megatune_engine.planning.training_memory import TrainingMemory
@@ -36,11 +37,13 @@ def allocate_gpu_memory(
 ) -> Allocation:
     """`kept_free` bytes of the budget go to activations before any goes to a larger micro-batch."""
     division, time = _Division(memory, workload, layout, budget), StepTime(memory, workload, cores)
+    # The buffers of a shared update stay on the GPU between steps.
+    can_share = not on_disk and workload.gpu_between_steps + staging_bytes(_UPDATE_WINDOW) <= budget
     found: list[Allocation] = []
     for least in step_shapes(memory, workload, budget - kept_free):
         found += division.ways_to_fill(least)
         sharing = replace(least, update_window=_UPDATE_WINDOW)
-        if not on_disk and sum(memory.transient_bytes(sharing, workload).values()) <= budget - kept_free:
+        if can_share and sum(memory.transient_bytes(sharing, workload).values()) <= budget - kept_free:
             found += division.ways_to_fill(sharing)
     if not on_disk:
         found += [

@@ -127,7 +127,7 @@ class JobTime:
         layers = range(len(units.layers))
         wanted = memory.generating(**dataclasses.asdict(work))
         least = memory.generating(**dataclasses.asdict(work) | {"prompts": 1, "replies": 1})
-        cache_bytes = work.replies * (work.prompt_length + work.reply_length) * memory.cache_bytes
+        cache_bytes = memory.cache(work.replies, work.prompt_length + work.reply_length)
         if not self._machine.has_gpu:
             return place_on_cpu(units, layers, least), wanted, cache_bytes
         try:

@@ -31,7 +31,7 @@ class StepTime:
     ) -> None:
         self._memory, self._workload, self._rates, self._units = memory, workload, rates, memory.units
         self._host_updates = min(_UPDATES_A_CORE * cores, _UPDATES_ON_DISK if on_disk else _MOST_HOST_UPDATES)
-        self._overlaps = not workload.gpu_between_steps  # or else the update ends before anything goes on
+        self._overlaps = not workload.gpu_between_steps  # or else all weights are needed at once
         order, layers = self._units.in_order, set(self._units.layers)
         self._is_layer = np.array([unit in layers for unit in order])
         self._bytes = np.array([unit.bytes for unit in order])
@@ -61,11 +61,13 @@ class StepTime:
 
     def most_units_to_defer(self, plan: StepPlan) -> int:
         """The host writes their moments last unit first, and each must be done before its next gradient comes."""
-        if not self._overlaps:
-            return 0
         updated = np.flatnonzero(self._updates * self._streamed(plan))
         seconds = self._updates[updated] * _ONE_OF_TWO_PASSES / self._host_updates
         deadlines = _from_each_on(self._layers_backward(plan))[updated]
+        if (
+            not self._overlaps
+        ):  # the weights were written before the forward pass, so the host is idle then too
+            deadlines += self._unit_times(plan).forward.sum() + self._unit_times(plan).head
         total = seconds.cumsum()
         # Earlier units are written later, so their time does not count against a unit's deadline.
         earlier = total - seconds

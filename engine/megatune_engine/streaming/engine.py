@@ -129,11 +129,20 @@ class Engine:
         return self.store.frozen_copy()
 
     @contextlib.contextmanager
-    def lend_weights(self) -> Iterator[WeightFeed]:
-        """A feed of today's weights, and the whole GPU, for work between steps such as generation."""
-        self._free_device()
+    def lend_weights(self, *, overlapped: bool = False) -> Iterator[WeightFeed]:
+        """A feed of today's weights, and the whole GPU, for work between steps such as generation.
+
+        `overlapped` does not wait for the update, unless the GPU caches units. The feed then sends each unit as soon
+        as it has its new weights, and its store must not be read directly. The update keeps its buffers on the GPU.
+        """
+        if overlapped and not self.plan.cached_units:
+            self._filled_cache()  # so that the GPU has the same room before the first step as after it
+            feed = dataclasses.replace(self._feed, optimizer=self._optimizer)
+        else:
+            self._free_device()
+            feed = self._feed
         try:
-            yield self._feed
+            yield feed
         finally:
             self._streams.synchronize()  # the next update must not overtake an upload
 

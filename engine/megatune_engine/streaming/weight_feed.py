@@ -54,6 +54,8 @@ class WeightFeed:
 
     def with_resident(self, units: Sequence[Unit]) -> Self:
         """A feed that keeps these units on the device as they are stored. A CPU computes from the store itself."""
+        for unit in units:
+            self._wait_for_update(unit)
         blocks = (block for unit in units for block in unit.blocks)
         device = self.streams.device
         return replace(self, resident={block: self._pinned_source(block).to(device) for block in blocks})
@@ -88,6 +90,10 @@ class WeightFeed:
         first = next(to_travel, None)
         return arrivals(first, early(first))
 
+    def _wait_for_update(self, unit: Unit) -> None:
+        if self.optimizer:
+            self.optimizer.wait_for_weights(unit.whole)
+
     def _travels(self, unit: Unit) -> bool:
         return any(
             block.in_store not in self.resident or block.in_store in self.frozen for block in unit.blocks
@@ -105,8 +111,7 @@ class WeightFeed:
     def _request(self, unit: Unit, buffers: Iterator[_Buffer]) -> _Upload:
         if not self._travels(unit):
             return _Upload({block: self._from_resident(block) for block in unit.blocks})
-        if self.optimizer:
-            self.optimizer.wait_for_weights(unit.whole)
+        self._wait_for_update(unit)
         buffer = next(buffers)
         pieces = buffer.memory[: unit.bytes].split([block.bytes for block in unit.blocks])
         blocks, copies = {}, []

@@ -2,13 +2,17 @@ import pytest
 import torch
 
 from megatune_engine.errors import CapacityError
-from megatune_engine.generation.decoder import Decoder, GraphedDecoder
+from megatune_engine.generation import sampler as sampler_module
 from megatune_engine.generation.inference_model import InferenceModel
-from megatune_engine.generation.sampler import Reply, Request, Sampler, decode
+from megatune_engine.generation.requests import Request
+from megatune_engine.generation.sampler import Sampler
 from megatune_engine.generation.sampling import Sampling
+from megatune_engine.generation.slot_cache import SlotCache
+from megatune_engine.generation.slot_decoder import SlotDecoder
 from megatune_engine.reports import Message
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.streams import open_streams
+from testkit.loaded_models import ignore
 from testkit.plain_pytorch import CPU, store_for
 from testkit.tiny_models import FAMILIES, tiny_model
 
@@ -50,8 +54,9 @@ def weight_bytes(module):
 def test_batched_log_probs_are_those_of_each_row_alone(family):
     # Llama 4 counts padding towards an attention temperature that starts to rise at this position.
     model = tiny_model(family, **({"floor_scale": 8192} if family == "llama4_text" else {}))
-    replies, _ = generate(model)
+    replies, said = generate(model)
     assert_log_probs_are_the_models(model, REQUESTS, replies)
+    assert ("padded batches" in said) == (family in ("llama4_text", "bloom"))
 
 
 def test_replies_end_at_a_stop_token_or_at_their_own_limit():
@@ -85,16 +90,30 @@ def test_a_model_that_does_not_fit_streams_and_gives_the_same_replies(device, sh
     assert_log_probs_are_the_models(model, REQUESTS, replies)
 
 
-def test_a_cache_that_does_not_fit_splits_the_batch(monkeypatch):
-    model, sizes, start = tiny_model(), [], Decoder.start
+@pytest.mark.parametrize("family", ["llama", "bloom"], ids=["in slots", "padded"])
+def test_a_cache_that_does_not_fit_runs_fewer_replies_at_once(family, monkeypatch):
+    model, sizes, pick = tiny_model(family), [], Sampling.pick
     expected = tokens_of(generate(model)[0])
-    monkeypatch.setattr(Decoder, "start", lambda self, rows: sizes.append(len(rows)) or start(self, rows))
+    monkeypatch.setattr(
+        Sampling, "pick", lambda self, logits, draws: sizes.append(len(logits)) or pick(self, logits, draws)
+    )
     assert tokens_of(generate(model, budget=weight_bytes(model) + 130_000)[0]) == expected
     assert 1 < max(sizes) < len(REQUESTS)
 
 
+def test_short_requests_do_not_wait_for_the_few_slots_that_a_long_one_allows(monkeypatch):
+    model, runs, run = tiny_model(), [], Sampler._run
+    monkeypatch.setattr(
+        Sampler, "_run", lambda self, queue, size, *rest: runs.append(size) or run(self, queue, size, *rest)
+    )
+    requests = [*REQUESTS, Request(PROMPTS[0], 300)]
+    replies, _ = generate(model, requests, budget=weight_bytes(model) + 400_000)
+    assert runs == [2, 8]
+    assert_log_probs_are_the_models(model, requests, replies)
+
+
 def test_running_out_of_memory_halves_the_batch_and_says_so(monkeypatch):
-    model, advance = tiny_model(), Decoder.advance
+    model, advance = tiny_model(), SlotDecoder.advance
     expected = tokens_of(generate(model)[0])
 
     def advance_in_little_memory(self, tokens):
@@ -102,10 +121,35 @@ def test_running_out_of_memory_halves_the_batch_and_says_so(monkeypatch):
             raise torch.OutOfMemoryError
         return advance(self, tokens)
 
-    monkeypatch.setattr(Decoder, "advance", advance_in_little_memory)
+    monkeypatch.setattr(SlotDecoder, "advance", advance_in_little_memory)
     replies, said = generate(model)
     assert tokens_of(replies) == expected
     assert "batches of 4" in said
+
+
+def test_a_fault_in_the_slots_is_found_and_the_model_generates_without_them(monkeypatch):
+    monkeypatch.setattr(SlotCache, "fill", lambda *_: None)
+    replies, said = generate(model := tiny_model())
+    assert "padded batches" in said
+    assert "logits would be off" in said
+    assert_log_probs_are_the_models(model, REQUESTS, replies)
+
+
+def test_a_mask_whose_window_the_cache_lacks_is_found_however_wide_the_window():
+    model = tiny_model("mistral", window=1000)
+    model.config.layer_types = ["full_attention"] * 4
+    assert "different windows" in generate(model)[1]
+
+
+def test_the_size_of_a_batch_does_not_follow_small_changes_in_free_memory(monkeypatch):
+    model = InferenceModel(store_for(tiny_model())[0], CPU)
+    model.device = torch.device("cuda")
+    free = iter([10**7, 10**7 - 10**5, 10**7 + 10**5, 10**6])
+    monkeypatch.setattr(sampler_module, "free_gpu_bytes", lambda device: next(free))
+    sampler = Sampler(model, ignore)
+    first, *later, crowded = (sampler.placement_for(REQUESTS).working_bytes for _ in range(4))
+    assert later == [first, first]
+    assert crowded == first - 9 * 10**6
 
 
 def test_no_room_for_one_reply_is_a_capacity_error():
@@ -113,18 +157,19 @@ def test_no_room_for_one_reply_is_a_capacity_error():
         generate(tiny_model(), budget=1000)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
-def test_the_fixed_size_cache_gives_the_same_log_probs(family):
-    model, replies = tiny_model(family).eval(), [Reply() for _ in REQUESTS]
-    assert GraphedDecoder.suits(model)
-    list(decode(GraphedDecoder(model, CPU, length=18), REQUESTS, replies, SAMPLING))
-    assert_log_probs_are_the_models(model, REQUESTS, replies)
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     "family",
-    [pytest.param("llama", marks=pytest.mark.quick), "qwen2", "gpt2", "qwen3_moe", "gemma2", "deepseek_v3"],
+    [
+        pytest.param("llama", marks=pytest.mark.quick),
+        "qwen2",
+        "gpt2",
+        "qwen3_moe",
+        "gemma2",
+        "deepseek_v3",
+        "qwen3_5_text",
+        "gpt_oss",
+    ],
 )
 def test_on_the_gpu_log_probs_are_the_models_and_memory_comes_back(family):
     model, cuda = tiny_model(family), "cuda:0"
@@ -133,4 +178,5 @@ def test_on_the_gpu_log_probs_are_the_models_and_memory_comes_back(family):
     replies, said = generate(model, device=cuda)
     assert_log_probs_are_the_models(model, REQUESTS, replies, tolerance=1e-3)
     assert torch.cuda.memory_allocated() == allocated
-    assert family != "llama" or said == ""
+    assert "padded batches" not in said
+    assert family not in ("llama", "gemma2", "qwen3_5_text") or said == ""

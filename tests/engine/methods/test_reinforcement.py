@@ -62,7 +62,7 @@ def test_the_sampler_keeps_up_with_the_trainer(family, lora, tmp_path):
 
 def test_stale_weights_in_the_sampler_are_seen(monkeypatch, tiny_model_folder, tmp_path):
     stale = WeightFeed(store_for(tiny_model())[1], Streams(CPU))
-    monkeypatch.setattr(Engine, "lend_weights", lambda self: contextlib.nullcontext(stale))
+    monkeypatch.setattr(Engine, "lend_weights", lambda self, overlapped: contextlib.nullcontext(stale))
     job = run_method("reinforcement", tiny_model_folder, tmp_path, learning_rate=0.05, validate=False)
     assert job.curve("train_logprob_gap")[1] < 1e-5
     assert any("log-probabilities differ" in warning for warning in job.warnings)

@@ -1,7 +1,7 @@
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from megatune_engine.generation.decoder import Decoder
+from megatune_engine.generation.decoder import PaddedDecoder
 from tests.engine.methods.jobs import (
     model_of,
     run_method,
@@ -38,7 +38,7 @@ def test_plain_text_has_no_prompts_to_reply_to(tiny_model_folder, tmp_path):
 
 
 def test_a_failure_to_generate_is_a_warning_and_the_job_goes_on(monkeypatch, tiny_model_folder, tmp_path):
-    monkeypatch.setattr(Decoder, "start", lambda *_: {}["no such cache"])
+    monkeypatch.setattr(PaddedDecoder, "prefill", lambda *_: {}["no such cache"])
     job = run_method("supervised", tiny_model_folder, tmp_path, eval_samples=1, max_steps=1)
     assert job.finished
     assert job.warnings == ["No sample replies were recorded. KeyError: 'no such cache'"] * 2

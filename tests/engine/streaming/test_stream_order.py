@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 import time
 import weakref
 
@@ -9,11 +10,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from megatune_engine.generation.decoder import Decoder
+from megatune_engine.generation.decoder import PaddedDecoder
 from megatune_engine.generation.inference_model import InferenceModel
 from megatune_engine.generation.placement import Placement
-from megatune_engine.generation.sampler import Reply, Request, decode
+from megatune_engine.generation.requests import Request
 from megatune_engine.generation.sampling import Sampling
+from megatune_engine.generation.scheduler import Scheduler
 from megatune_engine.layers.trees import leaves
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.optimizer import overlapped
@@ -21,6 +23,7 @@ from megatune_engine.optimizer.adamw import Writes
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.streams import Streams
+from testkit.loaded_models import assert_same_bits
 from testkit.plain_pytorch import CPU, engine_for, random_rows, store_for, weights_of
 from testkit.tiny_models import tiny_model
 
@@ -145,12 +148,13 @@ def trained_weights(streams=None, plan=PLAN):
 def generated_replies(streams, family="llama"):
     """From a model of which five layers stream."""
     skeleton, store = store_for(tiny_model(family, num_hidden_layers=7))
-    model, replies = InferenceModel(skeleton, CPU), [Reply()]
+    model = InferenceModel(skeleton, CPU)
+    scheduler = Scheduler(PaddedDecoder(model.module, CPU), Sampling(stop_token_ids=()), size=1)
+    reply = scheduler.submit(Request((7, 8, 9), 4))
     with model.loaded(WeightFeed(store, streams), Placement((0, 1, 3, 4, 6))):
-        list(
-            decode(Decoder(model.module, CPU), [Request((7, 8, 9), 4)], replies, Sampling(stop_token_ids=()))
-        )
-    return replies
+        while scheduler.unfinished:
+            scheduler.step()
+    return reply
 
 
 @pytest.fixture(scope="module")
@@ -191,6 +195,55 @@ def test_slow_deferred_moments_change_nothing(expected, slow_moments):
 def test_gradients_that_came_down_before_the_deferred_moments_would_show(expected, slow_moments, monkeypatch):
     monkeypatch.setattr(overlapped.Optimizer, "wait_for_moments", lambda self, unit: None)
     assert not torch.allclose(trained_weights(plan=DEFERRED), expected, atol=1e-3)
+
+
+def lent_after_a_step(plan, take, streams=None):
+    """The weights that an overlapped loan gives, and those after the whole update."""
+    with engine_for(tiny_model(), plan, streams=streams) as engine:
+        rows = random_rows([17, 5, 9, 12])
+        engine.step(rows, CrossEntropy(rows), learning_rate=1e-2)
+        lent = {}
+        with engine.lend_weights(overlapped=True) as feed:
+            for unit in feed.store.units.in_order:
+                lent |= {name: weight.detach().clone() for name, weight in take(feed, unit).items()}
+        return lent, weights_of(engine)
+
+
+def held(feed, unit):
+    return feed.hold(unit)
+
+
+def resident(feed, unit):
+    return feed.with_resident([unit]).hold(unit)
+
+
+@pytest.mark.parametrize("take", [held, resident])
+@pytest.mark.parametrize("plan", [PLAN, DEFERRED, SHARED], ids=["streamed", "deferred", "cached and shared"])
+def test_an_overlapped_loan_gives_no_stale_weight(plan, take, slow_host):
+    assert_same_bits(*lent_after_a_step(plan, take, LazyStreams()))
+
+
+def test_a_loan_that_did_not_wait_for_each_unit_would_show(slow_host, monkeypatch):
+    monkeypatch.setattr(WeightFeed, "_wait_for_update", lambda self, unit: None)
+    lent, updated = lent_after_a_step(PLAN, held)
+    assert not all(torch.equal(lent[name], updated[name]) for name in updated)
+
+
+def test_an_overlapped_loan_sends_the_first_unit_while_the_last_waits_for_its_update(monkeypatch):
+    first_has_left, update = threading.Event(), overlapped.Optimizer._update_window
+
+    def update_the_head_late(self, window, constants):
+        if window.unit is self._store.units.head:
+            assert first_has_left.wait(60)
+        update(self, window, constants)
+
+    def take(feed, unit):
+        weights = feed.hold(unit)
+        first_has_left.set()
+        return weights
+
+    monkeypatch.setattr(overlapped.Optimizer, "_update_window", update_the_head_late)
+    assert_same_bits(*lent_after_a_step(PLAN, take))
 
 
 def test_an_update_that_reused_a_buffer_before_its_download_would_show(expected, slow_host):

@@ -1,7 +1,8 @@
 """Linear attention by the gated delta rule, and the short convolution before it, over packed rows.
 
 transformers' own functions for these would carry one row's state into the next. Ours take their place in any call
-that has each token's position in its row, as the keyword `row_positions`. Other calls are left as they were.
+that has each token's position in its row, as the keyword `row_positions`. In decoding, the keyword
+`state_in_place` asks for a fused step that overwrites the cache's state. Other calls are left as they were.
 """
 
 import functools
@@ -19,10 +20,11 @@ from megatune_engine.layers.kernels.recurrence import Scan, UnitLowerInverse
 
 _CHUNK = 64
 _DELTA_RULE, _CONVOLUTION = "torch_chunk_gated_delta_rule", "causal_conv1d_forward"
+_DELTA_RULE_STEP = "torch_recurrent_gated_delta_rule"
 
 
 def install(layer: nn.Module) -> bool:
-    """Whether the layer has this kind of attention, and should now be given `row_positions`."""
+    """Whether the layer has this kind of attention, and so takes these keywords."""
     forwards = [inspect.unwrap(type(module).forward) for module in layer.modules()]
     homes = {
         each.__module__ for each in forwards if {_DELTA_RULE, _CONVOLUTION} <= set(each.__code__.co_names)
@@ -37,6 +39,10 @@ def _redirect(home: str) -> None:
     module = sys.modules[home]
     setattr(module, _DELTA_RULE, _on_packed_rows(_delta_rule, getattr(module, _DELTA_RULE)))
     setattr(module, _CONVOLUTION, _on_packed_rows(_convolve, getattr(module, _CONVOLUTION)))
+    if hasattr(module, _DELTA_RULE_STEP):
+        setattr(
+            module, _DELTA_RULE_STEP, functools.partial(_delta_rule_step, getattr(module, _DELTA_RULE_STEP))
+        )
 
 
 def _on_packed_rows(ours: Callable, theirs: Callable) -> Callable:
@@ -44,6 +50,17 @@ def _on_packed_rows(ours: Callable, theirs: Callable) -> Callable:
         return ours(*args, **kwargs) if "row_positions" in kwargs else theirs(*args, **kwargs)
 
     return either
+
+
+def _delta_rule_step(theirs: Callable, *heads: Tensor, state_in_place: bool = False, **options: Any) -> Any:
+    """`heads` are the queries, keys and values, as (batch, 1, heads, width)."""
+    if not (state_in_place and heads[0].is_cuda):
+        return theirs(*heads, **options)
+    from megatune_engine.layers.kernels import triton_slots  # only a CUDA build of PyTorch has Triton
+
+    query, key, value, log_decay, beta = (part[:, 0] for part in (*heads, options["g"], options["beta"]))
+    state, normalize = options["initial_state"], options.get("use_qk_l2norm_in_kernel", False)
+    return triton_slots.delta_rule_step(query, key, value, log_decay, beta, state, normalize)[:, None], state
 
 
 def _convolve(

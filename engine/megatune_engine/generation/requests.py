@@ -1,0 +1,34 @@
+"""What the sampler is asked for, and what it gives."""
+
+from dataclasses import dataclass, field
+
+from megatune_engine.generation.parsing import FinishReason
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    max_new_tokens: int
+    seed: int = 0  # equal requests get equal replies, whatever is batched with them
+
+    @property
+    def length(self) -> int:
+        """The most tokens that the prompt and its reply can come to."""
+        return len(self.prompt) + self.max_new_tokens
+
+
+@dataclass
+class Reply:
+    tokens: list[int] = field(default_factory=list)  # with the stop token, if one came
+    log_probs: list[float] = field(default_factory=list)
+    stopped: bool = False  # by a stop token, and not by the limit
+
+    @property
+    def written(self) -> list[int]:
+        """The tokens before the stop token."""
+        return self.tokens[:-1] if self.stopped else self.tokens
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        """Once it has ended."""
+        return "stop" if self.stopped else "length"
