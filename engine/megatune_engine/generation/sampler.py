@@ -1,7 +1,6 @@
 """Replies to many prompts, as many at once as memory allows."""
 
 import bisect
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -25,7 +24,7 @@ class Sampler:
     def __init__(self, model: InferenceModel, report: Reporter, budget: int | None = None) -> None:
         self._model, self._report, self._budget = model, report, budget
         self._measured_budget = 0
-        self._uses_slots = functools.cache(self._check_slots)
+        self._slots_passed: dict[bool, bool] = {}  # their check, with a CUDA graph and without
         self._said: set[str] = set()
 
     def generate(self, feed: WeightFeed, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
@@ -99,12 +98,13 @@ class Sampler:
             self._say_once("This model waits on the host while it decodes, so generation uses no CUDA graph.")
         return replies
 
-    def _check_slots(self, graphed: bool) -> bool:
-        if reason := why_not_in_slots(self._model.module, self._model.device, graphed=graphed):
-            self._say_once(
-                f"This model generates in padded batches, with no CUDA graph and so more slowly: {reason}."
-            )
-        return reason is None
+    def _uses_slots(self, graphed: bool) -> bool:
+        if graphed not in self._slots_passed:
+            reason = why_not_in_slots(self._model.module, self._model.device, graphed=graphed)
+            self._slots_passed[graphed] = reason is None
+            if reason:
+                self._say_once(f"This model generates in padded batches, and so more slowly: {reason}.")
+        return self._slots_passed[graphed]
 
     def _fitting(self, requests: Sequence[Request], working_bytes: int) -> int:
         """How many of the first requests can run at once."""

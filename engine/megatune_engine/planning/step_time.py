@@ -64,9 +64,8 @@ class StepTime:
         updated = np.flatnonzero(self._updates * self._streamed(plan))
         seconds = self._updates[updated] * _ONE_OF_TWO_PASSES / self._host_updates
         deadlines = _from_each_on(self._layers_backward(plan))[updated]
-        if (
-            not self._overlaps
-        ):  # the weights were written before the forward pass, so the host is idle then too
+        if not self._overlaps:
+            # The weights were written before the forward pass, so the host is idle during that too.
             deadlines += self._unit_times(plan).forward.sum() + self._unit_times(plan).head
         total = seconds.cumsum()
         # Earlier units are written later, so their time does not count against a unit's deadline.

@@ -31,8 +31,16 @@ def attend(
     normalizers = query.new_empty((rows, heads, splits), dtype=torch.float32)
     widest = _padded(max(key_width, value_width))
     _attend[rows, groups, splits](
-        *(query, key, value, counts, sinks, output, normalizers),
-        *(*query.stride()[:2], *key.stride()[:3], *value.stride()[:3]),
+        query,
+        key,
+        value,
+        counts,
+        sinks,
+        output,
+        normalizers,
+        *query.stride()[:2],
+        *key.stride()[:3],
+        *value.stride()[:3],
         length=length,
         scale=scale,
         softcap=softcap or 0.0,
@@ -59,8 +67,17 @@ def delta_rule_step(
     (rows, heads, value_width), (_, groups, key_width) = value.shape, key.shape
     output = value.new_empty(value.shape)
     _delta_rule_step[rows, heads, triton.cdiv(value_width, _STATE_COLUMNS)](
-        *(query, key, value, log_decay.contiguous(), beta.contiguous(), state, output),
-        *(*query.stride()[:2], *key.stride()[:2], *value.stride()[:2], *state.stride()),
+        query,
+        key,
+        value,
+        log_decay.contiguous(),
+        beta.contiguous(),
+        state,
+        output,
+        *query.stride()[:2],
+        *key.stride()[:2],
+        *value.stride()[:2],
+        *state.stride(),
         scale=key_width**-0.5,
         normalize=normalize,
         sharing=heads // groups,
