@@ -47,8 +47,8 @@ class InferenceModel:
         self._no_weights = {name: table[key] for name, ((table, key), *_) in self._slots.items()}
         self._shared = set(skeleton.aliases.values())
 
-    def place(self, *, least: int, wanted: int, budget: int | None = None) -> Placement:
-        """For work that needs `wanted` bytes at once, or `least` a piece."""
+    def place(self, *, least: int, wanted: int, budget: int | None = None, replies: int = 1) -> Placement:
+        """For work that needs `wanted` bytes at once, or `least` a piece, and generates so many `replies`."""
         # A layer whose tensors other layers read too must stay.
         movable = [
             index
@@ -58,7 +58,11 @@ class InferenceModel:
         if budget is None and self.device.type == "cpu":
             return place_on_cpu(self._units, movable, least)
         budget = free_gpu_bytes(self.device) if budget is None else budget
-        return place_on_gpu(self._units, movable, least=least, wanted=wanted, budget=budget)
+        return place_on_gpu(self._units, movable, least=least, wanted=wanted, budget=budget, replies=replies)
+
+    def can_replay(self, placement: Placement) -> bool:
+        """Whether the GPU gets a pass's weights with no help from the host, as a CUDA graph needs."""
+        return not placement.streamed_layers and not placement.on_demand(self._units)
 
     @contextmanager
     def loaded(self, feed: WeightFeed, placement: Placement = Placement()) -> Iterator[None]:  # noqa: B008 - frozen
@@ -68,7 +72,7 @@ class InferenceModel:
         held = [unit for unit in feed.store.units.in_order if unit not in fed_units]
         packed = [layers[index] for index in placement.packed_layers]
         feed = feed.with_resident(packed + held if self.device.type == "cpu" else packed)
-        stream = feed.stream([layers[index].without_experts for index in fed], repeat=True)
+        stream = feed.stream(list(placement.arriving(feed.store.units).values()), repeat=True)
         arrivals = zip(itertools.cycle(fed), stream)
 
         def bind_layer(wanted: int) -> None:
@@ -85,9 +89,9 @@ class InferenceModel:
             for index in fed:
                 hook = self._layers[index].register_forward_pre_hook(lambda *_, i=index: bind_layer(i))
                 stack.enter_context(hook)
-                if layers[index].expert_count:
-                    path = f"{self._layers_path}.{index}"
-                    stack.enter_context(experts_on_demand(self._layers[index], path, layers[index], feed))
+            for index in placement.on_demand(feed.store.units):
+                path = f"{self._layers_path}.{index}"
+                stack.enter_context(experts_on_demand(self._layers[index], path, layers[index], feed))
             yield
 
     def _bind(self, weights: Weights) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,6 +14,9 @@ from megatune_engine.streaming.experts_on_demand import on_demand_group
 _BUFFERS = 2  # of the weight feed
 # The time to fetch a byte from the host, and to decode one and read it, against reading it from GPU memory.
 _FETCHING, _DECODING = 40, 3
+# From this many replies on, a pass chooses so many experts that the host's work on their groups takes longer than
+# decoding them all. That work is counted for each decoded byte, in the same unit.
+_MANY_REPLIES, _DISPATCHING = 8, 20
 USABLE_SHARE = 0.9
 
 
@@ -22,11 +25,22 @@ class Placement:
     streamed_layers: tuple[int, ...] = ()
     packed_layers: tuple[int, ...] = ()  # they stay on the GPU, and are decoded in every pass
     working_bytes: int = 0  # what the weights leave for caches and activations
+    decodes_all_experts: bool = False  # of the packed layers, and not only those that a pass chooses
 
     @property
     def fed_layers(self) -> list[int]:
         """Those that get their weights anew in every pass."""
         return sorted({*self.streamed_layers, *self.packed_layers})
+
+    def on_demand(self, units: Units) -> list[int]:
+        """The layers whose experts come only once a pass has chosen them, which the host must wait to learn."""
+        layers = self.streamed_layers if self.decodes_all_experts else self.fed_layers
+        return [index for index in layers if units.layers[index].expert_count]
+
+    def arriving(self, units: Units) -> dict[int, Unit]:
+        """What each fed layer gets before it runs."""
+        whole = {index: units.layers[index] for index in self.fed_layers}
+        return whole | {index: whole[index].without_experts for index in self.on_demand(units)}
 
 
 def place_on_cpu(units: Units, movable: Sequence[int], least: int) -> Placement:
@@ -35,21 +49,26 @@ def place_on_cpu(units: Units, movable: Sequence[int], least: int) -> Placement:
     return Placement((), () if is_small else packed, max(least, CPU_WORKING_BYTES))
 
 
-def place_on_gpu(units: Units, movable: Sequence[int], *, least: int, wanted: int, budget: int) -> Placement:
-    """For work that needs `wanted` bytes at once, or `least` a piece.
+def place_on_gpu(
+    units: Units, movable: Sequence[int], *, least: int, wanted: int, budget: int, replies: int = 1
+) -> Placement:
+    """For work that needs `wanted` bytes at once, or `least` a piece, and generates so many `replies`.
 
     Streaming one more layer slows every pass, but the room that it frees may save whole batches.
     """
     decoded = sum(unit.decoded_bytes for unit in units.in_order)
     costs: dict[Placement, int] = {}
-    for streamed, packed in _choices(units, movable):
+    is_batch = replies >= _MANY_REPLIES
+    for choice in _choices(units, movable, may_decode_all=is_batch):
         # Before the work starts, a layer that is decoded once is there packed too.
-        held = set(units.layers).difference(units.layers[index] for index in (*streamed, *packed))
+        held = set(units.layers).difference(units.layers[index] for index in choice.fed_layers)
         decoding = max((unit.bytes for unit in held if unit.unpacked_bytes), default=0)
-        if (working := budget - weight_bytes(units, Placement(streamed, packed))) >= max(least, decoding):
-            a_pass = decoded + _FETCHING * sum(units.layers[index].bytes for index in streamed)
-            a_pass += _DECODING * sum(units.layers[index].unpacked_bytes for index in (*streamed, *packed))
-            costs[Placement(streamed, packed, working)] = math.ceil(wanted / working) * a_pass
+        if (working := budget - weight_bytes(units, choice)) >= max(least, decoding):
+            a_pass = decoded + _FETCHING * sum(units.layers[index].bytes for index in choice.streamed_layers)
+            a_pass += _DECODING * sum(units.layers[index].unpacked_bytes for index in choice.fed_layers)
+            if is_batch:
+                a_pass += _DISPATCHING * sum(units.layers[i].decoded_bytes for i in choice.on_demand(units))
+            costs[replace(choice, working_bytes=working)] = math.ceil(wanted / working) * a_pass
     if not costs:
         raise CapacityError(
             f"One sequence needs {least / 1e9:.1f} GB beside the model's embeddings and two layers, and the GPU has "
@@ -65,8 +84,9 @@ def weight_bytes(units: Units, placement: Placement) -> int:
     fed = {*streamed, *packed}
     held = sum(unit.decoded_bytes for unit in units.in_order if unit not in fed)
     arriving = _BUFFERS * max((unit.without_experts.bytes for unit in streamed), default=0)
-    decoding = max((unit.without_experts.unpacked_bytes for unit in fed), default=0)
-    return held + sum(unit.bytes for unit in packed) + arriving + decoding + _on_demand_bytes(fed)
+    decoding = max((unit.unpacked_bytes for unit in placement.arriving(units).values()), default=0)
+    on_demand = _on_demand_bytes([units.layers[index] for index in placement.on_demand(units)])
+    return held + sum(unit.bytes for unit in packed) + arriving + decoding + on_demand
 
 
 def free_gpu_bytes(device: torch.device) -> int:
@@ -76,19 +96,20 @@ def free_gpu_bytes(device: torch.device) -> int:
     return int(min(free, allowed) * USABLE_SHARE)
 
 
-def _on_demand_bytes(layers: set[Unit]) -> int:
-    sparse = [unit for unit in layers if unit.expert_count]
+def _on_demand_bytes(sparse: Sequence[Unit]) -> int:
     if not sparse:
         return 0
     group = on_demand_group(max(sparse, key=lambda unit: unit.bytes))
     return _BUFFERS * group.bytes + group.unpacked_bytes
 
 
-def _choices(units: Units, movable: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """The layers to stream, and those to keep packed."""
-    yield (), ()
+def _choices(units: Units, movable: Sequence[int], *, may_decode_all: bool) -> Iterator[Placement]:
+    yield Placement()
     for count in range(len(movable) + 1):
         # Spread evenly, so that resident layers compute while streamed ones arrive.
         streamed = tuple(movable[number * len(movable) // count] for number in range(count))
         others = (index for index in movable if index not in streamed)
-        yield streamed, tuple(index for index in others if units.layers[index].unpacked_bytes)
+        packed = tuple(index for index in others if units.layers[index].unpacked_bytes)
+        yield Placement(streamed, packed)
+        if may_decode_all and packed:
+            yield Placement(streamed, packed, decodes_all_experts=True)

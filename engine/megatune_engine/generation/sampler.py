@@ -61,7 +61,9 @@ class Sampler:
     def placement_for(self, requests: Sequence[Request]) -> Placement:
         least = max(self._bytes([request]) for request in requests)
         wanted = self._bytes(requests)
-        return self._model.place(least=least, wanted=wanted, budget=self._steady_budget())
+        return self._model.place(
+            least=least, wanted=wanted, budget=self._steady_budget(), replies=len(requests)
+        )
 
     def _steady_budget(self) -> int | None:
         """The first measurement stands for as long as that much is free.
@@ -85,7 +87,7 @@ class Sampler:
         report_progress: Callable[[int], None],
     ) -> list[Reply]:
         module, device = self._model.module, self._model.device
-        graphed = device.type == "cuda" and not placement.fed_layers
+        graphed = device.type == "cuda" and self._model.can_replay(placement)
         decoder: Decoder = PaddedDecoder(module, device)
         if self._uses_slots(graphed):
             decoder = SlotDecoder(module, device, slots=size, length=requests[0].length, graphed=graphed)

@@ -18,7 +18,7 @@ _NARROWED_AT = 1 / 4
 
 
 class SlotDecoder:
-    """For up to `slots` rows of up to `length` tokens. `graphed` needs weights that stay where they are."""
+    """For up to `slots` rows of up to `length` tokens. `graphed` needs weights that stay on the GPU."""
 
     refills = True
 

@@ -108,9 +108,10 @@ class JobTime:
             sum(used(unit) * unit.decoded_bytes for unit in (*units.layers, units.head))
             + cache_bytes / batches
         )
-        read += sum(
-            1.5 * used(units.layers[i]) * units.layers[i].unpacked_bytes for i in placement.fed_layers
-        )
+        on_demand = placement.on_demand(units)
+        for index in placement.fed_layers:
+            layer = units.layers[index]
+            read += 1.5 * (used(layer) if index in on_demand else 1) * layer.unpacked_bytes
         computing = _SECONDS_A_LAYER * len(units.layers) + read / rates.memory_bytes
         tokens = work.prompts * work.prompt_length + work.replies * work.reply_length
         products = 2 * self._memory.layer.active_parameters * len(units.layers) * tokens / rates.flops
@@ -132,7 +133,10 @@ class JobTime:
             return place_on_cpu(units, layers, least), wanted, cache_bytes
         try:
             budget = int(self._machine.gpu_bytes * USABLE_SHARE)
-            return place_on_gpu(units, layers, least=least, wanted=wanted, budget=budget), wanted, cache_bytes
+            placement = place_on_gpu(
+                units, layers, least=least, wanted=wanted, budget=budget, replies=work.replies
+            )
+            return placement, wanted, cache_bytes
         except CapacityError:
             return None
 

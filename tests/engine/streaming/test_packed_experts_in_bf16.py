@@ -9,9 +9,13 @@ from transformers.integrations import moe
 from megatune_engine.errors import ModelError
 from megatune_engine.generation.inference_model import InferenceModel, forward_only
 from megatune_engine.generation.placement import Placement
+from megatune_engine.generation.requests import Request
+from megatune_engine.generation.sampler import Sampler
+from megatune_engine.generation.sampling import Sampling
 from megatune_engine.layers.expert_groups import Copies
 from megatune_engine.layers.kernels import experts
 from megatune_engine.methods.supervised import CrossEntropy
+from megatune_engine.reports import Message
 from megatune_engine.spec import Lora
 from megatune_engine.streaming import kernel_check
 from megatune_engine.streaming.engine import Engine
@@ -107,8 +111,13 @@ def test_groups_that_lose_a_tokens_gradient_are_caught(device, tmp_path, monkeyp
 
 @pytest.mark.parametrize(
     "placement",
-    [Placement(), Placement(streamed_layers=(0,)), Placement(packed_layers=(0,))],
-    ids=["decoded", "streamed", "packed"],
+    [
+        Placement(),
+        Placement(streamed_layers=(0,)),
+        Placement(packed_layers=(0,)),
+        Placement(packed_layers=(0,), decodes_all_experts=True),
+    ],
+    ids=["decoded", "streamed", "packed", "packed, all experts"],
 )
 def test_inference_gives_stock_pefts_logits_wherever_a_layer_lives(device, placement, tmp_path):
     packed, plain = small_model(tmp_path, "gpt_oss", top_k=6)
@@ -119,6 +128,24 @@ def test_inference_gives_stock_pefts_logits_wherever_a_layer_lives(device, place
         found = logits_of(model.module, TOKENS.to(streams.device)).cpu()
     streams.close()
     assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+def test_layers_that_stay_packed_generate_the_bits_of_decoded_ones(device, family, tmp_path, monkeypatch):
+    loaded = load(save_packed_model(tmp_path, family)[0], torch.bfloat16, lora=LORA).disturb()
+    requests = [Request(tuple(range(40, 43 + seed)), 12 - seed, seed) for seed in range(8)]
+    layers, streams, reports = tuple(range(len(loaded.store.units.layers))), open_streams(device), []
+    model = InferenceModel(loaded.skeleton, streams.device)
+
+    def generate(placement):
+        assert model.can_replay(placement)
+        monkeypatch.setattr(model, "place", lambda **_: dataclasses.replace(placement, working_bytes=10**9))
+        feed = WeightFeed(loaded.store, streams)
+        return Sampler(model, reports.append).generate(feed, requests, Sampling(stop_token_ids=()))
+
+    assert generate(Placement(packed_layers=layers, decodes_all_experts=True)) == generate(Placement())
+    streams.close()
+    assert not any(isinstance(report, Message) and "padded" in report.text for report in reports)
 
 
 def test_no_group_copies_an_experts_weights_for_each_token(device, tmp_path, monkeypatch):
