@@ -9,6 +9,7 @@ import contextlib
 import faulthandler
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,6 +66,7 @@ class Bench:
             "budget_gb": budget and budget / 1e9,
             "streamed_layers": len(placement.streamed_layers),
             "packed_layers": len(placement.packed_layers),
+            "experts_on_demand": bool(placement.on_demand(self.feed.store.units)),
             "logprob_gap": self._gap(requests[::GROUP], replies[::GROUP]),
             "messages": messages,
         }
@@ -89,17 +91,28 @@ class Bench:
         return measure(generate, requests)
 
     def transformers_generate(self) -> Figures:
-        def generate(requests: Sequence[Request]) -> int:
+        def generate(requests: Sequence[Request], **options: bool) -> Any:
             width = max(len(request.prompt) for request in requests)
             rows = [(0,) * (width - len(request.prompt)) + request.prompt for request in requests]
             tokens = torch.tensor(rows, device=DEVICE)
             with self.model.loaded(self.feed), forward_only():
-                output = self.model.module.generate(
-                    tokens, attention_mask=(tokens > 0).long(), generation_config=_settings(requests)
+                return self.model.module.generate(
+                    tokens,
+                    attention_mask=(tokens > 0).long(),
+                    generation_config=_settings(requests, **options),
                 )
-            return output[:, width:].numel()
 
-        return measure(generate, self.requests(REPLY))
+        def count(requests: Sequence[Request]) -> int:
+            return generate(requests)[:, max(len(request.prompt) for request in requests) :].numel()
+
+        figures = measure(count, self.requests(REPLY))
+        # Its own gap, from a run that is not timed, shows how much of the sampler's is rounding.
+        requests = self.requests(REPLY)[::GROUP]
+        output = generate(requests, output_logits=True, return_dict_in_generate=True)
+        tokens = output.sequences[:, -REPLY:]
+        log_probs = torch.stack(output.logits, 1).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+        replies = list(map(Reply, tokens.tolist(), log_probs.tolist()))
+        return figures | {"logprob_gap": self._gap(requests, replies)}
 
     def continuous_batching(self) -> Figures:
         def generate(requests: Sequence[Request]) -> int:
@@ -109,9 +122,8 @@ class Bench:
                 outputs = self.model.module.generate_batch(prompts, _settings(requests), pages)
             return sum(len(output.generated_tokens) for output in outputs.values())
 
-        faulthandler.dump_traceback_later(
-            TIMEOUT_SECONDS, exit=True
-        )  # it waits on a thread, with no time limit
+        # It waits on a thread, with no time limit.
+        faulthandler.dump_traceback_later(TIMEOUT_SECONDS, exit=True)
         try:
             return measure(generate, self.requests(REPLY))
         finally:
@@ -128,10 +140,8 @@ class Bench:
         gaps = []
         with self.model.loaded(self.feed), forward_only():
             for request, reply in zip(requests, replies, strict=True):
-                row, start = (
-                    torch.tensor([*request.prompt, *reply.tokens], device=DEVICE),
-                    len(request.prompt),
-                )
+                row = torch.tensor([*request.prompt, *reply.tokens], device=DEVICE)
+                start = len(request.prompt)
                 logits = self.model.module(row[None], use_cache=False).logits[0, start - 1 : -1]
                 expected = logits.float().log_softmax(-1).gather(-1, row[start:, None])[:, 0]
                 gaps.append(expected.cpu() - torch.tensor(reply.log_probs))
@@ -152,9 +162,11 @@ def measure(generate: Generate, requests: Sequence[Request]) -> Figures:
     }
 
 
-def _settings(requests: Sequence[Request]) -> GenerationConfig:
+def _settings(requests: Sequence[Request], **options: bool) -> GenerationConfig:
     limit = requests[0].max_new_tokens
-    return GenerationConfig(max_new_tokens=limit, do_sample=True, top_k=0, eos_token_id=-1, pad_token_id=0)
+    return GenerationConfig(
+        max_new_tokens=limit, do_sample=True, top_k=0, eos_token_id=-1, pad_token_id=0, **options
+    )
 
 
 _BOTH = {"sampler": Bench.sampler, "generate": Bench.transformers_generate}
@@ -166,7 +178,11 @@ MODELS: dict[str, tuple[Callable[[], PreTrainedConfig], dict[str, Callable[[Benc
     "qwen3.5-27b": (lambda: recent_shape("qwen3.5-27b", 16), _BOTH),
     "gpt-oss-120b": (
         lambda: large_shape("gpt-oss-120b", 4, vocab_size=16_384),
-        _BOTH | {"packed": lambda bench: bench.sampler(budget=16 * 10**9, reply=REPLY // 4)},
+        _BOTH
+        | {
+            "packed": lambda bench: bench.sampler(budget=16 * 10**9),
+            "packed_on_demand": lambda bench: bench.sampler(budget=10 * 10**9, reply=REPLY // 4),
+        },
     ),
     "gemma3-27b": (lambda: recent_shape("gemma3-27b", 12), _BOTH),
     # transformers' continuous batching comes last, because it is the likeliest to end the process.

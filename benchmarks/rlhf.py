@@ -29,7 +29,7 @@ from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, ModelSource
 from testkit.shapes import shape, training_flops
 
 UPDATE = {"learning_rate": 1e-6, "max_grad_norm": 1.0}
-GRPO_STEPS = 3
+GRPO_WARM_UP, GRPO_STEPS = 2, 3  # the second step waits for the first update, which compiles its kernels
 GRADER = {
     "type": "text_similarity",
     "evaluation_metric": "cosine",
@@ -93,20 +93,25 @@ class Bench:
         """The method's own steps, back to back, so that each one's rollouts wait for the last one's update."""
         method = Reinforcement(self._job(beta), self.engine, self._note, {})
         sampling, training = [], []
-        for step in range(1 + GRPO_STEPS):  # the first warms up
+        for step in range(GRPO_WARM_UP + GRPO_STEPS):
             batch, seconds = timed(lambda step=step: method.make_batch(step + 1, range(self.sizes.prompts)))
             sampling.append(round(seconds, 2))
             result, seconds = timed(
                 lambda batch=batch: self.engine.step(batch.rows, batch.objective, **UPDATE)
             )
             training.append(round(seconds, 2))
+        steps = np.add(sampling, training)
         return {
             "generated_tokens": len(result.scores),
             "generated_tokens_per_second": round(
-                GRPO_STEPS * len(result.scores) / sum(sampling[1:] + training[1:])
+                GRPO_STEPS * len(result.scores) / steps[GRPO_WARM_UP:].sum()
             ),
             "mean_prompt_tokens": statistics.mean(map(len, self.prompts)),
-            "seconds": {"update, generation, grading and reference": sampling[1:], "training": training[1:]},
+            "seconds": {
+                "update, generation, grading and reference": sampling[GRPO_WARM_UP:],
+                "training": training[GRPO_WARM_UP:],
+            },
+            "warm_up_seconds": steps[:GRPO_WARM_UP].round(1).tolist(),
             "plan": dataclasses.asdict(self.engine.plan),
             "grad_norm": result.grad_norm,
             "curves": batch.metrics(result.scores),

@@ -329,3 +329,19 @@ def test_each_family_is_within_bf16_error(family):
     assert not any("failed" in warning for warning in warnings_in(reports))
     # Rounding now and then sends a token to another expert, in one run and not in the other.
     assert distance(streamed, truth) < 2 * distance(rounded, truth) + 0.05
+
+
+@pytest.mark.parametrize("slow", ["up", "down", "compute"])
+def test_an_overlapped_loan_gives_no_stale_weight_while_the_gpu_shares_the_update(narrow, slow):
+    plan = StepPlan(micro_batch_tokens=1024, update_window=2**20, deferred_units=99)
+    with engine_for(
+        narrow.start, plan, streams=(streams := DelayedStreams(slow)), dtype=torch.bfloat16
+    ) as engine:
+        streams.training, lent = True, {}
+        engine.step(STEPS[0], CrossEntropy(STEPS[0]), learning_rate=1e-2)
+        with engine.lend_weights(overlapped=True) as feed:
+            for unit in feed.store.units.in_order:
+                lent |= feed.hold(unit)
+        with engine.lend_weights() as feed:
+            for unit in feed.store.units.in_order:
+                assert all(torch.equal(lent[name], weight) for name, weight in feed.hold(unit).items())
