@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers.cache_utils import LinearAttentionLayer
 
 from megatune_engine.errors import ModelError
 from megatune_engine.generation.inference_model import forward_only
@@ -58,7 +59,9 @@ class PaddedDecoder:
         return self._forward(tokens, positions.clamp(min=0))
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
-        self._mask = F.pad(self._mask, (0, 1), value=1)
+        # With no attention, a mask is for the new tokens alone: Mamba would broadcast them over a longer one.
+        earlier = self._mask[:, :0] if _is_recurrent(self.cache) else self._mask
+        self._mask = F.pad(earlier, (0, 1), value=1)
         logits = self._forward(torch.tensor(tokens, device=self._device)[:, None], self._positions)
         self._positions += 1
         return logits
@@ -81,6 +84,10 @@ class PaddedDecoder:
         )
         self.cache = getattr(output, self._cache_argument)
         return output.logits[:, -1]
+
+
+def _is_recurrent(cache: Cache | None) -> bool:
+    return {type(layer) for layer in getattr(cache, "layers", ())} == {LinearAttentionLayer}
 
 
 def without_repeats(prompts: Sequence[tuple[int, ...]]) -> tuple[list[tuple[int, ...]], list[int]]:

@@ -50,7 +50,7 @@ def weight_bytes(module):
     return sum(parameter.nbytes for parameter in module.parameters())
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "mamba2", "lfm2", "bloom"])
+@pytest.mark.parametrize("family", [*FAMILIES, "mamba", "mamba2", "lfm2", "bloom"])
 def test_batched_log_probs_are_those_of_each_row_alone(family):
     # Llama 4 counts padding towards an attention temperature that starts to rise at this position.
     model = tiny_model(family, **({"floor_scale": 8192} if family == "llama4_text" else {}))
