@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from megatune_engine.system.machine import Machine
+from megatune_engine.system.machine import resolve_device, usable_cores
 
 Figures = dict[str, Any]
 Result = TypeVar("Result")
@@ -41,15 +41,23 @@ class Results:
     def add(self, run: str, figures: Figures) -> None:
         self.runs[run] = figures
         print(run, json.dumps(figures), flush=True)
-        machine = Machine.detect()
         setting = {
-            "gpu": machine.gpu_name,
-            "cores": machine.cores,
+            "gpu": _gpu_name(),
+            "cores": usable_cores(),
             "host_gb": round(psutil.virtual_memory().total / 1e9),
             "python": platform.python_version(),
             **{package: version(package) for package in self._packages},
         }
         self._path.write_text(json.dumps({"setting": setting, "runs": self.runs}, indent=1) + "\n")
+
+
+def _gpu_name() -> str | None:
+    """Without a CUDA context, whose memory would be missing from the runs in other processes."""
+    if (device := resolve_device("auto")) == "cpu":
+        return None
+    import torch
+
+    return torch.cuda.get_device_name(device)
 
 
 def read_runs(name: str) -> dict[str, Figures]:

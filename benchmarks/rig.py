@@ -5,6 +5,7 @@ import functools
 import math
 import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -29,13 +30,14 @@ from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.system import host_memory
 from megatune_engine.system.compiler import warming_up_compiler
-from megatune_engine.system.machine import Machine, resolve_device
+from megatune_engine.system.machine import Machine
 from megatune_engine.system.streams import compute_dtype, open_streams, use_expandable_segments
 from testkit.shapes import training_flops
 
 use_expandable_segments()  # as `train` does
 
-DEVICE = torch.device(resolve_device("auto"))
+# Counting GPUs does not start CUDA, so a process that has imported this module can still fork.
+DEVICE = torch.device("cuda:0" if torch.cuda.device_count() else "cpu")
 ROW = 2048
 
 
@@ -201,6 +203,7 @@ def time_steps(
         began = time.perf_counter()
         step(rows)
         seconds.append(time.perf_counter() - began)
+        print(f"step {number + 1} of {len(steps)}: {seconds[-1]:.2f} s", file=sys.stderr)
     timed, total = steps[warm_up:], sum(seconds[warm_up:])
     tokens = [sum(map(len, rows)) for rows in timed]
     return {
