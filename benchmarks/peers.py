@@ -1,8 +1,8 @@
-"""MegaTune beside DeepSpeed ZeRO-3 and plain resident PyTorch, on one card: `python -m benchmarks.peers`.
+"""MegaTune beside DeepSpeed ZeRO-3, RoundPipe and resident PyTorch, on one card: `python -m benchmarks.peers`.
 
-The peers need `pip install deepspeed liger-kernel`. The model has the 7B shape's layers, as many as ZeRO-3 fits
-into 128 GiB of RAM. All trainers keep fp32 weights and moments, clip, and take the same rows.
-`--tiny` tries it on a CPU.
+The peers need `pip install deepspeed roundpipe liger-kernel`. The model has the 7B shape's layers, as many as ZeRO-3
+fits into 128 GiB of RAM. All trainers keep fp32 weights and moments and take the same rows, and all but RoundPipe clip.
+`--tiny` tries it quickly, and on a CPU too, except for RoundPipe.
 """
 
 import argparse
@@ -16,26 +16,33 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from benchmarks.record import Figures, Results, in_fresh_process
-from benchmarks.rig import DEVICE, Rig, even_rows, time_steps
+from benchmarks.rig import DEVICE, ROW, Rig, even_rows, time_steps
 from benchmarks.speed import LARGE_STEP, SMALL_STEP
 from megatune_engine.data.examples import Row
 from megatune_engine.models.skeleton import build_skeleton
 from testkit.shapes import shape
 
 Step = Callable[[Sequence[Row]], None]
-BySize = dict[int, Figures]
+Runs = dict[str, Figures]
+Trainer = Callable[[str, PreTrainedConfig, Sequence[int]], Runs]
 
 _LAYERS, _WARM_UP, _TIMED = 12, 2, 3
 _RESIDENT_ROWS = 4  # in a micro-batch
+_ROUNDPIPE_ROWS = 8  # at most; it needs two micro-batches to overlap its transfers
+_SMALL_CARD = 24 * 10**9
 _ADAMW = {"lr": 1e-5, "weight_decay": 0.0}
 
 
-def megatune(config: PreTrainedConfig, sizes: Sequence[int], cache: bool) -> BySize:
+def megatune(name: str, config: PreTrainedConfig, sizes: Sequence[int]) -> Runs:
     rig = Rig(config, compiled=DEVICE.type == "cuda")
-    return {size: rig.measure_even(size, warm_up=_WARM_UP, timed=_TIMED, cache=cache) for size in sizes}
+    return {
+        _title(card, size): rig.measure_even(size, warm_up=_WARM_UP, timed=_TIMED, gpu_bytes=gpu_bytes)
+        for card, gpu_bytes in ((name, None), (f"{name} in 24 GB", _SMALL_CARD))
+        for size in sizes
+    }
 
 
-def zero_3(config: PreTrainedConfig, sizes: Sequence[int]) -> BySize:
+def zero_3(name: str, config: PreTrainedConfig, sizes: Sequence[int]) -> Runs:
     """A step is one micro-batch, since ZeRO-3 moves every weight and gradient again for each."""
     import deepspeed
 
@@ -66,11 +73,26 @@ def zero_3(config: PreTrainedConfig, sizes: Sequence[int]) -> BySize:
         def step(rows: Sequence[Row]) -> None:
             engine.backward(_loss(engine, rows))
             engine.step()
+            _wait_for_gpu()
 
-        return _measure(step, config, sizes)
+        return _measure(name, step, config, sizes)
 
 
-def resident(config: PreTrainedConfig, sizes: Sequence[int], checkpointing: bool) -> BySize:
+def round_pipe(name: str, config: PreTrainedConfig, sizes: Sequence[int]) -> Runs:
+    """By default it hides its update behind the next step, which therefore runs on weights that are one step stale."""
+    from benchmarks.roundpipe_trainer import RoundPipeTrainer
+
+    trainer = RoundPipeTrainer(_tuned_model(config, torch.bfloat16, checkpointing=False).cpu(), _ADAMW)
+    torch.cuda.empty_cache()
+
+    def step(rows: Sequence[Row], stale: bool) -> None:
+        trainer.step(_tokens(rows), micro_batches=max(2, len(rows) // _ROUNDPIPE_ROWS), stale=stale)
+
+    runs = _measure(name, partial(step, stale=False), config, sizes)
+    return runs | _measure(f"{name} with stale weights", partial(step, stale=True), config, sizes)
+
+
+def resident(name: str, config: PreTrainedConfig, sizes: Sequence[int], checkpointing: bool) -> Runs:
     model = _tuned_model(config, torch.float32, checkpointing)
     adamw = torch.optim.AdamW(model.parameters(), fused=True, **_ADAMW)
 
@@ -83,11 +105,12 @@ def resident(config: PreTrainedConfig, sizes: Sequence[int], checkpointing: bool
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         adamw.step()
         adamw.zero_grad()
+        _wait_for_gpu()
 
     try:
-        return _measure(step, config, sizes)
+        return _measure(name, step, config, sizes)
     except torch.OutOfMemoryError:
-        return {size: {"failed": "It does not fit on the GPU."} for size in sizes}
+        return {_title(name, size): {"failed": "It does not fit on the GPU."} for size in sizes}
 
 
 def _tuned_model(config: PreTrainedConfig, dtype: torch.dtype, checkpointing: bool) -> PreTrainedModel:
@@ -98,51 +121,59 @@ def _tuned_model(config: PreTrainedConfig, dtype: torch.dtype, checkpointing: bo
     with DEVICE:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).train()
     if checkpointing:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     return model
 
 
+def _tokens(rows: Sequence[Row]) -> torch.Tensor:
+    return torch.from_numpy(np.stack([row.tokens for row in rows])).long()
+
+
 def _loss(model: torch.nn.Module, rows: Sequence[Row]) -> torch.Tensor:
-    tokens = torch.from_numpy(np.stack([row.tokens for row in rows])).to(DEVICE, torch.long)
+    tokens = _tokens(rows).to(DEVICE)
     return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def _measure(step: Step, config: PreTrainedConfig, sizes: Sequence[int]) -> BySize:
-    def whole_step(rows: Sequence[Row]) -> None:
-        step(rows)
-        if DEVICE.type == "cuda":
-            torch.cuda.synchronize()
-
-    skeleton, seeds = build_skeleton(config, torch.bfloat16), range(_WARM_UP + _TIMED)
-    return {
-        size: time_steps(whole_step, skeleton, [even_rows(config, size, seed=n) for n in seeds], _WARM_UP)
-        for size in sizes
-    }
+def _wait_for_gpu() -> None:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
 
 
-TRAINERS: dict[str, Callable[[PreTrainedConfig, Sequence[int]], BySize]] = {
+def _measure(name: str, step: Step, config: PreTrainedConfig, sizes: Sequence[int]) -> Runs:
+    skeleton, runs = build_skeleton(config, torch.bfloat16), {}
+    for size in sizes:
+        steps = [even_rows(config, size, min(ROW, size // 2), seed) for seed in range(_WARM_UP + _TIMED)]
+        runs[_title(name, size)] = time_steps(step, skeleton, steps, _WARM_UP)
+    return runs
+
+
+def _title(name: str, size: int) -> str:
+    return f"{name}, {size:,} tokens"
+
+
+TRAINERS: dict[str, Trainer] = {
+    "megatune": megatune,
     "zero-3": zero_3,
-    "megatune": partial(megatune, cache=True),
-    "megatune-uncached": partial(megatune, cache=False),
-    "resident": partial(resident, checkpointing=False),
     "resident-checkpointing": partial(resident, checkpointing=True),
+    "resident": partial(resident, checkpointing=False),
+    "roundpipe": round_pipe,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=TRAINERS, default=list(TRAINERS))
+    parser.add_argument("--only", nargs="+", choices=TRAINERS, default=(), help="repeat just these")
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
     config, sizes = (
         (shape("tiny"), [32, 64]) if options.tiny else (shape("7b", _LAYERS), [SMALL_STEP, LARGE_STEP])
     )
-    results = Results(
-        "peers" + "-tiny" * options.tiny, ("torch", "transformers", "deepspeed", "liger-kernel")
-    )
-    for name in options.only:
-        for size, figures in in_fresh_process(TRAINERS[name], config, sizes).items():
-            results.add(f"{name}, {size:,} tokens", figures)
+    packages = ("torch", "transformers", "deepspeed", "roundpipe", "liger-kernel")
+    results = Results("peers" + "-tiny" * options.tiny, packages, update=bool(options.only))
+    for name in options.only or TRAINERS:
+        runs = in_fresh_process(TRAINERS[name], name, config, sizes, preload=["benchmarks.rig"])
+        for title, figures in runs.items():
+            results.add(title, figures)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,9 @@ from transformers import PreTrainedConfig
 
 from benchmarks.disk import disk_bandwidth
 from benchmarks.record import Figures, Results, in_fresh_process
-from benchmarks.rig import ROW, Rig, even_rows
+from benchmarks.rig import DEVICE, ROW, Rig, even_rows
 from benchmarks.speed import LARGE_STEP, SMALL_STEP
+from benchmarks.timeline import profile_step
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.planning.plan import Plan
 from megatune_engine.planning.planner import Planner
@@ -26,9 +27,10 @@ from megatune_engine.planning.workload import Workload
 from megatune_engine.system.machine import Machine
 from testkit.shapes import shape, training_flops
 
-_SMALL_CARD = 14 * 10**9  # activations spill at either depth
+_SMALL_CARD = 14 * 10**9  # or else the planner would fill a larger one with cached layers
 _LARGE_MACHINE = Machine("H200", gpu_bytes=141 * 10**9, host_bytes=1500 * 10**9, disk_bytes=10**13, cores=16)
 _TRIED_DEPTHS = (2, 4)
+_in_fresh_process = partial(in_fresh_process, preload=["benchmarks.rig"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,19 +46,31 @@ class Size:
 
 def depth(results: Results, size: Size) -> None:
     for layers in (28, 180):
-        results.add(f"{layers} layers", in_fresh_process(_at_depth, size, layers))
+        results.add(f"{layers} layers", _in_fresh_process(_at_depth, size, layers))
 
 
 def _at_depth(size: Size, layers: int) -> Figures:
     rig = Rig(size.shape("1.5b", layers), "compact")
-    return rig.measure_even(size.tokens(LARGE_STEP), timed=2, gpu_bytes=_SMALL_CARD, cache=False)
+    return rig.measure_even(size.tokens(LARGE_STEP), timed=2, gpu_bytes=_SMALL_CARD)
 
 
 def long_row(results: Results, size: Size, length: int, warm_up: int) -> None:
+    """The timed step has the profiler on, which costs little when kernels are so long, and saves a step."""
     rig, length = Rig(size.shape("7b"), "compact"), size.tokens(length)
     rig.prepare(length, longest_row=length)
-    steps = [even_rows(rig.config, length, length, seed) for seed in range(warm_up + 1)]
-    results.add(f"one row of {length:,} tokens", rig.measure(steps, warm_up))
+    *earlier, last = (even_rows(rig.config, length, length, seed) for seed in range(warm_up + 1))
+    for rows in earlier:
+        rig.step(rows)
+    figures: Figures = {}
+
+    def timed_step() -> None:
+        figures.update(rig.measure([last], warm_up=0))
+
+    if DEVICE.type == "cuda":
+        figures["profile"] = profile_step(timed_step)[0]
+    else:
+        timed_step()
+    results.add(f"one row of {length:,} tokens", figures)
 
 
 def large_layers(results: Results, size: Size, name: str) -> None:
@@ -67,7 +81,7 @@ def large_layers(results: Results, size: Size, name: str) -> None:
     plan = Planner(skeleton, workload, _LARGE_MACHINE).plan()
     seconds = []
     for layers in _TRIED_DEPTHS:
-        results.add(f"{layers} layers", figures := in_fresh_process(_under_plan, size, name, layers, plan))
+        results.add(f"{layers} layers", figures := _in_fresh_process(_under_plan, size, name, layers, plan))
         seconds.append(statistics.mean(figures["step_seconds"]))
     line = statistics.linear_regression(_TRIED_DEPTHS, seconds)
     whole = line.intercept + line.slope * config.num_hidden_layers
