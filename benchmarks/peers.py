@@ -20,6 +20,7 @@ from benchmarks.rig import DEVICE, ROW, Rig, even_rows, time_steps
 from benchmarks.speed import LARGE_STEP, SMALL_STEP
 from megatune_engine.data.examples import Row
 from megatune_engine.models.skeleton import build_skeleton
+from megatune_engine.system.machine import Machine
 from testkit.shapes import shape
 
 Step = Callable[[Sequence[Row]], None]
@@ -27,8 +28,8 @@ Runs = dict[str, Figures]
 Trainer = Callable[[str, PreTrainedConfig, Sequence[int]], Runs]
 
 _LAYERS, _WARM_UP, _TIMED = 12, 2, 3
-_RESIDENT_ROWS = 4  # in a micro-batch
-_ROUNDPIPE_ROWS = 8  # at most; it needs two micro-batches to overlap its transfers
+_MICRO_BATCH_ROWS = 8
+_ROOM_FOR_RESIDENT_ROWS = 100 * 10**9  # a smaller card takes half as many
 _SMALL_CARD = 24 * 10**9
 _ADAMW = {"lr": 1e-5, "weight_decay": 0.0}
 
@@ -86,19 +87,22 @@ def round_pipe(name: str, config: PreTrainedConfig, sizes: Sequence[int]) -> Run
     torch.cuda.empty_cache()
 
     def step(rows: Sequence[Row], stale: bool) -> None:
-        trainer.step(_tokens(rows), micro_batches=max(2, len(rows) // _ROUNDPIPE_ROWS), stale=stale)
+        micro_batches = max(2, len(rows) // _MICRO_BATCH_ROWS)  # it needs two to overlap its transfers
+        trainer.step(_tokens(rows), micro_batches=micro_batches, stale=stale)
 
     runs = _measure(name, partial(step, stale=False), config, sizes)
     return runs | _measure(f"{name} with stale weights", partial(step, stale=True), config, sizes)
 
 
 def resident(name: str, config: PreTrainedConfig, sizes: Sequence[int], checkpointing: bool) -> Runs:
+    is_roomy = Machine.detect().gpu_bytes > _ROOM_FOR_RESIDENT_ROWS
+    at_once = _MICRO_BATCH_ROWS if is_roomy else _MICRO_BATCH_ROWS // 2
     model = _tuned_model(config, torch.float32, checkpointing)
     adamw = torch.optim.AdamW(model.parameters(), fused=True, **_ADAMW)
 
     def step(rows: Sequence[Row]) -> None:
-        for start in range(0, len(rows), _RESIDENT_ROWS):
-            batch = rows[start : start + _RESIDENT_ROWS]
+        for start in range(0, len(rows), at_once):
+            batch = rows[start : start + at_once]
             with torch.autocast(DEVICE.type, torch.bfloat16):
                 loss = _loss(model, batch) * len(batch) / len(rows)
             loss.backward()
@@ -152,10 +156,10 @@ def _title(name: str, size: int) -> str:
 
 
 TRAINERS: dict[str, Trainer] = {
-    "megatune": megatune,
-    "zero-3": zero_3,
     "resident-checkpointing": partial(resident, checkpointing=True),
     "resident": partial(resident, checkpointing=False),
+    "megatune": megatune,
+    "zero-3": zero_3,
     "roundpipe": round_pipe,
 }
 
