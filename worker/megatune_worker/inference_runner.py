@@ -15,9 +15,9 @@ from megatune_core.jobs.recipes import Fetcher
 from megatune_core.models.lookup import ModelRef
 from megatune_core.processes.background import log_errors
 from megatune_core.processes.children import Child, ChildDiedError, ChildError
-from megatune_core.processes.forks import NICENESS
 from megatune_core.service import Service
 
+_NICENESS = 10  # a reply can keep a core busy for minutes, and the API may share the machine
 _WRITE_SECONDS = 0.05
 _QUIET_WRITE_SECONDS = 1  # a write also says whether the reply is still wanted
 _SECONDS_AHEAD_OF_A_JOB = 10
@@ -116,7 +116,7 @@ class InferenceRunner:
         fetcher = Fetcher(self._service, self._resources.enter_context(self._service.scratch()), turn.check)
         sources = {name: fetcher.model(ModelRef(**ref)) for name, ref in inference.models.items()}
         child = Child("megatune_worker.inference_process:serve", sources, self._device)
-        child.lower_priority(NICENESS)
+        child.lower_priority(_NICENESS)
         self._resources.callback(child.close)
         self._warm = inference.models, child
         self._record_loaded_model(inference.project, inference.model)

@@ -19,9 +19,9 @@ from megatune_core.processes.children import Child, ChildError
 from megatune_core.processes.work import Work
 
 _WATCH_SECONDS = 0.25
-# On a busy machine, a project that asks for one thing at a time gets ten times the CPU of one that has lately asked
-# for several at once. The API gets three times as much again.
-NICENESS, _CROWDING_NICENESS = 5, 15
+# On a busy machine, a project that asks for one thing at a time gets nearly as much of the CPU as the API does.
+# One that has lately asked for several at once gets what is left.
+_NICENESS, _CROWDING_NICENESS = 1, 19
 _CROWDING_SECONDS = 5
 
 
@@ -94,7 +94,7 @@ class Forks:
                 self._crowding_until[project] = time.monotonic() + _CROWDING_SECONDS
             is_crowding = time.monotonic() < self._crowding_until.get(project, 0)
         try:
-            yield _CROWDING_NICENESS if is_crowding else NICENESS
+            yield _CROWDING_NICENESS if is_crowding else _NICENESS
         finally:
             with self._lock:
                 self._running -= Counter([project])
