@@ -72,9 +72,8 @@ def _dashboard_methods() -> Response:
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    current_default_thread_limiter().total_tokens += (
-        lanes.MOST_THREADS
-    )  # so that full lanes take none from the rest
+    # Full lanes must leave the other requests all their threads.
+    current_default_thread_limiter().total_tokens += lanes.MOST_THREADS
     housekeeping.start(app.state.service, app.state.closing)
     try:
         yield

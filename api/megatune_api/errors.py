@@ -67,10 +67,6 @@ def as_service_error(error: BaseException) -> ServiceError:
             return ServiceError(str(error), code=error.code)
         case RequestValidationError():
             return _first_problem(error)
-        case HTTPException(
-            __cause__=OSError() | ServiceError() as cause
-        ):  # raised while an upload was spooled to disk
-            return as_service_error(cause)
         case HTTPException():
             code = "not_found" if error.status_code == 404 else "invalid_request"
             return ServiceError(f"{error.detail.rstrip('.')}.", code=code, status=error.status_code)

@@ -24,7 +24,7 @@ class SmallFormRoute(APIRoute):
             async with request.form(max_files=1, max_fields=_MOST_FIELDS, max_part_size=_MOST_FIELD_BYTES):
                 return await handle(request)
 
-        return handle_within_limits
+        return handle_within_limits if self.body_field else handle
 
 
 def copy_to(folder: Path, upload: UploadFile) -> Path:

@@ -48,9 +48,8 @@ class WatchedJob:
     streams: int = 0
     signs: object = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # replaced each time that it is set
-    reads: dict[Position, asyncio.Task[News | None]] = field(
-        default_factory=dict
-    )  # begun since the last change
+    # Those that have begun since the last change.
+    reads: dict[Position, asyncio.Task[News | None]] = field(default_factory=dict)
 
 
 class JobWatcher:

@@ -89,9 +89,7 @@ PREVIEWS = Lane("previews", 1, 3)
 GRADERS = Lane("grader trials", 2, 8)
 JOBS = Lane("requests for a job", 2, 8)
 FILES = Lane("uploads", 2, 8)
-COMPLETIONS = Lane(
-    "uploads to complete", 2, 8, outlives_client=True
-)  # a client that timed out will ask again
+COMPLETIONS = Lane("uploads to complete", 2, 8, outlives_client=True)  # after a timeout it will ask again
 LISTS = Lane("lists", 2, 8)
 BODIES = Lane("large requests", 1, 2)
 CHATS = Lane("chats", 4, 32)

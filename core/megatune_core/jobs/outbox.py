@@ -61,10 +61,9 @@ class Outbox:
         for path in self.folder.glob("*.json"):
             found = _MANIFEST.validate_python(json.loads(path.read_text()))
             manifests.append(replace(found, saved=replace(found.saved, folder=path.with_suffix(""))))
+        # It may have died before it had written a checkpoint's manifest.
         for path in set(self.folder.glob("*/")) - {manifest.saved.folder for manifest in manifests}:
-            shutil.rmtree(
-                path, ignore_errors=True
-            )  # the last attempt died before it had written the manifest
+            shutil.rmtree(path, ignore_errors=True)
         return sorted(manifests, key=lambda manifest: manifest.saved.step)
 
     def add(self, saved: Saved, unwritten: tuple[Planned | Metrics | Samples, ...]) -> Manifest:

@@ -25,9 +25,7 @@ _POLL_SECONDS = 0.05
 
 
 def serve(parent: Connection, modules: tuple[str, ...]) -> NoReturn:
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = (
-        "1"  # so that no import starts CUDA, which a fork cannot share
-    )
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # no import may start CUDA, which a fork cannot share
     for module in modules:
         load(module)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the guards
@@ -55,9 +53,8 @@ def _guard(caller: Connection) -> None:
     try:
         caller.send_bytes(_outcome(work, pid, caller, result))
     finally:
-        with suppress(
-            ProcessLookupError, ChildProcessError
-        ):  # reaped here, as a container may have no init to do it
+        # It is reaped here, as a container may have no init to do that.
+        with suppress(ProcessLookupError, ChildProcessError):
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
 

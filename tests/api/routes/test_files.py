@@ -51,3 +51,21 @@ def test_an_unknown_encoding_is_quoted_with_examples(client):
 def test_a_form_s_other_fields_are_limited(client, fields, cause):
     answer = client.http.post("/v1/files", data={"purpose": "fine-tune", **fields}, files={"file": b"{}"})
     assert cause in error_of(answer, 400)["message"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "content"),
+    [
+        ("multipart/form-data", b""),
+        ("multipart/form-data; boundary=x", b"no boundary"),
+        ("multipart/form-data; boundary=x", b"--x\r\nno header\r\n\r\n"),
+        (f"multipart/form-data; boundary={'x' * 1000}", b""),
+        (
+            "multipart/form-data; boundary=x; charset=none",
+            b'--x\r\nContent-Disposition: form-data; name="\xff"\r\n\r\na\r\n--x--',
+        ),
+        ("application/x-www-form-urlencoded", b"\xff=&&;"),
+    ],
+)
+def test_a_malformed_form_is_refused(client, kind, content):
+    assert error_of(client.http.post("/v1/files", content=content, headers={"content-type": kind}), 400)
