@@ -122,7 +122,7 @@ def rollout_work(reply_length):
 def test_so_is_a_step_with_rollouts(name):
     run, on = recorded("rlhf-7b", name)
     time = time_of(seven_b(), on, scores_each_step=name != "grpo", **rollout_work(256))
-    assert time.step_seconds == pytest.approx(sum(run["seconds"].values()), rel=0.3)
+    assert time.step_seconds == pytest.approx(sum(map(statistics.mean, run["seconds"].values())), rel=0.3)
     assert not time.warnings()
 
 

@@ -81,12 +81,13 @@ def test_a_longer_backward_pass_hides_the_moments_of_more_units():
     assert 0 < short.deferred_units < long.deferred_units
 
 
-def test_no_moments_are_deferred_on_disk_or_where_the_gpu_generates_between_steps():
+def test_no_moments_are_deferred_on_disk():
     assert planner(tokens=16_384).plan_for("full", on_disk=True).step.deferred_units == 0
-    workload = Workload(tokens_per_step=16_384, longest_row=2048, steps=1000, gpu_between_steps=GB)
-    skeleton = build_skeleton(shape("7b"), torch.bfloat16)
-    generating = Planner(skeleton, workload, Machine("a GPU", 80 * GB, 130 * GB, 1000 * GB, 16))
-    assert generating.plan().step.deferred_units == 0
+
+
+def test_more_moments_are_deferred_where_the_gpu_generates_between_steps():
+    training, generating = (planner(tokens=16_384, gpu_between_steps=size).plan().step for size in (0, GB))
+    assert generating.deferred_units > training.deferred_units
 
 
 def test_the_gpu_shares_no_update_that_is_tiny_or_on_disk():
