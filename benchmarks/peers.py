@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from benchmarks.record import Figures, Results, in_fresh_process
-from benchmarks.rig import DEVICE, ROW, Rig, even_rows, time_steps
+from benchmarks.rig import DEVICE, ROW, Rig, even_rows, time_steps, wait_for_gpu
 from benchmarks.speed import LARGE_STEP, SMALL_STEP
 from megatune_engine.data.examples import Row
 from megatune_engine.models.skeleton import build_skeleton
@@ -74,7 +74,7 @@ def zero_3(name: str, config: PreTrainedConfig, sizes: Sequence[int]) -> Runs:
         def step(rows: Sequence[Row]) -> None:
             engine.backward(_loss(engine, rows))
             engine.step()
-            _wait_for_gpu()
+            wait_for_gpu()
 
         return _measure(name, step, config, sizes)
 
@@ -109,7 +109,7 @@ def resident(name: str, config: PreTrainedConfig, sizes: Sequence[int], checkpoi
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         adamw.step()
         adamw.zero_grad()
-        _wait_for_gpu()
+        wait_for_gpu()
 
     try:
         return _measure(name, step, config, sizes)
@@ -136,11 +136,6 @@ def _tokens(rows: Sequence[Row]) -> torch.Tensor:
 def _loss(model: torch.nn.Module, rows: Sequence[Row]) -> torch.Tensor:
     tokens = _tokens(rows).to(DEVICE)
     return model(input_ids=tokens, labels=tokens, use_cache=False).loss
-
-
-def _wait_for_gpu() -> None:
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
 
 
 def _measure(name: str, step: Step, config: PreTrainedConfig, sizes: Sequence[int]) -> Runs:

@@ -184,11 +184,15 @@ class Rig:
             self.warnings.append(report.text)
 
 
+def wait_for_gpu() -> None:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+
+
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     began = time.perf_counter()
     result = work()
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
+    wait_for_gpu()
     return result, time.perf_counter() - began
 
 
