@@ -82,7 +82,7 @@ def precheck(spec, folder):
 
 
 def _script(spec):
-    with spec.training_file.path.open("rb") as file:
+    with (spec.training_file or spec.training_files[0].file).path.open("rb") as file:
         try:
             return json.loads(file.readline())["toy"]
         except (ValueError, KeyError):

@@ -9,7 +9,8 @@ from megatune_core.db.tables import Json
 from megatune_core.errors import InvalidRequestError
 from megatune_core.jobs import actions, workers
 from megatune_core.jobs.data_checks import GraderOutline
-from megatune_core.jobs.recipes import Fetcher, Recipe
+from megatune_core.jobs.fetcher import Fetcher
+from megatune_core.jobs.recipes import TrainingRecipe
 from megatune_core.models import lookup
 from megatune_core.models.hub import require_on_hub
 from megatune_core.models.lookup import ModelRef
@@ -32,7 +33,7 @@ def with_wire_params(body: JobRequest) -> Iterator[None]:
         raise
 
 
-def recipe_of(service: Service, requester: Requester, body: JobRequest) -> Recipe:
+def recipe_of(service: Service, requester: Requester, body: JobRequest) -> TrainingRecipe:
     hyperparameters = body.engine_hyperparameters()
     grader = body.method.grader()
     model = find_model(service, requester, body.model)
@@ -40,10 +41,14 @@ def recipe_of(service: Service, requester: Requester, body: JobRequest) -> Recip
         raise InvalidRequestError(
             f"{model.name} is a reward model: it scores text and cannot write any.", param="model"
         )
-    return Recipe(
+    recipe = TrainingRecipe(
         model=model,
         training_file=body.training_file,
+        training_files=body.file_uses(),
         validation_file=body.validation_file,
+        validation_split=body.validation_split,
+        chat_template=body.chat_template,
+        new_tokens=tuple(body.new_tokens or ()),
         method=body.method.type,
         hyperparameters=hyperparameters,
         columns=body.columns or {},
@@ -51,6 +56,8 @@ def recipe_of(service: Service, requester: Requester, body: JobRequest) -> Recip
         grader_models={} if grader is None else checked_grader(service, requester, grader)[1],
         seed=secrets.randbelow(2**31) if body.seed is None else body.seed,
     )
+    recipe.check_settings()
+    return recipe
 
 
 def find_model(service: Service, requester: Requester, name: str, param: str = "model") -> ModelRef:
@@ -93,5 +100,5 @@ def preview(service: Service, requester: Requester, body: JobRequest) -> Json:
             machine = workers.largest_machine(session)
         machine = machine or service.forks.call(work.DETECTION, requester, folder=folder)
         with actions.blaming_deleted_inputs(service, project, recipe):
-            spec = Fetcher(service, folder, requester.check, weights=False).spec(recipe)
+            spec = recipe.spec(Fetcher(service, folder, requester.check, weights=False))
             return service.forks.call(work.PREVIEW, requester, spec, folder=folder, machine=machine)

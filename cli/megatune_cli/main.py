@@ -6,7 +6,19 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from megatune_cli.commands import chat, download, grade, jobs, keys, plan, preview, service, train
+from megatune_cli.commands import (
+    chat,
+    download,
+    files,
+    grade,
+    jobs,
+    keys,
+    plan,
+    preview,
+    service,
+    train,
+    webhooks,
+)
 from megatune_cli.display.console import err, literal
 from megatune_cli.errors import CommandError, ExitCode
 from megatune_core.errors import ServiceError
@@ -17,7 +29,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 for command in (train.train, preview.preview, plan.plan, download.download, chat.chat, grade.grade):
     app.command(rich_help_panel="Fine-tune")(command)
-app.add_typer(jobs.app, name="jobs", rich_help_panel="Fine-tune")
+for name, group in {"jobs": jobs.app, "files": files.app, "webhooks": webhooks.app}.items():
+    app.add_typer(group, name=name, rich_help_panel="Fine-tune")
 for command in (service.serve, service.worker, service.migrate):
     app.command(rich_help_panel="Run the service")(command)
 app.add_typer(keys.app, name="keys", rich_help_panel="Run the service")

@@ -30,8 +30,10 @@ class Settings(BaseSettings):
     host_share: float | None = Field(default=None, gt=0, le=1)
     allow_python_graders: bool = False
     trust_remote_code: bool = False
+    llama_cpp_dir: Path | None = None
+    allow_hub_push: bool = False
 
-    @field_validator("data_dir", "models_dir")
+    @field_validator("data_dir", "models_dir", "llama_cpp_dir")
     @classmethod
     def _make_absolute(cls, folder: Path | None) -> Path | None:
         return folder and folder.expanduser().resolve()

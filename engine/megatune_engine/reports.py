@@ -14,6 +14,9 @@ Phase = Literal[
     "training",
     "validating",
     "generating",
+    "evaluating",
+    "converting",
+    "pushing",
     "saving",
     "waiting_for_space",
 ]
@@ -88,7 +91,7 @@ class Saved:
     step: int
     folder: Path
     files: tuple[SavedFile, ...]
-    kind: Literal["model", "adapter"]
+    kind: Literal["model", "adapter", "gguf", "results"]  # `train` saves only the first two
     resumable: bool
     final: bool
     metrics: dict[str, float | None]

@@ -72,6 +72,8 @@ class Hyperparameters:
     eval_samples: int | None = None  # validation prompts that get a generated reply
     checkpoint_interval: int | None = None
     resumable: bool = True
+    keep_best: bool | None = None  # save the model at each best validation so far
+    early_stopping_patience: int | None = None  # end after this many validations with no new best
     lora: Lora | None = None
     optimizer_state: StateLayout | None = None
 
@@ -79,6 +81,7 @@ class Hyperparameters:
         between(1).require(
             self, "n_epochs", "max_steps", "batch_size", "eval_interval", "checkpoint_interval"
         )
+        between(1).require(self, "early_stopping_patience")
         between(2).require(self, "max_seq_len")
         between(0).require(self, "eval_samples")
         POSITIVE.require(self, "learning_rate_multiplier")
@@ -95,6 +98,11 @@ class Hyperparameters:
             raise ConfigError(
                 "learning_rate_multiplier scales the automatic rate: give it or learning_rate, not both.",
                 param="learning_rate_multiplier",
+            )
+        if self.early_stopping_patience and self.keep_best is False:
+            raise ConfigError(
+                "early_stopping_patience keeps the best model, so keep_best cannot be false.",
+                param="keep_best",
             )
 
     def check_for(self, method: Method) -> None:
@@ -134,11 +142,24 @@ class DataFile:
     encoding: str | None = None  # of its text. None has it detected
 
 
+@dataclass(frozen=True)
+class TrainingFile:
+    """One of several files that a job trains on."""
+
+    file: DataFile
+    repeat: float = 1  # how often an epoch reads it. A fraction takes that share of its rows
+    columns: dict[str, str] | None = None  # in place of the job's
+
+
 @dataclass(frozen=True, kw_only=True)
 class JobSpec:
     model: ModelSource
-    training_file: DataFile
+    training_file: DataFile | None = None
+    training_files: tuple[TrainingFile, ...] = ()  # in place of `training_file`
     validation_file: DataFile | None = None
+    validation_split: float | None = None  # the share of rows held out, in place of `validation_file`
+    chat_template: str | None = None  # Jinja text, in place of the model's
+    new_tokens: tuple[str, ...] = ()  # added to the model's vocabulary
     method: Method = DEFAULT_METHOD
     hyperparameters: Hyperparameters = field(default_factory=Hyperparameters)
     columns: dict[str, str] = field(default_factory=dict)
@@ -153,3 +174,16 @@ class JobSpec:
         if (self.grader is None) == METHODS[self.method].takes_grader:
             graded = " or ".join(name for name, method in METHODS.items() if method.takes_grader)
             raise ConfigError(f"A {graded} job needs a grader, and no other job takes one.", param="grader")
+        self._check_data()
+
+    def _check_data(self) -> None:
+        if (self.training_file is None) == (not self.training_files):
+            raise ConfigError("Give either training_file or training_files.", param="training_file")
+        for index, entry in enumerate(self.training_files):
+            POSITIVE.require(entry, "repeat", prefix=f"training_files[{index}].")
+        Rule("above 0 and below 1", lambda share: 0 < share < 1).require(self, "validation_split")
+        if self.validation_file and self.validation_split:
+            raise ConfigError("Give validation_file or validation_split, not both.", param="validation_split")
+        for name in ("early_stopping_patience", "keep_best"):
+            if getattr(self.hyperparameters, name) and not (self.validation_file or self.validation_split):
+                raise ConfigError(f"{name} needs a validation_file or a validation_split.", param=name)

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from megatune_core.db.tables import Job
-from megatune_core.jobs.recipes import Fetcher, Recipe
+from megatune_core.jobs.fetcher import Fetcher
+from megatune_core.jobs.recipes import TrainingRecipe
 from megatune_core.service import Service
 from testkit.client import CHECKPOINTS, JOBS
 from testkit.processes import wait_until
@@ -87,7 +88,9 @@ def test_a_preview_fetches_no_weights(cluster, monkeypatch):
         monkeypatch.setenv(name, value)
     service = Service(cluster.settings)
     with service.db.read() as session, service.scratch() as folder:
-        spec = Fetcher(service, folder, weights=False).spec(Recipe.from_json(session.get(Job, job_id).recipe))
+        spec = TrainingRecipe.from_json(session.get(Job, job_id).recipe).spec(
+            Fetcher(service, folder, weights=False)
+        )
         assert [path.name for path in Path(spec.model.location).iterdir()] == ["config.json"]
 
 

@@ -17,8 +17,9 @@ from sqlalchemy.orm import Session
 from megatune_core.db.tables import Job
 from megatune_core.errors import DiskFullError, ServiceError
 from megatune_core.jobs import checkpoints, curves, leases, lifecycle, outbox, workers
+from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.jobs.leases import Lease, LeaseLostError
-from megatune_core.jobs.recipes import Fetcher, Recipe
+from megatune_core.jobs.recipes import TrainingRecipe as Recipe
 from megatune_core.processes.children import Child, ChildDiedError, ChildError, Returned
 from megatune_core.service import Service
 from megatune_core.storage.scratch import require_space
@@ -104,7 +105,7 @@ class Attempt:
         shutil.rmtree(folder, ignore_errors=True)  # an earlier try may have left half a copy
         folder.mkdir()
         fetcher = Fetcher(self._service, folder, partial(self._on_wait, "downloading"))
-        spec, resume_from = fetcher.spec(recipe), fetcher.stored(resume_key) if resume_key else None
+        spec, resume_from = recipe.spec(fetcher), fetcher.stored(resume_key) if resume_key else None
         self._recorder.set_progress("starting", 0, None, "steps")
         return spec, resume_from
 

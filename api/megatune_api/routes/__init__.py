@@ -1,5 +1,5 @@
 """One module for each resource."""
 
-from . import chat, checkpoints, files, graders, jobs, links, models, progress, system, uploads
+from . import chat, checkpoints, files, graders, jobs, links, models, progress, system, uploads, webhooks
 
-NEEDING_A_KEY = (jobs, progress, checkpoints, files, uploads, links, graders, models, chat, system)
+NEEDING_A_KEY = (jobs, progress, checkpoints, files, uploads, links, graders, models, chat, webhooks, system)

@@ -49,7 +49,16 @@ def create_job(
     if job is None:
         with planning.with_wire_params(body):
             recipe = planning.recipe_of(service, requester, body)
-            job = actions.submit(service, requester, fingerprint, recipe, body.suffix, body.metadata)
+            job = actions.submit(
+                service,
+                requester,
+                fingerprint,
+                recipe,
+                body.suffix,
+                body.metadata,
+                body.priority or 0,
+                [each.model_dump(exclude_none=True) for each in body.integrations or ()] or None,
+            )
     return _show(service, job)
 
 

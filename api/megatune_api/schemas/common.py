@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, create_model
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
 from megatune_engine.catalog import METHODS
 
@@ -12,6 +12,15 @@ RowT = TypeVar("RowT")
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 Timestamp = Annotated[int, BeforeValidator(int)]
+ModelName = Annotated[
+    str,
+    Field(max_length=512, description="A Hugging Face id, a folder in the models folder, or an ft: name."),
+]
+Columns = Annotated[dict[str, str], Field(description="Our name for a field, then the file's.")]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Priority = Annotated[
+    int, Field(ge=-1_000_000, le=1_000_000, description="Higher starts first. The default is 0.")
+]
 
 
 class RequestModel(BaseModel):

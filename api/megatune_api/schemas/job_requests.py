@@ -4,8 +4,18 @@ from typing import Annotated, Any, Literal, get_type_hints
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
-from megatune_api.schemas.common import RequestModel, with_fields, with_methods
+from megatune_api.schemas.common import (
+    Columns,
+    ModelName,
+    Priority,
+    RequestModel,
+    Seed,
+    with_fields,
+    with_methods,
+)
+from megatune_api.schemas.integrations import Integration
 from megatune_core.errors import InvalidRequestError
+from megatune_core.jobs.recipes import FileUse
 from megatune_engine import spec
 from megatune_engine.catalog import DEFAULT_METHOD, METHODS
 
@@ -19,6 +29,10 @@ def _or_auto(kind: Any) -> BeforeValidator:
     )
 
 
+# For a field that the first release lacks, so that a request which is retried across an upgrade keeps its digest.
+_LATER = Field(exclude_if=lambda value: value is None)
+_LATER_HYPERPARAMETERS = ("keep_best", "early_stopping_patience")
+
 IntOrAuto = Annotated[int | None, _or_auto(int)]
 FloatOrAuto = Annotated[float | None, _or_auto(float)]
 
@@ -28,12 +42,9 @@ class LoraSettings(RequestModel):
     alpha: FloatOrAuto = None
     dropout: FloatOrAuto = None
     target_modules: Annotated[list[str] | None, _or_auto(list[str])] = None
-    # These three are left out when unset, so that a retry of a request to an earlier release has the same digest.
-    train_tokens: Annotated[list[str] | None, _or_auto(list[str])] = Field(
-        None, exclude_if=lambda v: v is None
-    )
-    base_precision: spec.BasePrecision | None = Field(None, exclude_if=lambda v: v is None)
-    experts: bool | None = Field(None, exclude_if=lambda v: v is None)
+    train_tokens: Annotated[list[str] | None, _or_auto(list[str]), _LATER] = None
+    base_precision: Annotated[spec.BasePrecision | None, _LATER] = None
+    experts: Annotated[bool | None, _LATER] = None
     merge: bool | None = None
 
 
@@ -44,6 +55,7 @@ class BasicHyperparameters(RequestModel):
 
 
 _AUTO_FIELDS = {name: Annotated[kind | None, _or_auto(kind)] for name, kind in _ENGINE_TYPES.items()}
+_AUTO_FIELDS |= {name: Annotated[_AUTO_FIELDS[name], _LATER] for name in _LATER_HYPERPARAMETERS}
 
 
 @with_fields(_AUTO_FIELDS | {"lora": LoraSettings | None})
@@ -97,27 +109,53 @@ _EXAMPLE = {
     "suffix": "support",
 }
 _Label = Annotated[str, Field(max_length=64)]
+_MOST_FILES = 1024
+
+
+class TrainingFileRequest(RequestModel):
+    file: str
+    repeat: float = Field(
+        1, description="How often an epoch reads it. A fraction takes that share of its rows."
+    )
+    columns: Columns | None = None
+
+
+_FileEntry = Annotated[
+    TrainingFileRequest,
+    BeforeValidator(
+        lambda value: {"file": value} if isinstance(value, str) else value,
+        json_schema_input_type=str | TrainingFileRequest,
+    ),
+]
 
 
 class JobRequest(RequestModel):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})  # type: ignore[list-item]
 
-    model: str = Field(
-        max_length=512, description="A Hugging Face id, a folder in the models folder, or an ft: name."
-    )
-    training_file: str
+    model: ModelName
+    training_file: str | None = None
+    training_files: Annotated[
+        list[_FileEntry] | None, Field(min_length=1, max_length=_MOST_FILES), _LATER
+    ] = None
     validation_file: str | None = None
+    validation_split: Annotated[float | None, Field(description="The share of rows held out."), _LATER] = None
+    chat_template: Annotated[str | None, Field(description="Jinja, in place of the model's."), _LATER] = None
+    new_tokens: Annotated[list[str] | None, _LATER] = None
     method: Annotated[MethodRequest, BeforeValidator(lambda value: {} if value is None else value)] = (
         MethodRequest()
     )
     hyperparameters: BasicHyperparameters | None = Field(
         None, description="OpenAI's older place for these three."
     )
-    columns: dict[str, str] | None = Field(None, description="Our name for a field, then the file's.")
-    seed: int | None = Field(None, ge=0, lt=2**63)
+    columns: Columns | None = None
+    seed: Seed | None = None
+    priority: Annotated[Priority | None, _LATER] = None
     suffix: _Label | None = None
     metadata: dict[_Label, Annotated[str, Field(max_length=512)]] | None = Field(None, max_length=16)
-    integrations: list[Any] | None = Field(None, max_length=0, description="None is supported.")
+    integrations: list[Integration] | None = Field(None, max_length=5)
+
+    def file_uses(self) -> tuple[FileUse, ...]:
+        return tuple(FileUse(each.file, each.repeat, each.columns) for each in self.training_files or ())
 
     def engine_hyperparameters(self) -> spec.Hyperparameters:
         older, given = (

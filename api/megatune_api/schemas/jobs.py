@@ -48,6 +48,12 @@ class ShownMethod(ResponseModel):
     type: Method
 
 
+class ShownFile(ResponseModel):
+    file: str
+    repeat: float
+    columns: dict[str, str] | None
+
+
 class JobObject(ResponseModel):
     id: str
     object: Literal["fine_tuning.job"] = "fine_tuning.job"
@@ -57,8 +63,12 @@ class JobObject(ResponseModel):
     model: str
     model_revision: str | None
     fine_tuned_model: str | None
-    training_file: str
+    training_file: str = Field(description="With several, the first.")
+    training_files: list[ShownFile] | None
     validation_file: str | None
+    validation_split: float | None
+    chat_template: str | None
+    new_tokens: list[str]
     result_files: list[str]
     method: ShownMethod
     hyperparameters: ShownHyperparameters
@@ -66,7 +76,8 @@ class JobObject(ResponseModel):
     seed: int
     suffix: str | None
     metadata: dict[str, str] | None
-    integrations: list[Any] = Field(default_factory=list)
+    integrations: list[dict[str, Any]]
+    priority: int
     created_at: Timestamp
     started_at: Timestamp | None
     estimated_finish: Timestamp | None
@@ -94,8 +105,12 @@ def _job_object(job: Job, queue_position: int | None) -> JobObject:
     if job.resolved_hyperparameters and (asked := recipe["hyperparameters"]).get("learning_rate") is None:
         hyperparameters["learning_rate_multiplier"] = asked.get("learning_rate_multiplier") or 1
     stored = {name: getattr(job, name) for name in _AS_STORED}
-    stored |= {name: recipe[name] for name in ("training_file", "validation_file", "columns", "seed")}
+    stored |= {name: recipe.get(name) for name in _AS_ASKED}
     derived = {
+        "training_file": recipe["training_file"] or recipe["training_files"][0]["file"],
+        "training_files": recipe.get("training_files") or None,
+        "new_tokens": recipe.get("new_tokens", []),
+        "integrations": job.integrations or [],
         "organization_id": job.project,
         "error": job.error and job.error | {"param": wire_param(job.error["param"], method)},
         "model": recipe["model"]["name"],
@@ -112,6 +127,7 @@ def _job_object(job: Job, queue_position: int | None) -> JobObject:
     return JobObject.model_validate(stored | derived)
 
 
+_AS_ASKED = ("validation_file", "validation_split", "chat_template", "columns", "seed")
 _AS_STORED = [name for name in JobObject.model_fields if name in Job.__table__.columns]
 
 

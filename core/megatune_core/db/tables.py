@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from enum import StrEnum
 from typing import Any, ClassVar
 
 from sqlalchemy import (
@@ -90,6 +91,7 @@ class File(Owned, Retried):
     status_details: Mapped[str | None]
     expires_at: Mapped[float | None]
     encoding: Mapped[str | None]  # as the user named it; None has the engine detect it
+    sha256: Mapped[str | None]  # None in a file of the first release
 
     @staticmethod
     def key_of(file_id: str) -> str:
@@ -117,7 +119,15 @@ class Upload(Owned):
         return f"uploads/{self.id}"
 
 
+class Kind(StrEnum):
+    TRAINING = "job"
+    EVALUATION = "evaluation"
+    EXPORT = "export"
+
+
 class Job(Owned, Retried):
+    """Queued work of any kind. All kinds share one queue, one lease and one lifecycle."""
+
     __tablename__ = "jobs"
     __table_args__ = (
         Index(None, "project", "id"),
@@ -126,6 +136,9 @@ class Job(Owned, Retried):
     )
 
     # What was asked for.
+    kind: Mapped[str] = mapped_column(server_default=Kind.TRAINING)
+    priority: Mapped[int] = mapped_column(default=0, server_default="0")
+    integrations: Mapped[list[Json] | None]
     recipe: Mapped[Json]
     name: Mapped[str] = mapped_column(unique=True)  # of the model that it will make
     suffix: Mapped[str | None]
@@ -146,7 +159,7 @@ class Job(Owned, Retried):
     finished_at: Mapped[float | None]
     error: Mapped[Json | None]
 
-    # What training has reported.
+    # What the work has reported.
     resolved_hyperparameters: Mapped[Json | None]
     revision: Mapped[str | None]
     memory: Mapped[Json | None]
@@ -157,6 +170,7 @@ class Job(Owned, Retried):
     latest_metrics: Mapped[Json] = mapped_column(default=dict)
     estimated_finish: Mapped[float | None]
     result_file_id: Mapped[str | None]
+    outcome: Mapped[Json | None]  # an evaluation's scores, or where an export was pushed
 
     @staticmethod
     def key_of(job_id: str) -> str:
@@ -179,6 +193,15 @@ class CapacityFailure(Table):
 
     job_id: Mapped[str] = _job_id(primary_key=True)
     worker_id: Mapped[str] = mapped_column(primary_key=True)
+
+
+class JobLog(Table):
+    """The end of what a job's processes have printed."""
+
+    __tablename__ = "job_logs"
+
+    job_id: Mapped[str] = _job_id(primary_key=True)
+    text: Mapped[str]
 
 
 class Event(Table):
@@ -231,6 +254,7 @@ class Checkpoint(Owned):
     final: Mapped[bool]
     resumable: Mapped[bool]
     files: Mapped[list[Json]]
+    state_bytes: Mapped[int | None]  # of what makes it resumable. None until an older one has been measured
     metrics: Mapped[Json]
 
 

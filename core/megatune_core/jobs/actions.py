@@ -14,7 +14,7 @@ from megatune_core.jobs import checkpoints, lifecycle, outbox, validation
 from megatune_core.jobs.dependents import require_unneeded
 from megatune_core.jobs.idempotency import RequestFingerprint
 from megatune_core.jobs.lifecycle import Status
-from megatune_core.jobs.recipes import Recipe
+from megatune_core.jobs.recipes import TrainingRecipe as Recipe
 from megatune_core.models import lookup
 from megatune_core.processes.children import ChildError
 from megatune_core.processes.forks import Requester
@@ -30,13 +30,15 @@ def submit(
     recipe: Recipe,
     suffix: str | None,
     labels: Json | None,
+    priority: int,
+    integrations: list[Json] | None,
 ) -> Job:
     project = fingerprint.project
     with service.db.read() as session:
         _require_room(service, session, project)
         sizes = [file.bytes for file in usable_files(session, project, recipe)]
     with blaming_deleted_inputs(service, project, recipe):
-        is_small = max(sizes) <= validation.QUICK_BYTES
+        is_small = sum(sizes) <= validation.QUICK_BYTES
         is_checked = is_small and validation.check_job_if_quick(service, requester, recipe)
 
     with service.db.write(lock=project) as session:
@@ -52,6 +54,8 @@ def submit(
             name=lookup.fine_tuned_name(recipe.model.name, project, suffix, job_id),
             suffix=suffix,
             labels=labels,
+            priority=priority,
+            integrations=integrations,
             idempotency_key=fingerprint.idempotency_key,
             request_digest=fingerprint.digest,
             made_by_retry=fingerprint.retry_count > 0,
@@ -60,7 +64,7 @@ def submit(
         )
         session.add(job)
         session.flush()
-        inputs = {*recipe.file_ids.values(), *recipe.checkpoint_ids}
+        inputs = {use.file for use in recipe.files.values()} | recipe.checkpoint_ids
         session.add_all(JobInput(job_id=job_id, input_id=input_id) for input_id in inputs)
         next_step = "Waiting for a worker." if is_checked else "Checking its files."
         lifecycle.add_event(session, job, f"Created {job_id}. {next_step}", data={"status": job.status})
@@ -71,10 +75,10 @@ def submit(
 
 def usable_files(session: Session, project: str, recipe: Recipe) -> list[File]:
     found = []
-    for param, file_id in recipe.file_ids.items():
-        file = session.get(File, file_id)
+    for param, use in recipe.files.items():
+        file = session.get(File, use.file)
         if file is None or file.project != project:
-            raise InvalidRequestError(f"No file has the id {file_id!r}.", param=param, code="file_not_found")
+            raise InvalidRequestError(f"No file has the id {use.file!r}.", param=param, code="file_not_found")
         validation.require_usable(file, param)
         found.append(file)
     return found

@@ -31,11 +31,11 @@ def syntax_problem(file: DataFile) -> str | None:
 
 
 def check_layouts(
-    files: dict[str, DataFile], method: Method, columns: dict[str, str], grader: dict[str, Any] | None
+    files: dict[str, tuple[DataFile, dict[str, str]]], method: Method, grader: dict[str, Any] | None
 ) -> None:
-    """That each file has a layout which the method can use, and the fields that the grader reads."""
+    """That each file, with its columns, has a layout which the method can use, and what the grader reads."""
     wanted = parse_grader(grader, allow_python=True).item_fields if grader else set()
-    for param, file in files.items():
+    for param, (file, columns) in files.items():
         try:
             fields = check_layout(file, method, columns)
         except EngineError as error:

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 from megatune_core.db.columns import Now
 from megatune_core.db.tables import CapacityFailure, Event, Job
 from megatune_core.errors import InvalidRequestError
+from megatune_core.jobs.announcements import announce
 from megatune_core.processes.redaction import redact
 from megatune_engine.system.wording import duration
 
@@ -63,6 +64,7 @@ def move(session: Session, job: Job, status: Status, message: str, level: str = 
     job.pause_requested = job.pause_requested and status in (Status.QUEUED, Status.RUNNING)
     job.is_checked = job.is_checked or status == Status.QUEUED
     add_event(session, job, message, level, {"status": status})
+    announce(session, job)
     log.info(message, extra={"fields": {"job_id": job.id, "status": status}})
 
 

@@ -1,26 +1,60 @@
-"""A job as it is stored, by ids and names, and how a machine turns it into the engine's spec."""
+"""Queued work as it is stored, by ids and names, and how a machine turns it into the engine's spec."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from pydantic import TypeAdapter
 
-from megatune_core.db.tables import Checkpoint, File, Json
-from megatune_core.errors import InvalidRequestError
-from megatune_core.models import lookup
+from megatune_core.db.tables import Json, Kind
+from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.models.lookup import ModelRef
-from megatune_core.service import Service
-from megatune_core.storage.backend import OnProgress, unwatched
 from megatune_engine.catalog import DEFAULT_METHOD
-from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, Method, ModelSource
+from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, Method, ModelSource, TrainingFile
+
+
+@dataclass(frozen=True)
+class FileUse:
+    file: str
+    repeat: float = 1
+    columns: dict[str, str] | None = None
+
+
+class Recipe(ABC):
+    kind: ClassVar[Kind]
+
+    @property
+    @abstractmethod
+    def files(self) -> dict[str, FileUse]:
+        """By the field that names each, with the columns that apply to it."""
+
+    @property
+    @abstractmethod
+    def checkpoint_ids(self) -> set[str]:
+        """Those that it reads."""
+
+    def to_json(self) -> Json:
+        return _adapter(type(self)).dump_python(self, mode="json")
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        return _adapter(cls).validate_python(stored)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class TrainingRecipe(Recipe):
+    kind: ClassVar = Kind.TRAINING
+
     model: ModelRef
-    training_file: str
+    training_file: str | None = None
+    training_files: tuple[FileUse, ...] = ()
     validation_file: str | None = None
+    validation_split: float | None = None
+    chat_template: str | None = None
+    new_tokens: tuple[str, ...] = ()
     method: Method = DEFAULT_METHOD
     hyperparameters: Hyperparameters = field(default_factory=Hyperparameters)
     columns: dict[str, str] = field(default_factory=dict)
@@ -29,75 +63,61 @@ class Recipe:
     seed: int = 0
 
     @property
-    def file_ids(self) -> dict[str, str]:
-        """By the field that names each."""
-        named = {"training_file": self.training_file, "validation_file": self.validation_file}
-        return {param: file_id for param, file_id in named.items() if file_id is not None}
+    def files(self) -> dict[str, FileUse]:
+        several = {
+            f"training_files[{index}]": FileUse(
+                use.file, columns=self.columns if use.columns is None else use.columns
+            )
+            for index, use in enumerate(self.training_files)
+        }
+        single = {"training_file": self.training_file, "validation_file": self.validation_file}
+        return several | {
+            param: FileUse(file_id, columns=self.columns)
+            for param, file_id in single.items()
+            if file_id is not None
+        }
 
     @property
     def checkpoint_ids(self) -> set[str]:
-        return {id_ for ref in (self.model, *self.grader_models.values()) for id_ in ref.checkpoint_ids}
+        return _checkpoints_under([self.model, *self.grader_models.values()])
 
-    def to_json(self) -> Json:
-        return _RECIPE.dump_python(self, mode="json")
+    def check_settings(self) -> None:
+        """Raises what the engine's spec would, with nothing fetched."""
+        self._spec(lambda file_id: DataFile(Path(), file_id), lambda ref: ModelSource(location=ref.name))
 
-    @staticmethod
-    def from_json(stored: Json) -> "Recipe":
-        return _RECIPE.validate_python(stored)
+    def spec(self, fetcher: Fetcher) -> JobSpec:
+        return self._spec(fetcher.file, fetcher.model, fetcher.service.settings.allow_python_graders)
 
-
-_RECIPE = TypeAdapter(Recipe)
-
-
-@dataclass(frozen=True)
-class Fetcher:
-    """Gives stored things local paths, which last as long as `folder`. A preview needs no `weights`."""
-
-    service: Service
-    folder: Path
-    on_progress: OnProgress = unwatched
-    weights: bool = True
-
-    def spec(self, recipe: Recipe) -> JobSpec:
+    def _spec(
+        self,
+        file: Callable[[str], DataFile],
+        model: Callable[[ModelRef], ModelSource],
+        allow_python: bool = False,
+    ) -> JobSpec:
         return JobSpec(
-            model=self.model(recipe.model),
-            training_file=self.file(recipe.training_file),
-            validation_file=self.file(recipe.validation_file) if recipe.validation_file else None,
-            method=recipe.method,
-            hyperparameters=recipe.hyperparameters,
-            columns=recipe.columns,
-            grader=recipe.grader,
-            grader_models={name: self.model(ref) for name, ref in recipe.grader_models.items()},
-            allow_python_graders=self.service.settings.allow_python_graders,
-            seed=recipe.seed,
+            model=model(self.model),
+            training_file=None if self.training_file is None else file(self.training_file),
+            training_files=tuple(
+                TrainingFile(file(use.file), use.repeat, use.columns) for use in self.training_files
+            ),
+            validation_file=None if self.validation_file is None else file(self.validation_file),
+            validation_split=self.validation_split,
+            chat_template=self.chat_template,
+            new_tokens=self.new_tokens,
+            method=self.method,
+            hyperparameters=self.hyperparameters,
+            columns=self.columns,
+            grader=self.grader,
+            grader_models={name: model(ref) for name, ref in self.grader_models.items()},
+            allow_python_graders=allow_python,
+            seed=self.seed,
         )
 
-    def model(self, ref: ModelRef) -> ModelSource:
-        return lookup.source_of(ref, self.service.settings, self._checkpoint)
 
-    def files(self, recipe: Recipe) -> dict[str, DataFile]:
-        return {param: self.file(file_id) for param, file_id in recipe.file_ids.items()}
-
-    def file(self, file_id: str) -> DataFile:
-        with self.service.db.read() as session:
-            file = session.get(File, file_id)
-        if file is None:
-            raise _deleted(file_id)
-        return DataFile(self.stored(file.key), file.filename, file.encoding)
-
-    def stored(self, key: str) -> Path:
-        return self.service.storage.fetch(key, self.folder, self.on_progress, self._is_wanted)
-
-    def _checkpoint(self, checkpoint_id: str) -> Path:
-        with self.service.db.read() as session:
-            checkpoint = session.get(Checkpoint, checkpoint_id)
-        if checkpoint is None:
-            raise _deleted(checkpoint_id)
-        return self.stored(f"{checkpoint.key}/model")
-
-    def _is_wanted(self, path: str) -> bool:
-        return self.weights or not (Path(path).name.startswith("model") and path.endswith(".safetensors"))
+def _checkpoints_under(models: Iterable[ModelRef]) -> set[str]:
+    return {checkpoint_id for ref in models for checkpoint_id in ref.checkpoint_ids}
 
 
-def _deleted(input_id: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{input_id} has been deleted.", code="input_deleted")
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)

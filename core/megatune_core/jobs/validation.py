@@ -18,8 +18,9 @@ from megatune_core.db.database import OUTAGES
 from megatune_core.db.tables import File, Job
 from megatune_core.errors import InvalidRequestError
 from megatune_core.jobs import lifecycle
+from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.jobs.lifecycle import Status
-from megatune_core.jobs.recipes import Fetcher, Recipe
+from megatune_core.jobs.recipes import TrainingRecipe as Recipe
 from megatune_core.processes import work
 from megatune_core.processes.children import ChildError
 from megatune_core.processes.forks import Requester
@@ -78,7 +79,7 @@ def check_job_if_quick(service: Service, requester: Requester, recipe: Recipe) -
     """Raises if the job cannot run. Returns whether it could be checked while the request waits."""
     with service.scratch() as folder:
         fetcher = Fetcher(service, folder, requester.check, weights=False)
-        if not all(_is_small(file.path) for file in fetcher.files(recipe).values()):
+        if not all(_is_small(fetcher.file(use.file).path) for use in recipe.files.values()):
             return False
         try:
             _check_layouts(fetcher, requester, recipe, _quick(work.LAYOUT_CHECK))
@@ -147,12 +148,12 @@ def check_job(service: Service, stop: threading.Event, project: str, job_id: str
 
 
 def _check_layouts(fetcher: Fetcher, requester: Requester, recipe: Recipe, check: work.Work) -> None:
-    files = fetcher.files(recipe)
-    fetcher.service.forks.call(check, requester, files, recipe.method, recipe.columns, recipe.grader)
+    files = {param: (fetcher.file(use.file), use.columns or {}) for param, use in recipe.files.items()}
+    fetcher.service.forks.call(check, requester, files, recipe.method, recipe.grader)
 
 
 def _check_model(fetcher: Fetcher, requester: Requester, recipe: Recipe) -> None:
-    fetcher.service.forks.call(work.MODEL_CHECK, requester, fetcher.spec(recipe), fetcher.folder / "check")
+    fetcher.service.forks.call(work.MODEL_CHECK, requester, recipe.spec(fetcher), fetcher.folder / "check")
 
 
 def _within(seconds: float, requester: Requester) -> Requester:

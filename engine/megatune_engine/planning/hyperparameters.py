@@ -30,6 +30,8 @@ class ResolvedHyperparameters:
     eval_samples: int
     checkpoint_interval: int | None = None  # None goes by the clock
     resumable: bool = True
+    keep_best: bool | None = None
+    early_stopping_patience: int | None = None
     lora: Lora | None = None
     optimizer_state: StateLayout | None = None  # None is the planner's choice
     own: dict[str, Any]  # those that the method describes
@@ -86,6 +88,7 @@ def resolve(
         warmup_ratio=0.0 if "constant" in (asked.lr_schedule, defaults.lr_schedule) else 0.05,
         eval_interval=min(500, max(10, math.ceil(max_steps / 10))),
         eval_samples=defaults.eval_samples,
+        keep_best=True if asked.early_stopping_patience else None,
         own=own,
     )
     return dataclasses.replace(automatic, **given)

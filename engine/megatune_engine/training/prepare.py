@@ -62,6 +62,7 @@ def prepare_job(
             error.param = error.param or param
             raise
 
+    assert spec.training_file
     training = tokenize(spec.training_file, "training_file")
     validation = tokenize(spec.validation_file, "validation_file") if spec.validation_file else None
     asked = dataclasses.replace(

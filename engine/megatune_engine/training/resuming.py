@@ -27,7 +27,10 @@ _FIXED = (
     *("lora.base_precision", "lora.experts"),
 )
 # These have no bearing on the weights.
-_FREE = ("eval_interval", "eval_samples", "checkpoint_interval", "resumable", "optimizer_state", "lora.merge")
+_FREE = (
+    *("eval_interval", "eval_samples", "keep_best", "early_stopping_patience"),
+    *("checkpoint_interval", "resumable", "optimizer_state", "lora.merge"),
+)
 
 
 def take_fingerprint(job: PreparedJob, report: Reporter) -> Fingerprint:

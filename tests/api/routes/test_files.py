@@ -1,6 +1,6 @@
 import pytest
 
-from megatune_core.jobs.recipes import Fetcher
+from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.service import Service
 from testkit.client import chat_rows, error_of, jsonl
 

@@ -48,7 +48,7 @@ def test_a_bad_hyperparameter_is_named_with_its_cause(client, given, param, caus
         ),
         ({"method": {"type": "dpo"}}, "training_file"),
         ({"hyperparameters": {"n_epochs": 3}}, f"{HYPERPARAMETERS}.n_epochs"),
-        ({"integrations": [{"type": "wandb"}]}, "integrations"),
+        ({"priority": "high"}, "priority"),
         ({"suffix": "a\x00"}, "suffix"),
         ({"metadata": {"a": "\ud800"}}, "metadata.a"),
     ],

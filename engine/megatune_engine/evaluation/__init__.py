@@ -1,0 +1,1 @@
+"""Several models' loss and scores on one file."""

@@ -1,0 +1,1 @@
+"""From a checkpoint to what is shipped: a merged model, a GGUF file, or a repository on the hub."""
