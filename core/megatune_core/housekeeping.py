@@ -11,6 +11,8 @@ from sqlalchemy import Select, delete, select
 from megatune_core.data import files
 from megatune_core.db.tables import File, Job, Upload
 from megatune_core.errors import ConflictError, NotFoundError
+from megatune_core.integrations.senders import Senders
+from megatune_core.integrations.webhooks import deliveries, endpoints
 from megatune_core.jobs import inferences, leases, outbox, validation, workers
 from megatune_core.jobs.lifecycle import Status
 from megatune_core.processes.background import repeat
@@ -24,13 +26,14 @@ _CHECKS_AT_ONCE = 3
 _UPLOADS_REMEMBERED_SECONDS = 24 * 3600
 
 
-def start(service: Service, stop: threading.Event) -> None:
-    """Each has a thread, so that none can delay the reaper."""
+def start(service: Service, stop: threading.Event) -> Senders:
+    """Each has a thread, so that none can delay the reaper. After `stop`, drain what this returns."""
     _start_checks(service, stop, "file checks", validation.UNCHECKED_FILES, validation.check_file)
     _start_checks(service, stop, "job checks", validation.UNCHECKED_JOBS, validation.check_job)
     repeat("disk space", lambda: _keep_space(service), 5, stop)
     repeat("reaper", lambda: reap(service), min(5, service.settings.lease_seconds / 4), stop)
     repeat("expiry", lambda: expire(service), 60, stop)
+    return Senders(service, stop)
 
 
 def reap(service: Service) -> None:
@@ -48,6 +51,8 @@ def expire(service: Service) -> None:
     with service.db.write() as session:
         workers.remove_dead(session)
         inferences.remove_expired(session)
+        deliveries.remove_old(session)
+        endpoints.forget_old_secrets(session)
         is_old = Upload.expires_at < now - _UPLOADS_REMEMBERED_SECONDS
         session.execute(delete(Upload).where(is_old, Upload.status != "pending"))
         idle = select(Upload).where(Upload.status == "pending", Upload.expires_at < now)

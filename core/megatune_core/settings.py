@@ -1,14 +1,17 @@
 """Every setting, read from `MEGATUNE_*` variables, and the places that follow from the data folder."""
 
 import fcntl
+import re
 import shutil
 from pathlib import Path
+from typing import Annotated, Any
 
 from pydantic import Field, SecretStr, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from megatune_core.errors import ServiceError
 
+HOST_PATTERN = r"([a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*\.?|\[[0-9a-f:.]+\])"
 _LONGEST_SOCKET_PATH = 100
 
 
@@ -32,11 +35,22 @@ class Settings(BaseSettings):
     trust_remote_code: bool = False
     llama_cpp_dir: Path | None = None
     allow_hub_push: bool = False
+    webhook_hosts: Annotated[tuple[str, ...], NoDecode] = ()
 
     @field_validator("data_dir", "models_dir", "llama_cpp_dir")
     @classmethod
     def _make_absolute(cls, folder: Path | None) -> Path | None:
         return folder and folder.expanduser().resolve()
+
+    @field_validator("webhook_hosts", mode="before")
+    @classmethod
+    def _read_hosts(cls, given: Any) -> tuple[str, ...]:
+        hosts = given.replace(",", " ").split() if isinstance(given, str) else given
+        for host in hosts:
+            if not re.fullmatch(rf"(\*\.)?{HOST_PATTERN}(:[1-9][0-9]{{0,4}})?", host.lower()):
+                example = "hooks.example.com,*.example.org,10.0.0.5:8080,[::1]"
+                raise ValueError(f"{host!r} is not a host. List them with no scheme or path, as in {example}")
+        return tuple(host.lower() for host in hosts)
 
     @property
     def database(self) -> str:
@@ -108,7 +122,7 @@ def read_settings(data_dir: Path | None = None) -> Settings:
         return Settings(data_dir=data_dir) if data_dir else Settings()
     except ValidationError as error:
         problems = (f"MEGATUNE_{str(item['loc'][0]).upper()}: {item['msg']}." for item in error.errors())
-        raise ServiceError(" ".join(problems)) from None
+        raise ServiceError(" ".join(problems).replace("Value error, ", "")) from None
 
 
 def load_settings(data_dir: Path | None = None) -> Settings:

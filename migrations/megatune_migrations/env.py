@@ -5,6 +5,7 @@ from typing import Any, Literal
 from alembic import context
 from sqlalchemy import TypeDecorator
 
+from megatune_core.db import integration_tables  # noqa: F401 (it adds its tables to the metadata)
 from megatune_core.db.tables import Table
 
 

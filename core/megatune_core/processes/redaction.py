@@ -9,9 +9,15 @@ _SECRET_VARIABLES = (
     "AWS_SECRET_ACCESS_KEY",
     "AWS_SESSION_TOKEN",
     "PGPASSWORD",
+    "WANDB_API_KEY",
+    "MLFLOW_TRACKING_TOKEN",
+    "MLFLOW_TRACKING_PASSWORD",
+    "DATABRICKS_TOKEN",
+    "DATABRICKS_CLIENT_SECRET",
 )
-_SERVICE_PREFIXES = ("MEGATUNE_", "AWS_", "FSSPEC_", "PG", "POSTGRES_", "REDIS_")
-_SECRET_SHAPES = re.compile(r"\bmt-[0-9a-f]{64}|\bhf_[A-Za-z0-9]{30,}")
+_TRACKER_PREFIXES = ("WANDB_", "MLFLOW_", "DATABRICKS_")
+_SERVICE_PREFIXES = ("MEGATUNE_", "AWS_", "FSSPEC_", "PG", "POSTGRES_", "REDIS_", *_TRACKER_PREFIXES)
+_SECRET_SHAPES = re.compile(r"\bmt-[0-9a-f]{64}|\bhf_[A-Za-z0-9]{30,}|\bwhsec_[A-Za-z0-9+/]{30,}=*")
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s@]+@")
 _SHORTEST_SECRET = 8  # anything shorter would match ordinary words
 
@@ -24,5 +30,10 @@ def redact(text: str) -> str:
 
 
 def environment_for_engine() -> dict[str, str]:
-    """The engine needs `HF_TOKEN`, but nothing that opens the database, the broker or the storage."""
+    """The engine needs `HF_TOKEN`, but nothing that opens the database, the broker, the storage or a tracker."""
     return {name: value for name, value in os.environ.items() if not name.startswith(_SERVICE_PREFIXES)}
+
+
+def tracker_variables() -> dict[str, str]:
+    """Without empty ones, which Compose passes for those that are not set, and which the clients would refuse."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_TRACKER_PREFIXES) and value}

@@ -1,0 +1,1 @@
+"""Signed HTTP calls that tell a project when its jobs end."""
