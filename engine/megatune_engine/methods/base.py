@@ -68,7 +68,11 @@ class Algorithm(ABC):
         return [row for index in examples for row in self.job.training[index].rows]
 
     def score_in_passes(self, examples: Iterable[Example]) -> Iterator[tuple[list[Row], Tensor]]:
-        """The rows and scores of any number of examples, in order. No example straddles two passes."""
-        for batch in batched_by_size(examples, lambda example: sum(map(len, example.rows)), _TOKENS_A_PASS):
-            rows = [row for example in batch for row in example.rows]
-            yield rows, self.engine.score(rows)
+        """The rows and scores of any number of examples, in order."""
+        return ((rows, self.engine.score(rows)) for rows in passes(examples))
+
+
+def passes(examples: Iterable[Example]) -> Iterator[list[Row]]:
+    """Rows for one forward pass at a time. No example straddles two passes."""
+    for batch in batched_by_size(examples, lambda example: sum(map(len, example.rows)), _TOKENS_A_PASS):
+        yield [row for example in batch for row in example.rows]

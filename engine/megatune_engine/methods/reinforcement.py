@@ -11,7 +11,7 @@ import torch
 
 from megatune_engine.catalog import MethodDescription, Setting
 from megatune_engine.data.examples import Example, Row
-from megatune_engine.errors import DataError
+from megatune_engine.errors import ConfigError, DataError
 from megatune_engine.generation.parsing import ParsedReply
 from megatune_engine.generation.requests import Reply, Request
 from megatune_engine.generation.responses import ReplyParser
@@ -94,6 +94,10 @@ class Reinforcement(Algorithm):
     @classmethod
     def check(cls, job: PreparedJob) -> None:
         """Every reply and every row must hold what the grader reads."""
+        if job.hyperparameters.keep_best and not job.hyperparameters.eval_samples:
+            raise ConfigError(
+                "With eval_samples at 0 nothing is validated, so no step is the best.", param="eval_samples"
+            )
         grader = _grader_of(job)
         check_parts_readable(grader.sample_fields, ReplyParser(job.renderer), job.files.name)
         for param, dataset in {"training_file": job.training, "validation_file": job.validation}.items():

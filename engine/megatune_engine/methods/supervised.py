@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megatune_engine.catalog import MethodDescription
 from megatune_engine.data.examples import Row
-from megatune_engine.methods.base import Algorithm, TrainingBatch
+from megatune_engine.methods.base import Algorithm, TrainingBatch, passes
 from megatune_engine.methods.replies import report_sample_replies
 from megatune_engine.streaming.objectives import TokenObjective
 
@@ -36,10 +36,12 @@ class Supervised(Algorithm):
 
     def validate(self, step: int) -> dict[str, float]:
         assert self.job.validation is not None
-        total, count = 0.0, 0
-        for _, scores in self.score_in_passes(self.job.validation):
-            total, count = total + scores.double().sum().item(), count + len(scores)
-        return {"valid_loss": -total / count}
+        total, right, count = 0.0, 0, 0
+        for scores, is_top in map(self.engine.predict, passes(self.job.validation)):
+            total += scores.double().sum().item()
+            right += int(is_top.sum())
+            count += len(scores)
+        return {"valid_loss": -total / count, "valid_mean_token_accuracy": right / count}
 
     def record_samples(self, step: int) -> None:
         report_sample_replies(self.job, self.engine, step, self.report)

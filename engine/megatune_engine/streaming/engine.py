@@ -31,7 +31,7 @@ from megatune_engine.streaming.gradient_drain import GradientDrain
 from megatune_engine.streaming.objectives import Objective
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.self_check import StreamingMode, check_streaming
-from megatune_engine.streaming.step import Step, StepResult
+from megatune_engine.streaming.step import Predictions, Step, StepResult
 from megatune_engine.streaming.weight_feed import Fp32Feed, WeightFeed
 from megatune_engine.system.compiler import Compiler
 from megatune_engine.system.streams import Streams
@@ -119,8 +119,14 @@ class Engine:
         self, rows: Sequence[Row], *, temperature: float = 1.0, frozen: FrozenWeights | None = None
     ) -> Tensor:
         """The rows' scores on the CPU, under today's weights or under `frozen` ones."""
+        return self.predict(rows, temperature=temperature, frozen=frozen).scores
+
+    def predict(
+        self, rows: Sequence[Row], *, temperature: float = 1.0, frozen: FrozenWeights | None = None
+    ) -> Predictions:
+        """As `score`, and also which of the tokens the model would have chosen itself."""
         return self._within_memory(
-            lambda: self._begin(rows, "validating", temperature, None, frozen).score().cpu()
+            lambda: self._begin(rows, "validating", temperature, None, frozen).predict().cpu()
         )
 
     def frozen_copy(self) -> FrozenWeights:

@@ -37,7 +37,7 @@ class Head:
 
 @dataclass
 class HeadPass:
-    """The head over a step's micro-batches, filling in `scores` and, going backward, `losses`."""
+    """The head over a step's micro-batches, filling in `scores`, `is_top` and, going backward, `losses`."""
 
     head: Head
     weights: Weights
@@ -50,11 +50,12 @@ class HeadPass:
         count = sum(len(batch.scored) for batch in self.batches)
         self.scores = torch.empty(count, device=self.batches[0].tokens.device)
         self.losses = torch.empty_like(self.scores)
+        self.is_top = torch.zeros_like(self.scores, dtype=torch.bool)  # the token is the model's first choice
 
     def score(self, batch: MicroBatch, features: Tensor) -> None:
         for chunk in self._chunks(batch):
             output = self.head(self.weights, features[chunk])
-            self.scores[batch.order[chunk]] = self._read(output, batch.targets[chunk])[0]
+            self._read(output, batch, chunk)
 
     def backward(
         self, batch: MicroBatch, features: Tensor, objective: TokenObjective, drain: GradientDrain
@@ -65,9 +66,9 @@ class HeadPass:
         def through(chunk: slice) -> Tensor:
             piece, index = features[chunk].detach().requires_grad_(), batch.order[chunk]
             output = self.head(self.weights, piece)
-            scores, output_gradient = self._read(output, batch.targets[chunk])
+            scores, output_gradient = self._read(output, batch, chunk)
             losses = objective.token_losses(scores.requires_grad_(), index)
-            self.scores[index], self.losses[index] = scores.detach(), losses.detach()
+            self.losses[index] = losses.detach()
             (scores_gradient,) = torch.autograd.grad(losses.sum(), scores)
             return drain.backward([output], [output_gradient(scores_gradient)], self.weights, [piece])[0]
 
@@ -80,10 +81,14 @@ class HeadPass:
         for start in range(0, len(batch.scored), self.chunk_tokens):
             yield slice(start, start + self.chunk_tokens)
 
-    def _read(self, output: Tensor, targets: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """The scores in the head's output, and the way from their gradient back to the output's."""
+    def _read(
+        self, output: Tensor, batch: MicroBatch, chunk: slice
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Keeps the scores in the head's output. Returns them, and the way from their gradient to the output's."""
+        targets, index = batch.targets[chunk], batch.order[chunk]
         if self.head.kind == "scalar":
-            return output.detach()[:, 0].float(), lambda gradient: gradient[:, None].to(output.dtype)
+            scores = self.scores[index] = output.detach()[:, 0].float()
+            return scores, lambda gradient: gradient[:, None].to(output.dtype)
 
         def run(kernel: Callable, *tensors: Tensor) -> Any:
             compiler = (
@@ -92,13 +97,15 @@ class HeadPass:
             varying = (compiler.mark_dynamic(tensor.detach(), len(targets)) for tensor in tensors)
             return compiler.run(kernel, *varying, self.temperature)
 
-        scores, normalizer = run(_log_probabilities, output, targets)
+        scores, normalizer, is_top = run(_log_probabilities, output, targets)
+        self.scores[index], self.is_top[index] = scores, is_top
         return scores, lambda gradient: run(_logit_gradient, output, targets, normalizer, gradient)
 
 
-def _log_probabilities(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def _log_probabilities(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
     normalizer = (logits.float() / temperature).logsumexp(-1)
-    return logits.gather(-1, targets[:, None])[:, 0].float() / temperature - normalizer, normalizer
+    scores = logits.gather(-1, targets[:, None])[:, 0].float() / temperature - normalizer
+    return scores, normalizer, logits.argmax(-1) == targets
 
 
 def _logit_gradient(

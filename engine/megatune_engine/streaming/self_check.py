@@ -123,7 +123,7 @@ class _Check:
         head = self.head(implementation, True)
         for seed in _SEEDS:
             step = self._step(head, self._rows(seed)[:1], packing=False)
-            step.score()
+            step.predict()
             routing, expected = head.outer_model.routing, self._reference(seed)[0].router_loss
             if routing is None or step.router_load is None or expected is None:
                 break
@@ -149,7 +149,7 @@ class _Check:
 
     def _measure_error(self, implementation: str | None, seed: int, *, packing: bool) -> float:
         rows, reference = self._rows(seed), self._reference(seed)
-        scores = self._step(self.head(implementation, False), [*rows, rows[-1]], packing).score()
+        scores = self._step(self.head(implementation, False), [*rows, rows[-1]], packing).predict().scores
         return (scores - torch.cat([each.scores for each in (*reference, reference[-1])])).abs().max().item()
 
     def _step(self, head: Head, rows: Sequence[Row], packing: bool) -> Step:

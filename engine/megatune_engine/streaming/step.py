@@ -10,6 +10,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,10 +33,21 @@ from megatune_engine.system.compiler import UNCOMPILED, Compiler
 from megatune_engine.system.seeds import derive_seed
 
 
+class Predictions(NamedTuple):
+    """One value of each for every token that is scored."""
+
+    scores: Tensor
+    is_top: Tensor  # whether the token is the model's first choice
+
+    def cpu(self) -> "Predictions":
+        return Predictions(self.scores.cpu(), self.is_top.cpu())
+
+
 @dataclass(frozen=True)
 class StepResult:
     loss: float  # before the update, and without the routers' loss
     scores: Tensor
+    is_top: Tensor
     grad_norm: float  # before clipping
     router_loss: float | None
 
@@ -66,14 +78,15 @@ class Step:
         self._root = self.feed.hold(self._units.root)
 
     @torch.no_grad()
-    def score(self) -> Tensor:
+    def predict(self) -> Predictions:
         """The forward pass alone."""
         units = self._units
         arrivals = self.feed.stream([units.embedding, *self._layers, units.head])
         self._embed(self._root | next(arrivals))
         for layer in range(self._depth):
             self._forward(layer, next(arrivals), training=False)
-        return self._score(self._root | next(arrivals))
+        head = self._score(self._root | next(arrivals))
+        return Predictions(head.scores, head.is_top)
 
     def train(self, objective: Objective, drain: GradientDrain) -> StepResult:
         units = self._units
@@ -86,7 +99,7 @@ class Step:
             self._forward(layer, next(arrivals), training=True)
         router_loss, load_gradient = self._balance_routers()
 
-        loss, scores = self._apply_objective(self._root | next(arrivals), objective, drain)
+        loss, scores, is_top = self._apply_objective(self._root | next(arrivals), objective, drain)
         if units.head is not units.embedding:
             drain.send(units.head)
         for layer in reversed(range(self._depth)):
@@ -98,7 +111,7 @@ class Step:
         drain.send(units.root)
         self.feed.streams.synchronize()  # until the last gradients have reached the host
         balancing = None if router_loss is None else router_loss.item()
-        return StepResult(loss.item(), scores.cpu(), drain.take_norm().item(), balancing)
+        return StepResult(loss.item(), scores.cpu(), is_top.cpu(), drain.take_norm().item(), balancing)
 
     def _embed(self, weights: Weights) -> None:
         for number, batch in enumerate(self.batches):
@@ -144,26 +157,27 @@ class Step:
 
     def _apply_objective(
         self, weights: Weights, objective: Objective, drain: GradientDrain
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         if not isinstance(objective, RowObjective):
             return self._backward_head(weights, objective, drain)
-        scores = self._score(weights)
+        scores = self._score(weights).scores
         on_cpu = scores.to("cpu", copy=True).requires_grad_()
         loss = objective.loss(on_cpu)
-        self._backward_head(weights, TokenWeights(torch.autograd.grad(loss, on_cpu)[0].to(scores)), drain)
-        return loss.detach(), scores
+        token_weights = TokenWeights(torch.autograd.grad(loss, on_cpu)[0].to(scores))
+        *_, is_top = self._backward_head(weights, token_weights, drain)
+        return loss.detach(), scores, is_top
 
     @torch.no_grad()
-    def _score(self, weights: Weights) -> Tensor:
+    def _score(self, weights: Weights) -> HeadPass:
         head = self._head_pass(weights)
         for state in self._states:
             (hidden,) = state.inputs(self._depth).values()
             head.score(state.batch, self._features(state, weights, hidden))
-        return head.scores
+        return head
 
     def _backward_head(
         self, weights: Weights, objective: TokenObjective, drain: GradientDrain
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         head = self._head_pass(weights)
         for state in self._states:
             ((slot, hidden),) = state.inputs(self._depth).items()
@@ -172,7 +186,7 @@ class Step:
             (hidden_gradient,) = drain.backward([features], [features_gradient], weights, [hidden])
             state.drop_inputs(self._depth, going_back=True)
             state.add_gradient(slot, hidden_gradient)
-        return head.losses.sum(), head.scores
+        return head.losses.sum(), head.scores, head.is_top
 
     def _head_pass(self, weights: Weights) -> HeadPass:
         return HeadPass(

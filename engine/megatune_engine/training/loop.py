@@ -22,6 +22,7 @@ from megatune_engine.errors import CheckpointError, TrainingError
 from megatune_engine.methods.base import Algorithm
 from megatune_engine.reports import Message, Metrics, Saved
 from megatune_engine.spec import StateLayout
+from megatune_engine.system.ranking import merit
 from megatune_engine.system.seeds import derive_seed
 from megatune_engine.training.resuming import Fingerprint
 from megatune_engine.training.waiting import when_there_is_room
@@ -40,6 +41,19 @@ class TrainerState:
     step: int = 0
     trained_tokens: int = 0
     skips_in_a_row: int = 0
+    best_step: int | None = None  # of the validations after step 0
+    best_merit: float | None = None
+    validations_since_best: int = 0
+
+    def note_validation(self, metrics: dict[str, float | None]) -> None:
+        found = merit(metrics)
+        if found is not None and (self.best_merit is None or found > self.best_merit):
+            self.best_step, self.best_merit, self.validations_since_best = self.step, found, 0
+        else:
+            self.validations_since_best += 1
+
+
+_COUNTS = ("step", "trained_tokens", "skips_in_a_row", "best_step", "best_merit", "validations_since_best")
 
 
 def require_unused(folder: Path, first_step: int) -> None:
@@ -52,7 +66,10 @@ def require_unused(folder: Path, first_step: int) -> None:
 
 
 class CheckpointTimer:
-    """Spaces checkpoints so that saving takes 4% of the time at most, and a crash loses little."""
+    """Spaces checkpoints so that saving takes 4% of the time at most, and a crash loses little.
+
+    One may come early at a step that has been validated, since only such checkpoints can be ranked.
+    """
 
     _SHORTEST_GAP, _GAP_A_SECOND_SAVING = 600.0, 25.0
     _ASSUMED_BYTES_A_SECOND = 5e8
@@ -61,7 +78,9 @@ class CheckpointTimer:
         self.saved(now - checkpoint_bytes / self._ASSUMED_BYTES_A_SECOND, now)
 
     def saved(self, began: float, ended: float) -> None:
-        self.due = ended + max(self._SHORTEST_GAP, self._GAP_A_SECOND_SAVING * (ended - began))
+        affordable = self._GAP_A_SECOND_SAVING * (ended - began)
+        self.due = ended + max(self._SHORTEST_GAP, affordable)
+        self.due_if_validated = ended + max(self._SHORTEST_GAP / 2, affordable)
 
 
 class Loop:
@@ -77,7 +96,7 @@ class Loop:
 
     def resume(self, checkpoint: ResumableState) -> None:
         saved = self._engine.restore(checkpoint)
-        counts = {name: saved[name] for name in ("step", "trained_tokens", "skips_in_a_row")}
+        counts = {name: saved[name] for name in _COUNTS if name in saved}  # the first release had fewer
         self._state = dataclasses.replace(self._state, **counts)
         self._report(Message(f"Resumed after step {self._state.step}."))
 
@@ -88,24 +107,37 @@ class Loop:
             self._record_samples()
         while state.step < settings.max_steps:
             values = self._train_step()
-            if state.step == settings.max_steps or state.step % settings.eval_interval == 0:
-                values |= self._validate()
-            self._publish(values)
-            if state.step == settings.max_steps:
+            is_validation_due = state.step == settings.max_steps or state.step % settings.eval_interval == 0
+            validation = self._validate() if is_validation_due else {}
+            self._publish(values | validation)
+            if validation:
+                state.note_validation(self._latest)
+            if state.step == settings.max_steps or self._stops_early():
                 break
             if should_stop() and self._save_before_stopping(should_stop):
                 return False
-            if self._checkpoint_is_due():
-                self._save_or_skip()
+            is_saved = self._checkpoint_is_due() and self._save_or_skip()
+            if settings.keep_best and state.best_step == state.step and not is_saved:
+                when_there_is_room(partial(self._save, resumable=False), "save the best model", self._report)
         self._check_final_weights()
         self._record_samples()
-        when_there_is_room(partial(self._save, final=True), "save the final model", self._report)
+        save = partial(self._save, resumable=False, final=True)
+        when_there_is_room(save, "save the final model", self._report)
+        return True
+
+    def _stops_early(self) -> bool:
+        state, patience = self._state, self._settings.early_stopping_patience
+        if patience is None or state.validations_since_best < patience:
+            return False
+        since = f"step {state.best_step}" if state.best_step else "the start"
+        text = f"Stopping early, at step {state.step}: validation has not improved since {since}."
+        self._report(Message(text, data={"best_step": state.best_step}))
         return True
 
     def _train_step(self) -> dict[str, float]:
         state, settings, seed = self._state, self._settings, self._job.spec.seed
         began, step = time.perf_counter(), state.step + 1
-        has_dropout = METHODS[self._job.spec.method].dropout
+        method = METHODS[self._job.spec.method]
         make_batch = partial(self._algorithm.make_batch, step, self._job.examples_at(step))
         batch = when_there_is_room(make_batch, f"train step {step}", self._report)  # a grader may write files
         result = self._engine.step(
@@ -114,7 +146,7 @@ class Loop:
             learning_rate=settings.learning_rate_at(step),
             weight_decay=settings.weight_decay,
             max_grad_norm=settings.max_grad_norm,
-            dropout_seed=derive_seed(seed, "dropout", step) if has_dropout else None,
+            dropout_seed=derive_seed(seed, "dropout", step) if method.dropout else None,
         )
         state.step = step
         state.trained_tokens += sum(int(row.trained.sum()) for row in batch.rows)
@@ -123,8 +155,10 @@ class Loop:
             self._probe_rows = batch.rows[:1]
         if not result.applied:
             self._report_skip(result.loss, result.grad_norm)
+        accuracy = {"train_mean_token_accuracy": result.is_top.double().mean().item()}
         return {
             "train_loss": result.loss,
+            **(accuracy if method.data == "demonstrations" else {}),
             **batch.metrics(result.scores),
             **({} if result.router_loss is None else {"router_loss": result.router_loss}),
             "learning_rate": settings.learning_rate_at(step),
@@ -170,14 +204,17 @@ class Loop:
     def _checkpoint_is_due(self) -> bool:
         if interval := self._settings.checkpoint_interval:
             return self._state.step % interval == 0
-        return self._settings.resumable and time.monotonic() >= self._timer.due
+        due = self._timer.due if merit(self._latest) is None else self._timer.due_if_validated
+        return self._settings.resumable and time.monotonic() >= due
 
-    def _save_or_skip(self) -> None:
+    def _save_or_skip(self) -> bool:
         try:
-            self._save(final=False)
+            self._save(resumable=self._settings.resumable)
         except WriteError as error:
             self._timer.saved(time.monotonic(), time.monotonic())
             self._report(Message(f"The checkpoint of step {self._state.step} is skipped. {error}", "warn"))
+            return False
+        return True
 
     def _save_before_stopping(self, should_stop: Callable[[], bool]) -> bool:
         """Returns False if the stop was called off while the checkpoint waited for room."""
@@ -189,16 +226,14 @@ class Loop:
 
         def save() -> bool:
             if is_wanted := next(tries) == 0 or should_stop():
-                self._save(final=False)
+                self._save(resumable=True)
             return is_wanted
 
         return when_there_is_room(save, f"save step {self._state.step} before stopping", self._report)
 
-    def _save(self, final: bool) -> None:
-        """The final checkpoint has nothing to resume, so it holds the model alone."""
+    def _save(self, *, resumable: bool, final: bool = False) -> None:
         job, state, lora, began = self._job, self._state, self._settings.lora, time.monotonic()
         folder = self._folder / f"step-{state.step:06d}"
-        resumable = self._settings.resumable and not final
         resolved = dataclasses.replace(self._settings, optimizer_state=state.layout).as_hyperparameters()
         export = Export(
             files=job.files,
@@ -214,7 +249,8 @@ class Loop:
         )
         progress = dataclasses.asdict(state) if resumable else None
         files = self._engine.save(folder, export, progress, self._algorithm.attachments)
-        self._timer.saved(began, time.monotonic())
+        if resumable:
+            self._timer.saved(began, time.monotonic())
         kind: Final = "adapter" if export.is_adapter else "model"
         self._report(Saved(state.step, folder, files, kind, resumable, final, self._latest))
 
