@@ -1,0 +1,111 @@
+"""The rows of an evaluation's file, before any model is involved. Nothing here imports torch."""
+
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from megatune_engine.catalog import DEFAULT_METHOD, METHODS
+from megatune_engine.data.entries import Conversation, Document, Entry, Excluded, GradedPrompt
+from megatune_engine.data.findings import Findings
+from megatune_engine.data.formats import open_source
+from megatune_engine.data.layouts import entries
+from megatune_engine.data.messages import ChatMessage, is_reply
+from megatune_engine.errors import DataError
+from megatune_engine.evaluation.spec import MOST_ROWS, Questions
+from megatune_engine.graders import GradingError, parse_grader
+
+_GRADED_METHOD = next(name for name, method in METHODS.items() if method.takes_grader)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row. Plain text has no `prompt`, and a row that is only a prompt has no `demonstration`."""
+
+    number: int  # among the file's rows, from 1
+    place: str  # as errors cite it
+    demonstration: Conversation | Document | None  # whose loss is measured, as validation measures it
+    prompt: Conversation | None
+    reference: ChatMessage | None  # the row's own reply to `prompt`
+    item: dict[str, Any] = field(default_factory=dict)  # for the grader
+
+
+@dataclass(frozen=True)
+class _Reading:
+    rows: list[tuple[str, Entry]]
+    warnings: tuple[str, ...]
+
+
+def check_questions(questions: Questions) -> None:
+    read_cases(questions)
+
+
+def read_cases(questions: Questions) -> tuple[list[Case], list[str]]:
+    """With the warnings about them."""
+    try:
+        return _matched_cases(questions) if questions.grader is None else _graded_cases(questions)
+    except DataError as error:
+        error.param = error.param or "file"
+        raise
+
+
+def _matched_cases(questions: Questions) -> tuple[list[Case], list[str]]:
+    reading, findings, cases = _read(questions, DEFAULT_METHOD), Findings(questions.file.name), []
+    for number, (place, entry) in enumerate(reading.rows, start=1):
+        match entry:
+            case Excluded(reason):
+                findings.note(place, f"left out, because {reason}")
+            case Document():
+                cases.append(Case(number, place, entry, None, None))
+            case Conversation(messages, tools):
+                last = max(index for index, message in enumerate(messages) if is_reply(message))
+                prompt = Conversation(messages[:last], tools) if last else None
+                cases.append(Case(number, place, entry, prompt, messages[last]))
+    if not cases:
+        findings.fail(None, "\n".join(["every row was left out.", *findings.warnings()]))
+    return cases, [*reading.warnings, *findings.warnings()]
+
+
+def _graded_cases(questions: Questions) -> tuple[list[Case], list[str]]:
+    """The rows are read twice: as prompts, and as demonstrations if they are that too."""
+    assert questions.grader is not None
+    grader, findings = parse_grader(questions.grader, allow_python=True), Findings(questions.file.name)
+    prompts = _read(questions, _GRADED_METHOD)
+    try:
+        demonstrations = [entry for _, entry in _read(questions, DEFAULT_METHOD).rows]
+    except DataError:
+        demonstrations = [Excluded("it has no reply")] * len(prompts.rows)
+        findings.warn("no loss is measured, since not every row has a reply that could be trained on.")
+
+    cases = []
+    for number, ((place, graded), entry) in enumerate(
+        zip(prompts.rows, demonstrations, strict=True), start=1
+    ):
+        if isinstance(graded, Excluded):
+            findings.note(place, f"left out, because {graded.reason}")
+            continue
+        assert isinstance(graded, GradedPrompt)
+        demonstration = entry if isinstance(entry, Conversation) else None
+        replies = demonstration.messages[len(graded.prompt.messages) :] if demonstration else []
+        reference = replies[0] if replies else None
+        item = {"completion": reference["content"], **graded.item} if reference else graded.item
+        try:
+            grader.check_item(item)
+        except GradingError as error:
+            findings.error(place, f"the row lacks a field that the grader reads. {error}")
+        cases.append(Case(number, place, demonstration, graded.prompt, reference, item))
+    findings.raise_errors()
+    if not cases:
+        findings.fail(None, "\n".join(["every row was left out.", *findings.warnings()]))
+    return cases, [*prompts.warnings, *findings.warnings()]
+
+
+def _read(questions: Questions, method: str) -> _Reading:
+    with open_source(questions.file) as source:
+        found = islice(entries(source, method, questions.columns), questions.limit or MOST_ROWS + 1)
+        rows = [(record.place, entry) for record, entry in found]
+    if len(rows) > MOST_ROWS:
+        raise DataError(
+            f"{questions.file.name} has over {MOST_ROWS:,} rows, the most for an evaluation. Set limit.",
+            param="limit",
+        )
+    return _Reading(rows, source.findings.warnings())
