@@ -1,5 +1,7 @@
 """What to train: the whole input of a job, as plain data."""
 
+import re
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
@@ -16,6 +18,10 @@ Schedule = Literal["cosine", "linear", "constant"]
 StateLayout = Literal["full", "lean", "compact"]
 BasePrecision = Literal["auto", "bf16", "fp8", "nf4"]
 _Class = TypeVar("_Class", bound=type)
+
+MAX_FILES, MAX_REPEAT = 1024, 1000
+MAX_TEMPLATE_CHARS = 100_000
+MAX_NEW_TOKENS, MAX_TOKEN_CHARS = 65_536, 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,15 +181,44 @@ class JobSpec:
             graded = " or ".join(name for name, method in METHODS.items() if method.takes_grader)
             raise ConfigError(f"A {graded} job needs a grader, and no other job takes one.", param="grader")
         self._check_data()
+        if self.chat_template is not None:
+            _require_text(self.chat_template, "chat_template", MAX_TEMPLATE_CHARS)
+        self._check_new_tokens()
 
     def _check_data(self) -> None:
         if (self.training_file is None) == (not self.training_files):
             raise ConfigError("Give either training_file or training_files.", param="training_file")
+        _require_few(self.training_files, "training_files", MAX_FILES)
+        repeats = Rule(f"above 0 and at most {MAX_REPEAT}", lambda repeat: 0 < repeat <= MAX_REPEAT)
         for index, entry in enumerate(self.training_files):
-            POSITIVE.require(entry, "repeat", prefix=f"training_files[{index}].")
+            repeats.require(entry, "repeat", prefix=f"training_files[{index}].")
         Rule("above 0 and below 1", lambda share: 0 < share < 1).require(self, "validation_split")
         if self.validation_file and self.validation_split:
             raise ConfigError("Give validation_file or validation_split, not both.", param="validation_split")
         for name in ("early_stopping_patience", "keep_best"):
             if getattr(self.hyperparameters, name) and not (self.validation_file or self.validation_split):
                 raise ConfigError(f"{name} needs a validation_file or a validation_split.", param=name)
+
+    def _check_new_tokens(self) -> None:
+        _require_few(self.new_tokens, "new_tokens", MAX_NEW_TOKENS)
+        for index, token in enumerate(self.new_tokens):
+            _require_text(token, f"new_tokens[{index}]", MAX_TOKEN_CHARS)
+        for token, count in Counter(self.new_tokens).items():
+            if count > 1:
+                raise ConfigError(
+                    f"new_tokens holds {token!r} {count} times. Give it once.", param="new_tokens"
+                )
+
+
+def _require_few(entries: tuple[object, ...], param: str, most: int) -> None:
+    if len(entries) > most:
+        raise ConfigError(f"{param} has {len(entries):,} entries, and the limit is {most:,}.", param=param)
+
+
+def _require_text(text: str, param: str, most: int) -> None:
+    if not text.strip():
+        raise ConfigError(f"{param} is empty or only white space.", param=param)
+    if len(text) > most:
+        raise ConfigError(f"{param} has {len(text):,} characters, and the limit is {most:,}.", param=param)
+    if found := re.search("[\0\ud800-\udfff]", text):
+        raise ConfigError(f"{param} holds {found.group()!r}, which is not a character of text.", param=param)

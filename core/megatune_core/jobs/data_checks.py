@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from megatune_engine.data.findings import blame_file
 from megatune_engine.data.formats import check_syntax
 from megatune_engine.data.layouts import check_layout
 from megatune_engine.errors import DataError, EngineError
@@ -39,7 +40,7 @@ def check_layouts(
         try:
             fields = check_layout(file, method, columns)
         except EngineError as error:
-            error.param = error.param or param
+            blame_file(error, file, param)
             raise
         if missing := wanted - fields - {"messages"}:  # the engine gives every item its `messages`
             raise DataError(

@@ -43,6 +43,13 @@ class Export:
         return source.adapter_name or source.adapter.name
 
     @property
+    def grown_vocab_size(self) -> int | None:
+        """What the base model must be resized to, where added tokens lie past its own rows."""
+        stored = self.files.stored_vocab_size
+        size = stored and self.files.config.get_text_config().vocab_size
+        return None if size == stored else size
+
+    @property
     def base_has_code(self) -> bool:
         """Whether the base model was built from code of its own."""
         return self.files.source.trust_remote_code and bool(getattr(self.files.config, "auto_map", None))

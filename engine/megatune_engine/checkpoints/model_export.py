@@ -53,6 +53,8 @@ def write_model_settings(folder: Path, export: Export, shards: Sequence[Shard]) 
         edits = {"eos_token_id": write_generation_config(folder, export)}
     for part in filter(None, (config, config.get("text_config"))):
         part.update(edits)
+        if export.grown_vocab_size and ("vocab_size" in part or not part.get("text_config")):
+            part["vocab_size"] = export.grown_vocab_size
     write_json(folder / "config.json", config)
 
     if len(shards) > 1:

@@ -48,8 +48,9 @@ def write_tokenizer(folder: Path, export: Export, report: Reporter) -> None:
     with suppress(CheckpointError):  # rewritten rules may mend it, and if not it is raised again below
         copied = _reloaded(folder, export)
     if isinstance(trained, TokenizersBackend) and _rules(copied) != _rules(trained):
-        text = f"A copy of the tokenizer files of {files.name} would not tokenize as training did."
-        report(Message(f"{text} The export has a tokenizer.json of its own."))
+        if not files.new_tokens:
+            text = f"A copy of the tokenizer files of {files.name} would not tokenize as training did."
+            report(Message(f"{text} The export has a tokenizer.json of its own."))
         _write_rules(folder, export)
         copied = None
     if copied is None:
@@ -122,7 +123,7 @@ def _rules(tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Any]:
 
 
 def _write_rules(folder: Path, export: Export) -> None:
-    """For when the copied files would not tokenize as training did. An earlier adapter may have added tokens.
+    """For when the copied files would not tokenize as training did. The job or an adapter may have added tokens.
     Or transformers corrected the tokenizer by the model's config.json, which an adapter does not have."""
     write_json(folder / "tokenizer.json", _rules(export.tokenizer))
     config = read_json(folder / TOKENIZER_CONFIG)

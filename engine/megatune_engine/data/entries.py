@@ -1,5 +1,7 @@
 """What a row means, whatever its layout, before any model is involved."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,3 +43,14 @@ class Excluded:
 
 
 Entry = Conversation | Document | Preference | GradedPrompt | Excluded
+
+
+def content_hash(entry: Entry) -> int:
+    """The same for rows that say the same, in any format or layout. A job's split follows it, so it must not change."""
+    content = entry.prompt if isinstance(entry, GradedPrompt) else entry  # an item may hold the row's id
+    text = json.dumps(content, default=_set_fields, sort_keys=True)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def _set_fields(entry: object) -> dict[str, Any]:
+    return {name: value for name, value in vars(entry).items() if value is not None}

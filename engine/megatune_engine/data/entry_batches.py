@@ -26,11 +26,13 @@ class EntryBatch(NamedTuple):
 
     items: list[PickledEntry | Fault]
     size: int  # in bytes
-    position: int  # how much of the file has been read
-    error: DataError | None = None  # what ended the reading, after these items
+    file: int  # which of a job's files they are from
+    position: int = 0  # how much of it has been read
+    is_last: bool = False  # then it has no items, and only marks the file's end
+    error: DataError | None = None  # what ended the reading
 
 
-def entry_batches(entries: Iterable[tuple[Record, Entry]], source: Source) -> Iterator[EntryBatch]:
+def entry_batches(entries: Iterable[tuple[Record, Entry]], source: Source, file: int) -> Iterator[EntryBatch]:
     """`entries` come from `source`."""
     error = None
 
@@ -47,9 +49,8 @@ def entry_batches(entries: Iterable[tuple[Record, Entry]], source: Source) -> It
         yield from faults[passed_on:]
 
     for batch in batched_by_size(items(), _size, _BATCH_BYTES):
-        yield EntryBatch(batch, sum(map(_size, batch)), source.position)
-    if error:
-        yield EntryBatch([], 0, source.position, error)
+        yield EntryBatch(batch, sum(map(_size, batch)), file, source.position)
+    yield EntryBatch([], 0, file, is_last=True, error=error)
 
 
 def _size(item: PickledEntry | Fault) -> int:

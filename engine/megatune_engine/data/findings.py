@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from megatune_engine.errors import DataError
+from megatune_engine.errors import DataError, EngineError
+from megatune_engine.spec import DataFile
 
 Note = Callable[[str], None]
 """Records a remark on the row at hand. Rows with the same remark become one warning."""
@@ -22,10 +23,10 @@ class Fault(NamedTuple):
 
 class Findings:
     def __init__(self, file_name: str) -> None:
-        self._file_name = file_name
+        self.file_name = file_name
         self.faults: list[Fault] = []
-        self._warnings: list[str] = []
-        self._remark_counts: Counter[str] = Counter()
+        self.file_warnings: list[str] = []
+        self.remark_counts: Counter[str] = Counter()
         self._remark_places: defaultdict[str, list[str]] = defaultdict(list)
         self._unread_fields: set[str] = set()
 
@@ -50,13 +51,13 @@ class Findings:
             self._raise()
 
     def warn(self, text: str) -> None:
-        self._warnings.append(text)
+        self.file_warnings.append(text)
 
     def note(self, place: str, remark: str) -> None:
         places = self._remark_places[remark]
         if place in places[-1:]:
             return
-        self._remark_counts[remark] += 1
+        self.remark_counts[remark] += 1
         self._remark_places[remark] = [*places[:_PLACES_SHOWN], place]  # the first few, and the latest
 
     def note_unread(self, place: str, field: str) -> None:
@@ -66,20 +67,22 @@ class Findings:
         what = f"the field {excerpt(field)}" if field in self._unread_fields else "further fields"
         self.note(place, f"training does not use {what} of a message")
 
+    def places_of(self, remark: str) -> list[str]:
+        """The first few."""
+        return self._remark_places[remark][:_PLACES_SHOWN]
+
     def warnings(self) -> tuple[str, ...]:
-        counted = []
-        for remark, count in self._remark_counts.items():
-            places = ", ".join(self._remark_places[remark][:_PLACES_SHOWN])
-            more = " and on" if count > _PLACES_SHOWN else ""
-            counted.append(f"{remark}: {count:,} {'row' if count == 1 else 'rows'}, at {places}{more}.")
-        return tuple(f"{self._file_name}: {text}" for text in (*self._warnings, *counted))
+        of_rows = [
+            counted(remark, count, self.places_of(remark)) for remark, count in self.remark_counts.items()
+        ]
+        return tuple(f"{self.file_name}: {text}" for text in (*self.file_warnings, *of_rows))
 
     def _raise(self, *closing: str) -> NoReturn:
         places_by_cause: defaultdict[str, list[str]] = defaultdict(list)
         for fault in self.faults:
             places_by_cause[fault.cause].extend([fault.place] if fault.place else [])
         lines = [
-            f"{', '.join([self._file_name, *places])}: {cause.removesuffix('.')}."
+            f"{', '.join([self.file_name, *places])}: {cause.removesuffix('.')}."
             for cause, places in places_by_cause.items()
         ]
         # A cause may quote the file, and must still be storable as text.
@@ -99,6 +102,19 @@ class RowNotes:
 
     def unread(self, field: str) -> None:
         self._findings.note_unread(self._place, field)
+
+
+def blame_file(error: EngineError, file: DataFile, param: str | None) -> None:
+    """`error` came from reading `file`, which the job's field `param` names. One of several has its own columns."""
+    if error.param == "columns" and param and param.startswith("training_files"):
+        error.args, error.param = (f"{file.name}: {error}",), param
+    elif isinstance(error, DataError):
+        error.param = error.param or param
+
+
+def counted(remark: str, count: int, places: list[str]) -> str:
+    more = " and on" if count > _PLACES_SHOWN else ""
+    return f"{remark}: {count:,} {'row' if count == 1 else 'rows'}, at {', '.join(places[:_PLACES_SHOWN])}{more}."
 
 
 def excerpt(value: object, length: int = 60) -> str:

@@ -4,9 +4,11 @@ MAX_ROW_CHARS = 16_000_000
 MAX_NESTING = 64
 MAX_MESSAGES = 2_000
 MAX_RENDERED_CHARS = 4 * MAX_ROW_CHARS  # a template that rewrites history repeats it for each reply
+RENDERING_BYTES = 2**30  # of memory, for a chat template to render one conversation
 MAX_BLANK_LINES = 1_000_000  # in a row
 MAX_COLUMNS = 16_384  # as many as Excel has
 MAX_COLUMN_NAME_CHARS = 4_000  # a table writes a name once, and every row carries it
+MAX_REPEATED_EXAMPLES = 50_000_000  # what repeats may add to an epoch. Each takes about 24 bytes of memory
 
 ROW_TOO_LONG = f"longer than the limit of {MAX_ROW_CHARS:,} characters a row"
 TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
@@ -18,6 +20,11 @@ _LEAST_PARQUET_MEMORY = 128 * 2**20
 _PAGE_COPIES = 6  # as stored, decompressed, in a dictionary, in a batch, as Python's values, and pickled
 _MAX_PAGE_RATIO = 1_000
 _MAX_MEMORY_RATIO = 10
+
+
+def rendering_seconds(messages: int) -> float:
+    """Of CPU time. A real template takes under a thousandth of it, unless it compares every pair of messages."""
+    return 2 + messages / 50
 
 
 def unpacked_limit(packed_bytes: int) -> int:

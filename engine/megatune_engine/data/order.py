@@ -16,7 +16,9 @@ def examples_at(step: int, examples: int, batch_size: int, seed: int) -> list[in
     return order[position * batch_size : (position + 1) * batch_size].tolist()
 
 
-@functools.lru_cache(maxsize=1)
-def _shuffled(count: int, seed: int) -> NDArray[np.int64]:
+def permutation(count: int, seed: int) -> NDArray[np.int64]:
     # The legacy generator, because numpy promises that its stream will never change.
     return np.random.RandomState(seed % 2**32).permutation(count)
+
+
+_shuffled = functools.lru_cache(maxsize=1)(permutation)

@@ -15,13 +15,15 @@ class PackedExample(NamedTuple):
     tokens: int
     trained_tokens: int
     longest_row: int
+    content_hash: int  # of the entry that it was made from
 
 
-def pack(example: Example) -> PackedExample:
+def pack(example: Example, content_hash: int) -> PackedExample:
     rows = [(row.tokens.tobytes(), row.trained.tobytes()) for row in example.rows]
     lengths = [len(row) for row in example.rows]
     trained_tokens = sum(int(np.count_nonzero(row.trained)) for row in example.rows)
-    return PackedExample(pickle.dumps((rows, example.item)), sum(lengths), trained_tokens, max(lengths))
+    data = pickle.dumps((rows, example.item))
+    return PackedExample(data, sum(lengths), trained_tokens, max(lengths), content_hash)
 
 
 def unpack(data: bytes) -> Example:

@@ -12,7 +12,15 @@ import numpy as np
 from megatune_engine.catalog import METHODS
 from megatune_engine.data import fitting
 from megatune_engine.data.batching import batched_by_size
-from megatune_engine.data.entries import Conversation, Document, Entry, Excluded, GradedPrompt, Preference
+from megatune_engine.data.entries import (
+    Conversation,
+    Document,
+    Entry,
+    Excluded,
+    GradedPrompt,
+    Preference,
+    content_hash,
+)
 from megatune_engine.data.entry_batches import EntryBatch, PickledEntry
 from megatune_engine.data.examples import Row
 from megatune_engine.data.findings import Fault, Note
@@ -46,6 +54,7 @@ class _DraftedEntry(NamedTuple):
     place: str
     remarks: list[str]
     drafted: _Drafted
+    content_hash: int
 
 
 def tokenize(batch: EntryBatch, *, method: Method, renderer: Renderer, max_seq_len: int) -> TokenizedBatch:
@@ -60,16 +69,17 @@ def tokenize(batch: EntryBatch, *, method: Method, renderer: Renderer, max_seq_l
             if isinstance(item, Fault):
                 result.faults.append(item)
                 continue
-            place, remarks, (drafts, fit) = item
-            result.notes += [(place, remark) for remark in remarks]
+            drafts, fit = item.drafted
+            result.notes += [(item.place, remark) for remark in item.remarks]
             outcome = fit(list(islice(rows, len(drafts))), max_seq_len)
-            _record(result, place, outcome, renderer, max_seq_len)
+            _record(result, item, outcome, renderer, max_seq_len)
     return result
 
 
 def _record(
-    result: TokenizedBatch, place: str, outcome: Kept | Dropped, renderer: Renderer, max_seq_len: int
+    result: TokenizedBatch, item: _DraftedEntry, outcome: Kept | Dropped, renderer: Renderer, max_seq_len: int
 ) -> None:
+    place = item.place
     if isinstance(outcome, Dropped):
         result.dropped += 1
         result.notes.append((place, f"dropped, because {outcome.reason}"))
@@ -79,7 +89,7 @@ def _record(
     except DataError as error:
         result.faults.append(Fault(place, str(error)))
         return
-    result.examples.append(pack(outcome.example))
+    result.examples.append(pack(outcome.example, item.content_hash))
     if outcome.truncated:
         result.truncated += 1
         result.notes.append((place, f"cut at max_seq_len ({max_seq_len:,} tokens), with no end token added"))
@@ -89,11 +99,12 @@ def _draft_entry(
     item: PickledEntry, method: Method, renderer: Renderer, max_seq_len: int
 ) -> _DraftedEntry | Fault:
     remarks: list[str] = []
+    entry = pickle.loads(item.entry)
     try:
-        drafted = _draft(pickle.loads(item.entry), method, renderer, max_seq_len, remarks.append)
+        drafted = _draft(entry, method, renderer, max_seq_len, remarks.append)
     except DataError as error:
         return Fault(item.place, str(error))
-    return _DraftedEntry(item.place, remarks, drafted)
+    return _DraftedEntry(item.place, remarks, drafted, content_hash(entry))
 
 
 def _draft(entry: Entry, method: Method, renderer: Renderer, max_seq_len: int, note: Note) -> _Drafted:

@@ -14,4 +14,5 @@ def renderer_for(files: ModelFiles, now: datetime | None = None) -> Renderer:
         now=now,
         more_stop_ids=stated_stop_ids(files),
         vocab_size=getattr(files.config.get_text_config(), "vocab_size", None),
+        own_template=files.chat_template is not None,
     )

@@ -24,8 +24,11 @@ from transformers.core_model_loading import (
 
 from megatune_engine.errors import ModelError
 from megatune_engine.models.experts import Experts
+from megatune_engine.models.new_rows import ExtendedTable
 from megatune_engine.models.packing import PackedParts, Packing
 from megatune_engine.models.quantization import PackedTensor, SourceTensor
+
+Source = SourceTensor | ExtendedTable
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Conversion:
     model: PreTrainedModel
     first_name: str
     converter: WeightConverter | None
-    sources: dict[str, SourceTensor] = field(default_factory=dict)  # by key
+    sources: dict[str, Source] = field(default_factory=dict)  # by key
     patterns: dict[str, str] = field(default_factory=dict)  # the converter's pattern that each key matches
     renamed: dict[str, str] = field(default_factory=dict)  # each key, as the converter would write it
 

@@ -1,16 +1,20 @@
 """Finds a model, on the hub or in a folder, and opens its config, tokenizer and weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from megatune_engine.errors import ModelError
+from megatune_engine.models.adapter import Adapter
 from megatune_engine.models.chat_templates import DEFAULT_FILE, NAMED_FOLDER, PROCESSOR_FILE, TOKENIZER_CONFIG
 from megatune_engine.models.downloads import Snapshot, take_snapshot
 from megatune_engine.models.hub_errors import with_retries
 from megatune_engine.models.json_files import read_json
+from megatune_engine.models.new_rows import with_vocab_size
+from megatune_engine.models.new_tokens import NewToken, add_tokens
 from megatune_engine.models.quantization import (
     SourceTensor,
     find_quantized,
@@ -48,9 +52,13 @@ class ModelFiles:
     """Everything here is read from one revision. Until `fetch_weights`, no weights are downloaded."""
 
     source: ModelSource
-    config: PreTrainedConfig
+    config: PreTrainedConfig  # with room in its vocabulary for the tokens that an adapter or the job adds
     folder: Path
     snapshot: Snapshot | None  # None for a model in a local folder
+    stored_vocab_size: int | None = None  # the files' own, once tokens have been added
+    # What a job brings.
+    chat_template: str | None = None
+    new_tokens: tuple[NewToken, ...] = ()
 
     @property
     def revision(self) -> str | None:
@@ -68,11 +76,21 @@ class ModelFiles:
         return adapter if adapter and (adapter / TOKENIZER_CONFIG).is_file() else self.folder
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._tokenizer_in(self.tokenizer_folder)
+        tokenizer = self._tokenizer_in(self.tokenizer_folder)
+        if self.chat_template is not None:
+            tokenizer.chat_template = self.chat_template
+        if self.new_tokens:
+            add_tokens(tokenizer, self.new_tokens)
+        return tokenizer
+
+    def with_vocab_size(self, size: int) -> Self:
+        """With at least `size` rows in the embedding and the head."""
+        stored = self.stored_vocab_size or self.config.get_text_config().vocab_size
+        return replace(self, config=with_vocab_size(self.config, size), stored_vocab_size=stored)
 
     def tokenizer_warnings(self, tokenizer: PreTrainedTokenizerBase) -> list[str]:
         """About the result of `load_tokenizer`. An adapter's tokenizer has the faults of its base model's."""
-        if self.tokenizer_folder != self.folder and has_vocabulary(self.folder):
+        if (self.tokenizer_folder != self.folder or self.chat_template) and has_vocabulary(self.folder):
             tokenizer = self._tokenizer_in(self.folder)
         return warnings_about(tokenizer, self.folder, self.name)
 
@@ -159,7 +177,21 @@ def locate(source: ModelSource) -> ModelFiles:
     _check_format(_public_name(source), _file_names(folder, snapshot))
     config = _load_config(source, folder)
     quantization_of(config)
-    return ModelFiles(source, config, folder, snapshot)
+    return _with_room_for_adapter(ModelFiles(source, config, folder, snapshot))
+
+
+def _with_room_for_adapter(files: ModelFiles) -> ModelFiles:
+    """An adapter that was trained with new tokens holds their rows, which may lie past the model's own."""
+    adapter = files.source.adapter
+    size = max(Adapter.open(adapter).token_ids, default=-1) + 1 if adapter else 0
+    if not size or size <= files.config.get_text_config().vocab_size:
+        return files
+    if size - 1 not in files.load_tokenizer().get_vocab().values():
+        raise ModelError(
+            f"The adapter has a row for the token {size - 1}, which neither the model nor the tokenizer has.",
+            param="model",
+        )
+    return files.with_vocab_size(size)
 
 
 def _check_format(name: str, present: set[str]) -> None:

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 
 import torch
+from transformers import PreTrainedModel
 
 from megatune_engine.errors import ModelError
 from megatune_engine.models.architecture import empty_model, is_within
-from megatune_engine.models.conversion import Conversion, find_conversions
+from megatune_engine.models.conversion import Conversion, Source, find_conversions
 from megatune_engine.models.hub import ModelFiles
 from megatune_engine.models.lora import is_factor, plain_name
+from megatune_engine.models.new_rows import ExtendedTable
 from megatune_engine.models.packing import Packing
-from megatune_engine.models.quantization import SourceTensor
 from megatune_engine.models.skeleton import Skeleton
-from megatune_engine.models.token_rows import is_token_rows
+from megatune_engine.models.token_rows import is_token_rows, table_names
 from megatune_engine.reports import Reporter
 
 
@@ -26,7 +27,7 @@ class InventoryEntry:
 class Inventory:
     items: list[InventoryEntry]
     tied: list[InventoryEntry]  # tied tensors that the files hold a second time
-    unused: dict[str, SourceTensor]  # by key: of no use to text, and exported as they came
+    unused: dict[str, Source]  # by key: of no use to text, and exported as they came
     new_head: list[str]  # the tensors of a scalar head that the files lack
 
 
@@ -36,6 +37,8 @@ def take_inventory(files: ModelFiles, skeleton: Skeleton, report: Reporter) -> I
     scalar_head, trusted = skeleton.scalar_head, files.source.trust_remote_code
     model = empty_model(files.config, torch.float32, scalar_head=scalar_head, trust_remote_code=trusted)
     conversions, placeless = find_conversions(model, files.open_weights(report))
+    if files.stored_vocab_size:
+        _extend_tables(files, model, conversions)
     every_name = {name: name for name in skeleton.tensors} | skeleton.aliases
     names = {
         plain_name(alias): name
@@ -47,7 +50,7 @@ def take_inventory(files: ModelFiles, skeleton: Skeleton, report: Reporter) -> I
     tied: list[InventoryEntry] = []
     found: set[str] = set()
     # A reward model leaves behind what it has no place for, the language head above all.
-    unused = {} if skeleton.scalar_head else dict(placeless)
+    unused: dict[str, Source] = {} if skeleton.scalar_head else dict(placeless)
     for conversion in conversions:
         if conversion.first_name not in names:
             unused |= conversion.sources
@@ -74,6 +77,19 @@ def stored_packings(inventory: Inventory) -> dict[str, Packing]:
     """The tensors that can stay packed as the files hold them, by their names in the skeleton."""
     found = {item.names[item.conversion.first_name]: item.conversion.packing() for item in inventory.items}
     return {name: packing for name, packing in found.items() if packing}
+
+
+def _extend_tables(files: ModelFiles, model: PreTrainedModel, conversions: list[Conversion]) -> None:
+    """A table that does not fit the files' own config is left as it is, to be refused."""
+    tables = table_names(model)
+    names = {*tables, *(name.removesuffix("weight") + "bias" for name in tables)}
+    size = files.config.get_text_config().vocab_size
+    for conversion in conversions:
+        for key, source in conversion.sources.items():
+            if conversion.first_name in names and source.shape[0] == files.stored_vocab_size:
+                assert not isinstance(source, ExtendedTable)
+                shape = torch.Size([size, *source.shape[1:]])
+                conversion.sources[key] = ExtendedTable(shape, source.dtype, source, files.new_tokens)
 
 
 def _check_fit(

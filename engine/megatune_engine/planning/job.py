@@ -23,15 +23,13 @@ class PreparedJob:
     training: Dataset
     validation: Dataset | None
     scratch: Path
+    input_warnings: tuple[str, ...] = ()  # about its data, its own template and its new tokens
 
     @property
     def warnings(self) -> list[str]:
-        of_data = [
-            text for data in (self.training, self.validation) if data for text in data.summary.warnings
-        ]
         return [
             *self.files.tokenizer_warnings(self.renderer.tokenizer),
-            *of_data,
+            *self.input_warnings,
             *lora_warnings(self.skeleton),
         ]
 

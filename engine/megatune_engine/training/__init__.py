@@ -68,6 +68,9 @@ def train(
     algorithm.check(job)
     for warning in job.warnings:
         report(Message(warning, "warn"))
+    if spec.validation_split and job.validation:
+        counts = f"{len(job.validation):,} rows are held out, and an epoch has {len(job.training):,} examples"
+        report(Message(f"With validation_split {spec.validation_split:g}, {counts}."))
     sizing = Sizing.of_job(job)
     untrained: Untrained = {}
     if job.skeleton.lora:

@@ -3,16 +3,18 @@
 import dataclasses
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from megatune_engine.catalog import METHODS
 from megatune_engine.checkpoints.loading import packed_as_stored
-from megatune_engine.data.dataset import Dataset, prepare
+from megatune_engine.data.corpus import CorpusFile, read_corpus
+from megatune_engine.data.dataset import whole_dataset
+from megatune_engine.data.mixture import mix
 from megatune_engine.data.rendering import Renderer
-from megatune_engine.errors import ConfigError, DataError
-from megatune_engine.generation.renderers import renderer_for
+from megatune_engine.errors import ConfigError
 from megatune_engine.models.base_precision import with_packing
 from megatune_engine.models.hub import ModelFiles, locate
 from megatune_engine.models.skeleton import Skeleton, build_skeleton
@@ -20,8 +22,9 @@ from megatune_engine.models.token_rows import can_train_tokens
 from megatune_engine.planning.hyperparameters import auto_max_seq_len, resolve
 from megatune_engine.planning.job import PreparedJob
 from megatune_engine.reports import Message, Reporter
-from megatune_engine.spec import DataFile, JobSpec, Lora, Method
+from megatune_engine.spec import JobSpec, Lora, Method
 from megatune_engine.training.untrained_tokens import Untrained
+from megatune_engine.training.vocabulary import customized, vocabulary_warnings
 
 
 def prepare_job(
@@ -39,38 +42,54 @@ def prepare_job(
     A job that is `sampled` holds only some of its examples. It can be checked, but not trained.
     """
     scratch.mkdir(parents=True, exist_ok=True)
-    files = locate(spec.model)
-    renderer, lora = renderer_for(files, now), spec.hyperparameters.lora
-    token_ids = [_token_id(renderer, text) for text in (lora and lora.train_tokens) or ()]
-    skeleton = skeleton_for(files, spec.method, lora, dtype, token_ids)
+    files, renderer = customized(locate(spec.model), spec, now)
+    skeleton = skeleton_for(
+        files, spec.method, spec.hyperparameters.lora, dtype, _trained_tokens(spec, files, renderer)
+    )
     max_seq_len = auto_max_seq_len(spec.hyperparameters, files.config)
-
-    def tokenize(file: DataFile, param: str) -> Dataset:
-        try:
-            return prepare(
-                file,
-                method=spec.method,
-                columns=spec.columns,
-                renderer=renderer,
-                max_seq_len=max_seq_len,
-                folder=scratch,
-                report=report,
-                cores=cores,
-                sampled=sampled,
-            )
-        except DataError as error:
-            error.param = error.param or param
-            raise
-
-    assert spec.training_file
-    training = tokenize(spec.training_file, "training_file")
-    validation = tokenize(spec.validation_file, "validation_file") if spec.validation_file else None
+    read = partial(
+        read_corpus,
+        method=spec.method,
+        renderer=renderer,
+        max_seq_len=max_seq_len,
+        folder=scratch,
+        report=report,
+        cores=cores,
+        sampled=sampled,
+    )
+    repeats = [entry.repeat for entry in spec.training_files] or [1]
+    training, validation = mix(read(_training_files(spec)), repeats, spec.validation_split, spec.seed)
+    warnings = [*vocabulary_warnings(files, spec, renderer), *training.summary.warnings]
+    if spec.validation_file:
+        validation = whole_dataset(read([CorpusFile(spec.validation_file, spec.columns, "validation_file")]))
+        warnings += validation.summary.warnings
     asked = dataclasses.replace(
         spec.hyperparameters, max_seq_len=max_seq_len, lora=_lora_of(skeleton, renderer)
     )
     examples = len(training) + training.summary.passed_over
     hyperparameters = resolve(asked, spec.method, examples=examples, parameters=skeleton.parameters)
-    return PreparedJob(spec, hyperparameters, files, skeleton, renderer, training, validation, scratch)
+    return PreparedJob(
+        spec, hyperparameters, files, skeleton, renderer, training, validation, scratch, tuple(warnings)
+    )
+
+
+def _training_files(spec: JobSpec) -> list[CorpusFile]:
+    if spec.training_file:
+        return [CorpusFile(spec.training_file, spec.columns, "training_file")]
+    return [
+        CorpusFile(
+            entry.file, spec.columns if entry.columns is None else entry.columns, f"training_files[{index}]"
+        )
+        for index, entry in enumerate(spec.training_files)
+    ]
+
+
+def _trained_tokens(spec: JobSpec, files: ModelFiles, renderer: Renderer) -> list[int]:
+    """The rows that LoRA trains. New tokens are always among them, since only the adapter can hold theirs."""
+    if not (lora := spec.hyperparameters.lora):
+        return []
+    named = [_token_id(renderer, text) for text in lora.train_tokens or ()]
+    return named + [token.id for token in files.new_tokens]
 
 
 def with_untrained_tokens(

@@ -2,12 +2,14 @@
 
 import dataclasses
 import os
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from megatune_engine.catalog import DEFAULT_METHOD
 from megatune_engine.checkpoints.loading import packed_as_stored
-from megatune_engine.data.dataset import segments
+from megatune_engine.data.dataset import Dataset, segments
+from megatune_engine.data.examples import Example
 from megatune_engine.errors import CapacityError
 from megatune_engine.methods import algorithm_for
 from megatune_engine.models.hub import ModelFiles, locate
@@ -45,12 +47,22 @@ def preview(spec: JobSpec, *, folder: Path, machine: Machine | None = None) -> d
     counts = ("examples", "tokens", "trained_tokens", "truncated", "dropped")
     return {
         **{name: getattr(job.training.summary, name) for name in counts},
+        "validation_examples": len(job.validation or ()),
         "steps": job.hyperparameters.max_steps,
         "memory": memory,
         "estimated_seconds": seconds,
         "warnings": warnings,
-        "samples": [{"segments": segments(each, job.renderer.tokenizer)} for each in job.training[:_SAMPLES]],
+        "samples": [{"segments": segments(each, job.renderer.tokenizer)} for each in _first(job.training)],
     }
+
+
+def _first(dataset: Dataset) -> list[Example]:
+    """The first examples of each file in turn, since files may differ in layout."""
+    heads = [
+        [example for _, example in islice(examples, _SAMPLES)]
+        for _, examples in islice(dataset.by_file(), _SAMPLES)
+    ]
+    return [head[rank] for rank in range(_SAMPLES) for head in heads if rank < len(head)][:_SAMPLES]
 
 
 def plan_model(

@@ -38,6 +38,7 @@ def take_fingerprint(job: PreparedJob, report: Reporter) -> Fingerprint:
     adapters = [files.source.adapter / WEIGHTS_NAME] if files.source.adapter else []
     return {
         "settings": _settings_of(job),
+        "options": _options_of(job.spec),
         "weights": _digest(weight_sums([*files.weight_files(report), *adapters], report)),
         "config": _digest(read_json(files.folder / "config.json") | {"transformers_version": None}),
         "tokenizer": _digest([tokenizer.get_vocab(), tokenizer.chat_template]),
@@ -69,9 +70,13 @@ def check_resume(job: PreparedJob, now: Fingerprint, progress: dict[str, Any], r
     """
     if progress["data_sha256"] != job.training.summary.sha256:
         raise CheckpointError(
-            "This checkpoint was trained on another file, so it cannot be resumed on this one."
+            "This checkpoint was trained on other files, or on these in another order, so it cannot be resumed."
+            if job.spec.training_files
+            else "This checkpoint was trained on another file, so it cannot be resumed on this one."
         )
-    if not (saved := progress.get("fingerprint")):
+    saved = progress.get("fingerprint") or {}
+    _check_options(saved.get("options", {}), now["options"])
+    if not saved:
         report(
             Message("This checkpoint is from an earlier release, so only its training file can be checked.")
         )
@@ -83,11 +88,7 @@ def check_resume(job: PreparedJob, now: Fingerprint, progress: dict[str, Any], r
         before = {"lora.base_precision": "auto", "lora.experts": False} | before
     changed = {name: value for name, value in before.items() if after.get(name) != value}
     if fixed := next((name for name in _FIXED if name in changed), None):
-        raise CheckpointError(
-            f"This checkpoint was trained with {fixed} {_shown(before[fixed])}, and cannot be resumed with "
-            f"{_shown(after.get(fixed))}.",
-            param=fixed,
-        )
+        raise _cannot_change(fixed, before[fixed], after.get(fixed))
     _check_model(job.files.name, saved, now)
 
     changes = [
@@ -104,6 +105,21 @@ def check_resume(job: PreparedJob, now: Fingerprint, progress: dict[str, Any], r
             )
         )
     return not changes
+
+
+def _check_options(before: dict[str, Any], after: dict[str, Any]) -> None:
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            default = 1 if name.endswith(".repeat") else None
+            raise _cannot_change(name, before.get(name, default), after.get(name, default))
+
+
+def _cannot_change(name: str, before: Any, after: Any) -> CheckpointError:
+    other = "another one" if _shown(after) == _shown(before) else _shown(after)
+    return CheckpointError(
+        f"This checkpoint was trained with {name} {_shown(before)}, and cannot be resumed with {other}.",
+        param=name,
+    )
 
 
 def _check_model(name: str, saved: Fingerprint, now: Fingerprint) -> None:
@@ -130,9 +146,22 @@ def _settings_of(job: PreparedJob) -> dict[str, Any]:
     )
 
 
+def _options_of(spec: JobSpec) -> dict[str, Any]:
+    """None of these may change. Only those in use are listed, so a checkpoint from before them used none."""
+    options: dict[str, Any] = {
+        "validation_split": spec.validation_split,
+        "chat_template": spec.chat_template,
+        "new_tokens": list(spec.new_tokens) or None,
+    }
+    for index, entry in enumerate(spec.training_files):
+        options[f"training_files[{index}].repeat"] = None if entry.repeat == 1 else entry.repeat
+        options[f"training_files[{index}].columns"] = None if entry.columns == spec.columns else entry.columns
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def _tokens_digest(dataset: Dataset) -> str:
     digest = hashlib.sha256()
-    for example in dataset:
+    for example in dataset.distinct():
         for row in example.rows:
             digest.update(row.tokens.tobytes() + row.trained.tobytes())
     return digest.hexdigest()

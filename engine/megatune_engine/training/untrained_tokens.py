@@ -67,11 +67,12 @@ def _added_tokens_in_use(job: PreparedJob) -> tuple[list[int], list[int]]:
     """Those in the data, and those of them that carry loss."""
     tokenizer = job.renderer.tokenizer
     is_read, is_written = np.zeros((2, max(tokenizer.get_vocab().values()) + 1), dtype=np.bool_)
-    for example in job.training:
+    for example in job.training.distinct():
         for row in example.rows:
             is_read[row.tokens] = is_written[row.tokens[row.trained]] = True
     adapted = job.skeleton.adapter.token_ids if job.skeleton.adapter else ()  # it has trained these
-    added = [each for each in tokenizer.added_tokens_decoder if each not in adapted]
+    set_apart = {*adapted, *(token.id for token in job.files.new_tokens)}
+    added = [each for each in tokenizer.added_tokens_decoder if each not in set_apart]
     return [each for each in added if is_read[each]], [each for each in added if is_written[each]]
 
 

@@ -24,7 +24,8 @@ class Renderer:
     """A tokenizer without a chat template is given the default one, and is then the one to export.
 
     `now` is the date for a template that prints it. `more_stop_ids` end a reply though training writes none of
-    them. `vocab_size` is the model's, which a tokenizer may exceed.
+    them. `vocab_size` is the model's, which a tokenizer may exceed. `own_template` says that the job
+    brought the template, so that a fault in it is not the model's.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class Renderer:
         now: datetime | None = None,
         more_stop_ids: Sequence[int] = (),
         vocab_size: int | None = None,
+        own_template: bool = False,
     ) -> None:
         self.tokenizer, self.now, self._vocab_size = tokenizer, now, vocab_size
         self.encoder = Encoder(tokenizer)
@@ -45,7 +47,7 @@ class Renderer:
             if tokenizer.eos_token is None:
                 raise ModelError("The tokenizer has neither a chat template nor an end token.", param="model")
             tokenizer.chat_template = default_template(with_bos=self._adds_bos)
-        self._template = ChatTemplate(tokenizer, now)
+        self._template = ChatTemplate(tokenizer, now, is_own=own_template)
         self.shows_calls = self._template.shows_calls
         self._turns = Turns(self._template, self.encoder, tokenizer.eos_token)
         stops = [self._turns.reply_ending.token, self._turns.call_ending.token, tokenizer.eos_token]
@@ -70,6 +72,10 @@ class Renderer:
     def conversation(self, messages: list[ChatMessage], tools: list[Tool] | None = None) -> list[int]:
         """The tokens that a reward model scores: exactly those of `apply_chat_template`."""
         return self._encode(self._text(_read(messages, tools), add_generation_prompt=False))
+
+    def lone_question(self) -> str:
+        """How a conversation of one user's message is framed."""
+        return self._template.probe([probes.USER])
 
     def probe_turn(self, message: ChatMessage) -> Turn | None:
         """How `message` would be trained as the reply to the probe's question, or None if it would be refused."""

@@ -1,4 +1,4 @@
-"""A model's chat template, fed in the form that it understands. It runs in transformers' sandbox."""
+"""A model's chat template, fed in the form that it understands. It runs in transformers' sandbox, within limits."""
 
 import json
 import re
@@ -9,13 +9,18 @@ from functools import lru_cache
 from importlib import resources
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
 from megatune_engine.data.findings import excerpt
+from megatune_engine.data.limits import MAX_RENDERED_CHARS, RENDERING_BYTES, rendering_seconds
 from megatune_engine.data.messages import ChatMessage, Tool, is_reply
 from megatune_engine.data.rendering import probes
-from megatune_engine.errors import DataError, ModelError
+from megatune_engine.data.rendering.allowance import OutOfTime, allowance
+from megatune_engine.errors import ConfigError, DataError, EngineError, ModelError
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _MARK = re.compile(rf"{probes.RESULT}([0-9]{{1,9}})q")
+_MAX_PROBE_CHARS = 1_000_000
 _DROPS_CALLS = "this model's chat template drops tool calls. Use a model whose template supports them"
 
 
@@ -25,10 +30,14 @@ def default_template(*, with_bos: bool) -> str:
 
 
 class ChatTemplate:
-    """With `now`, a template that prints the date always prints that one."""
+    """With `now`, a template that prints the date always prints that one.
 
-    def __init__(self, tokenizer: Any, now: datetime | None = None) -> None:
+    One that `is_own` came with the job, and not with the model.
+    """
+
+    def __init__(self, tokenizer: Any, now: datetime | None = None, *, is_own: bool = False) -> None:
         self._tokenizer = tokenizer
+        self._is_own = is_own
         self._now = now
         self._content_as_parts = False
         self._arguments_as_text = False
@@ -37,11 +46,11 @@ class ChatTemplate:
         self._choose_argument_form()
         self.shows_calls = probes.ARGUMENT in self.probe([probes.USER, probes.CALL], probes.TOOLS)
         self._shows_tools = probes.FUNCTION in self.probe([probes.USER], probes.TOOLS)
-        prompt = self.render([probes.USER], add_generation_prompt=True)
+        prompt = self._render_or_refuse([probes.USER], add_generation_prompt=True)
         self.thinking_switches = {
             name: True
             for name in _THINKING_SWITCHES
-            if self._apply([probes.USER], add_generation_prompt=True, **{name: True}) != prompt
+            if self._render_or_refuse([probes.USER], add_generation_prompt=True, **{name: True}) != prompt
         }
         self.source: str = tokenizer.get_chat_template()
 
@@ -65,6 +74,15 @@ class ChatTemplate:
             return self.render(messages, tools, thinking=thinking)
         except DataError:
             return ""
+
+    def fault(self, cause: str) -> EngineError:
+        """An error that blames the template, and no row."""
+        message = f"The chat template {cause}"
+        return (
+            ConfigError(message, param="chat_template")
+            if self._is_own
+            else ModelError(message, param="model")
+        )
 
     def check_nothing_dropped(self, text: str, messages: list[ChatMessage], tools: list[Tool] | None) -> None:
         """Refuse a rendering that lacks a message, a tool call or a tool."""
@@ -100,13 +118,41 @@ class ChatTemplate:
     def _apply(self, messages: list[ChatMessage], **options: Any) -> str:
         if self._content_as_parts or self._arguments_as_text:
             messages = [self._adapted(message) for message in messages]
+        seconds = rendering_seconds(len(messages))
         try:
             source = _on_date(self._tokenizer.get_chat_template(tools=options.get("tools")), self._now)
-            return str(
-                self._tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, **options)
-            )
+            with allowance(seconds, RENDERING_BYTES):
+                text = self._tokenizer.apply_chat_template(
+                    messages, chat_template=source, tokenize=False, **options
+                )
+        except TemplateSyntaxError as error:
+            raise self.fault(
+                f"is not valid Jinja, at line {error.lineno}: {excerpt(error.message, 300)}."
+            ) from error
+        except OutOfTime:
+            raise self.fault(
+                f"takes more than the limit of {seconds:.0f} seconds to render a conversation."
+            ) from None
+        except MemoryError:
+            raise self.fault(f"takes more than the limit of {RENDERING_BYTES:,} bytes of memory.") from None
         except Exception as error:  # a template is a program, and may raise anything
             raise DataError(f"this model's chat template refuses it: {excerpt(str(error), 300)}") from error
+        if len(text) > MAX_RENDERED_CHARS:
+            raise self.fault(
+                f"writes more than the limit of {MAX_RENDERED_CHARS:,} characters for a conversation."
+            )
+        return str(text)
+
+    def _render_or_refuse(self, messages: list[ChatMessage], **options: Any) -> str:
+        """For a probe that every template must take."""
+        try:
+            text = self._apply(messages, **options)
+        except DataError as error:
+            cause = excerpt(str(error.__cause__), 300)
+            raise self.fault(f"cannot render a question and its answer: {cause}") from error
+        if len(text) > _MAX_PROBE_CHARS:
+            raise self.fault(f"writes {len(text):,} characters for one short question.")
+        return text
 
     def _adapted(self, message: ChatMessage) -> ChatMessage:
         message = dict(message)
@@ -121,13 +167,8 @@ class ChatTemplate:
         self._content_as_parts = probes.ANSWER not in self.probe(exchange)
         if probes.ANSWER not in self.probe(exchange):
             self._content_as_parts = False
-            try:
-                cause = f"it gives {excerpt(self.render(exchange))}"
-            except DataError as error:
-                cause = str(error.__cause__)
-            raise ModelError(
-                f"The chat template cannot render a question and its answer: {cause}", param="model"
-            )
+            text = excerpt(self._render_or_refuse(exchange))
+            raise self.fault(f"cannot render a question and its answer: it gives {text}")
 
     def _choose_argument_form(self) -> None:
         """Most templates encode an object themselves. The rest paste a string, and would print Python."""
@@ -142,7 +183,9 @@ def _on_date(source: str, now: datetime | None) -> str:
         return source
     directives = sorted(set(re.findall(r"%-?[A-Za-z]", source)))
     filters = "".join(f" | replace('{each}', {json.dumps(now.strftime(each))})" for each in directives)
-    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
+    macro = "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"
+    # An error's line should be the user's. But Jinja drops one newline after a tag, and it must not be theirs.
+    return macro + ("\n" if source[:1].isspace() else "") + source
 
 
 def check_calls_shown(reply: str, message: ChatMessage) -> None:

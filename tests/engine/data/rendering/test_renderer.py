@@ -169,7 +169,9 @@ def test_what_a_template_would_lose_is_refused(tmp_path, name, row, cause):
 
 @pytest.mark.parametrize("template", ["{{ ''.__class__.__mro__[1] }}", "{% if %}", "nothing"])
 def test_a_broken_or_unsafe_template_is_a_model_error(template):
-    with pytest.raises(ModelError, match="cannot render a question and its answer"):
+    with pytest.raises(
+        ModelError, match=r"cannot render a question and its answer|not valid Jinja, at line 1"
+    ):
         Renderer(byte_tokenizer(template))
 
 
