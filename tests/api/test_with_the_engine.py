@@ -64,6 +64,35 @@ def test_a_file_is_read_in_the_encoding_that_its_upload_names(service):
         assert word in "".join(part["text"] for part in preview["samples"][0]["segments"])
 
 
+def test_a_preview_takes_several_files_a_split_a_template_and_new_tokens(service):
+    chats, table = (
+        service.upload(chat_rows(6)),
+        service.upload(b"text,intent\n" + b"Lost it,<lost>\n" * 3, "a.csv"),
+    )
+    columns = {"prompt": "text", "completion": "intent"}
+    body = {
+        "model": "tiny",
+        "training_files": [chats["id"], {"file": table["id"], "repeat": 2, "columns": columns}],
+        "validation_split": 0.2,
+        "chat_template": "{% for m in messages %}{{ m.content }}<|stop|>{% endfor %}",
+        "new_tokens": ["<lost>", "<|stop|>"],
+    }
+    preview = service.post(f"{JOBS}/preview", body)
+    assert (preview["examples"], preview["validation_examples"], preview["warnings"]) == (4 + 2 * 3, 2, [])
+    assert [part["text"] for part in preview["samples"][1]["segments"]] == [
+        "Lost it<|stop|>",
+        "<lost><|stop|>",
+    ]
+    assert preview["trained_tokens"] == 4 * 3 + 6 * 2
+
+    faults = {
+        "chat_template": {"chat_template": "{% if %}"},
+        "training_files[1]": {"training_files": [chats["id"], table["id"]]},
+    }
+    for param, fault in faults.items():
+        assert error_of(service.http.post(f"{JOBS}/preview", json=body | fault), 400)["param"] == param
+
+
 def test_a_job_takes_the_worker_from_chat_but_not_from_previews_and_no_damage_is_resumed(service, tuned):
     body = service.job_body("tiny", max_steps=10**6)
     job_id = service.post(JOBS, body)["id"]

@@ -15,8 +15,9 @@ TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 
 _ALWAYS_UNPACKED_BYTES = 2 * 2**30
 _MAX_PACKING_RATIO = 100
+_ALWAYS_UNPACKED_XML_BYTES = 64 * 2**20  # XML is read a hundred times slower than gzip unpacks
 
-_LEAST_PARQUET_MEMORY = 128 * 2**20
+_LEAST_DECODING_MEMORY = 128 * 2**20
 _PAGE_COPIES = 6  # as stored, decompressed, in a dictionary, in a batch, as Python's values, and pickled
 _MAX_PAGE_RATIO = 1_000
 _MAX_MEMORY_RATIO = 10
@@ -31,8 +32,12 @@ def unpacked_limit(packed_bytes: int) -> int:
     return max(_ALWAYS_UNPACKED_BYTES, _MAX_PACKING_RATIO * packed_bytes)
 
 
-def parquet_memory_limit(packed_bytes: int, group_bytes: int) -> int:
+def workbook_limit(packed_bytes: int) -> int:
+    return max(_ALWAYS_UNPACKED_XML_BYTES, _MAX_PACKING_RATIO * packed_bytes)
+
+
+def decoding_memory_limit(packed_bytes: int, group_bytes: int) -> int:
     """What reading may take, given the largest row group. One page may hold all of it, and is unpacked whole."""
     page_bytes = max(0, min(group_bytes, _MAX_PAGE_RATIO * packed_bytes))  # the footer may claim any size
     ceiling = max(_ALWAYS_UNPACKED_BYTES, _MAX_MEMORY_RATIO * packed_bytes)
-    return min(_LEAST_PARQUET_MEMORY + _PAGE_COPIES * page_bytes, ceiling)
+    return min(_LEAST_DECODING_MEMORY + _PAGE_COPIES * page_bytes, ceiling)

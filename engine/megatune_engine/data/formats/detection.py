@@ -6,42 +6,42 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from megatune_engine.data.formats.decoding import read_in_child
 from megatune_engine.data.formats.json_rows import read_json_document, read_json_lines
-from megatune_engine.data.formats.parquet import read_parquet
 from megatune_engine.data.formats.plain_text import read_plain_text
 from megatune_engine.data.formats.source import BLANK, GZIP_MAGIC, Record, Source
 from megatune_engine.data.formats.tables import CsvTable, find_table, read_table
 
 _HEAD_CHARS = 2**18
-_PARQUET_MAGIC = b"PAR1"
+# An Arrow stream has no name at its start, only the mark that opens each of its messages.
+_DECODED = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow", b"PK\x03\x04": "xlsx"}
 _JSON_EXTENSIONS = {"json", "jsonl", "ndjson"}
 _TABLE_EXTENSIONS = {"csv", "tsv", "tab"}
 _TEXT_EXTENSIONS = {"txt", "text", "md"}
 _OPENS_AS_JSON = re.compile(r'(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
-_FORMATS = "JSONL, a JSON array, CSV, TSV, Parquet or plain text named .txt"
+_FORMATS = "JSONL, a JSON array, CSV, TSV, xlsx, Parquet, Arrow or plain text named .txt"
 _UNSUPPORTED = {
-    b"PK\x03\x04": "a ZIP archive or an Excel or Word file",
-    b"\xd0\xcf\x11\xe0": "an Excel or Word file",
+    b"\xd0\xcf\x11\xe0": "an old Excel (.xls) or Word file, or a workbook with a password",
     b"%PDF-": "a PDF",
     GZIP_MAGIC: "packed with gzip twice",
     b"BZh9": "packed with bzip2",
     b"\xfd7zXZ": "packed with xz",
     b"\x28\xb5\x2f\xfd": "packed with zstd",
-    b"ARROW1": "an Arrow file",
 }
 
 
 def is_compressed(path: Path) -> bool:
     """Whether the file's size says little of how much it holds."""
     with path.open("rb") as stream:
-        return stream.read(len(_PARQUET_MAGIC)).startswith((GZIP_MAGIC, _PARQUET_MAGIC))
+        return stream.read(max(map(len, _DECODED))).startswith((GZIP_MAGIC, *_DECODED))
 
 
 def read_records(source: Source, names: Collection[str]) -> Iterator[Record]:
     """Faults go to `source.findings`. `names` are the normalized field names that mark a table's header."""
     magic = next(source.chunks(), b"")
-    if magic.startswith(_PARQUET_MAGIC):
-        return read_parquet(source)
+    for signature, kind in _DECODED.items():
+        if magic.startswith(signature):
+            return read_in_child(source, kind, names)
     for signature, kind in _UNSUPPORTED.items():
         if magic.startswith(signature):
             source.findings.fail(None, f"the file is {kind}. Save it as {_FORMATS}, with or without gzip")

@@ -176,7 +176,8 @@ def test_bytes_that_are_not_in_the_named_encoding_are_refused(tmp_path, encoding
     [
         (b"", "has no rows"),
         (b" \n\n", "has no rows"),
-        (b"PK\x03\x04....", "Excel"),
+        (b"PK\x03\x04....", "xlsx data is damaged"),
+        (b"\xd0\xcf\x11\xe0....", r"old Excel \(.xls\).* Save it as .*xlsx"),
         (b"%PDF-1.7", "a PDF"),
         (b'{"text": "a"}\n' + bytes(64), "line 2: a NUL byte"),
         (gzip.compress(b'{"text": "a"}\n' * 9)[:-9], "gzip data is damaged or cut short"),

@@ -1,4 +1,4 @@
-"""Parquet's rows as JSON would hold them, measured against the limits on a row and on the file."""
+"""Decoded rows as JSON would hold them, measured against the limits on a row and on the file."""
 
 import math
 from typing import Any
@@ -18,10 +18,9 @@ class RowConverter:
         self._file_chars = 0
         self._row_chars = 0
 
-    def check_declared(self, groups: list[Any]) -> None:
-        """By the footer's row groups. That refuses at once, but the footer may be wrong."""
-        values = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
-        self._check_total(max(_VALUE_CHARS * values, sum(group.total_byte_size for group in groups)))
+    def check_declared(self, values: int, unpacked_bytes: int) -> None:
+        """By what the file says of itself. That refuses at once, but the file may be wrong."""
+        self._check_total(max(_VALUE_CHARS * values, unpacked_bytes))
 
     def count_decoded(self, batch_bytes: int) -> None:
         self._decoded_bytes += batch_bytes

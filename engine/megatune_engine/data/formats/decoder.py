@@ -1,0 +1,75 @@
+"""What each process that decodes a file does. Its stdin is the file, and it writes its replies to stdout, pickled.
+
+Its arguments are the format's name, the size of the upload, and the names that mark a header, as JSON.
+"""
+
+import json
+import os
+import pickle
+import resource
+import signal
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import BinaryIO, ClassVar
+
+import psutil
+
+from megatune_engine.data.findings import Fault
+from megatune_engine.data.formats.row_converter import RowConverter
+from megatune_engine.data.formats.source import Record
+from megatune_engine.data.limits import decoding_memory_limit, unpacked_limit
+from megatune_engine.errors import DataError
+
+Reply = Record | Fault | str  # the last is a warning. None follows them all
+
+
+class Decoder(ABC):
+    memory_cure: ClassVar[str]
+
+    def __init__(self, stream: BinaryIO, packed_bytes: int, names: set[str]) -> None:
+        self.stream, self.packed_bytes, self.names = stream, packed_bytes, names
+        self.converter = RowConverter(unpacked_limit(packed_bytes))
+        self.place: str | None = None  # at which an error would be
+        self._memory_limit = 0
+        self.count_memory_from_here()
+
+    @abstractmethod
+    def decode(self) -> Iterator[Reply]:
+        """A DataError gives the cause of a refusal."""
+
+    def replies(self, kind: str) -> Iterator[bytes]:
+        cause = None
+        try:
+            yield from map(pickle.dumps, self.decode())
+        except DataError as error:
+            cause = str(error)
+        except MemoryError:
+            limit = f"the limit of {self._memory_limit:,} bytes of memory"
+            cause = f"unpacking it takes more than {limit}. {self.memory_cure}"
+        except Exception as error:  # on a damaged file, these libraries raise nearly anything
+            cause = f"the {kind} data is damaged or cut short ({str(error)[:300]})"
+        yield pickle.dumps(cause and Fault(self.place, cause, fatal=True))
+
+    def count_memory_from_here(self) -> None:
+        self._idle_bytes = psutil.Process().memory_info().data
+
+    def limit_memory(self, largest_part: int) -> None:
+        """`largest_part` is the most bytes that must be unpacked in one piece."""
+        self._memory_limit = decoding_memory_limit(self.packed_bytes, largest_part)
+        lower_limit(resource.RLIMIT_DATA, self._idle_bytes + self._memory_limit)
+
+
+def lower_limit(kind: int, value: int) -> None:
+    with suppress(ValueError):  # a lower limit is in force already
+        resource.setrlimit(kind, (value, resource.getrlimit(kind)[1]))
+
+
+def serve(decoders: dict[str, type[Decoder]]) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # to end quietly with the parent, which closes the pipe
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    kind, packed_bytes, names = sys.argv[1:]
+    decoder = decoders[kind](sys.stdin.buffer, int(packed_bytes), set(json.loads(names)))
+    with os.fdopen(sys.stdout.fileno(), "wb") as replies:
+        replies.writelines(decoder.replies(kind))
