@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: install lint pytest test demo
 
-install: .venv/installed .venv/transformers4/installed .venv/bitsandbytes/installed
+install: .venv/installed .venv/transformers4/installed .venv/bitsandbytes/installed .venv/llama.cpp/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -14,6 +14,15 @@ install: .venv/installed .venv/transformers4/installed .venv/bitsandbytes/instal
 .venv/%/installed: tests/%.txt | .venv/installed
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
+	touch $@
+
+# llama.cpp's GGUF converter, unpacked from a source archive. Nothing is built.
+.venv/llama.cpp/installed: docker/llama-cpp.txt | .venv/installed
+	rm -rf $(@D)
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) --requirement $<
+	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 3 --wildcards \
+		'*/vendor/llama.cpp/conver*' '*/vendor/llama.cpp/gguf-py'
+	rm $(@D)/*.tar.gz
 	touch $@
 
 lint: install

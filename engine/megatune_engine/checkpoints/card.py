@@ -1,18 +1,56 @@
 """The README.md of an export: where the model came from, and how to load it."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCardData
+from huggingface_hub import ModelCard, ModelCardData
 
 from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.serving import serving_section
 from megatune_engine.models.base_precision import packed_as
 from megatune_engine.models.quantization import quantization_of
 
+CARD_NAME = "README.md"
+Tables = Mapping[str, Mapping[str, Any]]  # what a card records of the training, by title and row
 
-def render_card(export: Export) -> str:
+
+def render_card(export: Export, tables: Tables | None = None) -> str:
+    """An adapter that is merged after its job has ended brings the `tables` of its own card."""
+    tables = _tables_of(export) if tables is None else tables
+    origin = tables.get("Origin", {})
+    use = [
+        f"## Use\n\n```python\n{_usage(export)}\n```",
+        _where_the_base_is(export),
+        _quantized_base(export),
+        serving_section(export),
+    ]
+    return assemble_card(_card_data(export, origin.get("Method")), _title(export, origin), use, tables)
+
+
+def assemble_card(data: ModelCardData, title: str, use: Sequence[str], tables: Tables) -> str:
+    origin, metrics, settings = (
+        _table(name, tables.get(name, {})) for name in ("Origin", "Metrics", "Settings")
+    )
+    licence = "Trained with MegaTune. The base model's licence applies."
+    sections = [f"---\n{data.to_yaml()}\n---", f"# {title}", licence, origin, *use, metrics, settings]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def read_card(folder: Path) -> tuple[ModelCardData, Tables]:
+    """The front matter and the tables of a checkpoint's card. Both are empty if it has none."""
+    path = folder / CARD_NAME
+    card = ModelCard(path.read_text(encoding="utf-8") if path.is_file() else "---\n{}\n---\n")
+    tables = {}
+    for section in card.text.split("\n## ")[1:]:
+        rows = re.findall(r"^\| (.+?) \| `(.*)` \|$", section, re.MULTILINE)
+        tables[section.partition("\n")[0]] = {name: cell.replace(r"\|", "|") for name, cell in rows}
+    return card.data, tables
+
+
+def _tables_of(export: Export) -> Tables:
     origin = {
         "Base model": export.base_name,
         "Revision": export.files.revision,
@@ -22,26 +60,14 @@ def render_card(export: Export) -> str:
         "Step": export.step,
         "Training data, SHA-256": export.data_sha256,
     }
-    sections = [
-        _front_matter(export),
-        _title(export),
-        "Trained with MegaTune. The base model's licence applies.",
-        _table("Origin", origin),
-        f"## Use\n\n```python\n{_usage(export)}\n```",
-        _where_the_base_is(export),
-        _quantized_base(export),
-        serving_section(export),
-        _table("Metrics", export.metrics),
-        _table("Settings", export.settings),
-    ]
-    return "\n\n".join(filter(None, sections)) + "\n"
+    return {"Origin": origin, "Metrics": export.metrics, "Settings": export.settings}
 
 
-def _title(export: Export) -> str:
+def _title(export: Export, origin: Mapping[str, Any]) -> str:
     """An adapter goes on its base model. A whole model descends from whatever the job started with."""
     if export.is_adapter:
-        return f"# A LoRA adapter of {export.base_name}"
-    return f"# A fine-tune of {export.earlier_adapter_name or export.base_name}"
+        return f"A LoRA adapter of {export.base_name}"
+    return f"A fine-tune of {origin.get('Earlier adapter') or export.base_name}"
 
 
 def _where_the_base_is(export: Export) -> str:
@@ -63,14 +89,13 @@ def _quantized_base(export: Export) -> str:
     )
 
 
-def _front_matter(export: Export) -> str:
-    data = ModelCardData(
+def _card_data(export: Export, method: str | None) -> ModelCardData:
+    return ModelCardData(
         base_model=export.base_name if export.files.snapshot else None,  # the hub takes only its own models
         library_name="peft" if export.is_adapter else "transformers",
         pipeline_tag="text-classification" if export.skeleton.scalar_head else "text-generation",
-        tags=["megatune", export.method],
+        tags=["megatune", method] if method else ["megatune"],
     )
-    return f"---\n{data.to_yaml()}\n---"
 
 
 def _usage(export: Export) -> str:

@@ -68,7 +68,7 @@ def save_checkpoint(
         export = replace(export, tokenizer=_with_distinct_padding(export))
 
     _check_room(folder, weights + tensors, attachments)
-    with _staged(folder) as staging:
+    with staged(folder) as staging:
         model_folder, state_folder = staging / "model", staging / "state"
         model_folder.mkdir()
         (model_folder / "README.md").write_text(render_card(export), encoding="utf-8")
@@ -86,10 +86,10 @@ def save_checkpoint(
         tasks = [shard.writing(model_folder, counter) for shard in weights]
         written = run_tasks(tasks + [shard.writing(state_folder, counter) for shard in tensors])
         if progress is not None:
-            state.write_manifest(state_folder, _list_files(state_folder, written[len(weights) :]))
-        summed = _list_files(model_folder, written[: len(weights)])
+            state.write_manifest(state_folder, list_files(state_folder, written[len(weights) :]))
+        summed = list_files(model_folder, written[: len(weights)])
         write_sums(model_folder, summed)
-        return _list_files(model_folder, summed)
+        return list_files(model_folder, summed)
 
 
 def _with_distinct_padding(export: Export) -> PreTrainedTokenizerBase:
@@ -104,7 +104,7 @@ def _with_distinct_padding(export: Export) -> PreTrainedTokenizerBase:
 
 
 @contextmanager
-def _staged(folder: Path) -> Iterator[Path]:
+def staged(folder: Path) -> Iterator[Path]:
     """Gives a folder that becomes `folder` if all goes well, and vanishes if not."""
     staging = folder.with_name(f".{folder.name}.partial")
     try:
@@ -130,7 +130,7 @@ def _check_room(folder: Path, shards: Sequence[Shard], attachments: Mapping[str,
         raise WriteError(f"The disk is too full for the checkpoint: {lack}.")
 
 
-def _list_files(folder: Path, known: Sequence[SavedFile]) -> tuple[SavedFile, ...]:
+def list_files(folder: Path, known: Sequence[SavedFile]) -> tuple[SavedFile, ...]:
     """Every file with its sum. Those that are `known` are not read again."""
     by_name = {file.name: file for file in known}
     paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}

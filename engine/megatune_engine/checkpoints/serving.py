@@ -11,7 +11,7 @@ from megatune_engine.checkpoints.model_export import stop_tokens
 from megatune_engine.models.chat_templates import DEFAULT, DEFAULT_FILE, by_name
 from megatune_engine.models.lora import is_factor, last_name
 
-_MERGE = "Train with `lora.merge`, and serve that whole model."
+_MERGE = "Merge it with `megatune export --format merged`, and serve that whole model."
 
 
 def serving_section(export: Export) -> str:

@@ -81,7 +81,7 @@ def test_vllm_is_given_a_rank_that_it_takes(tmp_path, rank, flag):
 def test_where_vllm_cannot_load_an_adapter_the_card_says_why(tmp_path, family, rank, cause):
     card = render_card(export_of(tmp_path, family, rank=rank))
     assert "vllm" not in commands(card)
-    assert f"loads no adapter {cause}. Train with `lora.merge`" in card
+    assert f"loads no adapter {cause}. Merge it with `megatune export" in card
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_of_qwen3_nexts_default_targets_sglang_loads_one(tmp_path):
 
 def test_where_sglang_can_load_no_module_the_card_offers_only_a_merge(tmp_path):
     card = render_card(export_of(tmp_path, "gemma4"))
-    assert "`v_proj`. Train with `lora.merge`" in card
+    assert "`v_proj`. Merge it with `megatune export" in card
     assert "lora.target_modules" not in card
 
 
@@ -124,7 +124,7 @@ def test_an_adapter_that_holds_more_than_factors_gets_no_command(tmp_path):
     tensors = export.skeleton.tensors
     tensors["lm_head.weight"] = replace(tensors["lm_head.weight"], trainable=True)
     assert not commands(card := render_card(export))
-    assert "not `lm_head.weight`. Train with `lora.merge`" in card
+    assert "not `lm_head.weight`. Merge it with `megatune export" in card
 
 
 def test_only_an_adapter_that_writes_text_has_commands(tmp_path):
