@@ -4,10 +4,10 @@ import shutil
 from pathlib import Path
 
 from megatune_engine.checkpoints.card import CARD_NAME, assemble_card, read_card
-from megatune_engine.data.rendering import Renderer, probes
 from megatune_engine.data.rendering.template import ChatTemplate
 from megatune_engine.errors import ConfigError, ModelError
 from megatune_engine.exporting.capacity import largest_tensor, require_room
+from megatune_engine.exporting.gguf_tokens import adds_bos, corrected_metadata
 from megatune_engine.exporting.llama_cpp import QUANTIZER, LlamaCpp, UnsupportedError
 from megatune_engine.exporting.merging import Merge
 from megatune_engine.exporting.ollama import render_modelfile
@@ -33,7 +33,7 @@ class GgufExport:
         self._llama_cpp, self._report = llama_cpp, report
         self._name = f"model-{kind.upper()}.gguf"
         self._renderer = renderer_for(files)
-        self._metadata = _corrected_metadata(self._renderer)
+        self._metadata = corrected_metadata(files, self._renderer)
         # Only the quantizer can set metadata, so a correction sends every type through it.
         self._quantizes = kind not in _BYTES_A_WEIGHT or bool(self._metadata)
         self._unquantized = kind if kind in ("f32", "bf16", "f16") else "auto"
@@ -112,8 +112,8 @@ class GgufExport:
 
     def _modelfile(self) -> str:
         tokenizer = self._renderer.tokenizer
-        stops = tokenizer.convert_ids_to_tokens(list(self._renderer.generation_stop_ids))
-        added_bos = tokenizer.bos_token if _adds_bos(self._renderer) else ""
+        stops = [text for token in self._renderer.generation_stop_ids if (text := tokenizer.decode(token))]
+        added_bos = tokenizer.bos_token if adds_bos(tokenizer) else ""
         return render_modelfile(self._name, ChatTemplate(tokenizer), added_bos, stops, self._report)
 
     def _card(self) -> str:
@@ -127,24 +127,3 @@ class GgufExport:
             f"The metrics below are from training, before the weights were converted to {self._kind}.",
         ]
         return assemble_card(data, f"A fine-tune of {parent}, as GGUF", use, tables)
-
-
-def _corrected_metadata(renderer: Renderer) -> dict[str, int | bool]:
-    """Where llama.cpp would otherwise start or stop differently from training.
-
-    It stops on its eos, eot and eom tokens, and on a few well-known names, but not on a generation config's tokens.
-    The eos token must stay the tokenizer's, since chat templates print it. It also puts a start token before every
-    prompt if the tokenizer does, and training has one only where the template writes it.
-    """
-    tokenizer = renderer.tokenizer
-    ends = [token for token in renderer.stop_token_ids if token != tokenizer.eos_token_id]
-    metadata: dict[str, int | bool] = {
-        f"tokenizer.ggml.{slot}_token_id": token for slot, token in zip(("eot", "eom"), ends, strict=False)
-    }
-    if _adds_bos(renderer) and renderer.prompt([probes.USER])[0] != tokenizer.bos_token_id:
-        metadata["tokenizer.ggml.add_bos_token"] = False
-    return metadata
-
-
-def _adds_bos(renderer: Renderer) -> bool:
-    return bool(renderer.tokenizer.encode("a")[0] == renderer.tokenizer.bos_token_id)
