@@ -27,6 +27,8 @@ x-settings: &settings
   MEGATUNE_BROKER_URL: redis://:${REDIS_PASSWORD:?set it in .env}@redis:6379/0
   MEGATUNE_ALLOW_PYTHON_GRADERS: ${MEGATUNE_ALLOW_PYTHON_GRADERS:-false}
   MEGATUNE_TRUST_REMOTE_CODE: ${MEGATUNE_TRUST_REMOTE_CODE:-false}
+  MEGATUNE_LLAMA_CPP_DIR: ${MEGATUNE_LLAMA_CPP_DIR:-/opt/llama.cpp} # in the container
+  MEGATUNE_ALLOW_HUB_PUSH: ${MEGATUNE_ALLOW_HUB_PUSH:-false}
   HF_TOKEN: ${HF_TOKEN:-}
 
 x-healthcheck: &healthcheck

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -31,12 +32,15 @@ class WritableHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        # For the process that pushes. Xet's storage is a service of its own, which this does not imitate.
+        # For the process that pushes.
         self.environment = {"HF_ENDPOINT": self.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"}
         self.repos = {}
         self.parts = {}  # of each large file, by its SHA-256 and the part's number
         self.large_files = {}  # by SHA-256
         self.received_bytes = 0  # of large files
+        self.xet_folder = (
+            None  # where a client that uses Xet puts its chunks. `files` then has only the SHA-256
+        )
         self.faults = {}  # a route's name, such as "commit", to its status. None drops the connection
 
 
@@ -58,6 +62,7 @@ _ROUTES = {
     "batch": r"/([^/]+/[^/]+)\.git/info/lfs/objects/batch",
     "part": r"/storage/(\w+)/(\d+)",
     "complete": r"/storage/(\w+)",
+    "xet": "/api/models/([^/]+/[^/]+)/xet-write-token/main",
     "commit": "/api/models/([^/]+/[^/]+)/commit/main",
 }
 
@@ -148,6 +153,13 @@ class _Handler(BaseHTTPRequestHandler):
         hub.large_files[oid] = content
         return 200, {}
 
+    def _xet(self, hub, name):
+        return 200, {
+            "casUrl": f"local://{hub.xet_folder}",
+            "accessToken": "x",
+            "exp": int(time.time()) + 3600,
+        }
+
     def _commit(self, hub, name):
         repo = hub.repos[name]
         for line in map(json.loads, self.body.splitlines()):
@@ -155,7 +167,7 @@ class _Handler(BaseHTTPRequestHandler):
                 case "file", {"path": path, "content": content}:
                     repo.files[path] = base64.b64decode(content)
                 case "lfsFile", {"path": path, "oid": oid}:
-                    repo.files[path] = hub.large_files[oid]
+                    repo.files[path] = oid if hub.xet_folder else hub.large_files[oid]
                 case "deletedFile", {"path": path}:
                     del repo.files[path]
         repo.commits += 1

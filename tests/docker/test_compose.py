@@ -70,6 +70,18 @@ def test_every_image_takes_its_torch_from_the_index_that_is_set():
     assert {each["build"]["args"]["TORCH_INDEX"] for each in config.values() if "build" in each} == {index}
 
 
+def test_exports_find_the_images_llama_cpp_and_push_only_if_that_is_allowed():
+    allowed = json.loads(compose_config(secrets=SECRETS | {"MEGATUNE_ALLOW_HUB_PUSH": "true"}).stdout)[
+        "services"
+    ]
+    by_default, dockerfile = services(), (ROOT / "docker/Dockerfile").read_text()
+    for name in ("api", "worker"):
+        settings = by_default[name]["environment"]
+        assert f"--from=llama-cpp /opt/llama.cpp {settings['MEGATUNE_LLAMA_CPP_DIR']}\n" in dockerfile
+        assert settings["MEGATUNE_ALLOW_HUB_PUSH"] == "false"
+        assert allowed[name]["environment"]["MEGATUNE_ALLOW_HUB_PUSH"] == "true"
+
+
 def test_the_commands_and_settings_train_a_model(tmp_path, tiny_model_folder):
     config, (port,) = services("docker/compose.cpu.yml"), free_ports(1)
     with run_postgresql() as postgresql, run_redis(tmp_path, config["redis"]["command"][-1]) as redis:

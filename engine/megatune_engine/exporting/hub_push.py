@@ -2,10 +2,12 @@
 
 import io
 import os
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
+from huggingface_hub.utils import disable_progress_bars
 
 from megatune_engine.errors import CheckpointError, ConfigError, DownloadError, EngineError
 from megatune_engine.exporting.spec import HubRepo, PushSpec
@@ -37,7 +39,8 @@ def push(spec: PushSpec, *, folder: Path, report: Reporter) -> str:
     api = HfApi(token=token, library_name="megatune")
     try:
         repo, present = _open_repo(api, spec.to, report)
-        additions = _upload(api, repo, paths, report)
+        with disable_progress_bars():
+            additions = _upload(api, repo, paths, report)
         stale = [name for name in present if name not in paths and _is_model_file(name)]
         operations = [*additions, *map(CommitOperationDelete, stale)]
         commit = api.create_commit(repo, operations, commit_message="Upload a model trained with MegaTune")
@@ -47,8 +50,8 @@ def push(spec: PushSpec, *, folder: Path, report: Reporter) -> str:
         raise _explain(spec.to.repo, error) from error
     if stale:
         more = f" and {len(stale) - 3} more" if len(stale) > 3 else ""
-        text = f"An earlier model's {', '.join(stale[:3])}{more} left {repo}. Its history still has them."
-        report(Message(text))
+        text = f"Removed an earlier model's files from {repo}: {', '.join(stale[:3])}{more}."
+        report(Message(f"{text} Its history still has them."))
     return commit.commit_url
 
 
@@ -106,15 +109,11 @@ def _is_model_file(name: str) -> bool:
 def _explain(repo: str, error: BaseException) -> EngineError:
     match error:
         case errors.HfHubHTTPError():
-            status, said = error.response.status_code, (error.server_message or "")[:_CAUSE_CHARS]
-            answer = f"Hugging Face answered {status} to the push to {repo}" + (
-                f': "{said}".' if said else "."
-            )
-            if status in (408, 429) or status >= 500:
-                return DownloadError(answer, param=_PARAM)
-            if status in (401, 403, 404):
-                answer += " Check the name, and that the worker's HF_TOKEN is valid and may write there."
-            return ConfigError(answer, param=_PARAM)
+            return _explain_status(repo, error.response.status_code, error.server_message or "")
+        case ConnectionError() if found := re.search(
+            r"HTTP status client error \((\d+)", str(error)
+        ):  # Xet's
+            return _explain_status(repo, int(found[1]), "")
         case errors.OfflineModeIsEnabled():
             return ConfigError("HF_HUB_OFFLINE is set on the worker, so it cannot push.", param=_PARAM)
         case RuntimeError(__cause__=BaseException() as cause):  # the client wraps the failure of an upload
@@ -128,3 +127,13 @@ def _explain(repo: str, error: BaseException) -> EngineError:
             return CheckpointError(f"The checkpoint cannot be read: {error.strerror}.")
     # A timeout or a broken connection, mostly. Its message may hold a signed address.
     return DownloadError(f"The push to {repo} broke off with {type(error).__name__}.", param=_PARAM)
+
+
+def _explain_status(repo: str, status: int, said: str) -> EngineError:
+    quoted = f': "{said[:_CAUSE_CHARS]}"' if said else ""
+    answer = f"Hugging Face answered {status} to the push to {repo}{quoted}."
+    if status in (408, 429) or status >= 500:
+        return DownloadError(answer, param=_PARAM)
+    if status in (401, 403, 404):
+        answer += " Check the name, and that the worker's HF_TOKEN is valid and may write there."
+    return ConfigError(answer, param=_PARAM)

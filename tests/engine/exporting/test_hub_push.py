@@ -1,3 +1,5 @@
+import hashlib
+import os
 import random
 import subprocess
 import sys
@@ -62,6 +64,28 @@ def test_progress_comes_while_a_large_file_is_sent(hub, files):
     done = [report.done for report in reports if isinstance(report, Progress)]
     assert done[-1] == reports[-1].total == sum(map(len, MODEL.values()))
     assert any(2**20 < count < 2**21 for count in done)
+
+
+def test_a_push_through_xet_as_the_client_makes_by_default(hub, files, tmp_path):
+    """In a process of its own, since Xet's threads outlive a push."""
+    code = f"""
+from pathlib import Path
+from megatune_engine.exporting.hub_push import HubRepo, PushSpec, push
+push(PushSpec(files=Path({str(files)!r}), to=HubRepo(repo="me/model")), folder=Path(), report=print)"""
+    environment = (
+        os.environ | hub.environment | {"HF_HUB_DISABLE_XET": "0", "HF_HOME": str(tmp_path / "home")}
+    )
+
+    def run():
+        return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+
+    hub.xet_folder, hub.faults["xet"] = tmp_path / "xet", 403
+    assert "ConfigError: Hugging Face answered 403" in run().stderr
+    hub.faults.clear()
+    assert (result := run()).returncode == 0, result.stderr
+    large = {name: hashlib.sha256(MODEL[name]).hexdigest() for name in MODEL if name.endswith(".safetensors")}
+    assert hub.repos["me/model"].files == MODEL | large
+    assert sum(path.stat().st_size for path in hub.xet_folder.rglob("*")) > 2**21
 
 
 def test_a_second_push_sends_and_commits_nothing(hub, files):
