@@ -1,13 +1,10 @@
 """Receiving an uploaded file."""
 
-from collections.abc import Callable, Coroutine
-from pathlib import Path
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 from fastapi import Request, Response, UploadFile
 from fastapi.routing import APIRoute
-
-from megatune_core.storage.scratch import write_file
 
 _MOST_FIELDS = 32
 _MOST_FIELD_BYTES = 2**14
@@ -27,7 +24,5 @@ class SmallFormRoute(APIRoute):
         return handle_within_limits if self.body_field else handle
 
 
-def copy_to(folder: Path, upload: UploadFile) -> Path:
-    path = folder / "upload"
-    write_file(path, iter(lambda: upload.file.read(2**20), b""), upload.size or 0, "this upload")
-    return path
+def chunks_of(upload: UploadFile) -> Iterator[bytes]:
+    return iter(lambda: upload.file.read(2**20), b"")

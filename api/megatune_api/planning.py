@@ -11,8 +11,7 @@ from megatune_core.jobs import actions, workers
 from megatune_core.jobs.data_checks import GraderOutline
 from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.jobs.recipes import TrainingRecipe
-from megatune_core.models import lookup
-from megatune_core.models.hub import require_on_hub
+from megatune_core.models import adapters, lookup
 from megatune_core.models.lookup import ModelRef
 from megatune_core.processes import work
 from megatune_core.processes.children import ChildError
@@ -61,11 +60,12 @@ def recipe_of(service: Service, requester: Requester, body: JobRequest) -> Train
 
 
 def find_model(service: Service, requester: Requester, name: str, param: str = "model") -> ModelRef:
-    requester.check()  # a grader may name many models, and the hub may be slow
-    with service.db.read() as session:
-        ref = lookup.resolve(session, service.settings, requester.project, name, param)
-    require_on_hub(ref, param)
-    return ref
+    def resolve(name: str) -> ModelRef:
+        requester.check()  # a grader may name many models, and the hub may be slow
+        with service.db.read() as session:
+            return lookup.resolve(session, service.settings, requester.project, name, param)
+
+    return adapters.find(name, resolve, service.settings, param)
 
 
 def checked_grader(

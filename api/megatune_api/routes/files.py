@@ -7,10 +7,10 @@ from sqlalchemy import select
 
 from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.downloads import BINARY, StoredFile, download
-from megatune_api.forms import SmallFormRoute, copy_to
+from megatune_api.forms import SmallFormRoute, chunks_of
 from megatune_api.lanes import LIST_TURN, FileTurn
 from megatune_api.schemas.common import Deleted, Page, page_of
-from megatune_api.schemas.files import LONGEST_FILENAME, Encoding, FileObject, Lifetime
+from megatune_api.schemas.files import LONGEST_FILENAME, Encoding, FileObject, Lifetime, Sha256
 from megatune_core.data import files
 from megatune_core.db.tables import File
 from megatune_core.errors import InvalidRequestError, TooLargeError
@@ -35,8 +35,7 @@ def create_file(
         )
     if (file.size or 0) > service.settings.max_upload_bytes:
         raise TooLargeError(f"A file may have at most {service.settings.max_upload_bytes} bytes.")
-    with service.scratch() as folder:
-        row = files.store(service, requester, copy_to(folder, file), filename, lifetime, encoding)
+    row = files.store(service, requester, chunks_of(file), file.size or 0, filename, lifetime, encoding)
     with service.db.write() as session:
         session.add(row)
     return FileObject.model_validate(row)
@@ -50,12 +49,15 @@ def list_files(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
     purpose: str | None = None,
+    sha256: Annotated[Sha256 | None, Query(description="Only files with these bytes.")] = None,
 ) -> Page[FileObject]:
     query = select(File).filter_by(project=project).order_by(File.id if order == "asc" else File.id.desc())
     if after:
         query = query.where(File.id > after if order == "asc" else File.id < after)
     if purpose:
         query = query.filter_by(purpose=purpose)
+    if sha256:
+        query = query.filter_by(sha256=sha256.lower())
     with service.db.read() as session:
         return page_of(session.scalars(query.limit(limit + 1)).all(), limit, FileObject.model_validate)
 
@@ -63,6 +65,12 @@ def list_files(
 @router.get("/{file_id}")
 def get_file(service: ServiceDep, project: Project, file_id: str) -> FileObject:
     return FileObject.model_validate(service.db.find(File, project, file_id))
+
+
+@router.post("/{file_id}/keep")
+def keep_file(service: ServiceDep, project: Project, file_id: str) -> FileObject:
+    """Take away a file's expiry, so that it stays until it is deleted."""
+    return FileObject.model_validate(files.keep(service, project, file_id))
 
 
 @router.head("/{file_id}/content", include_in_schema=False)

@@ -1,4 +1,4 @@
-"""`/v1/models`"""
+"""`/v1/models`, and the project that they belong to."""
 
 from pathlib import Path
 from typing import Literal
@@ -11,10 +11,10 @@ from megatune_api.schemas.common import Deleted, Page, ResponseModel
 from megatune_core.db.tables import Checkpoint
 from megatune_core.errors import NotFoundError
 from megatune_core.jobs import checkpoints
-from megatune_core.models import lookup
+from megatune_core.models import folders, lookup
 from megatune_core.service import Service
 
-router = APIRouter(prefix="/v1/models", tags=["Models"])
+router = APIRouter(prefix="/v1", tags=["Models"])
 
 
 class ModelObject(ResponseModel):
@@ -25,24 +25,40 @@ class ModelObject(ResponseModel):
     checkpoint_id: str | None = None
 
 
-@router.get("")
+class ProjectObject(ResponseModel):
+    id: str
+    object: Literal["project"] = "project"
+
+
+@router.get("/project")
+def get_project(project: Project) -> ProjectObject:
+    """The project of the key that asks."""
+    return ProjectObject(id=project)
+
+
+@router.get("/models")
 def list_models(service: ServiceDep, project: Project) -> Page[ModelObject]:
-    """The operator's local models, then this project's finished ones, newest first."""
-    local = [_of_folder(folder) for folder in lookup.local_models(service.settings).values()]
-    finals = select(Checkpoint).filter_by(project=project, final=True).order_by(Checkpoint.id.desc())
+    """The operator's local models, this project's linked folders, then its finished models, newest first."""
+    local = _in_folders(service, project)
+    finals = (
+        select(Checkpoint)
+        .filter_by(project=project, final=True)
+        .where(Checkpoint.kind.in_(lookup.MODEL_KINDS))
+        .order_by(Checkpoint.id.desc())
+    )
     with service.db.read() as session:
         return Page(data=local + [_of_checkpoint(checkpoint) for checkpoint in session.scalars(finals)])
 
 
-@router.get("/{name}")
+@router.get("/models/{name}")
 def get_model(service: ServiceDep, project: Project, name: str) -> ModelObject:
     """`name` may also be that of a checkpoint."""
-    if folder := lookup.local_models(service.settings).get(name):
-        return _of_folder(folder)
+    if local := next((model for model in _in_folders(service, project) if model.id == name), None):
+        return local
     return _of_checkpoint(_named(service, project, name))
 
 
-@router.delete("/{name}")
+@router.delete("/models/{name}")
 def delete_model(service: ServiceDep, project: Project, name: str) -> Deleted:
     """Delete the checkpoint behind an `ft:` name."""
     checkpoints.delete(service, project, _named(service, project, name).id)
@@ -56,8 +72,14 @@ def _named(service: Service, project: str, name: str) -> Checkpoint:
     raise NotFoundError(f"This project has no fine-tuned model named {name!r}.", code="model_not_found")
 
 
-def _of_folder(folder: Path) -> ModelObject:
-    return ModelObject(id=folder.name, created=int(folder.stat().st_mtime), owned_by="system")
+def _in_folders(service: Service, project: str) -> list[ModelObject]:
+    shared = folders.local_models(service.settings).values()
+    linked = filter(folders.holds_model, folders.linked_models(service.settings, project).values())
+    return [_of_folder(each, "system") for each in shared] + [_of_folder(each, project) for each in linked]
+
+
+def _of_folder(folder: Path, owner: str) -> ModelObject:
+    return ModelObject(id=folder.name, created=int(folder.stat().st_mtime), owned_by=owner)
 
 
 def _of_checkpoint(checkpoint: Checkpoint) -> ModelObject:

@@ -5,11 +5,12 @@ import time
 from fastapi import APIRouter, UploadFile
 
 from megatune_api.dependencies import Project, ServiceDep
-from megatune_api.forms import SmallFormRoute, copy_to
+from megatune_api.forms import SmallFormRoute, chunks_of
 from megatune_api.lanes import CompletionTurn, FileTurn
 from megatune_api.schemas.files import CompletionOfUpload, FileObject, PartObject, UploadObject, UploadRequest
 from megatune_core.data import uploads
 from megatune_core.db.tables import File
+from megatune_core.storage.scratch import write_file
 
 router = APIRouter(prefix="/v1/uploads", tags=["Files"], route_class=SmallFormRoute)
 
@@ -25,7 +26,8 @@ def create_upload(service: ServiceDep, project: Project, body: UploadRequest) ->
 @router.post("/{upload_id}/parts")
 def add_upload_part(service: ServiceDep, requester: FileTurn, upload_id: str, data: UploadFile) -> PartObject:
     with service.scratch() as folder:
-        part_id = uploads.add_part(service, requester.project, upload_id, copy_to(folder, data))
+        write_file(path := folder / "part", chunks_of(data), data.size or 0, "this upload")
+        part_id = uploads.add_part(service, requester.project, upload_id, path)
     return PartObject(id=part_id, created_at=int(time.time()), upload_id=upload_id)
 
 

@@ -21,6 +21,7 @@ def _check_encoding(name: str) -> str:
 
 Encoding = Annotated[str, Field(max_length=64, examples=["cp1250"]), AfterValidator(_check_encoding)]
 Lifetime = Annotated[int, Field(ge=3600, le=30 * 24 * 3600)]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")]
 
 
 class FileObject(ResponseModel):
@@ -34,6 +35,9 @@ class FileObject(ResponseModel):
     status: Literal["uploaded", "processed", "error"]
     status_details: str | None
     encoding: str | None
+    sha256: str | None = Field(
+        description="Null for results, and for a file that an earlier release took in."
+    )
 
 
 class Expiry(RequestModel):

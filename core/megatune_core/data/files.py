@@ -1,7 +1,8 @@
 """Taking in and deleting the files that users upload."""
 
+import hashlib
 import time
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
 from megatune_core.db.database import find
 from megatune_core.db.tables import File, new_id
@@ -9,30 +10,49 @@ from megatune_core.jobs import validation
 from megatune_core.jobs.dependents import require_unneeded
 from megatune_core.processes.forks import Requester
 from megatune_core.service import Service
+from megatune_core.storage.scratch import write_file
 
 
 def store(
     service: Service,
     requester: Requester,
-    path: Path,
+    chunks: Iterable[bytes],
+    size: int,
     filename: str,
     lifetime: int | None,
     encoding: str | None,
 ) -> File:
-    """Put `path` into storage. Returns its row, for the caller to commit."""
-    file = File(
-        id=new_id("file-"),
-        project=requester.project,
-        created_at=time.time(),
-        filename=filename,
-        encoding=encoding,
-        purpose="fine-tune",
-        bytes=path.stat().st_size,
-        status="uploaded",
-        expires_at=time.time() + lifetime if lifetime else None,
-    )
-    validation.check_file_if_quick(service, requester, file, path)
-    service.storage.put(path, file.key, requester.check)
+    """Put `chunks` into storage, hashing them on the way. Returns the file's row, for the caller to commit."""
+    digest = hashlib.sha256()
+
+    def hashed() -> Iterator[bytes]:
+        for chunk in chunks:
+            digest.update(chunk)
+            yield chunk
+
+    with service.scratch() as folder:
+        write_file(path := folder / "upload", hashed(), size, "this upload")
+        file = File(
+            id=new_id("file-"),
+            project=requester.project,
+            created_at=time.time(),
+            filename=filename,
+            encoding=encoding,
+            purpose="fine-tune",
+            bytes=path.stat().st_size,
+            sha256=digest.hexdigest(),
+            status="uploaded",
+            expires_at=time.time() + lifetime if lifetime else None,
+        )
+        validation.check_file_if_quick(service, requester, file, path)
+        service.storage.put(path, file.key, requester.check)
+    return file
+
+
+def keep(service: Service, project: str, file_id: str) -> File:
+    with service.db.write(lock=project) as session:
+        file = find(session, File, project, file_id)
+        file.expires_at = None
     return file
 
 

@@ -11,7 +11,7 @@ from megatune_core.db.tables import Upload, new_id
 from megatune_core.errors import InvalidRequestError, ServiceError, TooLargeError
 from megatune_core.processes.forks import Requester
 from megatune_core.service import Service
-from megatune_core.storage.scratch import require_space, write_file
+from megatune_core.storage.scratch import require_space
 
 _IDLE_SECONDS = 3600
 _MOST_PARTS = 10_000
@@ -72,11 +72,11 @@ def complete(
     requester = requester.also(require_pending)
     try:
         upload = require_pending()
-        with service.scratch() as folder:
-            _join(service, requester, upload, part_ids, md5, path := folder / "joined")
-            file = files.store(
-                service, requester, path, upload.filename, upload.file_lifetime, upload.encoding
-            )
+        _require_whole(upload, part_ids)
+        chunks = _joined(service, requester, upload, part_ids, md5)
+        file = files.store(
+            service, requester, chunks, upload.bytes, upload.filename, upload.file_lifetime, upload.encoding
+        )
     except (OSError, ServiceError):  # the parts are deleted when the upload is completed or cancelled
         if (upload := service.db.find(Upload, project, upload_id)).status == "completed":
             return upload
@@ -106,24 +106,24 @@ def _pending(upload: Upload) -> Upload:
     return upload
 
 
-def _join(
-    service: Service, requester: Requester, upload: Upload, part_ids: list[str], md5: str | None, target: Path
-) -> None:
+def _require_whole(upload: Upload, part_ids: list[str]) -> None:
     if unknown := [part_id for part_id in part_ids if part_id not in upload.parts]:
         raise InvalidRequestError(f"{unknown[0]!r} is not a part of this upload.", param="part_ids")
     if (size := sum(upload.parts[part_id] for part_id in part_ids)) != upload.bytes:
         raise InvalidRequestError(
             f"The parts have {size} bytes, not the {upload.bytes} announced.", param="part_ids"
         )
+
+
+def _joined(
+    service: Service, requester: Requester, upload: Upload, part_ids: list[str], md5: str | None
+) -> Iterator[bytes]:
+    """Raises after the last chunk if the sum is not `md5`."""
     digest = hashlib.md5(usedforsecurity=False)
-
-    def chunks() -> Iterator[bytes]:
-        for part_id in part_ids:
-            for chunk in service.storage.read(f"{upload.key}/{part_id}", 0, upload.parts[part_id]):
-                requester.check()
-                digest.update(chunk)
-                yield chunk
-
-    write_file(target, chunks(), size, "the whole file")
+    for part_id in part_ids:
+        for chunk in service.storage.read(f"{upload.key}/{part_id}", 0, upload.parts[part_id]):
+            requester.check()
+            digest.update(chunk)
+            yield chunk
     if md5 is not None and md5.lower() != digest.hexdigest():
         raise InvalidRequestError(f"The parts have the MD5 {digest.hexdigest()}, not {md5}.", param="md5")

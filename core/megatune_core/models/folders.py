@@ -1,0 +1,86 @@
+"""Models and adapters on the service's machine: the operator's, and those that a project has linked.
+
+Only someone who can write to the data folder can make a link, so no request ever holds a path.
+"""
+
+import re
+import secrets
+from pathlib import Path
+
+from megatune_core.errors import InvalidRequestError
+from megatune_core.settings import Settings
+
+MODEL_CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+WHOLE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+LINK_PREFIX = "local:"
+
+_LINK_NAME = re.compile(rf"{LINK_PREFIX}[\w.-]+:[0-9a-f]+", re.ASCII)
+_LONGEST_LABEL = 64
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / MODEL_CONFIG).is_file() or (folder / ADAPTER_CONFIG).is_file()
+
+
+def adapter_config_in(folder: Path) -> Path | None:
+    """Some trainers save the base's config.json beside an adapter, so only weights make a whole model."""
+    is_whole = any((folder / name).is_file() for name in WHOLE_WEIGHTS)
+    return folder / ADAPTER_CONFIG if (folder / ADAPTER_CONFIG).is_file() and not is_whole else None
+
+
+def local_models(settings: Settings) -> dict[str, Path]:
+    """Those in the operator's models folder, which every project may name."""
+    if settings.models_dir is None:
+        return {}
+    configs = [
+        *settings.models_dir.glob(f"*/{MODEL_CONFIG}"),
+        *settings.models_dir.glob(f"*/{ADAPTER_CONFIG}"),
+    ]
+    return {config.parent.name: config.parent for config in sorted(configs)}
+
+
+def linked_models(settings: Settings, project: str) -> dict[str, Path]:
+    """Also those whose folders have gone since."""
+    return {path.name: path for path in sorted((_links(settings) / project).glob(f"{LINK_PREFIX}*"))}
+
+
+def link(settings: Settings, project: str, folder: Path) -> Path:
+    """The link's name is the model's. Its random end tells folders of one name apart, on other machines too."""
+    for earlier in linked_models(settings, project).values():
+        if earlier.readlink() == folder:
+            return earlier
+    label = re.sub(r"[^A-Za-z0-9_.-]+", "-", folder.name)[:_LONGEST_LABEL] or "model"
+    path = _links(settings) / project / f"{LINK_PREFIX}{label}:{secrets.token_hex(4)}"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(folder)
+    return path
+
+
+def folder_named(settings: Settings, name: str, param: str = "model") -> Path:
+    """Of any project, so `name` must be one that the caller has been shown to own."""
+    if folder := local_models(settings).get(name):
+        return folder
+    if not _LINK_NAME.fullmatch(name):
+        raise unknown_model(f"This machine's MEGATUNE_MODELS_DIR has no model {name!r}.", param)
+    paths = (project / name for project in _links(settings).glob("*"))
+    if (path := next(filter(Path.is_symlink, paths), None)) is None:
+        raise unknown_model(
+            f"{name} is a folder of another machine. For all workers to read a model, put it in the "
+            "MEGATUNE_MODELS_DIR of each.",
+            param,
+        )
+    if not holds_model(path):
+        raise unknown_model(
+            f"{name} was the folder {path.readlink()}, which has been moved, deleted or emptied. Put it back "
+            "there, or give the command line its new path.",
+            param,
+        )
+    return path
+
+
+def unknown_model(message: str, param: str) -> InvalidRequestError:
+    return InvalidRequestError(message, param=param, code="model_not_found")
+
+
+def _links(settings: Settings) -> Path:
+    return settings.data_dir / "linked_models"
