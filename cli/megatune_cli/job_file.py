@@ -5,15 +5,27 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 import yaml
 
 from megatune_cli.errors import InputError
+from megatune_cli.local_models import model_in, with_models
+from megatune_cli.paths import expanded
 from megatune_engine.catalog import DEFAULT_METHOD
 
 SUFFIXES = (".yaml", ".yml")
+_JINJA = re.compile(r"{[{%]")
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    file: str  # or any other data source
+    repeat: float | None = None
+    columns: dict[str, str] | None = None
 
 
 @dataclass(kw_only=True)
@@ -21,9 +33,12 @@ class JobFile:
     """Only the shape is checked here. The service judges the values, and names the one at fault."""
 
     model: str | None = None
-    training_file: Path | None = None
-    validation_file: Path | None = None
+    training_files: list[TrainingData] = field(default_factory=list)
+    validation_file: str | None = None
+    validation_split: float | None = None
     encoding: str | None = None
+    chat_template: str | None = None
+    new_tokens: list[str] | None = None
     method: str = DEFAULT_METHOD
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     grader: dict[str, Any] | None = None
@@ -31,30 +46,57 @@ class JobFile:
     metadata: dict[str, str] | None = None
     suffix: str | None = None
     seed: int | None = None
+    priority: int | None = None
+    integrations: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def read(cls, path: Path) -> "JobFile":
         """Paths in the file are relative to its own folder."""
-        given = {key: value for key, value in read_mapping(path).items() if value is not None}
-        for key, value in given.items():
-            _check_shape(path, key, value)
-        for key in given.keys() & {"training_file", "validation_file"}:
-            given[key] = path.parent / Path(given[key]).expanduser()
-        return cls(**given)
+        known = ["training_file", *(entry.name for entry in fields(cls))]
+        given, folder = _checked(str(path), read_mapping(path), known), path.parent
+        if "training_file" in given and "training_files" in given:
+            raise InputError(f"{path}: give training_file or training_files, not both.")
+        entries = (
+            [given.pop("training_file")] if "training_file" in given else given.pop("training_files", [])
+        )
+        job = cls(**given, training_files=[_training_data(path, *each) for each in enumerate(entries)])
+        job.model = job.model and model_in(folder, job.model)
+        job.grader = job.grader and with_models(job.grader, partial(model_in, folder))
+        job.validation_file = job.validation_file and _source_in(folder, job.validation_file)
+        if job.chat_template and not _JINJA.search(job.chat_template):
+            job.chat_template = read_template(folder / expanded(job.chat_template))
+        return job
 
-    def request(self, training_id: str, validation_id: str | None) -> dict[str, Any]:
+    def request(self) -> dict[str, Any]:
+        """All of the API's request but its files."""
         details = {"hyperparameters": self.hyperparameters} | ({"grader": self.grader} if self.grader else {})
         body = {
             "model": self.model,
-            "training_file": training_id,
-            "validation_file": validation_id,
+            "validation_split": self.validation_split,
+            "chat_template": self.chat_template,
+            "new_tokens": self.new_tokens,
             "method": {"type": self.method, self.method: details},
             "columns": self.columns or None,
             "metadata": self.metadata,
             "suffix": self.suffix,
             "seed": self.seed,
+            "priority": self.priority,
+            "integrations": self.integrations or None,
         }
         return {key: value for key, value in body.items() if value is not None}
+
+
+def read_grader(path: Path) -> dict[str, Any]:
+    return with_models(read_mapping(path), partial(model_in, path.parent))
+
+
+def read_template(path: Path) -> str:
+    try:
+        return path.read_text(
+            encoding="utf-8-sig"
+        )  # as transformers reads one, with any line end as a newline
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, as a chat template must be.") from None
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
@@ -88,19 +130,39 @@ def _load(text: str | bytes) -> Any:
     return yaml.load(text, _Loader)
 
 
-def _check_shape(path: Path, key: str, value: Any) -> None:
-    known = [entry.name for entry in fields(JobFile)]
-    if key not in known:
-        close = difflib.get_close_matches(str(key), known, n=1, cutoff=0.75)
-        hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(known)}."
-        raise InputError(f"{path}: unknown key {key}. {hint}")
-    kind, name = _SHAPES.get(key, (str, "text"))
-    if not isinstance(value, kind):
-        raise InputError(f"{path}: {key} must be {name}, not {value!r}.")
+def _training_data(path: Path, index: int, entry: Any) -> TrainingData:
+    place = f"{path}: training_files[{index}]"
+    entry = {"file": entry} if isinstance(entry, str) else entry
+    if not isinstance(entry, dict):
+        raise InputError(f"{place} must be text or a mapping, not {entry!r}.")
+    given = _checked(place, entry, [each.name for each in fields(TrainingData)])
+    if not given.get("file"):
+        raise InputError(f"{place} names no file.")
+    return TrainingData(**given | {"file": _source_in(path.parent, given["file"])})
 
 
-_SHAPES: dict[str, tuple[type, str]] = {
-    "seed": (int, "a whole number"),
+def _source_in(folder: Path, source: str) -> str:
+    return source if "://" in source else str(folder / expanded(source))
+
+
+def _checked(place: str, mapping: dict[str, Any], known: list[str]) -> dict[str, Any]:
+    """`mapping` without its nulls."""
+    given = {key: value for key, value in mapping.items() if value is not None}
+    for key, value in given.items():
+        if key not in known:
+            close = difflib.get_close_matches(str(key), known, n=1, cutoff=0.75)
+            hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(known)}."
+            raise InputError(f"{place}: unknown key {key}. {hint}")
+        kind, name = _SHAPES.get(key, (str, "text"))
+        if not isinstance(value, kind):
+            raise InputError(f"{place}: {key} must be {name}, not {value!r}.")
+    return given
+
+
+_SHAPES: dict[str, tuple[type | UnionType, str]] = {
+    **dict.fromkeys(("seed", "priority"), (int, "a whole number")),
+    **dict.fromkeys(("validation_split", "repeat"), (int | float, "a number")),
+    **dict.fromkeys(("training_files", "new_tokens", "integrations"), (list, "a list")),
     **dict.fromkeys(("hyperparameters", "grader", "columns", "metadata"), (dict, "a mapping")),
 }
 

@@ -1,12 +1,15 @@
 """Running the engine's planner in this process. It imports torch, so commands import it late."""
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from pydantic import TypeAdapter, ValidationError
 
 from megatune_cli.errors import InputError
-from megatune_core.models.lookup import local_models
+from megatune_cli.local_models import folder_at, is_path
+from megatune_core.models import adapters, lookup
+from megatune_core.models.folders import adapter_config_in
 from megatune_core.settings import Settings, load_settings
 from megatune_engine.spec import Hyperparameters, Method, ModelSource
 from megatune_engine.system.machine import Machine
@@ -72,7 +75,21 @@ def _hyperparameters(given: dict[str, Any]) -> Hyperparameters:
 
 
 def _source(model: str, settings: Settings) -> ModelSource:
-    if model.startswith("ft:"):
-        raise InputError("Plan with the base model's name, or use `megatune preview`, which takes ft: names.")
-    location = local_models(settings).get(model, model)
-    return ModelSource(location=str(location), name=model, trust_remote_code=settings.trust_remote_code)
+    resolve = partial(_resolve, settings)
+    if not is_path(model):
+        return lookup.source_of(adapters.find(model, resolve, settings), settings, _refuse_trained)
+    folder = folder_at(model)
+    if (config := adapter_config_in(folder)) is None:
+        return ModelSource(location=str(folder), name=model, trust_remote_code=settings.trust_remote_code)
+    base = lookup.source_of(adapters.base_of(model, config, resolve, settings), settings, _refuse_trained)
+    return replace(base, adapter=folder, adapter_name=model)
+
+
+def _resolve(settings: Settings, name: str) -> lookup.ModelRef:
+    return _refuse_trained(name) if name.startswith("ft:") else lookup.resolve_untrained(settings, name)
+
+
+def _refuse_trained(name: str) -> NoReturn:
+    raise InputError(
+        f"Only the service knows {name}. Plan with its base model's name, or use `megatune preview`."
+    )

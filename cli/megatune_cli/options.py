@@ -11,11 +11,12 @@ from typer import Argument, Option
 
 from megatune_cli import job_file
 from megatune_cli.errors import InputError
-from megatune_cli.job_file import JobFile
+from megatune_cli.job_file import JobFile, TrainingData
 from megatune_engine.catalog import METHODS, OWN_HYPERPARAMETERS
 from megatune_engine.spec import Method
 
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+_FILES_HELP = "Data: files, folders or hf://datasets/ addresses. Or one job file ending in .yaml."
 _SET_HELP = f"Any hyperparameter: lora.alpha=32. Some methods add {', '.join(OWN_HYPERPARAMETERS)}."
 
 
@@ -40,15 +41,7 @@ class TrainingFlags:
 
     def hyperparameters(self, base: dict[str, Any]) -> dict[str, Any]:
         """`base`, with what the flags say on top."""
-        named = {
-            "n_epochs": self.epochs,
-            "max_steps": self.max_steps,
-            "batch_size": self.batch_size,
-            "learning_rate": self.learning_rate,
-            "max_seq_len": self.max_seq_len,
-            "lora.rank": self.lora_rank,
-        }
-        given = {key: value for key, value in named.items() if value is not None}
+        given = {key: value for key, value in self._named().items() if value is not None}
         for key, text in _pairs("--set", self.settings).items():
             given[key] = job_file.parse_yaml(text, place=f"--set {key}")
 
@@ -59,44 +52,102 @@ class TrainingFlags:
             merged[outer] = (group if isinstance(group, dict) else {}) | {inner: value} if inner else value
         return merged
 
+    def _named(self) -> dict[str, Any]:
+        return {
+            "n_epochs": self.epochs,
+            "max_steps": self.max_steps,
+            "batch_size": self.batch_size,
+            "learning_rate": self.learning_rate,
+            "max_seq_len": self.max_seq_len,
+            "lora.rank": self.lora_rank,
+        }
+
 
 @dataclass(frozen=True, kw_only=True)
 class JobFlags(TrainingFlags):
-    file: Annotated[Path, Argument(metavar="FILE", help="Training data, or a job file ending in .yaml.")]
+    files: Annotated[list[str], Argument(metavar="FILE...", help=_FILES_HELP)]
     model: Annotated[
-        str | None, Option("--model", "-m", help="A Hugging Face id, a local model's name or an ft: name.")
+        str | None,
+        Option("--model", "-m", help="A Hugging Face id, a local model's name, a ./folder or an ft: name."),
     ] = None
-    validation: Annotated[Path | None, _data(metavar="FILE", help="Held-out data.")] = None
+    validation: Annotated[str | None, _data(metavar="FILE", help="Held-out data.")] = None
+    validation_split: Annotated[
+        float | None, _data(metavar="SHARE", help="Hold out this share of the rows: 0.1.")
+    ] = None
     encoding: Annotated[str | None, _data(metavar="NAME", help="The files' text encoding: cp1250.")] = None
     columns: Annotated[
         list[str] | None, _data("--column", metavar="ROLE=NAME", help="Name a field: prompt=text.")
     ] = None
+    chat_template: Annotated[Path | None, _data(metavar="FILE", help="Jinja, in place of the model's.")] = (
+        None
+    )
+    new_tokens: Annotated[
+        list[str] | None, _data("--new-token", metavar="TOKEN", help="Add a token to the vocabulary.")
+    ] = None
     grader: Annotated[Path | None, _data(metavar="FILE", help="The grader, as YAML or JSON.")] = None
+    keep_best: Annotated[bool, _setting("--keep-best", help="Save the model at each best validation.")] = (
+        False
+    )
+    early_stopping_patience: Annotated[
+        int | None, _setting(help="Stop after this many validations with no new best.")
+    ] = None
     seed: Annotated[int | None, _setting(help="Seeds shuffling, dropout and sampling.")] = None
     suffix: Annotated[str | None, Option(help="A word to put in the new model's name.")] = None
+    priority: Annotated[int | None, Option(help="Higher starts first. The default is 0.")] = None
+    wandb: Annotated[str | None, Option(metavar="PROJECT", help="Report to Weights & Biases.")] = None
+    mlflow: Annotated[str | None, Option(metavar="EXPERIMENT", help="Report to MLflow.")] = None
 
     def job(self) -> JobFile:
         """The job that FILE and the flags describe together. Flags win."""
-        is_job_file = self.file.suffix.lower() in job_file.SUFFIXES
-        job = JobFile.read(self.file) if is_job_file else JobFile(training_file=self.file)
+        job = self._from_files()
         job.model = self.model or job.model
         job.method = self.method or job.method
-        job.validation_file = self.validation or job.validation_file
+        if self.validation or self.validation_split is not None:
+            job.validation_file, job.validation_split = self.validation, self.validation_split
         job.encoding = self.encoding or job.encoding
+        job.chat_template = (
+            job_file.read_template(self.chat_template) if self.chat_template else job.chat_template
+        )
+        job.new_tokens = self.new_tokens or job.new_tokens
         job.hyperparameters = self.hyperparameters(job.hyperparameters)
-        job.grader = job_file.read_mapping(self.grader) if self.grader else job.grader
+        job.grader = job_file.read_grader(self.grader) if self.grader else job.grader
         job.columns |= _pairs("--column", self.columns)
         job.suffix = self.suffix or job.suffix
         job.seed = job.seed if self.seed is None else self.seed
+        job.priority = job.priority if self.priority is None else self.priority
+        job.integrations = self._integrations(job.integrations)
 
         if job.model is None:
             raise InputError("Name the model to train, as in --model HuggingFaceTB/SmolLM2-135M-Instruct.")
-        if job.training_file is None:
-            raise InputError(f"{self.file} names no training_file.")
-        for path in filter(None, (job.training_file, job.validation_file)):
-            if not path.is_file():
-                raise InputError(f"There is no file at {path}.")
+        if not job.training_files:
+            raise InputError(f"{self.files[0]} names no training_file.")
+        if job.validation_file and job.validation_split is not None:
+            raise InputError("Give a validation file or a validation split, not both.")
         return job
+
+    def _named(self) -> dict[str, Any]:
+        stopping = {
+            "keep_best": self.keep_best or None,
+            "early_stopping_patience": self.early_stopping_patience,
+        }
+        return super()._named() | stopping
+
+    def _from_files(self) -> JobFile:
+        job_files = [file for file in self.files if file.lower().endswith(job_file.SUFFIXES)]
+        if job_files and len(self.files) > 1:
+            raise InputError(
+                f"{job_files[0]} describes the whole job. List the data under its training_files."
+            )
+        if job_files:
+            return JobFile.read(Path(job_files[0]))
+        return JobFile(training_files=[TrainingData(file) for file in self.files])
+
+    def _integrations(self, base: list[Any]) -> list[Any]:
+        """`base`, where a flag takes the place of any entry for its tracker."""
+        flags = {"wandb": ("project", self.wandb), "mlflow": ("experiment", self.mlflow)}
+        given = {kind: {key: value} for kind, (key, value) in flags.items() if value is not None}
+        kept = [entry for entry in base if not (isinstance(entry, dict) and entry.get("type") in list(given))]
+        return kept + [{"type": kind, kind: settings} for kind, settings in given.items()]
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

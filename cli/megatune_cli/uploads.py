@@ -1,45 +1,119 @@
-"""Sending data files to the service."""
+"""Sending data files to the service, unless it has them already."""
 
+import hashlib
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from megatune_cli.client import Client, Json
+from megatune_cli.data.joining import join
+from megatune_cli.data.shards import format_of
+from megatune_cli.data.sources import find_source
+from megatune_cli.display.console import note
 from megatune_cli.display.progress import transfer_bar
 from megatune_cli.errors import CommandError, InputError
-from megatune_cli.job_file import JobFile
 
 PART_BYTES = 16 * 2**20
 _POLL_SECONDS = 0.2
+_LIFETIME = 24 * 3600  # of a file that is not to be kept
+_LEAST_LIFE_LEFT = 2 * 3600  # for a file to be used again: the other files may take long to go up
+
+
+class Uploader:
+    def __init__(self, client: Client, encoding: str | None, lifetime: int | None) -> None:
+        self._client, self._encoding, self._lifetime = client, encoding, lifetime
+        self._files: dict[str, Json] = {}  # by id
+        self._new_ids: list[str] = []
+
+    def send(self, shards: Sequence[Path]) -> str:
+        """The id of one file that holds all of `shards`."""
+        with TemporaryDirectory(prefix="megatune-") as folder:
+            path = join(shards, Path(folder))
+            name = path.name.encode(errors="replace").decode()  # a file's name need not be UTF-8
+            if file := self._earlier_copy(path):
+                note(f"{name} is already uploaded, as {file['id']} ({file['filename']})", "dim")
+            else:
+                file = self._upload(path, name)
+                self._new_ids.append(file["id"])
+        self._files[file["id"]] = file
+        if file["status"] == "error":
+            raise InputError(file["status_details"])
+        return file["id"]
+
+    def wait_until_checked(self) -> None:
+        for file in self._files.values():
+            while file["status"] == "uploaded":
+                time.sleep(_POLL_SECONDS)
+                file = self._client.get(f"/files/{file['id']}")
+            if file["status"] == "error":
+                raise InputError(file["status_details"])
+
+    def keep_all(self) -> None:
+        for file in self._files.values():
+            if file["expires_at"]:
+                self._client.post(f"/files/{file['id']}/keep")
+
+    def discard_new(self) -> None:
+        for file_id in self._new_ids:
+            with suppress(CommandError):  # the failure that led here is the one to report
+                self._client.delete(f"/files/{file_id}")
+
+    def _earlier_copy(self, path: Path) -> Json | None:
+        """A file that would be read just as this one would. One with an error is tried afresh."""
+        with path.open("rb") as source:
+            sha256 = hashlib.file_digest(source, "sha256").hexdigest()
+        for file in self._client.items("/files", purpose="fine-tune", sha256=sha256):
+            if file.get("sha256") != sha256:  # an older service knows no sums, and lists every file
+                return None
+            is_alike = file["encoding"] == self._encoding and format_of(file["filename"]) == format_of(
+                path.name
+            )
+            lasts = not file["expires_at"] or file["expires_at"] > time.time() + _LEAST_LIFE_LEFT
+            if is_alike and lasts and file["status"] != "error":
+                return file
+        return None
+
+    def _upload(self, path: Path, name: str) -> Json:
+        size = path.stat().st_size
+        fields: Json = {"purpose": "fine-tune"} | ({"encoding": self._encoding} if self._encoding else {})
+        with transfer_bar(f"Uploading {name}", size) as show:
+            if size <= PART_BYTES:
+                if self._lifetime:
+                    fields["expires_after[seconds]"] = self._lifetime
+                return self._client.post("/files", data=fields, files={"file": (name, path.read_bytes())})
+            if self._lifetime:
+                fields["expires_after"] = {"anchor": "created_at", "seconds": self._lifetime}
+            details = {"filename": name, "bytes": size, "mime_type": "application/octet-stream"}
+            return _upload_in_parts(self._client, path, fields | details, show)
 
 
 @contextmanager
-def uploaded(client: Client, job: JobFile, *, keep: bool) -> Iterator[Json]:
-    """Upload a job's files and yield its request. They are deleted again on any failure, or unless `keep`."""
-    with ExitStack() as cleanup:
+def uploading(client: Client, encoding: str | None, *, keep: bool) -> Iterator[Uploader]:
+    """If the block fails, the files that it uploaded are deleted. Those that it found there never are.
 
-        def send(path: Path) -> str:
-            file = _upload(client, path, job.encoding)
-            cleanup.callback(_discard, client, file["id"])
-            _wait_until_checked(client, file)
-            return file["id"]
+    Unless `keep`, new files expire in a day, which leaves time to go from a preview to a job.
+    """
+    uploader = Uploader(client, encoding, None if keep else _LIFETIME)
+    try:
+        yield uploader
+    except BaseException:
+        uploader.discard_new()
+        raise
+    if keep:
+        uploader.keep_all()
 
-        assert job.training_file is not None
-        yield job.request(send(job.training_file), send(job.validation_file) if job.validation_file else None)
-        if keep:
-            cleanup.pop_all()
 
-
-def _upload(client: Client, path: Path, encoding: str | None) -> Json:
-    size = path.stat().st_size
-    name = path.name.encode(errors="replace").decode()  # a file's name need not be UTF-8
-    fields = {"purpose": "fine-tune"} | ({"encoding": encoding} if encoding else {})
-    with transfer_bar(f"Uploading {name}", size) as show:
-        if size <= PART_BYTES:
-            return client.post("/files", data=fields, files={"file": (name, path.read_bytes())})
-        details = {"filename": name, "bytes": size, "mime_type": "application/octet-stream"}
-        return _upload_in_parts(client, path, fields | details, show)
+@contextmanager
+def uploaded_source(client: Client, text: str, encoding: str | None = None) -> Iterator[str]:
+    """Yields the id of one checked file with the data at `text`. Of several splits it takes the held-out one."""
+    source = find_source(text)
+    shards = source.fetch(evaluating=source.choose("test", "validation"))["evaluating"]
+    with uploading(client, encoding, keep=True) as uploader:
+        file_id = uploader.send(shards)
+        uploader.wait_until_checked()
+        yield file_id
 
 
 def _upload_in_parts(client: Client, path: Path, request: Json, show: Callable[[int], None]) -> Json:
@@ -50,16 +124,3 @@ def _upload_in_parts(client: Client, path: Path, request: Json, show: Callable[[
             part_ids.append(client.post(f"{upload}/parts", files={"data": ("part", part)})["id"])
             show(source.tell())
     return client.post(f"{upload}/complete", {"part_ids": part_ids})["file"]
-
-
-def _wait_until_checked(client: Client, file: Json) -> None:
-    while file["status"] == "uploaded":
-        time.sleep(_POLL_SECONDS)
-        file = client.get(f"/files/{file['id']}")
-    if file["status"] == "error":
-        raise InputError(file["status_details"])
-
-
-def _discard(client: Client, file_id: str) -> None:
-    with suppress(CommandError):  # the failure that led here is the one to report
-        client.delete(f"/files/{file_id}")

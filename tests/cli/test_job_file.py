@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatune_cli.errors import InputError
-from megatune_cli.job_file import JobFile, parse_yaml
+from megatune_cli.job_file import JobFile, TrainingData, parse_yaml
 from megatune_cli.options import JobFlags
 
 quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -82,7 +82,7 @@ def test_flags_override_the_file_and_paths_are_relative_to_it(write, tmp_path):
         "hyperparameters: {beta: 0.1, n_epochs: 3, lora: {rank: 4, alpha: 8}}"
     )
     flags = JobFlags(
-        file=path,
+        files=[str(path)],
         model="new",
         seed=0,
         epochs=1,
@@ -92,11 +92,10 @@ def test_flags_override_the_file_and_paths_are_relative_to_it(write, tmp_path):
     )
     job = flags.job()
 
-    assert job.training_file == tmp_path / "data.jsonl"
+    assert job.training_files == [TrainingData(str(tmp_path / "data.jsonl"))]
     hyperparameters = {"beta": 0.1, "n_epochs": 1, "lora": {"rank": 2, "alpha": 8, "dropout": 0.1}}
-    assert job.request("file-1", None) == {
+    assert job.request() == {
         "model": "new",
-        "training_file": "file-1",
         "method": {"type": "dpo", "dpo": {"hyperparameters": hyperparameters}},
         "columns": {"prompt": "q", "chosen": "a=b"},
         "seed": 0,

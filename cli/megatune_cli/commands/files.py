@@ -1,5 +1,65 @@
 """`megatune files ...`."""
 
+import sys
+from typing import Annotated
+
 import typer
+from typer import Argument, Option
+
+from megatune_cli.client import escaped
+from megatune_cli.connection import connect
+from megatune_cli.display import units
+from megatune_cli.display.console import list_table, literal, note, out, print_json
+from megatune_cli.options import AsJson
 
 app = typer.Typer(help="List and delete uploaded files.", no_args_is_help=True)
+
+
+@app.command("list")
+def list_files(as_json: AsJson = False) -> None:
+    """List files, newest first, with the space that they take."""
+    with connect() as client:
+        files = list(client.items("/files"))
+    if as_json:
+        print_json(files)
+        return
+    if not files:
+        note("No files yet. `megatune train` and `megatune preview` upload them.")
+        return
+    table = list_table("ID", "NAME", "SIZE", "STATUS", "CREATED", "EXPIRES")
+    table.columns[2].justify = "right"
+    for file in files:
+        table.add_row(
+            file["id"],
+            literal(file["filename"]),
+            units.size(file["bytes"]),
+            file["status"] if file["purpose"] == "fine-tune" else "results",
+            units.moment(file["created_at"]),
+            units.moment(file["expires_at"]) if file["expires_at"] else "",
+        )
+    out.print(table, f"\nTotal: {units.size(sum(file['bytes'] for file in files))}")
+
+
+@app.command()
+def delete(
+    file_ids: Annotated[list[str], Argument(metavar="FILE...", help="The files' ids.")],
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete files. One that an unfinished job needs is refused."""
+    with connect() as client:
+        # All are looked up first, so that a mistyped id deletes nothing.
+        files = [client.get(f"/files/{escaped(file_id)}") for file_id in dict.fromkeys(file_ids)]
+        if not yes and sys.stdin.isatty():
+            typer.confirm(
+                f"Delete {literal(', '.join(file['filename'] for file in files))}?", abort=True, err=True
+            )
+        deleted = []
+        try:
+            for file in files:
+                deleted.append(client.delete(f"/files/{file['id']}"))
+                if not as_json:
+                    print(f"{file['id']} is deleted, which frees {units.size(file['bytes'])}.")
+        finally:  # a refusal midway must not hide what has gone
+            if as_json:
+                print_json(deleted)

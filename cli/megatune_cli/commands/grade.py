@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 from megatune_cli.connection import connect
 from megatune_cli.display.console import details_table, err, out, print_json
-from megatune_cli.job_file import parse_yaml, read_mapping
+from megatune_cli.job_file import parse_yaml, read_grader
+from megatune_cli.local_models import model_name, with_model_names
 from megatune_cli.options import AsJson
 
 
@@ -21,9 +22,14 @@ def grade(
     as_json: AsJson = False,
 ) -> None:
     """Try a grader on one reply, before training on it."""
-    config, row = read_mapping(grader), parse_yaml(item, place="--item")
-    request = {"grader": config, "model_sample": reply, "item": row, "model": model}
+    config, row = read_grader(grader), parse_yaml(item, place="--item")
     with connect(worker=True) as client, err.status("Grading"):  # a reward model runs on a worker
+        request = {
+            "grader": with_model_names(client, config),
+            "model_sample": reply,
+            "item": row,
+            "model": model and model_name(client, model),
+        }
         trial = client.post("/fine_tuning/alpha/graders/run", request)
     if as_json:
         print_json(trial)

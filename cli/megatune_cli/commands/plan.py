@@ -32,7 +32,7 @@ def _size(text: str) -> Any:
 @with_flags
 def plan(
     flags: TrainingFlags,
-    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, a local model or a folder.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, a local model or a ./folder.")],
     tokens_per_step: Annotated[int | None, Option(min=1, help="Tokens in one optimizer step.")] = None,
     gpu: Annotated[
         str | None, Option(metavar="NAME", help=_GPU_HELP, rich_help_panel="Another machine")

@@ -8,9 +8,9 @@ from megatune_cli.connection import connect
 from megatune_cli.display import units
 from megatune_cli.display.console import details_table, err, literal, out, print_json, print_verbatim
 from megatune_cli.display.memory import memory_plan
+from megatune_cli.job_request import find_data, job_request
 from megatune_cli.names import method_named
 from megatune_cli.options import AsJson, JobFlags, with_flags
-from megatune_cli.uploads import uploaded
 
 _TRAINED_STYLE = "black on green"
 
@@ -19,9 +19,10 @@ _TRAINED_STYLE = "black on green"
 def preview(flags: JobFlags, as_json: AsJson = False) -> None:
     """Show the text that would carry loss, the token counts and the memory plan. Trains nothing."""
     job_file = flags.job()
+    data = find_data(job_file)
     with (
         connect() as client,
-        uploaded(client, job_file, keep=False) as request,
+        job_request(client, job_file, data, keep=False) as request,
         err.status("Tokenizing and planning"),
     ):
         result = client.post(f"{JOBS}/preview", request)

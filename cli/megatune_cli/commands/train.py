@@ -5,14 +5,14 @@ from typing import Annotated
 
 from typer import Option
 
-from megatune_cli.client import JOBS, Json
+from megatune_cli.client import JOBS, Client, Json, job_path
 from megatune_cli.connection import connect
 from megatune_cli.display.console import details_table, note, out, print_json, print_result
 from megatune_cli.downloads import download_checkpoint
 from megatune_cli.errors import InputError
+from megatune_cli.job_request import find_data, job_request
 from megatune_cli.names import method_named, newest_checkpoint
 from megatune_cli.options import AsJson, JobFlags, with_flags
-from megatune_cli.uploads import uploaded
 from megatune_cli.watching import require_success, watch
 
 
@@ -27,6 +27,7 @@ def train(
 ) -> None:
     """Upload data, fine-tune a model on it, and download the result."""
     job_file = flags.job()
+    data = find_data(job_file)
     if output and detach:
         raise InputError("--output waits for the model, so it cannot go with --detach.")
     if output:
@@ -35,7 +36,7 @@ def train(
     with connect(worker=not detach) as client:
         if detach and client.embedded:
             raise InputError("--detach needs a running service. Start `megatune serve`, or set MEGATUNE_URL.")
-        with uploaded(client, job_file, keep=True) as request:
+        with job_request(client, job_file, data, keep=True) as request:
             job = client.post(JOBS, request)
         if detach:
             print_result(job, job["id"], as_json)
@@ -47,15 +48,24 @@ def train(
         require_success(job)
         if output:
             download_checkpoint(client, newest_checkpoint(client, job["id"])["id"], output)
-    if not as_json:
-        _show_result(job, output)
+        if not as_json:
+            _show_result(job, _earlier_best(client, job), output)
 
 
-def _show_result(job: Json, output: Path | None) -> None:
+def _earlier_best(client: Client, job: Json) -> Json | None:
+    """The best checkpoint, unless that is the final one."""
+    best = next((each for each in client.items(job_path(job["id"], "checkpoints")) if each.get("best")), None)
+    return best if best and best["fine_tuned_model_checkpoint"] != job["fine_tuned_model"] else None
+
+
+def _show_result(job: Json, best: Json | None, output: Path | None) -> None:
     can_chat = method_named(job["method"]["type"]).head == "logits"
     rows = {
         "Model": job["fine_tuned_model"],
         "Files": str(output) if output else f"megatune download {job['id']} --output DIR",
         "Try it": f"megatune chat {job['id']}" if can_chat else None,
     }
+    if best:
+        rows["Best"] = f"step {best['step_number']:,}, {best['fine_tuned_model_checkpoint']}"
+        rows["Its files"] = f"megatune download {job['id']} --best"
     out.print("", details_table(rows))

@@ -37,7 +37,8 @@ def test_both_files_go_up_with_the_encoding_of_the_flag_or_the_job_file(
     megatune, project, data_file, tmp_path, monkeypatch, part_bytes, flags, encoding
 ):
     monkeypatch.setattr(uploads, "PART_BYTES", part_bytes)
-    job = f"model: toy\ntraining_file: {data_file()}\nvalidation_file: {data_file()}\nencoding: cp1250"
+    (tmp_path / "valid.jsonl").write_bytes(jsonl(chat_rows(2)))
+    job = f"model: toy\ntraining_file: {data_file()}\nvalidation_file: valid.jsonl\nencoding: cp1250"
     (tmp_path / "job.yaml").write_text(job)
 
     megatune(f"train job.yaml --detach {flags}")
@@ -60,7 +61,7 @@ def test_a_failed_job_exits_with_1_and_its_cause_shown_as_plain_text(megatune, d
         ("missing.jsonl --model toy", "There is no file at missing.jsonl"),
         ("missing.yaml", "missing.yaml: No such file"),
         ("train.jsonl", "--model"),
-        ("train.jsonl --model ../toy", "never"),
+        ("train.jsonl --model ../toy", "There is no folder at ../toy"),
         ("train.jsonl --model toy --validation broken.jsonl", "line 2"),
         ("train.jsonl --model toy --encoding klingon", "'klingon' is not a text encoding"),
         ("train.jsonl --model toy --set epocs=2", "epocs"),

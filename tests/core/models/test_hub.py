@@ -5,8 +5,7 @@ import huggingface_hub.constants
 import pytest
 
 from megatune_core.errors import InvalidRequestError
-from megatune_core.models.hub import require_on_hub
-from megatune_core.models.lookup import ModelRef
+from megatune_core.models.hub import look_up as look_up_on_hub
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -32,9 +31,7 @@ def look_up(monkeypatch):
             "hf_hub_url",
             lambda name, *_, **__: f"http://127.0.0.1:{server.server_port}/{name}/config.json",
         )
-        yield lambda name: require_on_hub(
-            ModelRef(name=name, origin="hub", weights=name, weights_name=name), "model"
-        )
+        yield lambda name: look_up_on_hub(name, None, "model")
         server.shutdown()
 
 

@@ -1,0 +1,107 @@
+"""A data source: a file, a glob, a folder of shards or a saved dataset, on this machine or on the hub."""
+
+import json
+from dataclasses import dataclass
+from glob import has_magic
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megatune_cli.data import hub, shards
+from megatune_cli.display.console import note
+from megatune_cli.errors import InputError
+from megatune_cli.paths import expanded
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+_SAVED_SPLITS, _SAVED_SHARDS, _SAVED_INFO = "dataset_dict.json", "state.json", "dataset_info.json"
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str  # as the user gave it
+    splits: dict[
+        str, list[str]
+    ]  # paths or hub addresses. Data that has no splits has the one `shards.UNNAMED`
+
+    def split_for(self, *purposes: str) -> str | None:
+        """The first split that is for one of `purposes`, which are train, validation and test."""
+        return next(filter(None, (shards.split_for(purpose, self.splits) for purpose in purposes)), None)
+
+    def choose(self, *purposes: str) -> str:
+        """The same. Failing that, the files that name no split, or else the only split."""
+        if (split := self.split_for(*purposes)) is not None:
+            return split
+        if shards.UNNAMED in self.splits:
+            return shards.UNNAMED
+        if len(self.splits) > 1:
+            raise InputError(
+                f"{self.text} has the splits {', '.join(map(shards.title, self.splits))}, and no {purposes[0]} "
+                "split. Give the folder or the files of the one that you mean."
+            )
+        return next(iter(self.splits))
+
+    def fetch(self, **split_by_use: str) -> dict[str, list[Path]]:
+        """Local files for each use. Says what was chosen, where there was a choice."""
+        if len(self.splits) > 1:
+            said = [f"{use} on {shards.title(split)}" for use, split in split_by_use.items()]
+            if unused := [shards.title(name) for name in self.splits if name not in split_by_use.values()]:
+                said.append(f"leaving out {', '.join(unused)}")
+            note(f"Splits of {self.text}: {'; '.join(said)}.")
+        return {use: [_local(path) for path in self.splits[split]] for use, split in split_by_use.items()}
+
+
+def find_source(text: str) -> Source:
+    from fsspec.implementations.local import LocalFileSystem  # slow to import, and --help needs none
+
+    if text.startswith(hub.PREFIX):
+        with hub.explained(text):
+            splits = _splits_at(*hub.open_address(text), text)
+        return Source(text, {name: [f"hf://{path}" for path in paths] for name, paths in splits.items()})
+    if "://" in text:
+        raise InputError(
+            f"{text} is neither a path nor an address that starts with {hub.PREFIX}. Download it."
+        )
+    if not text:
+        raise InputError("The name of a data file is empty.")
+    return Source(text, _splits_at(LocalFileSystem(), str(expanded(text).absolute()), text))
+
+
+def _splits_at(fs: "AbstractFileSystem", path: str, text: str) -> dict[str, list[str]]:
+    if fs.isfile(path):
+        return {shards.UNNAMED: [path]}
+    if not fs.isdir(path):
+        matches = sorted(filter(fs.isfile, fs.glob(path))) if has_magic(path) else []
+        if not (matches := [match for match in matches if not shards.is_hidden(match.rpartition("/")[2])]):
+            raise InputError(f"There is no file at {text}.")
+        return {shards.UNNAMED: matches}
+    if fs.isfile(f"{path}/{_SAVED_SPLITS}"):
+        names = _listed(fs, f"{path}/{_SAVED_SPLITS}", "splits")
+        return {name: _saved_shards(fs, f"{path}/{name}") for name in names}
+    if fs.isfile(f"{path}/{_SAVED_SHARDS}") and fs.isfile(f"{path}/{_SAVED_INFO}"):
+        return {shards.UNNAMED: _saved_shards(fs, path)}
+    names = [found.removeprefix(f"{path}/") for found in fs.find(path)]
+    return {
+        split: [f"{path}/{name}" for name in each] for split, each in shards.by_split(names, text).items()
+    }
+
+
+def _saved_shards(fs: "AbstractFileSystem", folder: str) -> list[str]:
+    """Only those that it lists: `map` and `filter` leave their cache files in the same folder."""
+    return [f"{folder}/{name}" for name in _listed(fs, f"{folder}/{_SAVED_SHARDS}", "_data_files")]
+
+
+def _listed(fs: "AbstractFileSystem", path: str, key: str) -> list[str]:
+    """Names in the folder of `path`. A dataset may be a stranger's, so none can lead out of it."""
+    try:
+        entries = json.loads(fs.cat_file(path))[key]
+        names = [entry["filename"] if isinstance(entry, dict) else entry for entry in entries]
+        if names and all(name.strip(".") and "/" not in name for name in names):
+            return names
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+        pass
+    raise InputError(f"{path} is missing, or not as `save_to_disk` writes it. Save the dataset again.")
+
+
+def _local(path: str) -> Path:
+    return hub.download(path) if path.startswith(hub.PREFIX) else Path(path)
