@@ -1,6 +1,8 @@
 """A saved LoRA adapter, in peft's format."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,6 +10,25 @@ import torch
 from torch import Tensor, nn
 
 from megatune_engine.errors import ConfigError, ModelError
+from megatune_engine.models.adapter_tensors import (
+    KEY_PREFIX,
+    NESTED,
+    ROWS_KEY,
+    expert_paths,
+    factor_keys,
+    factor_paths,
+    in_layers,
+    require_fit,
+    require_known_kinds,
+)
+from megatune_engine.models.adapter_variants import (
+    PaddedFactor,
+    refusal,
+    require_plain_lora,
+    rescaled,
+    scaling_of,
+)
+from megatune_engine.models.architecture import is_within
 from megatune_engine.models.checksums import verify_weights
 from megatune_engine.models.experts import FACTOR_SUFFIXES, from_peft, is_expert_factor, peft_nesting, to_peft
 from megatune_engine.models.json_files import read_json
@@ -19,9 +40,7 @@ from megatune_engine.spec import Lora
 CONFIG_NAME = "adapter_config.json"
 WEIGHTS_NAME = "adapter_model.safetensors"
 PRECISION_NAME = "base_precision.json"  # peft warns of any key in its own config that it does not know
-_KEY_PREFIX, _ROWS_KEY = "base_model.model.", "token_adapter.trainable_tokens_delta"
-# Each of these changes what the factors mean.
-_VARIANTS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "lora_bias")
+_PICKLE_NAME = "adapter_model.bin"
 
 
 def adapter_key(name: str, model: nn.Module) -> str:
@@ -30,10 +49,10 @@ def adapter_key(name: str, model: nn.Module) -> str:
         path, _, own = name.rpartition(".")
         weight, factor = own[: -len(FACTOR_SUFFIXES[0])], own[-1]
         depth = peft_nesting(model.get_submodule(path)).index(weight)
-        return f"{_KEY_PREFIX}{path}{'.base_layer' * depth}.lora_{factor}.weight"
+        return f"{KEY_PREFIX}{path}{NESTED * depth}.lora_{factor}.weight"
     if is_token_rows(name):
-        return _KEY_PREFIX + name.removesuffix(ROWS) + _ROWS_KEY
-    return _KEY_PREFIX + (name.replace(".default.weight", ".weight") if is_factor(name) else name)
+        return KEY_PREFIX + name.removesuffix(ROWS) + ROWS_KEY
+    return KEY_PREFIX + (name.replace(".default.weight", ".weight") if is_factor(name) else name)
 
 
 def as_saved(name: str, tensor: Tensor) -> Tensor:
@@ -41,45 +60,88 @@ def as_saved(name: str, tensor: Tensor) -> Tensor:
     return to_peft(name, tensor) if is_expert_factor(name) else tensor
 
 
+def require_safetensors(file_names: Collection[str]) -> None:
+    if WEIGHTS_NAME in file_names:
+        return
+    if _PICKLE_NAME in file_names:
+        raise refusal(
+            f"keeps its weights in {_PICKLE_NAME}, and pickles are never read",
+            "Load it with peft and call save_pretrained(), which writes safetensors, and name that folder.",
+        )
+    raise refusal(f"has no {WEIGHTS_NAME}", "Name the folder or the repository that peft saved it in.")
+
+
 @dataclass(frozen=True)
 class Adapter:
+    """Whatever peft's settings were, this shows plain LoRA with one rank and one alpha."""
+
     folder: Path
-    lora: Lora  # its targets are full paths
+    lora: Lora  # with no targets
     has_scalar_head: bool
-    tensors: dict[str, StoredTensor]  # by `adapter_key`
+    tensors: dict[str, StoredTensor | PaddedFactor]  # by `adapter_key`
     token_ids: tuple[int, ...]  # of the rows that it replaces in the embedding and the head
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         config = read_json(folder / CONFIG_NAME)
-        unusual = [variant for variant in _VARIANTS if config.get(variant)]
-        if config.get("peft_type") != "LORA" or unusual:
-            kind = ", ".join(unusual) or config.get("peft_type")
-            raise ModelError(f"The adapter uses {kind}, and only plain LoRA can be loaded.", param="model")
-        tensors = list_tensors(folder / WEIGHTS_NAME)
-        suffix = ".lora_A.weight"
-        paths = [
-            key.removeprefix(_KEY_PREFIX).removesuffix(suffix) for key in tensors if key.endswith(suffix)
-        ]
-        # peft wraps a module of experts twice, once for each of its weights.
-        experts = {path.removesuffix(".base_layer") for path in paths if path.endswith(".base_layer")}
-        if bool(experts) != bool(config.get("target_parameters")):
-            raise ModelError(
-                "The adapter's target_parameters are not both weights of its experts, so it cannot be loaded.",
-                param="model",
-            )
-        lora = Lora(
-            rank=config["r"],
-            alpha=config["lora_alpha"],
-            target_modules=tuple(path for path in paths if path.removesuffix(".base_layer") not in experts),
-            experts=bool(experts),
-            **(read_json(folder / PRECISION_NAME) if (folder / PRECISION_NAME).is_file() else {}),
-        )
-        return cls(folder, lora, config.get("task_type") == "SEQ_CLS", tensors, _token_ids(config))
+        require_plain_lora(config)
+        require_safetensors({path.name for path in folder.iterdir()})
+        stored = list_tensors(folder / WEIGHTS_NAME)
+        has_scalar_head = config.get("task_type") == "SEQ_CLS"
+        require_known_kinds(stored, has_scalar_head)
+        if bool(experts := expert_paths(stored)) != bool(config.get("target_parameters")):
+            raise refusal("cannot be loaded, as its target_parameters are not both weights of its experts")
 
-    @property
+        scalings = {path: scaling_of(config, path) for path in factor_paths(stored)}
+        shared = max(scalings.values())
+        if experts and (config.get("rank_pattern") or config.get("alpha_pattern")):
+            raise refusal("adapts experts, and has a rank_pattern or an alpha_pattern")
+        tensors: dict[str, StoredTensor | PaddedFactor] = dict(stored)
+        for path, own in scalings.items():
+            a, b = factor_keys(path)
+            if not experts and (stored[a].shape[0], stored[b].shape[1]) != (own.rank, own.rank):
+                raise refusal(f"does not have the rank {own.rank} at {path}", f"Correct its {CONFIG_NAME}.")
+            if own != shared:
+                tensors[a], tensors[b] = rescaled(stored[a], stored[b], own, shared)
+        precision = read_json(folder / PRECISION_NAME) if (folder / PRECISION_NAME).is_file() else {}
+        lora = Lora(
+            rank=shared.rank,
+            alpha=shared.alpha,
+            experts=bool(experts),
+            base_precision=precision.get("base_precision", "auto"),
+        )
+        return cls(folder, lora, has_scalar_head, tensors, _token_ids(config))
+
+    @cached_property
     def paths(self) -> tuple[str, ...]:
-        return self.lora.target_modules or ()
+        """Of the linear modules that it adapts."""
+        experts = expert_paths(self.tensors)
+        return tuple(path for path in factor_paths(self.tensors) if path.removesuffix(NESTED) not in experts)
+
+    def fitted_to(self, model: nn.Module, layers_path: str) -> Self:
+        """Under the names that `model`, which has no LoRA yet, gives its layers. Refuses one that does not fit."""
+        tensors = {in_layers(key, layers_path): tensor for key, tensor in self.tensors.items()}
+        for path in replace(self, tensors=tensors).paths:
+            if is_within(path, layers_path):
+                continue
+            a, b = factor_keys(path)
+            if tensors[b].read().any():
+                raise refusal(f"adapts {path}, which is not in the decoder layers of its base model")
+            del (
+                tensors[a],
+                tensors[b],
+            )  # peft finds `q_proj` in a vision tower too, where text leaves B at zero
+        if not (fitted := replace(self, tensors=tensors)).paths:
+            raise refusal("adapts no linear module in the decoder layers of its base model")
+        fitted.require_modules_in(model)
+        return fitted
+
+    def require_modules_in(self, model: nn.Module) -> None:
+        """peft itself only warns of factors that it finds no module for."""
+        modules = dict(model.named_modules())
+        for path in self.paths:
+            a, b = (self.tensors[key] for key in factor_keys(path))
+            require_fit(path, modules.get(path), inputs=a.shape[1], outputs=b.shape[0])
 
     def continued_as(self, lora: Lora) -> Lora:
         """`lora` with this adapter's rank, alpha and targets, which it may repeat but not contradict."""
@@ -101,11 +163,9 @@ class Adapter:
         A reward model drops the head of the language model that it starts from, and that head's rows with it.
         """
         verify_weights(self.folder)
-        keys = {key for key in self.tensors if not (drops_head and key.endswith(_ROWS_KEY))}
+        keys = {key for key in self.tensors if not (drops_head and key.endswith(ROWS_KEY))}
         if strange := keys - {adapter_key(name, model) for name in known_names}:
-            raise ModelError(
-                f"The adapter holds {min(strange)}, which this model has no place for.", param="model"
-            )
+            raise refusal(f"holds {min(strange)}, which this model has no place for")
 
     def replace_rows(self, model: nn.Module, name: str, tensor: Tensor) -> Tensor:
         """The base model's tensor `name`, with any rows that this adapter has for it."""
@@ -128,7 +188,9 @@ def _token_ids(config: dict[str, Any]) -> tuple[int, ...]:
     stated = config.get("trainable_token_indices") or []
     first, *others = stated.values() if isinstance(stated, dict) else [stated]
     if any(other != first for other in others):
-        raise ModelError("The adapter trains other tokens in its head than in its embedding.", param="model")
+        raise refusal("trains other tokens in its head than in its embedding")
+    if not (isinstance(first, list) and all(type(token) is int and token >= 0 for token in first)):
+        raise refusal("has damaged trainable_token_indices", "They must be a list of token ids.")
     return tuple(first)
 
 
