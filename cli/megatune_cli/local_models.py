@@ -1,7 +1,7 @@
 """Models that are given by their folder. The API takes no path, so the folder is linked into the data folder."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,9 +44,17 @@ def model_name(client: Client, text: str) -> str:
         return text
     folder, settings = folder_at(text), read_settings()
     if settings.data_dir.is_dir():
-        with suppress(InputError):  # a service with another data folder does not see the link
-            link = folders.link(settings, escaped(client.get("/project")["id"]), folder)
-            return client.get(f"/models/{escaped(link.name)}")["id"]
+        with (
+            suppress(InputError),
+            ExitStack() as undo,
+        ):  # a service with another data folder does not see the link
+            project = escaped(client.get("/project")["id"])
+            earlier = folders.linked_models(settings, project)
+            if (link := folders.link(settings, project, folder)).name not in earlier:
+                undo.callback(link.unlink)
+            client.get(f"/models/{escaped(link.name)}")
+            undo.pop_all()
+            return link.name
     raise InputError(
         f"The service at {client.url} cannot read {text}, as it does not use this machine's data folder, "
         f"{settings.data_dir}. If it runs here, set MEGATUNE_DATA_DIR to its own. Otherwise copy the model into "

@@ -65,6 +65,15 @@ def test_any_text_is_read_as_plain_data_or_refused_with_a_message(text):
         ("model: a\nhyperparameters: [1", "line 2"),
         ("hyperparameters: 3", "hyperparameters must be a mapping"),
         ("training_file: [a, b]", "training_file must be text"),
+        ("training_file: a\ntraining_files: [b]", "not both"),
+        ("training_files: a.jsonl", "training_files must be a list"),
+        ("training_files: [a, 3]", "training_files[1] must be text or a mapping"),
+        (
+            "training_files: [{file: a, repeats: 2}]",
+            "training_files[0]: unknown key repeats. Did you mean repeat?",
+        ),
+        ("training_files: [{repeat: 2}]", "training_files[0] names no file"),
+        ("validation_split: 10%", "validation_split must be a number"),
         ("- a", "must hold `key: value` lines"),
         ("model: !!binary aGk=", "only what JSON can"),
         ("metadata: &loop {again: *loop}", "only what JSON can"),
@@ -100,6 +109,34 @@ def test_flags_override_the_file_and_paths_are_relative_to_it(write, tmp_path):
         "columns": {"prompt": "q", "chosen": "a=b"},
         "seed": 0,
     }
+
+
+def test_the_later_fields_come_from_the_file_and_flags_take_their_place(write, tmp_path):
+    (tmp_path / "chat.jinja").write_bytes(b"\xef\xbb\xbf{{ messages }}\r\n")
+    path = write(
+        "model: ./mine\ntraining_files: [data.jsonl, {file: 'hf://datasets/a/b', repeat: 0.5, columns: {prompt: q}}]\n"
+        "validation_file: data.jsonl\nchat_template: chat.jinja\nnew_tokens: [<a>]\npriority: 3\n"
+        "grader: {type: multi, graders: {judge: {model: ../judge}, other: {model: org/judge}}}\n"
+        "integrations: [{type: wandb, wandb: {project: old}}, {type: mlflow, mlflow: {experiment: kept}}]"
+    )
+    job = JobFlags(files=[str(path)]).job()
+    assert job.training_files[1] == TrainingData("hf://datasets/a/b", 0.5, {"prompt": "q"})
+    assert (job.model, job.chat_template, job.priority) == (str(tmp_path / "mine"), "{{ messages }}\n", 3)
+    assert job.grader["graders"] == {
+        "judge": {"model": f"{tmp_path}/../judge"},
+        "other": {"model": "org/judge"},
+    }
+
+    flags = {"validation_split": 0.1, "new_tokens": ["<b>"], "priority": 0}
+    job = JobFlags(files=[str(path)], wandb="new", keep_best=True, early_stopping_patience=2, **flags).job()
+    assert job.validation_file is None
+    assert job.hyperparameters == {"keep_best": True, "early_stopping_patience": 2}
+    assert flags.items() <= job.request().items()
+    assert job.request()["integrations"] == [
+        {"type": "mlflow", "mlflow": {"experiment": "kept"}},
+        {"type": "wandb", "wandb": {"project": "new"}},
+    ]
+    assert JobFile.read(write("chat_template: '{{ messages }}'")).chat_template == "{{ messages }}"
 
 
 def test_the_job_file_in_the_manual_is_valid(write):

@@ -1,3 +1,5 @@
+import hashlib
+
 import pytest
 
 from megatune_core.jobs.fetcher import Fetcher
@@ -24,6 +26,25 @@ def test_an_encoding_is_stored_shown_and_given_to_the_engine(client_on_each, tmp
         assert file["encoding"] == client.get(f"/v1/files/{file['id']}")["encoding"] == encoding
         assert Fetcher(service, tmp_path).file(file["id"]).encoding == encoding
     service.db.close()
+
+
+def test_both_routes_record_the_sha256_and_the_list_filters_by_it(client_on_each):
+    client, sha256 = client_on_each, hashlib.sha256(CONTENT).hexdigest()
+    same = [upload_in_parts(client), client.upload(CONTENT)]
+    client.upload(chat_rows(1))
+    client.service.new_project().upload(CONTENT)
+
+    assert [file["sha256"] for file in same] == [sha256, sha256]
+    assert client.get("/v1/files", sha256=sha256.upper(), order="asc")["data"] == same
+    assert error_of(client.http.get("/v1/files?sha256=abc"), 400)["param"] == "sha256"
+
+
+def test_only_its_own_project_can_take_a_file_s_expiry_away(client):
+    file = client.upload(CONTENT, **{"expires_after[seconds]": 3600})
+    path = f"/v1/files/{file['id']}"
+    assert error_of(client.service.new_project().http.post(f"{path}/keep"), 404)
+    assert client.get(path)["expires_at"]
+    assert client.post(f"{path}/keep") == client.get(path) == file | {"expires_at": None}
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
+import shutil
+
 import pytest
 
 from megatune_cli.commands.plan import parse_size
 from testkit.shapes import large_shape
+from tests.engine.models.peft_adapters import save_peft_adapter
 
 
 @pytest.mark.parametrize(
@@ -36,6 +39,19 @@ def test_a_plan_is_for_the_machine_that_the_flags_describe(terminal, tiny_model_
 )
 def test_a_plan_that_cannot_be_made_says_why(terminal, tiny_model_folder, flags, exits, message):
     assert message in terminal(f"plan {tiny_model_folder} {flags}", exits=exits).err
+
+
+def test_a_folder_is_planned_where_it_lies_and_an_adapter_on_its_base(terminal, tiny_model_folder, tmp_path):
+    terminal.set(MEGATUNE_MODELS_DIR=shutil.copytree(tiny_model_folder, tmp_path / "models/tiny").parent)
+    save_peft_adapter(tiny_model_folder, tmp_path / "models/tuned", named="tiny")
+
+    def trained(arguments):
+        return terminal(f"plan {arguments} --json").json["trainable_parameters"]
+
+    same_lora = trained("./models/tiny --lora-rank 4 --set lora.target_modules=[q_proj,v_proj]")
+    assert trained("./models/tuned --lora-rank 4") == trained("tuned --lora-rank 4") == same_lora
+    assert trained("models/tuned/") == trained("tiny") > same_lora
+    assert "There is no folder at ./gone" in terminal("plan ./gone", exits=2).err
 
 
 def test_a_named_gpu_gives_its_memory_and_its_speed(terminal, tmp_path):
