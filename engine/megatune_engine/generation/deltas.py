@@ -1,59 +1,76 @@
 """Cuts a growing reply into the pieces that a client is sent. Nothing that was sent is ever taken back."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatune_engine.generation.logprobs import AnswerLogprobs
 from megatune_engine.generation.parsing import (
     OPEN_CALL,
     FinishReason,
     ParsedReply,
+    call_spans,
     parse_tool_calls,
-    without_calls,
 )
+from megatune_engine.generation.requests import Reply
+from megatune_engine.generation.responses.excerpts import Excerpt
 
 _JSON_STARTS = ("{", "[", "`")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatDelta:
+    index: int  # of the choice
     text: str
     reasoning: str = ""
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # on a reply's last delta only
+    logprobs: list[dict[str, Any]] = field(default_factory=list)  # of the tokens that begin in `text`
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # on a choice's last delta only
     finish_reason: FinishReason | None  # likewise
     prompt_tokens: int
-    completion_tokens: int  # so far
+    completion_tokens: int  # of this choice, so far
 
 
 class Deltas:
-    """`stop` strings end the answer. They do not apply to reasoning, where they would leave no answer at all."""
+    """Of one choice. `stop` strings end its answer. In reasoning they would leave no answer, so there they do not."""
 
-    def __init__(self, prompt_tokens: int, stop: Sequence[str], *, has_tools: bool) -> None:
-        self._prompt_tokens, self._has_tools = prompt_tokens, has_tools
+    def __init__(
+        self,
+        index: int,
+        prompt_tokens: int,
+        stop: Sequence[str],
+        *,
+        has_tools: bool,
+        logprobs: AnswerLogprobs | None,
+    ) -> None:
+        self._index, self._prompt_tokens = index, prompt_tokens
+        self._has_tools, self._logprobs = has_tools, logprobs
         self._stop = [text for text in stop if text]
         self._sent_text = self._sent_reasoning = 0
+        self.sent_tokens = 0
 
-    def after(self, reply: ParsedReply, completion_tokens: int) -> ChatDelta:
+    def after(self, reply: Reply, parsed: ParsedReply, answer: Excerpt) -> ChatDelta:
         """What `reply` certainly holds, beyond the earlier deltas."""
-        if cuts := [reply.text.index(mark) for mark in self._stop if mark in reply.text]:
-            reply = dataclasses.replace(reply, text=reply.text[: min(cuts)], finish_reason="stop")
-        text, calls = reply.text, reply.tool_calls
-        if reply.finish_reason is None:
-            text = _before_any(self._before_possible_call(text), self._stop)
-        elif self._has_tools and not calls and (calls := parse_tool_calls(text)):
-            text = without_calls(text)
+        calls, finish_reason = parsed.tool_calls, parsed.finish_reason
+        if cuts := [answer.text.index(mark) for mark in self._stop if mark in answer.text]:
+            answer, finish_reason = answer[: min(cuts)], "stop"
+        if finish_reason is None:
+            answer = answer[: len(_before_any(self._before_possible_call(answer.text), self._stop))]
+        elif self._has_tools and not calls and (calls := parse_tool_calls(answer.text)):
+            answer = answer.without(call_spans(answer.text))
 
-        text, reasoning = text[self._sent_text :], reply.reasoning[self._sent_reasoning :]
-        self._sent_text += len(text)
+        new, reasoning = answer[self._sent_text :], parsed.reasoning[self._sent_reasoning :]
+        self._sent_text += len(new.text)
         self._sent_reasoning += len(reasoning)
+        self.sent_tokens = len(reply.tokens)
         return ChatDelta(
-            text=text,
+            index=self._index,
+            text=new.text,
             reasoning=reasoning,
+            logprobs=self._logprobs.of(reply, new.offsets) if self._logprobs else [],
             tool_calls=calls,
-            finish_reason=reply.finish_reason,
+            finish_reason=finish_reason,
             prompt_tokens=self._prompt_tokens,
-            completion_tokens=completion_tokens,
+            completion_tokens=self.sent_tokens,
         )
 
     def _before_possible_call(self, text: str) -> str:

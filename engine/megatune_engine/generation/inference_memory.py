@@ -1,10 +1,14 @@
 """How much memory a forward pass over a batch takes."""
 
+import bisect
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
+
+from megatune_engine.generation.requests import Request
 
 _SAMPLING_BYTES = 48  # for each word of the vocabulary: logits, probabilities, their order and their totals
 _UNKNOWN_CONTEXT = 1 << 20
@@ -68,3 +72,18 @@ class InferenceMemory:
             + prefill
             + replies * self.vocabulary * _SAMPLING_BYTES
         )
+
+    def answering(self, requests: Sequence[Request]) -> int:
+        """All of them at once."""
+        prompt_length = max(len(request.prompt) for request in requests)
+        return self.generating(
+            prompts=len({request.prompt for request in requests}),
+            prompt_length=prompt_length,
+            replies=len(requests),
+            reply_length=max(request.length for request in requests) - prompt_length,
+        )
+
+    def fitting(self, requests: Sequence[Request], working_bytes: int) -> int:
+        """How many of the first requests can run at once. It is at least one."""
+        sizes = range(1, len(requests) + 1)
+        return max(1, bisect.bisect(sizes, working_bytes, key=lambda size: self.answering(requests[:size])))

@@ -52,11 +52,11 @@ def parse_tool_calls(text: str) -> list[dict[str, Any]]:
     return openai_calls(functions)
 
 
-def without_calls(text: str) -> str:
-    """What is left of `text` beside the calls that `parse_tool_calls` finds in it. A malformed call is left too."""
+def call_spans(text: str) -> list[tuple[int, int]]:
+    """Where the calls lie that `parse_tool_calls` finds in `text`. A malformed call is not among them."""
     if OPEN_CALL not in text:
-        return "" if parse_tool_calls(text) else text
-    return _TAGGED.sub(lambda call: "" if parse_tool_calls(call[0]) else call[0], text)
+        return [(0, len(text))] if parse_tool_calls(text) else []
+    return [call.span() for call in _TAGGED.finditer(text) if parse_tool_calls(call[0])]
 
 
 def openai_calls(functions: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from megatune_engine.generation.parsing import FinishReason
 
+DEFAULT_CHAT_TOKENS = 2048  # the longest reply in a chat that sets no limit
+
 
 @dataclass(frozen=True)
 class Request:
@@ -17,11 +19,23 @@ class Request:
         return len(self.prompt) + self.max_new_tokens
 
 
+@dataclass(frozen=True)
+class Prediction:
+    """The model's own log-probabilities at one position: before penalties, temperature and `top_p`."""
+
+    log_prob: float  # of the token that was picked
+    likeliest: list[tuple[int, float]]  # tokens and their log-probabilities, the highest first
+
+
 @dataclass
 class Reply:
     tokens: list[int] = field(default_factory=list)  # with the stop token, if one came
     log_probs: list[float] = field(default_factory=list)
     stopped: bool = False  # by a stop token, and not by the limit
+    predictions: list[Prediction] = field(default_factory=list)  # only with `Sampling.top_logprobs`
+
+    def has_ended(self, request: Request) -> bool:
+        return self.stopped or len(self.tokens) >= request.max_new_tokens
 
     @property
     def written(self) -> list[int]:

@@ -1,6 +1,5 @@
 """Replies to many prompts, as many at once as memory allows."""
 
-import bisect
 from collections.abc import Callable, Sequence
 
 import torch
@@ -42,7 +41,7 @@ class Sampler:
         with self._model.loaded(feed, placement):
             while waiting:
                 queue = [requests[index] for index in waiting]
-                size = self._fitting(queue[:largest], placement.working_bytes)
+                size = self._model.memory.fitting(queue[:largest], placement.working_bytes)
                 # Every slot is as long as the first request, so far shorter ones wait for more and smaller slots.
                 count = max(size, sum(2 * request.length > queue[0].length for request in queue))
                 try:
@@ -59,8 +58,8 @@ class Sampler:
         return [replies[index] for index in range(len(requests))]
 
     def placement_for(self, requests: Sequence[Request]) -> Placement:
-        least = max(self._bytes([request]) for request in requests)
-        wanted = self._bytes(requests)
+        least = max(self._model.memory.answering([request]) for request in requests)
+        wanted = self._model.memory.answering(requests)
         return self._model.place(
             least=least, wanted=wanted, budget=self._steady_budget(), replies=len(requests)
         )
@@ -107,20 +106,6 @@ class Sampler:
             if reason:
                 self._say_once(f"This model generates in padded batches, and so more slowly: {reason}.")
         return self._slots_passed[graphed]
-
-    def _fitting(self, requests: Sequence[Request], working_bytes: int) -> int:
-        """How many of the first requests can run at once."""
-        sizes = range(1, len(requests) + 1)
-        return max(1, bisect.bisect(sizes, working_bytes, key=lambda size: self._bytes(requests[:size])))
-
-    def _bytes(self, requests: Sequence[Request]) -> int:
-        prompt_length = max(len(request.prompt) for request in requests)
-        return self._model.memory.generating(
-            prompts=len({request.prompt for request in requests}),
-            prompt_length=prompt_length,
-            replies=len(requests),
-            reply_length=max(request.length for request in requests) - prompt_length,
-        )
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:

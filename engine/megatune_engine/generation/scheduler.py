@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from megatune_engine.generation.decoder import Decoder
 from megatune_engine.generation.requests import Reply, Request
-from megatune_engine.generation.sampling import Sampling
+from megatune_engine.generation.sampling import Sampling, predictions
 
 # Reading prompts holds up the whole batch for a pass, so it waits until this share of the batch is free.
 _REFILLED_SHARE = 1 / 8
@@ -48,12 +49,26 @@ class Scheduler:
             logits = self._decoder.add([each.request.prompt for each in active])
         else:
             logits = self._decoder.advance([each.reply.tokens[-1] for each in active])
-        tokens, log_probs = self._sampling.pick(logits, draws.to(logits.device, non_blocking=True))
-        for each, token, log_prob in zip(active, tokens.tolist(), log_probs.tolist(), strict=True):
-            each.reply.tokens.append(token)
-            each.reply.log_probs.append(log_prob)
-            each.reply.stopped = token in self._sampling.stop_token_ids
-        self._drop_finished()
+        self._extend([each.reply for each in active], logits, draws.to(logits.device, non_blocking=True))
+        self._keep([row for row, each in enumerate(self._running) if not each.reply.has_ended(each.request)])
+
+    def cancel(self, reply: Reply) -> None:
+        """Add no more to a reply that has begun."""
+        self._keep([row for row, each in enumerate(self._running) if each.reply is not reply])
+
+    def _extend(self, replies: list[Reply], logits: Tensor, draws: Tensor) -> None:
+        sampling, penalized = self._sampling, logits
+        if sampling.has_penalties:
+            penalized = sampling.penalized(logits, [reply.tokens for reply in replies])
+        tokens, log_probs = sampling.pick(penalized, draws)
+        for reply, token, log_prob in zip(replies, tokens.tolist(), log_probs.tolist(), strict=True):
+            reply.tokens.append(token)
+            reply.log_probs.append(log_prob)
+            reply.stopped = token in sampling.stop_token_ids
+        if sampling.top_logprobs is not None:
+            found = predictions(logits, tokens, sampling.top_logprobs)
+            for reply, prediction in zip(replies, found, strict=True):
+                reply.predictions.append(prediction)
 
     def _count_to_start(self) -> int:
         count = min(len(self._waiting), self._size - len(self._running))
@@ -62,12 +77,7 @@ class Scheduler:
         is_worth_a_pass = count >= min(len(self._waiting), _REFILLED_SHARE * self._size)
         return count if self._decoder.refills and is_worth_a_pass else 0
 
-    def _drop_finished(self) -> None:
-        rows = [
-            row
-            for row, each in enumerate(self._running)
-            if not each.reply.stopped and len(each.reply.tokens) < each.request.max_new_tokens
-        ]
+    def _keep(self, rows: list[int]) -> None:
         if len(rows) < len(self._running):
             self._decoder.keep(rows)
             self._running = [self._running[row] for row in rows]

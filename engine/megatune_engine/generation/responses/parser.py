@@ -1,6 +1,7 @@
 """Splits a reply's tokens into reasoning, answer and tool calls."""
 
 import ast
+import bisect
 import contextlib
 import json
 import re
@@ -13,6 +14,7 @@ from megatune_engine.data.messages import ChatMessage, Tool
 from megatune_engine.data.rendering import Renderer, probes
 from megatune_engine.generation.parsing import FinishReason, ParsedReply, openai_calls
 from megatune_engine.generation.responses.calls import has_no_marker
+from megatune_engine.generation.responses.excerpts import Excerpt, LocatingParser
 from megatune_engine.generation.responses.template import ResponseTemplate, derive_template
 
 Part = Literal["answer", "reasoning", "calls"]
@@ -23,6 +25,7 @@ _Content = tuple[
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _PROMPT_TAIL_TOKENS = 256  # far more than a template writes of a reply's opening
 _SPELLED = "\ufdd2"  # a noncharacter. Inside a marker, it keeps any delimiter from matching
+_BREAK = re.compile(_SPELLED)
 _PARSER_ERRORS = (KeyError, RecursionError, TypeError, ValueError)
 
 
@@ -60,6 +63,18 @@ class ReplyParser:
         A call that cannot be read stays in the answer as text, and so does every call if `calls` is false.
         With no `tools`, so does a call that nothing tells from an answer in JSON.
         """
+        return self.parse_and_locate(prompt, tokens, finish_reason, tools=tools, calls=calls)[0]
+
+    def parse_and_locate(
+        self,
+        prompt: Sequence[int],
+        tokens: Sequence[int],
+        finish_reason: FinishReason | None,
+        *,
+        tools: list[Tool] | None,
+        calls: bool,
+    ) -> tuple[ParsedReply, Excerpt]:
+        """As `parse`, and also the answer as an excerpt of the reply's `raw` text."""
         prefix, text = self._decode(prompt[-_PROMPT_TAIL_TOKENS:]), self._decode(tokens)
         if finish_reason is None:
             text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # a character whose bytes are still coming
@@ -88,38 +103,41 @@ class ReplyParser:
         text: str,
         finish_reason: FinishReason | None,
         tools: list[Tool] | None,
-    ) -> ParsedReply:
+    ) -> tuple[ParsedReply, Excerpt]:
         form = template["fields"].get("tool_calls", {})
         tag_pattern = form.get("content_args", {}).get("tag_pattern")
         schemas = (
             tools if tag_pattern else None
         )  # in any other form, a value of the wrong type must stay wrong
-        parser = self._tokenizer.get_response_parser(template, prefix=prefix, tools=schemas)
+        parser = LocatingParser(template, prefix, schemas)
         events = [*parser.initial_events, *parser.feed(text)]
         if finish_reason:
             events += parser.finalize()[1]
         elif opened := [n for n, event in enumerate(events) if event["field"] == "tool_calls"]:
             events = events[: opened[0]]  # the call may yet turn out to be text
 
-        def text_of(names: Collection[str]) -> str:
+        def text_of(names: Collection[str]) -> Excerpt:
             special = self._renderer.encoder.special_token_pattern
-            joined = "\n".join(filter(None, (special.sub("", region) for region in _regions(events, names))))
+            regions = _regions(events, names, parser.reply_start)
+            joined = Excerpt.joined((region.without_matches(special) for region in regions), "\n")
             fields = [field for name, field in template["fields"].items() if name in names]
             strips = any(field.get("content_args", {}).get("strip", True) for field in fields)
-            return (joined.strip() if strips else joined).replace(_SPELLED, "")
+            return _unspelled(joined.stripped() if strips else joined, text)
 
-        for body in _regions(events, ["tool_calls"]) if tag_pattern else ():
-            if re.sub(tag_pattern, "", body, flags=re.DOTALL).strip():
+        for body in _regions(events, ["tool_calls"], parser.reply_start) if tag_pattern else ():
+            if re.sub(tag_pattern, "", body.text, flags=re.DOTALL).strip():
                 raise ValueError("the call holds more than arguments")
         values = [e["value"] for e in events if e["type"] == "region_close" and e["field"] == "tool_calls"]
         functions = [_typed(function, schemas) for value in values for function in _functions(value)]
-        return ParsedReply(
-            text=text_of(["content"]),
-            reasoning=text_of(_REASONING_FIELDS),
+        answer = text_of(["content"])
+        reply = ParsedReply(
+            text=answer.text,
+            reasoning=text_of(_REASONING_FIELDS).text,
             tool_calls=openai_calls(functions),
             raw=text.replace(_SPELLED, ""),
             finish_reason=finish_reason,
         )
+        return reply, answer
 
     def _misread(self, template: ResponseTemplate) -> set[Part]:
         """The round trip: each probe is rendered as it would be trained, and parsed as it would be sampled."""
@@ -127,7 +145,7 @@ class ReplyParser:
         for message in probes.REPLIES:
             if turn := self._renderer.probe_turn(message):
                 try:
-                    reply = self._split(template, turn.prompt, turn.reply, "stop", probes.TOOLS)
+                    reply, _ = self._split(template, turn.prompt, turn.reply, "stop", probes.TOOLS)
                 except (*_PARSER_ERRORS, AttributeError):  # a model's own template may be any JSON
                     reply = ParsedReply(text="")
                 if _content_of(reply) not in _readings(message):
@@ -135,15 +153,25 @@ class ReplyParser:
         return misread
 
 
-def _regions(events: list[dict[str, Any]], names: Collection[str]) -> list[str]:
+def _regions(events: list[dict[str, Any]], names: Collection[str], reply_start: int) -> list[Excerpt]:
     """The text of each stretch of the reply that belongs to one of the named fields."""
-    regions: list[list[str]] = []
+    regions: list[list[Excerpt]] = []
     for event in events:
         if event["field"] in names and event["type"] == "region_open":
             regions.append([])
         elif event["field"] in names and event["type"] == "region_chunk":
-            regions[-1].append(event["text"])
-    return ["".join(chunks) for chunks in regions]
+            start = event["start"] - reply_start
+            regions[-1].append(Excerpt(event["text"], range(start, start + len(event["text"]))))
+    return [Excerpt.joined(chunks) for chunks in regions]
+
+
+def _unspelled(part: Excerpt, reply: str) -> Excerpt:
+    """A part of `reply`, with the text and the offsets that it would have if no marker had been broken up."""
+    breaks = [found.start() for found in _BREAK.finditer(reply)]
+    part = part.without_matches(_BREAK)
+    if not breaks:
+        return part
+    return Excerpt(part.text, [offset - bisect.bisect(breaks, offset) for offset in part.offsets])
 
 
 def _content_of(reply: ParsedReply) -> _Content:
