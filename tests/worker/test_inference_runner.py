@@ -1,10 +1,15 @@
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
+from megatune_core.db.tables import Inference
 from megatune_core.errors import UnavailableError
+from megatune_core.jobs import inferences, workers
+from megatune_engine.system.machine import Machine
 from megatune_worker import inference_runner
 from testkit.client import error_of
 from testkit.processes import wait_until
@@ -21,7 +26,7 @@ runner._SECONDS_AHEAD_OF_A_JOB = runner._SECONDS_AHEAD_OF_A_PROJECT = 1
 def ramble(worker, sources, device):
     worker.recv()
     while True:
-        worker.send(("and so on ", ""))
+        worker.send([{"index": 0, "text": "and so on "}])
         time.sleep(0.05)
 
 
@@ -59,3 +64,28 @@ def test_a_reply_that_never_begins_gives_way_too():
         clock.return_value += 600
         with pytest.raises(UnavailableError, match="another project had waited 600 seconds"):
             turn.check()
+
+
+def test_pieces_wait_in_the_worker_until_the_api_has_collected_the_last_ones(db, monkeypatch):
+    """Otherwise a slow client would have the database rewrite an ever longer row."""
+    monkeypatch.setattr(inference_runner, "_WRITE_SECONDS", -1)
+    with db.write() as session:
+        workers.heartbeat(session, "w", "cpu", Machine(None, 0, 1, 1, 1), seconds=600)
+        fields = {"kind": "chat", "model": "m", "models": {}, "arguments": {}, "wanted_until": 2**40}
+        session.add(Inference(id="chat", project="p", worker_id="w", **fields))
+    batches = []
+
+    def collect():
+        batches.append([piece["n"] for piece in inferences.collect(db, "chat")[1]])
+
+    def messages():
+        for n in range(7):
+            if n in (3, 5):
+                collect()
+            yield [{"n": n}]
+        yield {"result": {"done": True}}
+
+    runner = inference_runner.InferenceRunner(SimpleNamespace(db=db), "w", "cpu", threading.Event())
+    assert runner._relay(mock.Mock(**{"receive.side_effect": messages()}), "chat", mock.Mock())
+    collect()
+    assert batches == [[0], [1, 2, 3], [4, 5, 6]]

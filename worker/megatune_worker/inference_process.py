@@ -1,4 +1,7 @@
-"""What runs inside the process that answers short requests: pieces of a reply, then a result or an error."""
+"""What runs inside the process that answers short requests.
+
+It sends lists of a reply's pieces, and then a dict with a result or an error.
+"""
 
 from dataclasses import asdict
 from functools import cache
@@ -18,9 +21,11 @@ def serve(worker: Connection, sources: dict[str, ModelSource], device: str) -> N
         return ChatModel(source, device)
 
     def chat(**request: Any) -> dict[str, Any]:
+        completion_tokens = 0
         for delta in chat_model().reply(**request):
-            worker.send((delta.text, delta.reasoning))
-        return asdict(delta)
+            worker.send([vars(delta)])
+            completion_tokens += delta.completion_tokens if delta.finish_reason else 0
+        return {"prompt_tokens": delta.prompt_tokens, "completion_tokens": completion_tokens}
 
     def grade(**trial: Any) -> dict[str, Any]:
         return asdict(run_trial(**trial, models=sources, device=device))

@@ -19,7 +19,7 @@ from megatune_core.service import Service
 
 _NICENESS = 10  # a reply can keep a core busy for minutes, and the API may share the machine
 _WRITE_SECONDS = 0.05
-_QUIET_WRITE_SECONDS = 1  # a write also says whether the reply is still wanted
+_QUIET_SECONDS = 1  # with nothing to write, between looks at whether the reply is still wanted
 _SECONDS_AHEAD_OF_A_JOB = 10
 _SECONDS_AHEAD_OF_A_PROJECT = 60
 _SECONDS_TO_BEGIN = 600  # loading a model, as the next request would have to, and reading a prompt or grading
@@ -124,22 +124,25 @@ class InferenceRunner:
 
     def _relay(self, child: Child, inference_id: str, turn: _Turn) -> bool:
         """Returns whether the reply ran to its end."""
-        text, reasoning, written_at = "", "", time.monotonic()
+        pieces: list[Json] = []
+        looked_at = time.monotonic()
         while not self._stopping.is_set():
             message = child.receive(_WRITE_SECONDS)
             if isinstance(message, dict):
-                inferences.append_reply(self._service.db, inference_id, text, reasoning, **message)
+                inferences.append_reply(self._service.db, inference_id, pieces, **message)
                 return True
             turn.check()
             if message:
                 turn.on_text()
-                text, reasoning = text + message[0], reasoning + message[1]
-            if time.monotonic() - written_at > (
-                _WRITE_SECONDS if text or reasoning else _QUIET_WRITE_SECONDS
-            ):
-                if not inferences.append_reply(self._service.db, inference_id, text, reasoning):
+                pieces += message
+            if time.monotonic() - looked_at > (_WRITE_SECONDS if pieces else _QUIET_SECONDS):
+                mailbox = inferences.mailbox(self._service.db, inference_id)
+                if mailbox == "unwanted":
                     return False
-                text, reasoning, written_at = "", "", time.monotonic()
+                if mailbox == "empty" and pieces:
+                    inferences.append_reply(self._service.db, inference_id, pieces)
+                    pieces = []
+                looked_at = time.monotonic()
         raise UnavailableError("The worker is shutting down. Try again.")
 
     def _record_loaded_model(self, project: str | None, model: str | None) -> None:

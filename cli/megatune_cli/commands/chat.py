@@ -1,7 +1,9 @@
 """`megatune chat`: try a fine-tuned model."""
 
 import json
+import math
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated
@@ -11,7 +13,7 @@ from typer import Argument, Option
 from megatune_cli import names
 from megatune_cli.client import Client, Json
 from megatune_cli.connection import connect
-from megatune_cli.display.console import err, literal, note, out, print_json, print_verbatim
+from megatune_cli.display.console import err, list_table, literal, note, out, print_json, print_verbatim
 from megatune_cli.errors import CommandError, InputError
 from megatune_cli.options import AsJson
 
@@ -27,23 +29,51 @@ def chat(
     max_tokens: Annotated[int, Option(help="The longest reply.")] = 512,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.7,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    presence_penalty: Annotated[
+        float | None, Option(help="From -2 to 2. Makes each token that the reply has used less likely.")
+    ] = None,
+    frequency_penalty: Annotated[
+        float | None, Option(help="The same, for each time that it was used.")
+    ] = None,
+    n: Annotated[int | None, Option("--n", "-n", help="Give this many replies to MESSAGE.")] = None,
+    logprobs: Annotated[
+        bool, Option("--logprobs", help="Show how likely each token of the answer was.")
+    ] = False,
+    top_logprobs: Annotated[
+        int | None, Option(help="Also show this many of the likeliest tokens at each position, up to 20.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Talk to a model, to see what it has learned."""
     if as_json and message is None:
         raise InputError("--json needs a MESSAGE.")
+    has_choices = n is not None and n > 1
+    if has_choices and message is None:
+        raise InputError("--n needs a MESSAGE, as a conversation can go on from only one reply.")
+    given = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "seed": seed,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "n": n,
+        "logprobs": logprobs or top_logprobs is not None,
+        "top_logprobs": top_logprobs,
+    }
     with connect(worker=True) as client:
         if names.is_job_id(model):
             model = names.newest_checkpoint(client, model)["fine_tuned_model_checkpoint"]
         messages = [{"role": "system", "content": system}] if system else []
-        settings = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+        settings = {"model": model} | {name: value for name, value in given.items() if value is not None}
         for question in _questions(model) if message is None else [message]:
             messages.append({"role": "user", "content": question})
             request = settings | {"messages": messages}
             if as_json:
                 print_json(client.post(_ROUTE, request))
+            elif has_choices:
+                _print_choices(_stream(client, request))
             else:
-                messages.append({"role": "assistant", "content": _print_reply(client, request)})
+                messages.append({"role": "assistant", "content": _print_reply(_stream(client, request))})
 
 
 def _questions(model: str) -> Iterator[str]:
@@ -60,11 +90,22 @@ def _questions(model: str) -> Iterator[str]:
                 yield question
 
 
-def _print_reply(client: Client, request: Json) -> str:
-    chunks = _stream(client, request)
+def _print_choices(chunks: Iterator[Json]) -> None:
+    """They are written together, and shown one after another."""
+    by_choice = defaultdict(list)
+    with err.status("Waiting for the model"):
+        for chunk in chunks:
+            by_choice[chunk["index"]].append(chunk)
+    for index, own in by_choice.items():
+        print_verbatim(literal(f"--- Reply {index + 1} of {len(by_choice)}", "dim"))
+        _print_reply(iter(own))
+
+
+def _print_reply(chunks: Iterator[Json]) -> str:
     with err.status("Waiting for the model"):
         choice = next(chunks, None)
     reply, finish_reason, is_reasoning = "", None, False
+    tokens: list[Json] = []
     while choice is not None:
         text, finish_reason = choice["delta"].get("content") or "", choice["finish_reason"]
         if reasoning := choice["delta"].get("reasoning_content"):
@@ -74,11 +115,35 @@ def _print_reply(client: Client, request: Json) -> str:
         is_reasoning = bool(reasoning)
         print_verbatim(literal(text), end="")
         reply += text
+        tokens += choice.get("logprobs", {}).get("content", [])
         choice = next(chunks, None)
     out.print()
+    if tokens:
+        _print_logprobs(tokens)
     if finish_reason == "length":
         note("The reply was cut at --max-tokens.", "dim")
     return reply
+
+
+def _print_logprobs(tokens: list[Json]) -> None:
+    has_top = bool(tokens[0]["top_logprobs"])
+    table = list_table("Token", "Probability", "Logprob", *(["Likeliest"] if has_top else []))
+    for token in tokens:
+        cells = [_quoted(token), _percent(token), f"{token['logprob']:.3f}"]
+        if has_top:
+            cells.append("  ".join(f"{_quoted(top)} {_percent(top)}" for top in token["top_logprobs"]))
+        table.add_row(*map(literal, cells))
+    out.print(table)
+
+
+def _quoted(token: Json) -> str:
+    """So that its spaces show. Part of a character is shown as bytes."""
+    spelled = bytes(token["bytes"] or ())
+    return repr(token["token"] if token["token"].encode() == spelled else spelled)
+
+
+def _percent(token: Json) -> str:
+    return f"{math.exp(token['logprob']):.1%}"
 
 
 def _stream(client: Client, request: Json) -> Iterator[Json]:

@@ -1,9 +1,16 @@
 """Short requests for a worker. The API adds a row and watches it; a worker claims it and appends its reply.
 
 A request expires unless the API renews it, so a client that leaves frees the worker.
+
+The row's `text` is a mailbox. It holds the pieces of the reply that the API has not yet collected, as lines of JSON.
+A database rewrites a whole value to add to it, so the worker waits for an empty mailbox, and each piece is written
+once and read once however long the reply grows.
 """
 
+import json
+from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Literal
 
 from sqlalchemy import ColumnElement, and_, delete, exists, func, select, update
 from sqlalchemy.orm import Session
@@ -38,8 +45,17 @@ def submit(service: Service, project: str, kind: str, models: dict[str, ModelRef
     return inference.id
 
 
-def poll(db: Database, inference_id: str) -> Inference:
-    """The reply so far. Raises if no more of it can come."""
+def collect(db: Database, inference_id: str) -> tuple[Inference, list[Json]]:
+    """The request, and the pieces of its reply that have come since the last call. Raises if no more can come."""
+    inference = _poll(db, inference_id)
+    if inference.text and not (inference.result or inference.error):
+        rest = func.substr(Inference.text, len(inference.text) + 1)  # the last pieces may have come meanwhile
+        with db.write() as session:
+            session.execute(update(Inference).filter_by(id=inference_id).values(text=rest))
+    return inference, [json.loads(line) for line in inference.text.splitlines()]
+
+
+def _poll(db: Database, inference_id: str) -> Inference:
     with db.read() as session:
         inference = session.get(Inference, inference_id)
         if inference is None:
@@ -76,22 +92,27 @@ def claim(db: Database, inference_id: str, worker_id: str) -> Inference | None:
         return session.scalar(claimed.values(worker_id=worker_id).returning(Inference))
 
 
+def mailbox(db: Database, inference_id: str) -> Literal["empty", "full", "unwanted"]:
+    query = select(Inference.text == "").where(Inference.id == inference_id, Inference.wanted_until > Now())
+    with db.read() as session:
+        is_empty = session.scalar(query)
+    if is_empty is None:
+        return "unwanted"
+    return "empty" if is_empty else "full"
+
+
 def append_reply(
     db: Database,
     inference_id: str,
-    text: str = "",
-    reasoning: str = "",
+    pieces: Sequence[Json] = (),
     *,
     result: Json | None = None,
     error: Json | None = None,
-) -> bool:
-    """Add to the reply. Returns whether anyone still wants it."""
+) -> None:
+    lines = "".join(f"{json.dumps(piece, separators=(',', ':'))}\n" for piece in pieces)
     wanted = update(Inference).where(Inference.id == inference_id, Inference.wanted_until > Now())
     with db.write() as session:
-        change = wanted.values(
-            text=Inference.text + text, reasoning=Inference.reasoning + reasoning, result=result, error=error
-        )
-        return session.connection().execute(change).rowcount > 0
+        session.execute(wanted.values(text=Inference.text + lines, result=result, error=error))
 
 
 def remove_expired(session: Session) -> None:

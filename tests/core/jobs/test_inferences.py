@@ -35,10 +35,25 @@ def test_the_worker_with_the_model_loaded_answers_in_pieces(db, request_id):
     assert inferences.claim(db, request_id, "cold") is None
     assert inferences.claim(db, request_id, "warm").id == request_id
     assert inferences.claim(db, request_id, "warm") is None
-    assert inferences.append_reply(db, request_id, "Hel")
-    assert inferences.append_reply(db, request_id, "lo", result={"finish_reason": "stop"})
-    reply = inferences.poll(db, request_id)
-    assert (reply.text, reply.result) == ("Hello", {"finish_reason": "stop"})
+    pieces = [{"text": "猫\n\x00"}, {"text": "\u2028"}]
+    inferences.append_reply(db, request_id, pieces)
+    assert inferences.mailbox(db, request_id) == "full"
+    assert inferences.collect(db, request_id)[1] == pieces
+    assert inferences.mailbox(db, request_id) == "empty"
+    inferences.append_reply(db, request_id, [{"text": "!"}], result={"tokens": 3})
+    reply, pieces = inferences.collect(db, request_id)
+    assert (pieces, reply.result) == ([{"text": "!"}], {"tokens": 3})
+
+
+def test_pieces_that_come_while_others_are_collected_are_kept(db, request_id, monkeypatch):
+    inferences.claim(db, request_id, "warm")
+    inferences.append_reply(db, request_id, [{"text": "猫"}])
+    before_the_end = inferences._poll(db, request_id)
+    inferences.append_reply(db, request_id, [{"text": "!"}], result={"tokens": 2})
+    with monkeypatch.context() as patched:
+        patched.setattr(inferences, "_poll", lambda *_: before_the_end)
+        assert inferences.collect(db, request_id)[1] == [{"text": "猫"}]
+    assert inferences.collect(db, request_id)[1] == [{"text": "!"}]
 
 
 def test_another_worker_answers_when_that_one_is_training(db, request_id):
@@ -50,13 +65,13 @@ def test_a_waiting_request_is_refused_once_every_worker_trains(db, request_id):
     start_job_on(db, "warm")
     start_job_on(db, "cold")
     with pytest.raises(UnavailableError, match="Every worker is training"):
-        inferences.poll(db, request_id)
+        inferences.collect(db, request_id)
 
 
 def test_a_worker_learns_that_nobody_is_listening(db, request_id):
     inferences.claim(db, request_id, "warm")
     inferences.remove(db, request_id)
-    assert not inferences.append_reply(db, request_id, "Hel")
+    assert inferences.mailbox(db, request_id) == "unwanted"
 
 
 def test_a_request_does_not_wait_for_a_worker_that_is_gone(db, request_id):
@@ -64,4 +79,4 @@ def test_a_request_does_not_wait_for_a_worker_that_is_gone(db, request_id):
     with db.write() as session:
         workers.deregister(session, "warm")
     with pytest.raises(UnavailableError, match="stopped before"):
-        inferences.poll(db, request_id)
+        inferences.collect(db, request_id)
