@@ -4,6 +4,8 @@ With `megatune serve` running, only the base URL, the key and the model's name c
 
     export OPENAI_BASE_URL=http://127.0.0.1:8000/v1 OPENAI_API_KEY=$MEGATUNE_API_KEY
     python examples/openai_sdk.py HuggingFaceTB/SmolLM2-135M-Instruct
+
+The SDK marks `fine_tuning` as deprecated. docs/openai-sdk.md has the tested version, and a script that does without it.
 """
 
 import argparse
