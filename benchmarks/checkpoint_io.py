@@ -56,6 +56,15 @@ def write_source(folder: Path, config: Qwen2Config) -> None:
     )
 
 
+def fill_with_noise(store: HostStore) -> None:
+    """So that it is resident and incompressible, as after training. Drawing every value would take minutes."""
+    noise = torch.empty(2**25, dtype=torch.int16).random_()
+    for arrays in store.arrays.values():
+        for array in arrays.present.values():
+            for piece in array.view(torch.int16).split(len(noise)):
+                piece.copy_(noise[: len(piece)])
+
+
 def forget(folder: Path) -> int:
     """Drops the folder's files from the page cache, and returns their size."""
     paths = [path for path in folder.rglob("*") if path.is_file()]
@@ -75,10 +84,14 @@ def measured() -> Iterator[Figures]:
             resident.append(process.memory_info().rss)
 
     threading.Thread(target=watch, daemon=True).start()
-    row, start = {}, time.perf_counter()
+    row, start, cpu_start = {}, time.perf_counter(), time.process_time()
     yield row
     done.set()
-    row |= {"seconds": time.perf_counter() - start, "extra_gb": (max(resident) - resident[0]) / 1e9}
+    row |= {
+        "seconds": time.perf_counter() - start,
+        "cpu_seconds": time.process_time() - cpu_start,
+        "extra_gb": (max(resident) - resident[0]) / 1e9,
+    }
 
 
 def measure(folder: Path, config: Qwen2Config) -> dict[str, Figures]:
@@ -87,9 +100,7 @@ def measure(folder: Path, config: Qwen2Config) -> dict[str, Figures]:
     files = locate(ModelSource(location=str(source)))
     skeleton = build_skeleton(files.config, torch.bfloat16)
     store, step = HostStore(skeleton), folder / "step"
-    for arrays in store.arrays.values():
-        for array in arrays.present.values():
-            array.view(torch.int16).random_()  # resident and incompressible, as after training
+    fill_with_noise(store)
     store.read(next(iter(skeleton.tensors)))  # compiles
 
     sizes = {"load": forget(source)}

@@ -63,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="3b", help="tiny tries it on a CPU")
     name = parser.parse_args().shape
-    config, results = shape(name), Results("service-speed")
+    config, results = shape(name), Results("service-speed" + "-tiny" * (name == "tiny"))
     batch_size, row = (4, 64) if name == "tiny" else (32, ROW)
 
     with tempfile.TemporaryDirectory() as temporary:
