@@ -6,9 +6,10 @@ state/tensors*.safetensors    "weight/NAME", "mean/NAME" and "variance/NAME" of 
 state/attachments/NAME        files that a method wants back
 """
 
+import hashlib
 import json
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -16,8 +17,8 @@ from typing import Any
 
 import torch
 
-from megatune_engine.checkpoints.shards import SHARD_BYTES, Shard, TensorGroup, split_into_shards
-from megatune_engine.errors import CheckpointError
+from megatune_engine.checkpoints.shards import Shard, TensorGroup, split_into_shards
+from megatune_engine.errors import CheckpointError, ModelError
 from megatune_engine.models.checksums import file_sha256
 from megatune_engine.models.json_files import write_json
 from megatune_engine.models.tensor_files import StoredTensor, TensorHeader, list_tensors
@@ -25,6 +26,7 @@ from megatune_engine.reports import Reporter, SavedFile
 from megatune_engine.spec import StateLayout
 from megatune_engine.store.host_store import HostStore, array_dtypes
 from megatune_engine.store.units import Block
+from megatune_engine.system import host_memory
 from megatune_engine.system.disk_io import IoTask, ProgressCounter, run_tasks
 
 FORMAT_VERSION = 2  # differs from 1 only in that progress.json has the job's date and fingerprint
@@ -33,6 +35,7 @@ _MANIFEST = "manifest.json"
 _PROGRESS = "progress.json"
 _ATTACHMENTS = "attachments"
 _TENSORS = "tensors"
+_PIECE_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -43,25 +46,16 @@ class ResumableState:
     shards: list[SavedFile]
 
     def restore(self, store: HostStore, report: Reporter) -> None:
-        """Fills in every trainable tensor. No byte of a file reaches `store` before its sum is checked."""
+        """Fills in every trainable tensor. Files are summed as they load, so after an error `store` is unusable."""
         wanted = state_headers(store.layouts)
-        counter = ProgressCounter(report, "loading", 2 * sum(shard.bytes for shard in self.shards))
+        counter = ProgressCounter(report, "loading", sum(shard.bytes for shard in self.shards))
 
         def load(shard: SavedFile) -> list[str]:
-            _verify_sum(self.folder, shard, counter)
-            tensors = list_tensors(self.folder / shard.name)  # these now come from the page cache
-            for key, stored in tensors.items():
-                _check_fit(key, stored, wanted.get(key))
-                part, _, name = key.partition("/")
-                store.write(name, stored.read(), part)
-                counter.advance(stored.bytes)
+            tensors = _list_fitting(self.folder, shard, wanted)
+            _verify_sum(self.folder, shard, partial(_load_and_sum, tensors, store, counter))
             return list(tensors)
 
-        def peak_bytes(shard: SavedFile) -> int:
-            """Only a shard of one tensor is ever large. The others are taken to hold several."""
-            return shard.bytes if shard.bytes > SHARD_BYTES else shard.bytes // 4
-
-        loaded = run_tasks([IoTask(partial(load, shard), peak_bytes(shard)) for shard in self.shards])
+        loaded = run_tasks([IoTask(partial(load, shard), _PIECE_BYTES) for shard in self.shards])
         if missing := set(wanted).difference(*loaded):
             raise CheckpointError(f"The checkpoint belongs to another model: it has no {min(missing)}.")
 
@@ -137,9 +131,42 @@ def _read_manifest(state: Path) -> list[SavedFile]:
     return files
 
 
-def _verify_sum(state: Path, file: SavedFile, counter: ProgressCounter | None = None) -> None:
+def _list_fitting(
+    state: Path, shard: SavedFile, wanted: Mapping[str, TensorHeader]
+) -> dict[str, StoredTensor]:
     try:
-        found = file_sha256(state / file.name, counter)
+        tensors = list_tensors(state / shard.name)
+        for key, stored in tensors.items():
+            _check_fit(key, stored, wanted.get(key))
+    except (ModelError, CheckpointError):
+        _verify_sum(state, shard)  # a damaged header can look like another model's
+        raise
+    return tensors
+
+
+def _load_and_sum(
+    tensors: Mapping[str, StoredTensor], store: HostStore, counter: ProgressCounter, path: Path
+) -> str:
+    """One pass over a file, through one buffer. A safetensors file is a header and then tensors, with no gaps."""
+    digest, buffer = hashlib.sha256(), host_memory.allocate(_PIECE_BYTES, torch.uint8)
+    header_bytes = path.stat().st_size - sum(stored.bytes for stored in tensors.values())
+    with path.open("rb") as file:
+        digest.update(file.read(header_bytes))
+        counter.advance(header_bytes)
+        for key, stored in sorted(tensors.items(), key=lambda entry: entry[1].offset):
+            part, _, name = key.partition("/")
+            for start in range(0, stored.bytes, _PIECE_BYTES):
+                piece = buffer[: stored.bytes - start]
+                raw = piece.numpy().data
+                digest.update(raw[: file.readinto(raw)])
+                store.write_elements(name, start // stored.dtype.itemsize, piece.view(stored.dtype), part)
+                counter.advance(len(piece))
+    return digest.hexdigest()
+
+
+def _verify_sum(state: Path, file: SavedFile, sum_of: Callable[[Path], str] = file_sha256) -> None:
+    try:
+        found = sum_of(state / file.name)
     except OSError as error:
         raise _damaged(state, f"{file.name} cannot be read ({error.strerror})") from error
     if found != file.sha256:

@@ -93,13 +93,20 @@ class HostStore:
             raise ValueError(f"{name} has the shape {shape}, not {tuple(value.shape)}")
         if spec.packing:
             quantize(value, spec.packing, spec.packing.parts(target, spec.shape))
-        elif part != "weight" or arrays.residual is None:
-            target.copy_(value)
-        elif value.dtype == torch.bfloat16:
-            target.copy_(value)
-            block.view(arrays.residual, name)[experts].zero_()
+        elif part == "weight" and arrays.residual is not None:
+            _write_halves(value, target, block.view(arrays.residual, name)[experts])
         else:
-            bits.split(value.to("cpu", torch.float32), target, block.view(arrays.residual, name)[experts])
+            target.copy_(value)
+
+    def write_elements(self, name: str, start: int, values: Tensor, part: str = "weight") -> None:
+        """Writes a flat run of `values` into a tensor that is not packed, from its element `start` on."""
+        block, elements = self.block_of(name), slice(start, start + len(values))
+        arrays = self.arrays[block]
+        target = block.view(arrays.present[part], name).view(-1)[elements]
+        if part == "weight" and arrays.residual is not None:
+            _write_halves(values, target, block.view(arrays.residual, name).view(-1)[elements])
+        else:
+            target.copy_(values)
 
     def packed_parts(self, name: str) -> PackedParts:
         block = self.block_of(name)
@@ -124,3 +131,11 @@ class HostStore:
             else:
                 arrays[part] = host_memory.allocate(block.size, dtype)
         return Arrays(**arrays)
+
+
+def _write_halves(value: Tensor, upper: Tensor, residual: Tensor) -> None:
+    if value.dtype == torch.bfloat16:
+        upper.copy_(value)
+        residual.zero_()
+    else:
+        bits.split(value.to("cpu", torch.float32), upper, residual)

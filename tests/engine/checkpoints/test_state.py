@@ -2,18 +2,19 @@ import json
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatune_engine.checkpoints import shards
+from megatune_engine.checkpoints import shards, state
 from megatune_engine.checkpoints.loading import load_weights
 from megatune_engine.checkpoints.state import open_state
 from megatune_engine.errors import CheckpointError
 from megatune_engine.spec import Lora
 from megatune_engine.store.host_store import HostStore
-from testkit.loaded_models import Loaded, assert_same_bits, ignore, load
+from testkit.loaded_models import assert_same_bits, ignore, load
 from testkit.tiny_models import save_tiny_model
 
 PROGRESS = {"step": 7, "position": [1, 40], "note": "naïve"}
@@ -41,6 +42,7 @@ def folder(tmp_path, intact):
 @pytest.mark.parametrize("lora", [None, Lora(rank=2)], ids=["full", "lora"])
 def test_a_restored_store_is_the_saved_one_bit_for_bit(tmp_path, monkeypatch, layout, dtype, lora):
     monkeypatch.setattr(shards, "SHARD_BYTES", 200_000)
+    monkeypatch.setattr(state, "_PIECE_BYTES", 1000)  # so that pieces end within rows
     source = save_tiny_model(tmp_path / "source", "deepseek_v3", num_hidden_layers=2)
     saved = load(source, dtype, layout=layout, lora=lora).disturb()
     saved.save(tmp_path / "step", progress=PROGRESS)
@@ -66,7 +68,7 @@ def test_progress_and_attachments_come_back_with_the_state_alone(folder):
     place=st.floats(0, 1, exclude_max=True),
     flip=st.sampled_from([1, 2, 4, 8, 16, 32, 64, 128, "cut", "delete"]),
 )
-def test_no_damage_is_ever_loaded(intact, trained, name, place, flip):
+def test_a_damaged_state_is_always_refused_as_damaged(intact, trained, name, place, flip):
     path = intact / "state" / name
     original = path.read_bytes()
     data, index = bytearray(original), int(place * (len(original) - 1))
@@ -78,17 +80,29 @@ def test_no_damage_is_ever_loaded(intact, trained, name, place, flip):
     if flip == "delete":
         path.unlink()
 
-    resumed = Loaded(trained.files, trained.skeleton, HostStore(trained.skeleton))
+    refusal = None
     try:
-        checkpoint = open_state(intact)
-        checkpoint.restore(resumed.store, ignore)
-    except CheckpointError:
-        assert not any(tensor.any() for tensor in resumed.state().values())
-    else:
-        assert json.loads(data) == json.loads(original)  # nothing but the manifest's white space
-        assert name == "manifest.json"
+        open_state(intact).restore(HostStore(trained.skeleton), ignore)
+    except CheckpointError as error:
+        refusal = str(error)
     finally:
         path.write_bytes(original)
+
+    if refusal is None:
+        assert json.loads(data) == json.loads(original)  # nothing but the manifest's white space
+        assert name == "manifest.json"
+    else:
+        assert "is damaged" in refusal or (name == "manifest.json" and "format version" in refusal)
+
+
+def test_a_restore_reads_each_byte_once(tmp_path, tiny_model_folder):
+    saved, reports, process = load(tiny_model_folder), [], psutil.Process()
+    saved.save(tmp_path / "step", progress=PROGRESS)
+    checkpoint = open_state(tmp_path / "step")
+    size, read_before = sum(shard.bytes for shard in checkpoint.shards), process.io_counters().read_chars
+    checkpoint.restore(saved.store, reports.append)
+    assert size <= process.io_counters().read_chars - read_before < 1.5 * size
+    assert reports[-1].done == reports[-1].total == size
 
 
 def test_a_newer_format_is_refused_by_name(folder):
