@@ -13,11 +13,13 @@ from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.rates import Rates
 
 # Both by whether the layer is compiled.
-_PASSES_OVER_VALUES = {True: 4.0, False: 17.0}  # by the kernels between the matrix products, going forward
+_PASSES_OVER_VALUES = {True: 4.0, False: 16.0}  # by the kernels between the matrix products, going forward
 _SECONDS_TO_LAUNCH = {True: 6e-4, False: 1.2e-3}  # a layer's forward pass, however few its tokens
 _PASSES_FOR_ADAPTERS = 3.0
 _RECOMPUTED = {True: 0.7, False: 1.0}  # of the products. The compiler skips the last
-_ATTENTION_SPEED = 0.5  # against matrix products
+# Against matrix products, attention runs at 0.84 of the speed on a row of 131,072 tokens and at 0.56 on rows of 2,048.
+# That fits one speed, and a fixed cost for each query that is worth this many more keys.
+_ATTENTION_SPEED, _OVERHEAD_IN_KEYS = 0.84, 512
 _ATTENTION_BACKWARD = 3.5  # in forward passes, with the recomputation
 _WASTED_ROWS = 96  # of an expert's product, whose tokens never fill its last tile
 _PASSES_FOR_GROUPS = 14  # over each copy of a token: to gather it, and to add its result in fp32
@@ -97,6 +99,6 @@ class _Timer:
             return 0.0
         head_size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
         window = getattr(config, "sliding_window", None) if "sliding" in kind else None
-        keys = min(row / 2, window or row)
+        keys = min(row / 2, window or row) + _OVERHEAD_IN_KEYS
         width = heads * head_size if head_size else config.hidden_size
         return 4 * width * keys * self._tokens / (_ATTENTION_SPEED * self._rates.flops)

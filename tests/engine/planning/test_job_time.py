@@ -33,6 +33,13 @@ RUNS = [
         for name in ("65,536 tokens in 24 GB", "65,536 tokens", "16,384 tokens")
     ),
     ("7b", "65,536 tokens, ragged", SEVEN_B, None, CHAT),
+    ("131k", "one row of 131,072 tokens", SEVEN_B, None, {"longest_row": 2**17}),
+    ("service-speed", "bare engine", functools.partial(shape, "3b"), None, EVEN),
+    *(
+        (size, name, functools.partial(shape, size), None, EVEN)
+        for size in ("72b", "120b")
+        for name in ("2 layers", "4 layers")
+    ),
     ("lora", "65,536 tokens", functools.partial(shape, "32b"), Lora(), EVEN),
     ("experts", "65,536 tokens", functools.partial(shape, "30b-a3b"), None, EVEN),
     ("rlhf-7b", "supervised", SEVEN_B, None, {"mean_row": 1536, "trained_share": 0.5}),
@@ -96,7 +103,7 @@ def time_of(skeleton, on, **work):
 def estimate_over_measured(file, name, config, lora, rows):
     run, on = recorded(file, name)
     skeleton = with_packing(build_skeleton(config(run["layers"]), torch.bfloat16, lora=lora))
-    workload = Workload(tokens_per_step=run["tokens_per_step"], longest_row=2048, steps=1000, **rows)
+    workload = Workload(tokens_per_step=run["tokens_per_step"], steps=1000, **{"longest_row": 2048} | rows)
     plan = Plan(run["optimizer_state"], False, StepPlan(**run["plan"]), {}, {}, {})
     return Planner(skeleton, workload, on).time(plan).step_seconds / statistics.mean(run["step_seconds"])
 
