@@ -16,6 +16,11 @@ WANDB = {
 MLFLOW = {"type": "mlflow", "mlflow": {"experiment": "intents"}}
 
 
+def has_protobuf(process):
+    """Both clients load its compiled part, and nothing else in the service does."""
+    return any("/google/_upb/" in each.path for each in process.memory_maps())
+
+
 @pytest.mark.parametrize(
     ("entry", "param", "says"),
     [
@@ -37,6 +42,7 @@ def test_a_bad_entry_is_named(client, entry, param, says):
     assert says in error["message"]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # of the hosted service
 def test_a_job_that_pauses_and_crashes_is_one_run_with_each_step_once(tmp_path, monkeypatch):
     for name, value in local_trackers(tmp_path).items():
         monkeypatch.setenv(name, value)
@@ -82,7 +88,8 @@ def test_a_job_that_pauses_and_crashes_is_one_run_with_each_step_once(tmp_path, 
 
         curve, messages = service.metrics(job_id), service.messages(job_id)
         for process in (psutil.Process(service.api.pid), service.workers[0].child()):
-            assert not [each.path for each in process.memory_maps() if "/google/_upb/" in each.path]
+            assert not has_protobuf(process)
+        assert has_protobuf(psutil.Process())
 
     assert script["say"] in messages  # the trainer found neither variable
     assert "Cannot report" not in messages

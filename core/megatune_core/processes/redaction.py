@@ -24,7 +24,7 @@ _SHORTEST_SECRET = 8  # anything shorter would match ordinary words
 
 def redact(text: str) -> str:
     for name in _SECRET_VARIABLES:
-        if len(secret := os.environ.get(name, "")) >= _SHORTEST_SECRET:
+        if len(secret := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
     return _URL_PASSWORD.sub(r"\1***@", _SECRET_SHAPES.sub("***", text))
 
