@@ -4,13 +4,22 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from megatune_api.schemas.evaluations import EvaluationRequest
+from megatune_api.schemas.exports import ExportRequest
 from megatune_api.schemas.job_requests import JobRequest, wire_param
-from megatune_core.db.tables import Json
+from megatune_core.db.database import find
+from megatune_core.db.tables import Checkpoint, Job, Json
 from megatune_core.errors import InvalidRequestError
 from megatune_core.jobs import actions, workers
 from megatune_core.jobs.data_checks import GraderOutline
 from megatune_core.jobs.fetcher import Fetcher
-from megatune_core.jobs.recipes import TrainingRecipe
+from megatune_core.jobs.recipes import (
+    EvaluationRecipe,
+    ExportRecipe,
+    ExportSource,
+    TrainingRecipe,
+    training_job_id,
+)
 from megatune_core.models import adapters, lookup
 from megatune_core.models.lookup import ModelRef
 from megatune_core.processes import work
@@ -19,6 +28,8 @@ from megatune_core.processes.forks import Requester
 from megatune_core.service import Service
 from megatune_engine.catalog import METHODS
 from megatune_engine.errors import EngineError
+from megatune_engine.evaluation.spec import EvaluationSpec
+from megatune_engine.exporting.spec import DEFAULT_QUANTIZATION, HubRepo
 from megatune_engine.generation.parsing import ParsedReply
 
 
@@ -32,14 +43,12 @@ def with_wire_params(body: JobRequest) -> Iterator[None]:
         raise
 
 
-def recipe_of(service: Service, requester: Requester, body: JobRequest) -> TrainingRecipe:
+def training_recipe(service: Service, requester: Requester, body: JobRequest) -> TrainingRecipe:
     hyperparameters = body.engine_hyperparameters()
     grader = body.method.grader()
     model = find_model(service, requester, body.model)
-    if model.is_reward_model and METHODS[body.method.type].head != "scalar":
-        raise InvalidRequestError(
-            f"{model.name} is a reward model: it scores text and cannot write any.", param="model"
-        )
+    if METHODS[body.method.type].head != "scalar":
+        _require_writer(model, "model")
     recipe = TrainingRecipe(
         model=model,
         training_file=body.training_file,
@@ -57,6 +66,62 @@ def recipe_of(service: Service, requester: Requester, body: JobRequest) -> Train
     )
     recipe.check_settings()
     return recipe
+
+
+def evaluation_recipe(service: Service, requester: Requester, body: EvaluationRequest) -> EvaluationRecipe:
+    models = [find_model(service, requester, name, "models") for name in body.models]
+    for model in models:
+        _require_writer(model, "models")
+    return EvaluationRecipe(
+        models=tuple(models),
+        file=body.file,
+        columns=body.columns or {},
+        limit=body.limit,
+        grader=body.grader,
+        grader_models={} if body.grader is None else checked_grader(service, requester, body.grader)[1],
+        max_new_tokens=body.max_new_tokens or EvaluationSpec.max_new_tokens,
+        temperature=body.temperature or 0.0,
+        seed=body.seed or 0,
+    )
+
+
+def export_recipe(service: Service, project: str, checkpoint_id: str, body: ExportRequest) -> ExportRecipe:
+    if body.quantization and body.format != "gguf":
+        raise InvalidRequestError("quantization applies only to the format gguf.", param="quantization")
+    with service.db.read() as session:
+        checkpoint = find(session, Checkpoint, project, checkpoint_id)
+        job = find(session, Job, project, checkpoint.job_id)
+        is_converted = body.format != "as_is" and (body.format, checkpoint.kind) != ("merged", "model")
+        model = (
+            lookup.resolve(session, service.settings, project, checkpoint.name, "format")
+            if is_converted
+            else None
+        )
+    if model and body.format == "gguf":
+        _require_writer(model, "format")
+    recipe = ExportRecipe(
+        source=ExportSource(
+            checkpoint_id=checkpoint.id,
+            name=checkpoint.name,
+            training_job_id=training_job_id(job),
+            step=checkpoint.step,
+            metrics=checkpoint.metrics,
+        ),
+        method=job.recipe["method"],
+        format=body.format,
+        converted=model,
+        quantization=(body.quantization or DEFAULT_QUANTIZATION) if body.format == "gguf" else None,
+        push_to_hub=HubRepo(**body.push_to_hub.model_dump()) if body.push_to_hub else None,
+    )
+    recipe.require_allowed(service.settings)
+    return recipe
+
+
+def _require_writer(model: ModelRef, param: str) -> None:
+    if model.is_reward_model:
+        raise InvalidRequestError(
+            f"{model.name} is a reward model: it scores text and cannot write any.", param=param
+        )
 
 
 def find_model(service: Service, requester: Requester, name: str, param: str = "model") -> ModelRef:
@@ -93,7 +158,7 @@ def preview(service: Service, requester: Requester, body: JobRequest) -> Json:
     """Planned for the largest live worker, or for this machine if there is none."""
     project = requester.project
     with with_wire_params(body), service.scratch() as folder:
-        recipe = recipe_of(service, requester, body)
+        recipe = training_recipe(service, requester, body)
         actions.require_inputs(service, project, recipe)
         requester = requester.also(lambda: actions.require_inputs(service, project, recipe))
         with service.db.read() as session:

@@ -12,7 +12,7 @@ from megatune_cli.errors import CommandError, ConnectionLostError, InputError, S
 
 Json = dict[str, Any]
 
-JOBS = "/fine_tuning/jobs"
+JOBS, EVALUATIONS, EXPORTS = "/fine_tuning/jobs", "/evaluations", "/fine_tuning/exports"
 _PAGE_SIZE = 100
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 # Previews and chat replies wait for a model, so only connecting has a short deadline.
@@ -27,7 +27,9 @@ def escaped(name: str) -> str:
 
 
 def job_path(job_id: str, *rest: str) -> str:
-    return "/".join([JOBS, escaped(job_id), *rest])
+    """Of a job, an evaluation or an export. Its id says which."""
+    under = {"eval": EVALUATIONS, "ftexport": EXPORTS}.get(job_id.partition("-")[0], JOBS)
+    return "/".join([under, escaped(job_id), *rest])
 
 
 def checkpoint_path(checkpoint_id: str, *rest: str) -> str:

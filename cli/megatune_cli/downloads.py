@@ -110,7 +110,7 @@ def _append(client: Client, file: _Download) -> Iterator[int]:
 def _refuse_to_overwrite_other_work(folder: Path, missing: list[_Download]) -> None:
     """An earlier model is replaced, but a project's own README.md, say, is not."""
     in_the_way = [file.path for file in missing if file.path.exists()]
-    if in_the_way and not any(folder.glob("*.safetensors*")):
+    if in_the_way and not any([*folder.glob("*.safetensors*"), *folder.glob("*.gguf")]):
         raise InputError(f"{in_the_way[0]} would be overwritten. Download to another folder.")
 
 

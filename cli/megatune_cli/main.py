@@ -8,7 +8,7 @@ import typer
 
 from megatune_cli.commands import (
     chat,
-    download,
+    download, evaluations, exports,
     files,
     grade,
     jobs,
@@ -27,10 +27,14 @@ from megatune_engine.errors import CapacityError, EngineError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for command in (train.train, preview.preview, plan.plan, download.download, chat.chat, grade.grade):
+for command in (train.train, preview.preview, plan.plan, grade.grade):
     app.command(rich_help_panel="Fine-tune")(command)
-for name, group in {"jobs": jobs.app, "files": files.app, "webhooks": webhooks.app}.items():
-    app.add_typer(group, name=name, rich_help_panel="Fine-tune")
+app.command("eval", rich_help_panel="Use a model")(evaluations.evaluate)
+for command in (chat.chat, download.download, exports.export):
+    app.command(rich_help_panel="Use a model")(command)
+_GROUPS = {"jobs": jobs, "evals": evaluations, "exports": exports, "files": files, "webhooks": webhooks}
+for name, group in _GROUPS.items():
+    app.add_typer(group.app, name=name, rich_help_panel="Manage")
 for command in (service.serve, service.worker, service.migrate):
     app.command(rich_help_panel="Run the service")(command)
 app.add_typer(keys.app, name="keys", rich_help_panel="Run the service")

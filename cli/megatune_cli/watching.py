@@ -1,4 +1,4 @@
-"""Following a job until it stops."""
+"""Following a job, an evaluation or an export until it stops."""
 
 import errno
 import signal
@@ -23,6 +23,7 @@ _POLL_SECONDS = 0.5
 _PAUSE_FACTOR = 4  # times as long as the last poll took, so that a slow service is asked less often
 _OUTAGE_SECONDS = 300  # long enough for the service to be restarted or upgraded
 _LOG_SECONDS = 5
+_NAMES = {"eval": ("evaluation", "evals"), "ftexport": ("export", "exports")}  # by the start of an id
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,15 @@ def _warn_if_no_worker(client: Client, job: Json) -> None:
 
 
 def _handle_interrupt(client: Client, job_id: str) -> None:
+    noun, group = _NAMES.get(job_id.partition("-")[0], ("job", "jobs"))
     if not client.embedded:
-        note(f"\nThe job goes on.\nTo follow it again: megatune jobs watch {job_id}")
+        note(f"\nThe {noun} goes on.\nTo follow it again: megatune {group} watch {job_id}")
         return
     if (job := client.get(job_path(job_id)))["status"] not in ACTIVE:
+        return
+    if not display.is_training(job):
+        client.post(job_path(job_id, "cancel"))
+        note("\nCancelled, as the service ends with this command.")
         return
     if job["step"] == job["total_steps"]:
         note(f"\nTraining is done, so its model is saved first.\nTo get it: megatune download {job_id}")
@@ -111,7 +117,7 @@ def _poll(client: Client, last: _JobUpdate) -> _JobUpdate:
     """The job is read first, so the update that shows it finished also holds its last events."""
     path = partial(job_path, last.job["id"])
     job, rows = client.get(path()), last.rows
-    if not rows or job["latest_metrics"] != last.job["latest_metrics"]:
+    if display.is_training(job) and (not rows or job["latest_metrics"] != last.job["latest_metrics"]):
         rows = client.get(path("metrics"), max_points=CURVE_POINTS)["data"]
     newest_first = client.items(path("events"), type="message")
     events = list(takewhile(lambda event: event["id"] != last.newest_event, newest_first))[::-1]

@@ -13,7 +13,7 @@ from megatune_core.db.tables import File, Job, Upload
 from megatune_core.errors import ConflictError, NotFoundError
 from megatune_core.integrations.senders import Senders
 from megatune_core.integrations.webhooks import deliveries, endpoints
-from megatune_core.jobs import inferences, leases, outbox, validation, workers
+from megatune_core.jobs import inferences, leases, outbox, space, validation, workers
 from megatune_core.jobs.lifecycle import Status
 from megatune_core.processes.background import repeat
 from megatune_core.processes.turns import Turns
@@ -32,6 +32,7 @@ def start(service: Service, stop: threading.Event) -> Senders:
     _start_checks(service, stop, "job checks", validation.UNCHECKED_JOBS, validation.check_job)
     repeat("disk space", lambda: _keep_space(service), 5, stop)
     repeat("reaper", lambda: reap(service), min(5, service.settings.lease_seconds / 4), stop)
+    repeat("sizes", lambda: space.measure_older_states(service), 3600, stop)
     repeat("expiry", lambda: expire(service), 60, stop)
     return Senders(service, stop)
 
@@ -41,7 +42,7 @@ def reap(service: Service) -> None:
     leases.reap(service.db)
     with service.db.read() as session:
         due = select(Job.id).where(Job.status == Status.QUEUED, Job.is_due())
-        waiting = session.scalars(due.order_by(Job.id)).all()
+        waiting = session.scalars(due.order_by(*leases.QUEUE_ORDER)).all()
     if waiting:
         service.queue.resend_if_empty(waiting)
 

@@ -14,22 +14,22 @@ from pathlib import Path
 
 from sqlalchemy.orm import Session
 
-from megatune_core.db.tables import Job
+from megatune_core.db.tables import Job, Kind
 from megatune_core.errors import DiskFullError, ServiceError
-from megatune_core.jobs import checkpoints, curves, leases, lifecycle, outbox, workers
+from megatune_core.jobs import checkpoints, leases, lifecycle, outbox, workers
 from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.jobs.leases import Lease, LeaseLostError
-from megatune_core.jobs.recipes import TrainingRecipe as Recipe
 from megatune_core.processes.children import Child, ChildDiedError, ChildError, Returned
 from megatune_core.service import Service
 from megatune_core.storage.scratch import require_space
-from megatune_engine.errors import CapacityError, DownloadError
+from megatune_engine.errors import CapacityError, DownloadError, EngineError
 from megatune_engine.reports import Metrics, Planned, Progress, Saved
-from megatune_engine.spec import JobSpec
 from megatune_engine.system.disk_space import lack_of_space
 from megatune_worker import oom
+from megatune_worker.endings import end_push
 from megatune_worker.publisher import LeftInOutboxError, Publisher
 from megatune_worker.recorder import Recorder
+from megatune_worker.stages import Stage, next_stage
 from megatune_worker.waiting import keep_trying
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,8 @@ class Attempt:
         self._stopping = stopping
         self._recorder = Recorder(service.db, lease, stopping)
         self._outbox = outbox.Outbox(service.settings, lease)
-        self._first_step = 0
         self._allowed_until = float("inf")
+        self._process_name = "training" if lease.kind == Kind.TRAINING else lease.kind
         self._oom_kills = oom.kills()
 
     def run(self, trainer: str, device: str, make_room: Callable[[], None]) -> None:
@@ -64,9 +64,11 @@ class Attempt:
         try:
             make_room()
             with closing(Publisher(self._service, self._recorder, self._outbox, self._stopping)) as publisher:
-                if not publisher.publish_adopted():
+                self._recorder.write(self._recorder.open_log)
+                publisher.publish_adopted()
+                while not self._recorder.has_finished:
                     try:
-                        self._train(trainer, device, publisher)
+                        self._run_stage(self._recorder.write(partial(next_stage, trainer)), device, publisher)
                     finally:
                         publisher.wait()
         except LeaseLostError:
@@ -80,32 +82,48 @@ class Attempt:
         outbox.remove_stale(self._service)
         checkpoints.prune(self._service, self._lease.project, self._lease.job_id)
 
-    def _train(self, trainer: str, device: str, publisher: Publisher) -> None:
-        recipe, resume_key = self._recorder.write(self._begin)
+    def _run_stage(self, stage: Stage, device: str, publisher: Publisher) -> None:
         keep_trying(self._require_space, "start", self._recorder, self._on_wait)
         with self._service.scratch() as folder:
-            fetch = partial(self._fetch, recipe, resume_key, folder / "inputs")
-            permanent = (ServiceError, _StoppedError)
+            fetch = partial(self._fetch, stage, folder / "inputs")
+            permanent = (ServiceError, EngineError, _StoppedError)
             spec, resume_from = keep_trying(
                 fetch, "read the storage", self._recorder, self._on_wait, permanent
             )
-            compiled = self._service.settings.data_dir / "compiled"
-            limits = self._recorder.write(self._host_limits)
-            arguments = trainer, spec, folder / "job", device, resume_from, compiled, limits
-            with closing(Child("megatune_worker.training_process:train", *arguments)) as child:
-                self._supervise(child, publisher, recipe.hyperparameters.resumable)
+            options = {}
+            if stage.uses_device:
+                options = {
+                    "device": device,
+                    "resume_from": resume_from,
+                    **self._recorder.write(self._host_limits),
+                }
+            arguments = (
+                stage.function,
+                spec,
+                folder / "job",
+                self._service.settings.data_dir / "compiled",
+                options,
+            )
+            child = Child(
+                "megatune_worker.engine_process:run", *arguments, on_output=self._recorder.add_output
+            )
+            with closing(child):
+                self._supervise(child, publisher, stage)
 
     def _require_space(self) -> None:
         require_space(self._service.settings.scratch_dir, 0, "a job")
         self._outbox.folder.mkdir(parents=True, exist_ok=True)
 
-    def _fetch(self, recipe: Recipe, resume_key: str | None, folder: Path) -> tuple[JobSpec, Path | None]:
+    def _fetch(self, stage: Stage, folder: Path) -> tuple[object, Path | None]:
         self._on_wait("downloading")
         checkpoints.prune(self._service, self._lease.project, self._lease.job_id)
         shutil.rmtree(folder, ignore_errors=True)  # an earlier try may have left half a copy
         folder.mkdir()
         fetcher = Fetcher(self._service, folder, partial(self._on_wait, "downloading"))
-        spec, resume_from = recipe.spec(fetcher), fetcher.stored(resume_key) if resume_key else None
+        spec, resume_from = (
+            stage.spec(fetcher),
+            fetcher.stored(stage.checkpoint.key) if stage.checkpoint else None,
+        )
         self._recorder.set_progress("starting", 0, None, "steps")
         return spec, resume_from
 
@@ -119,23 +137,15 @@ class Attempt:
             "MEGATUNE_HOST_SHARE is set" if machine.host_share else f"{share.workers} workers share this host"
         )
         limits = f"{machine.host_bytes / 1e9:,.1f} GB of its memory and {machine.cores} of its cores"
-        lifecycle.add_event(session, job, f"{cause}, so the job plans for at most {limits}.")
+        lifecycle.add_event(session, job, f"{cause}, so the {job.kind} plans for at most {limits}.")
         return {"host_bytes": machine.host_bytes, "cores": machine.cores}
 
-    def _begin(self, session: Session, job: Job) -> tuple[Recipe, str | None]:
-        checkpoint = checkpoints.resume_point(session, job.id)
-        curves.rewind(session, job, checkpoint.step if checkpoint else None)
-        if checkpoint is None:
-            return Recipe.from_json(job.recipe), None
-        self._first_step = checkpoint.step
-        lifecycle.add_event(session, job, f"Resuming from step {checkpoint.step}.")
-        # Neither `auto` on other hardware nor a new commit on the hub may change a job halfway.
-        recipe = Recipe.from_json(job.recipe | {"hyperparameters": job.resolved_hyperparameters})
-        return replace(recipe, model=replace(recipe.model, revision=job.revision)), checkpoint.key
-
-    def _supervise(self, child: Child, publisher: Publisher, resumable: bool) -> None:
-        """Relay the trainer's reports up to its final model, waiting for neither database nor storage."""
-        step, last_step, has_asked = self._first_step, None, False
+    def _supervise(self, child: Child, publisher: Publisher, stage: Stage) -> None:
+        """Relay the engine's reports up to its final result, waiting for neither database nor storage."""
+        step = safe_step = (
+            stage.checkpoint.step if stage.checkpoint else 0
+        )  # a stop at `safe_step` loses nothing
+        last_step, has_asked, self._allowed_until = None, False, float("inf")
         heard_at = time.monotonic()
         self._extend(child)
         while True:
@@ -143,7 +153,7 @@ class Attempt:
             if self._recorder.deadline > self._allowed_until + self._lease.seconds / 10:
                 self._extend(child)
             if self._should_stop() != has_asked and step != last_step:
-                if step == self._first_step or not resumable:
+                if step <= safe_step or not stage.resumable:
                     raise _StoppedError
                 child.send(has_asked := not has_asked)
 
@@ -151,13 +161,18 @@ class Attempt:
                 case None:
                     self._require_progress_since(heard_at)
                     continue
+                case Returned(str(url)):
+                    self._recorder.write(partial(end_push, url))
+                    return
                 case Returned():
                     raise _StoppedError
                 case Saved():
-                    publisher.submit(report)
+                    publisher.submit(replace(report, **stage.inherited))
                     if report.final:
                         return
+                    safe_step = report.step if report.kind == "results" else safe_step
                 case Progress(phase, done, total, unit):
+                    step = done if phase == "evaluating" else step
                     self._recorder.set_progress(phase, done, total, unit)
                 case _:
                     step = report.step if isinstance(report, Metrics) else step
@@ -204,8 +219,8 @@ class Attempt:
                 return partial(lifecycle.release, reason=reason)
             case LeftInOutboxError():
                 message = (
-                    f"The worker is shutting down, and keeps {error} on its disk. The job is back in the queue, "
-                    "and goes on when a worker starts on that machine."
+                    f"The worker is shutting down, and keeps {error} on its disk. The {self._lease.kind} is back in "
+                    "the queue, and goes on when a worker starts on that machine."
                 )
                 return partial(
                     lifecycle.defer, message=message, seconds=_LEASES_FOR_A_RESTART * self._lease.seconds
@@ -219,14 +234,18 @@ class Attempt:
             case ChildDiedError(code="killed") if time.monotonic() >= self._allowed_until:
                 return leases.expire
             case ChildDiedError(code="killed") if oom.kills() > self._oom_kills:
-                return partial(lifecycle.fail, code="out_of_memory", message=oom.EXPLANATION)
+                return partial(
+                    lifecycle.fail, code="out_of_memory", message=oom.explanation(self._lease.kind)
+                )
             case ChildDiedError():
-                return partial(lifecycle.crash, code=error.code, cause=f"The training process {error}")
+                return partial(
+                    lifecycle.crash, code=error.code, cause=f"The {self._process_name} process {error}"
+                )
             case ChildError(code=CapacityError.code) | DiskFullError():
                 return partial(
                     leases.reject_as_too_large, code=error.code, message=str(error), param=error.param
                 )
-            case ChildError() | ServiceError():
+            case ChildError() | ServiceError() | EngineError():
                 return partial(lifecycle.fail, code=error.code, message=str(error), param=error.param)
         log.error("The attempt failed with an unexpected error.", exc_info=error)
         cause = f"The worker hit {type(error).__name__}: {error}."

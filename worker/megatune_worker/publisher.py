@@ -1,23 +1,24 @@
 """Takes the checkpoints that the trainer has saved into storage, while training goes on.
 
-Invariant: a checkpoint leaves the outbox only when it is published, or when there is a newer one.
+Invariant: a checkpoint leaves the outbox only when it is published, or when a newer one takes its place.
+None takes the place of the best, and only a resumable or final one that of a resumable one.
 """
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
 from multiprocessing.synchronize import Event
 
-from sqlalchemy.orm import Session
-
-from megatune_core.db.tables import File, Job, new_id
-from megatune_core.jobs import checkpoints, curves, lifecycle
-from megatune_core.jobs.lifecycle import Status
+from megatune_core.db.tables import Job
+from megatune_core.jobs import checkpoints
 from megatune_core.jobs.outbox import Manifest, Outbox
 from megatune_core.processes.background import log_errors
 from megatune_core.service import Service
 from megatune_engine.reports import Message, Metrics, Saved
+from megatune_engine.system.ranking import merit
 from megatune_engine.system.wording import gigabytes
+from megatune_worker.endings import ending_of
 from megatune_worker.recorder import Recorder
 from megatune_worker.waiting import keep_trying
 
@@ -38,13 +39,14 @@ class Publisher:
         self._stopping = stopping
         self._background = ThreadPoolExecutor(max_workers=1, thread_name_prefix="publisher")
         self._submitted: list[Future[None]] = []
-        self._count = 0
+        self._waiting: list[Manifest] = []  # oldest first. Only the background thread removes any
+        self._best: Manifest | None = None
+        self._left: LeftInOutboxError | None = None
         self._is_awaited = False  # if so, nothing trains, and the job's progress is this object's to report
 
-    def publish_adopted(self) -> bool:
-        """Publish what the last attempt left in the outbox. Returns whether that has finished the job."""
-        manifests = self._outbox.adopted()
-        for manifest in manifests:
+    def publish_adopted(self) -> None:
+        """Publish what the last attempt left in the outbox, which may finish the job."""
+        for manifest in self._outbox.adopted():
             with self._service.db.read() as session:
                 step = session.get_one(Job, job_id := self._recorder.lease.job_id).step
                 is_published = checkpoints.is_published(session, job_id, manifest.saved)
@@ -60,10 +62,9 @@ class Publisher:
             self._recorder.flush()
             self._enqueue(manifest)
         self.wait()
-        return any(manifest.saved.final for manifest in manifests)
 
     def submit(self, saved: Saved) -> None:
-        """Publishing the final one makes the job succeed."""
+        """Publishing the final one ends the job, or its stage."""
         self._enqueue(self._outbox.add(saved, self._recorder.unwritten()))
 
     def wait(self) -> None:
@@ -79,12 +80,27 @@ class Publisher:
         self._background.shutdown()
 
     def _enqueue(self, manifest: Manifest) -> None:
-        self._count += 1
-        self._submitted.append(
-            self._background.submit(copy_context().run, self._publish, manifest, self._count)
-        )
+        found, best = merit(manifest.saved.metrics), self._best and merit(self._best.saved.metrics)
+        if found is not None and (best is None or found > best):
+            self._best = manifest
+        self._waiting.append(manifest)
+        self._submitted.append(self._background.submit(copy_context().run, self._publish, manifest))
 
-    def _publish(self, manifest: Manifest, number: int) -> None:
+    def _publish(self, manifest: Manifest) -> None:
+        if self._left:
+            raise self._left  # the order must hold, as nothing can be published after the final one
+        # When storage is slower than training, skip what would be deleted on arrival.
+        if self._is_replaced(manifest, by=self._service.settings.keep_checkpoints):
+            self._remove(manifest)
+        if manifest not in self._waiting:
+            return
+        with suppress(_SupersededError):
+            self._store_and_commit(manifest)
+            self._remove(manifest)
+        with log_errors("pruning"):
+            checkpoints.prune(self._service, self._recorder.lease.project, self._recorder.lease.job_id)
+
+    def _store_and_commit(self, manifest: Manifest) -> None:
         saved, lease = manifest.saved, self._recorder.lease
         key = checkpoints.key_for(lease, saved)
 
@@ -92,55 +108,44 @@ class Publisher:
             manifest.write()
             self._service.storage.put(saved.folder, key, self._on_progress)
 
-        try:
-            # When storage is slower than training, skip what would be deleted on arrival.
-            if self._count - number < self._service.settings.keep_checkpoints:
-                self._keep_trying(store, manifest, number)
-                if saved.final:
-                    self._finish(manifest, key, number)
-                else:
-                    self._recorder.write(lambda session, job: checkpoints.publish(session, job, saved, key))
-        except _SupersededError:
-            text = f"The checkpoint of step {saved.step} is skipped: it could not be stored, and there is a newer one."
-            self._recorder.add(Message(text, "warn"))
+        self._keep_trying(store, manifest)
+        if saved.final:
+            ending = ending_of(self._service, lease, saved, key)
+            self._recorder.flush()
+            self._keep_trying(ending.store, manifest)
+            self._recorder.write(ending.commit)
+        else:
+            self._recorder.write(lambda session, job: checkpoints.publish(session, job, saved, key))
+
+    def _is_replaced(self, manifest: Manifest, by: int = 1) -> bool:
+        """By so many newer ones."""
+        if manifest is self._best or manifest not in self._waiting:
+            return False
+        newer = [each.saved for each in self._waiting[self._waiting.index(manifest) + 1 :]]
+        return len(newer) >= by and (
+            not manifest.saved.resumable or any(each.resumable or each.final for each in newer)
+        )
+
+    def _remove(self, manifest: Manifest) -> None:
+        self._waiting.remove(manifest)
         manifest.discard()
-        with log_errors("pruning"):
-            checkpoints.prune(self._service, lease.project, lease.job_id)
 
-    def _finish(self, manifest: Manifest, key: str, number: int) -> None:
-        """The final model, the results file and the job's success become true in one transaction."""
-        table, file_id = self._outbox.folder / "results.csv", new_id("file-")
-
-        def store_results() -> None:
-            curves.write_csv(self._service.db, self._recorder.lease.job_id, table)
-            self._service.storage.put(table, File.key_of(file_id))
-
-        def succeed(session: Session, job: Job) -> None:
-            checkpoints.publish(session, job, manifest.saved, key)
-            results = File(
-                id=file_id,
-                project=job.project,
-                filename="step_metrics.csv",
-                purpose="fine-tune-results",
-                bytes=table.stat().st_size,
-                status="processed",
-            )
-            session.add(results)
-            job.result_file_id = file_id
-            lifecycle.move(session, job, Status.SUCCEEDED, f"The job has succeeded. Its model is {job.name}.")
-
-        self._recorder.flush()
-        self._keep_trying(store_results, manifest, number)
-        self._recorder.write(succeed)
-
-    def _keep_trying(self, action: Callable[[], None], manifest: Manifest, number: int) -> None:
+    def _keep_trying(self, action: Callable[[], None], manifest: Manifest) -> None:
         def on_failure(phase: str) -> None:
-            if number < self._count:
+            # Those behind this one too, or they would fill the disk while the best one waits.
+            for each in [each for each in self._waiting if self._is_replaced(each)]:
+                self._remove(each)
+                cause = "it could not be stored, and there is a newer one"
+                self._recorder.add(
+                    Message(f"The checkpoint of step {each.saved.step} is skipped: {cause}.", "warn")
+                )
+            if manifest not in self._waiting:
                 raise _SupersededError
             if self._is_awaited:
                 self._recorder.set_progress(phase, 0, None)
-                if self._stopping.is_set() and manifest.path.exists():
-                    raise LeftInOutboxError(_describe(manifest.saved))
+                if self._stopping.is_set() and all(each.path.exists() for each in self._waiting):
+                    self._left = LeftInOutboxError(_describe(self._waiting[-1].saved))
+                    raise self._left
 
         size = sum(file.stat().st_size for file in manifest.saved.folder.rglob("*") if file.is_file())
         what = f"{_describe(manifest.saved)} ({gigabytes(size, rounded_up=True)})"
@@ -153,4 +158,6 @@ class Publisher:
 
 
 def _describe(saved: Saved) -> str:
+    if saved.kind == "results":
+        return "the results" if saved.final else "the replies so far"
     return "the final model" if saved.final else f"the checkpoint of step {saved.step}"

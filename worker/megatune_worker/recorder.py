@@ -20,9 +20,11 @@ import tenacity
 from sqlalchemy.orm import Session
 
 from megatune_core.db.database import OUTAGES, Database, describe_outage, is_full
-from megatune_core.db.tables import Job, Json, SampleSet
+from megatune_core.db.tables import Job, JobLog, Json, SampleSet
 from megatune_core.jobs import curves, leases, lifecycle
 from megatune_core.jobs.leases import Lease, LeaseLostError
+from megatune_core.jobs.lifecycle import FINISHED
+from megatune_core.processes.redaction import redact
 from megatune_engine.reports import Message, Metrics, Planned, Samples
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ Result = TypeVar("Result")
 StoredReport = Message | Metrics | Planned | Samples
 
 _TICK_SECONDS = 0.3
+_LOG_CHARS = 2**16
 _METRIC_EVENTS = 100  # in a whole job, so that they do not bury its warnings
 
 
@@ -39,10 +42,12 @@ class Recorder:
         self.lease = lease
         self.deadline = time.monotonic() + lease.seconds  # once written, never later than the database's
         self.pause_requested = False
+        self.has_finished = False  # the job, by this attempt's own write
         self._db = db
         self._stopping = stopping
         self._pending: deque[StoredReport] = deque()
         self._progress: Json | None = None
+        self._log = self._written_log = ""
         self._first_step: tuple[int, float] | None = None
         self._seconds_per_step: float | None = None
         self._failure: Exception | None = None
@@ -54,6 +59,19 @@ class Recorder:
             if report.step > step:
                 self._seconds_per_step = (time.monotonic() - began) / (report.step - step)
         self._pending.append(report)
+
+    def open_log(self, session: Session, job: Job) -> None:
+        """This attempt's output goes after that of earlier ones."""
+        earlier = session.get(JobLog, job.id)
+        self._log = self._written_log = earlier.text if earlier else ""
+        self.add_output(f"--- Attempt {job.attempt}, on {job.worker_id} ---")
+
+    def add_output(self, line: str) -> None:
+        text = f"{self._log}{redact(line)}\n"
+        # It starts at a whole line, unless one line is all of it.
+        self._log = (
+            text if len(text) <= _LOG_CHARS else text[-_LOG_CHARS:].partition("\n")[2] or text[-_LOG_CHARS:]
+        )
 
     def unwritten(self) -> tuple[Metrics | Planned | Samples, ...]:
         return tuple(report for report in self._pending.copy() if not isinstance(report, Message))
@@ -102,15 +120,20 @@ class Recorder:
             time.sleep(_TICK_SECONDS)
         began = time.monotonic()
         batch = list(self._pending.copy()) if with_reports else []
+        output = self._log if with_reports else self._written_log
         with self._db.write() as session:
             job = leases.renew(session, self.lease)
             if with_reports:
                 self._apply(session, job, batch)
+            if is_longer := output != self._written_log:
+                session.merge(JobLog(job_id=job.id, text=output))
             result = change(session, job)
         for _ in batch:
             self._pending.popleft()
         self.deadline = began + self.lease.seconds
-        self.pause_requested = job.pause_requested
+        self.pause_requested, self.has_finished = job.pause_requested, job.status in FINISHED
+        if is_longer:
+            self._written_log = output
         return result
 
     def _apply(self, session: Session, job: Job, batch: list[StoredReport]) -> None:

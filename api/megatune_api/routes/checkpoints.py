@@ -4,9 +4,9 @@ from fastapi import APIRouter, Request, Response
 
 from megatune_api.dependencies import PagingDep, Project, ServiceDep
 from megatune_api.downloads import BINARY, StoredFile, download, tar_of
-from megatune_api.schemas.common import Deleted, Page, page_of
-from megatune_api.schemas.progress import CheckpointFile, CheckpointObject
-from megatune_core.db.database import find
+from megatune_api.schemas.common import Deleted, Page
+from megatune_api.schemas.progress import CheckpointFile, CheckpointObject, checkpoint_objects
+from megatune_core.db.database import find, find_job
 from megatune_core.db.tables import Checkpoint, Job
 from megatune_core.errors import NotFoundError
 from megatune_core.jobs import checkpoints
@@ -20,15 +20,19 @@ def list_checkpoints(
 ) -> Page[CheckpointObject]:
     """Newest first. A finished job's newest is its final model."""
     with service.db.read() as session:
-        find(session, Job, project, job_id)
-        rows = checkpoints.of_job(session, job_id)
-    rows = [row for row in rows if not paging.after or row.id < paging.after]
-    return page_of(rows, paging.limit, CheckpointObject.of)
+        shown = checkpoint_objects(session, find_job(session, project, job_id))
+    shown = [each for each in shown if not paging.after or each.id < paging.after]
+    return Page(data=shown[: paging.limit], has_more=len(shown) > paging.limit)
 
 
 @router.get("/checkpoints/{checkpoint_id}")
 def get_checkpoint(service: ServiceDep, project: Project, checkpoint_id: str) -> CheckpointObject:
-    return CheckpointObject.of(service.db.find(Checkpoint, project, checkpoint_id))
+    with service.db.read() as session:
+        job = find(session, Job, project, find(session, Checkpoint, project, checkpoint_id).job_id)
+        shown = {each.id: each for each in checkpoint_objects(session, job)}
+    if checkpoint_id not in shown:
+        raise NotFoundError(f"Checkpoint {checkpoint_id} has just been deleted.")
+    return shown[checkpoint_id]
 
 
 @router.delete("/checkpoints/{checkpoint_id}")

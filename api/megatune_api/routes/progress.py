@@ -1,4 +1,4 @@
-"""A job's events, curves and samples, on request or as a stream."""
+"""A job's curves and samples, and the stream that follows it."""
 
 from typing import Annotated, Literal
 
@@ -10,32 +10,12 @@ from megatune_api.dependencies import Project, ServiceDep, StepQuery
 from megatune_api.event_stream import JobStream
 from megatune_api.lanes import LIST_TURN, STREAMS
 from megatune_api.schemas.common import Page, page_of
-from megatune_api.schemas.progress import EVENT_PREFIX, EventObject, MetricRow, SamplesOfStep
-from megatune_core.db.database import find
-from megatune_core.db.tables import Event, Job, SampleSet
+from megatune_api.schemas.progress import MetricRow, SamplesOfStep
+from megatune_core.db.database import find_job
+from megatune_core.db.tables import SampleSet
 from megatune_core.jobs import curves
 
 router = APIRouter(prefix="/v1/fine_tuning/jobs/{job_id}", tags=["Jobs"])
-
-
-@router.get("/events", dependencies=[LIST_TURN])
-def list_events(
-    service: ServiceDep,
-    project: Project,
-    job_id: str,
-    after: Annotated[str | None, Query(pattern=rf"^{EVENT_PREFIX}[0-9]{{1,18}}$")] = None,
-    limit: Annotated[int, Query(ge=1, le=10_000)] = 20,
-    type: Literal["message", "metrics"] | None = None,
-) -> Page[EventObject]:
-    """Newest first."""
-    query = select(Event).filter_by(job_id=job_id).order_by(Event.id.desc()).limit(limit + 1)
-    if after:
-        query = query.where(Event.id < int(after.removeprefix(EVENT_PREFIX)))
-    if type:
-        query = query.where(Event.step.is_(None) if type == "message" else Event.step.is_not(None))
-    with service.db.read() as session:
-        find(session, Job, project, job_id)
-        return page_of(session.scalars(query).all(), limit, EventObject.of)
 
 
 @router.get("/metrics", response_model=Page[MetricRow], dependencies=[LIST_TURN])
@@ -50,7 +30,7 @@ def list_metrics(
     """One row a step, ascending. `max_points` thins them, and keeps spikes and validation steps."""
     after = -1 if after_step is None else after_step
     with service.db.read() as session:
-        find(session, Job, project, job_id)
+        find_job(session, project, job_id)
         if max_points:
             rows = curves.read_thinned(
                 session, job_id, after=after, before=before_step, max_points=max_points
@@ -81,7 +61,7 @@ def list_samples(
     if before_step is not None:
         query = query.where(SampleSet.step < before_step)
     with service.db.read() as session:
-        find(session, Job, project, job_id)
+        find_job(session, project, job_id)
         return page_of(session.scalars(query).all(), limit, SamplesOfStep.model_validate)
 
 
@@ -100,7 +80,8 @@ def stream_job(
     last_event_id: Annotated[str | None, Header()] = None,
 ) -> Response:
     """Server-sent events named `job`, `metrics`, `event` and, at the end, `done`."""
-    service.db.find(Job, project, job_id)
+    with service.db.read() as session:
+        find_job(session, project, job_id)
     stream = JobStream(last_event_id, -1 if after_step is None else after_step)
     frames = stream.frames(request.app.state.job_watcher, project, job_id)
     return StreamingResponse(frames, media_type="text/event-stream", headers={"x-accel-buffering": "no"})

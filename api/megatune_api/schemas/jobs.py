@@ -8,23 +8,10 @@ from sqlalchemy.orm import Session
 
 from megatune_api.schemas.common import ResponseModel, Timestamp, with_methods
 from megatune_api.schemas.job_requests import wire_param
+from megatune_api.schemas.queued import QueuedObject, with_queue_fields
 from megatune_core.db.tables import Job
-from megatune_core.jobs import actions
 from megatune_core.jobs.lifecycle import Status
 from megatune_engine.spec import Method
-
-
-class JobError(ResponseModel):
-    code: str
-    message: str
-    param: str | None
-
-
-class JobProgress(ResponseModel):
-    phase: str
-    done: int
-    total: int | None
-    unit: str
 
 
 class ShownHyperparameters(ResponseModel):
@@ -54,12 +41,9 @@ class ShownFile(ResponseModel):
     columns: dict[str, str] | None
 
 
-class JobObject(ResponseModel):
-    id: str
+class JobObject(QueuedObject):
     object: Literal["fine_tuning.job"] = "fine_tuning.job"
     organization_id: str = Field(description="The project.")
-    status: Status
-    error: JobError | None
     model: str
     model_revision: str | None
     fine_tuned_model: str | None
@@ -77,15 +61,8 @@ class JobObject(ResponseModel):
     suffix: str | None
     metadata: dict[str, str] | None
     integrations: list[dict[str, Any]]
-    priority: int
-    created_at: Timestamp
-    started_at: Timestamp | None
     estimated_finish: Timestamp | None
-    finished_at: Timestamp | None
-    queue_position: int | None
-    worker_id: str | None
     pause_requested: bool
-    progress: JobProgress | None
     step: int
     total_steps: int | None
     trained_tokens: int | None
@@ -94,16 +71,19 @@ class JobObject(ResponseModel):
 
 
 def job_objects(session: Session, rows: Sequence[Job]) -> list[JobObject]:
-    positions = actions.queue_positions(session, rows)
-    return [_job_object(job, positions.get(job.id)) for job in rows]
+    return [_job_object(job, shared) for job, shared in with_queue_fields(session, rows)]
 
 
-def _job_object(job: Job, queue_position: int | None) -> JobObject:
+def _job_object(job: Job, shared: dict[str, Any]) -> JobObject:
     recipe, method = job.recipe, job.recipe["method"]
     values = job.resolved_hyperparameters or recipe["hyperparameters"]
     hyperparameters = {name: value for name, value in values.items() if value is not None}
     if job.resolved_hyperparameters and (asked := recipe["hyperparameters"]).get("learning_rate") is None:
         hyperparameters["learning_rate_multiplier"] = asked.get("learning_rate_multiplier") or 1
+    if lora := hyperparameters.get("lora"):
+        hyperparameters["lora"] = lora | {
+            "target_modules": _short_targets(lora, recipe["hyperparameters"]["lora"])
+        }
     stored = {name: getattr(job, name) for name in _AS_STORED}
     stored |= {name: recipe.get(name) for name in _AS_ASKED}
     derived = {
@@ -122,9 +102,16 @@ def _job_object(job: Job, queue_position: int | None) -> JobObject:
             key: hyperparameters.get(key, "auto") for key in ShownHyperparameters.model_fields
         },
         "metadata": job.labels,
-        "queue_position": queue_position,
     }
-    return JobObject.model_validate(stored | derived)
+    return JobObject.model_validate(shared | stored | derived)
+
+
+def _short_targets(planned: dict[str, Any], asked: dict[str, Any]) -> list[str] | None:
+    """A planned job has the path of every module in every layer. These are the names that would select them."""
+    paths = planned["target_modules"]
+    return asked["target_modules"] or (
+        paths and list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
+    )
 
 
 _AS_ASKED = ("validation_file", "validation_split", "chat_template", "columns", "seed")

@@ -4,11 +4,15 @@ import operator
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
+from sqlalchemy.orm import Session
 
 from megatune_api.schemas.common import ResponseModel, Timestamp
-from megatune_core.db.tables import Checkpoint, Event
+from megatune_core.db.tables import Checkpoint, Event, Job, Kind
+from megatune_core.jobs import checkpoints
+from megatune_core.jobs.recipes import training_job_id
 
 EVENT_PREFIX = "ftevent-"
+_VALIDATED = ("valid_loss", "valid_mean_token_accuracy")
 
 
 class EventObject(ResponseModel):
@@ -72,19 +76,30 @@ class CheckpointObject(ResponseModel):
     kind: str
     final: bool
     resumable: bool
+    best: bool = Field(description="Of its job's checkpoints, this one validated best.")
     bytes: int
 
     @staticmethod
-    def of(checkpoint: Checkpoint) -> "CheckpointObject":
+    def of(checkpoint: Checkpoint, job: Job, is_best: bool) -> "CheckpointObject":
+        # Validation always covers the whole set, which OpenAI calls the full validation.
+        full = {f"full_{name}": checkpoint.metrics[name] for name in _VALIDATED if name in checkpoint.metrics}
         return CheckpointObject(
             id=checkpoint.id,
             created_at=int(checkpoint.created_at),
-            fine_tuning_job_id=checkpoint.job_id,
+            fine_tuning_job_id=training_job_id(job),
             fine_tuned_model_checkpoint=checkpoint.name,
             step_number=checkpoint.step,
-            metrics={"step": checkpoint.step, **checkpoint.metrics},
+            metrics={"step": checkpoint.step, **checkpoint.metrics, **full},
             kind=checkpoint.kind,
             final=checkpoint.final,
             resumable=checkpoint.resumable,
+            best=is_best,
             bytes=sum(file["bytes"] for file in checkpoint.files),
         )
+
+
+def checkpoint_objects(session: Session, job: Job) -> list[CheckpointObject]:
+    """Newest first."""
+    rows = checkpoints.of_job(session, job.id)
+    best = checkpoints.best_of(rows) if job.kind == Kind.TRAINING else None
+    return [CheckpointObject.of(row, job, row is best) for row in rows]

@@ -21,6 +21,15 @@ _LOSS = {"train_loss": "training loss", "valid_loss": "validation loss"}
 _REWARD = {"train_reward_mean": "training reward", "valid_reward_mean": "validation reward"}
 
 
+def is_training(job: Json) -> bool:
+    """And not an evaluation or an export, which have no steps and no curves."""
+    return job["object"] == "fine_tuning.job"
+
+
+def age(job: Json) -> str:
+    return units.duration(time.time() - job["created_at"]).split()[0]
+
+
 def status(job: Json) -> Text:
     return Text(job["status"], _STATUS_STYLES.get(job["status"], "dim"))
 
@@ -29,11 +38,11 @@ def activity(job: Json) -> str:
     """Where the job has got to, in a few words."""
     if job["queue_position"]:
         return f"number {job['queue_position']} in the queue"
-    words = [f"step {job['step']:,}/{job['total_steps']:,}"] if job["total_steps"] else []
+    words = [f"step {job['step']:,}/{job['total_steps']:,}"] if job.get("total_steps") else []
     if job["status"] == "running":
         if (work := job["progress"]) and work["phase"] != "training":
             words = [_phase(work)]
-        if job["estimated_finish"]:
+        if job.get("estimated_finish"):
             words.append(f"{units.duration(job['estimated_finish'] - time.time())} left")
     return ", ".join(words)
 
@@ -47,13 +56,36 @@ def _phase(work: Json) -> str:
 
 
 def job_table(jobs: Iterable[Json]) -> Table:
-    table = list_table("ID", "STATUS", "NAME", "PROGRESS", "AGE")
+    table = list_table("ID", "STATUS", "NAME", "PROGRESS", "LOSS (VALID)", "SIZE", "AGE")
     table.columns[1].no_wrap = True
     for job in jobs:
         name = literal(job["suffix"] or job["model"].rpartition("/")[2])
-        age = units.duration(time.time() - job["created_at"]).split()[0]
-        table.add_row(job["id"], status(job), name, activity(job), age)
+        table.add_row(job["id"], status(job), name, activity(job), _latest(job), size(job), age(job))
     return table
+
+
+def size(job: Json) -> str:
+    return units.size(job["bytes"]) if job.get("bytes") else ""
+
+
+def _latest(job: Json) -> str:
+    """The newest training figure, and after it the newest validation."""
+    curves = _main_curves(job)
+    training, validation = (job["latest_metrics"].get(key) for key in curves)
+    if training is None:
+        return ""
+    words = ["reward"] if curves is _REWARD else []
+    return " ".join([*words, f"{training:.3f}", *([] if validation is None else [f"({validation:.3f})"])])
+
+
+def standing(job: Json) -> dict[str, str | Text | None]:
+    """The first rows of the details of a job, an evaluation or an export."""
+    return {
+        "ID": job["id"],
+        "Status": status(job),
+        "Error": job["error"] and literal(job["error"]["message"], "red"),
+        "Progress": activity(job),
+    }
 
 
 def job_details(job: Json) -> Table:
@@ -61,10 +93,7 @@ def job_details(job: Json) -> Table:
     settings = job["method"][method]["hyperparameters"].items()
     return details_table(
         {
-            "Job": job["id"],
-            "Status": status(job),
-            "Error": job["error"] and literal(job["error"]["message"], "red"),
-            "Progress": activity(job),
+            **standing(job),
             "Base model": job["model"],
             "Result": job["fine_tuned_model"],
             "Method": method,
@@ -72,6 +101,8 @@ def job_details(job: Json) -> Table:
                 f"{key}={_setting(value)}" for key, value in settings if value not in (None, "auto")
             ),
             "Trained tokens": job["trained_tokens"] and f"{job['trained_tokens']:,}",
+            "Priority": job.get("priority") and str(job["priority"]),
+            "Storage": size(job),
             "Created": units.moment(job["created_at"]),
             "Finished": job["finished_at"] and units.moment(job["finished_at"]),
         }
@@ -85,7 +116,8 @@ def _setting(value: object) -> str:
 def checkpoint_table(checkpoints: Iterable[Json]) -> Table:
     table = list_table("CHECKPOINT", "STEP", "SIZE", "NAME")
     for checkpoint in checkpoints:
-        step, name = f"{checkpoint['step_number']:,}", literal(checkpoint["fine_tuned_model_checkpoint"])
+        step = f"{checkpoint['step_number']:,}{' (best)' if checkpoint.get('best') else ''}"
+        name = literal(checkpoint["fine_tuned_model_checkpoint"])
         table.add_row(checkpoint["id"], step, units.size(checkpoint["bytes"]), name)
     return table
 
@@ -96,6 +128,8 @@ def event_line(event: Json) -> Text:
 
 def metrics_line(job: Json, row: Json) -> str:
     values = [f"{name} {row[key]:.4f}" for key, name in _main_curves(job).items() if row.get(key) is not None]
+    if (accuracy := row.get("valid_mean_token_accuracy")) is not None:
+        values.append(f"validation accuracy {accuracy:.1%}")
     if row.get("tokens_per_second"):
         values.append(f"{row['tokens_per_second']:,.0f} tokens/s")
     return ", ".join([f"step {row['step']}/{job['total_steps']}", *values])
@@ -116,11 +150,11 @@ def live_view(job: Json, rows: Sequence[Json]) -> RenderableType:
     if work and work["phase"] != "training":
         bar = ProgressBar(work["total"], work["done"], width=30)
     else:
-        bar = ProgressBar(job["total_steps"], job["step"], width=30)
+        bar = ProgressBar(job.get("total_steps"), job.get("step", 0), width=30)
     speed = next((row["tokens_per_second"] for row in reversed(rows) if row.get("tokens_per_second")), None)
     line = Table.grid(padding=(0, 1))
     line.add_row(status(job), bar, activity(job), Text(f"{speed:,.0f} tokens/s" if speed else "", "dim"))
-    curve = job_curve(job, rows)
+    curve = rows and job_curve(job, rows)
     return Group("", curve, "", line) if curve else line
 
 

@@ -14,7 +14,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.orm import Session
 
 from megatune_core.db.reserve import Reserve
-from megatune_core.db.tables import Owned
+from megatune_core.db.tables import Job, Kind, Owned
 from megatune_core.errors import NotFoundError, ServiceError
 from megatune_core.settings import Settings
 
@@ -70,6 +70,16 @@ def find(session: Session, table: type[Row], project: str, row_id: str, *, lock:
     if row is None or row.project != project:
         raise NotFoundError(f"No {table.__name__.lower()} has the id {row_id!r}.")
     return row
+
+
+def find_job(
+    session: Session, project: str, job_id: str, kind: Kind = Kind.TRAINING, *, lock: bool = False
+) -> Job:
+    """So does a job of another kind."""
+    job = session.get(Job, job_id, with_for_update=lock or None)
+    if job is None or (job.project, job.kind) != (project, kind):
+        raise NotFoundError(f"No {kind} has the id {job_id!r}.")
+    return job
 
 
 def is_full(error: BaseException | None) -> bool:

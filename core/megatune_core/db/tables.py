@@ -136,7 +136,7 @@ class Job(Owned, Retried):
     )
 
     # What was asked for.
-    kind: Mapped[str] = mapped_column(server_default=Kind.TRAINING)
+    kind: Mapped[str] = mapped_column(default=Kind.TRAINING, server_default=Kind.TRAINING)
     priority: Mapped[int] = mapped_column(default=0, server_default="0")
     integrations: Mapped[list[Json] | None]
     recipe: Mapped[Json]
@@ -170,7 +170,7 @@ class Job(Owned, Retried):
     latest_metrics: Mapped[Json] = mapped_column(default=dict)
     estimated_finish: Mapped[float | None]
     result_file_id: Mapped[str | None]
-    outcome: Mapped[Json | None]  # an evaluation's scores, or where an export was pushed
+    outcome: Mapped[Json | None]  # an evaluation's `results`; an export's `checkpoint_id` and `hub_url`
 
     @staticmethod
     def key_of(job_id: str) -> str:

@@ -1,75 +1,86 @@
-"""What a user can do to a job: submit it, pause, resume or cancel it, and delete it."""
+"""What a user can do to a job of any kind: submit it, pause, resume or cancel it, and delete it."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-from sqlalchemy import Row, func, select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from megatune_core.db.database import find
-from megatune_core.db.tables import Checkpoint, File, Job, JobInput, Json, new_id
+from megatune_core.db.database import find_job
+from megatune_core.db.tables import Checkpoint, File, Job, JobInput, Json, Kind, new_id
 from megatune_core.errors import ConflictError, InvalidRequestError, QueueFullError, ServiceError
-from megatune_core.jobs import checkpoints, lifecycle, outbox, validation
+from megatune_core.jobs import checkpoints, leases, lifecycle, outbox, validation
 from megatune_core.jobs.dependents import require_unneeded
 from megatune_core.jobs.idempotency import RequestFingerprint
 from megatune_core.jobs.lifecycle import Status
-from megatune_core.jobs.recipes import TrainingRecipe as Recipe
+from megatune_core.jobs.recipes import Recipe, recipe_of
 from megatune_core.models import lookup
 from megatune_core.processes.children import ChildError
 from megatune_core.processes.forks import Requester
 from megatune_core.service import Service
 
 _WAITING = (Status.VALIDATING, Status.QUEUED)
+_NEXT_STEP = {
+    Status.VALIDATING: "Checking its files.",
+    Status.QUEUED: "Waiting for a worker.",
+    Status.SUCCEEDED: "The checkpoint has that format already.",
+}
 
 
 def submit(
     service: Service,
     requester: Requester,
     fingerprint: RequestFingerprint,
-    recipe: Recipe,
-    suffix: str | None,
-    labels: Json | None,
+    make_recipe: Callable[[], Recipe],
+    *,
     priority: int,
-    integrations: list[Json] | None,
+    suffix: str | None = None,
+    labels: Json | None = None,
+    integrations: list[Json] | None = None,
 ) -> Job:
-    project = fingerprint.project
+    """A retry gets the earlier job without `make_recipe`, which may be slow, or fail by now."""
+    with service.db.read() as session:
+        if earlier := fingerprint.earlier_job(session):
+            return earlier
+    project, recipe = fingerprint.project, make_recipe()
     with service.db.read() as session:
         _require_room(service, session, project)
         sizes = [file.bytes for file in usable_files(session, project, recipe)]
     with blaming_deleted_inputs(service, project, recipe):
         is_small = sum(sizes) <= validation.QUICK_BYTES
         is_checked = is_small and validation.check_job_if_quick(service, requester, recipe)
+    status = Status.SUCCEEDED if recipe.is_idle else Status.QUEUED if is_checked else Status.VALIDATING
 
     with service.db.write(lock=project) as session:
         if earlier := fingerprint.earlier_job(session):
             return earlier
         _require_room(service, session, project)
         _require_inputs(session, project, recipe)
-        job_id = new_id("ftjob-")
         job = Job(
-            id=job_id,
+            id=new_id(recipe.id_prefix),
             project=project,
+            kind=recipe.kind,
             recipe=recipe.to_json(),
-            name=lookup.fine_tuned_name(recipe.model.name, project, suffix, job_id),
+            priority=priority,
             suffix=suffix,
             labels=labels,
-            priority=priority,
             integrations=integrations,
             idempotency_key=fingerprint.idempotency_key,
             request_digest=fingerprint.digest,
             made_by_retry=fingerprint.retry_count > 0,
-            status=Status.QUEUED if is_checked else Status.VALIDATING,
+            status=status,
             is_checked=is_checked,
+            finished_at=time.time() if recipe.is_idle else None,
         )
+        job.name = recipe.name_for(job)
         session.add(job)
         session.flush()
         inputs = {use.file for use in recipe.files.values()} | recipe.checkpoint_ids
-        session.add_all(JobInput(job_id=job_id, input_id=input_id) for input_id in inputs)
-        next_step = "Waiting for a worker." if is_checked else "Checking its files."
-        lifecycle.add_event(session, job, f"Created {job_id}. {next_step}", data={"status": job.status})
-    if is_checked:
-        service.queue.send(job_id)
+        session.add_all(JobInput(job_id=job.id, input_id=input_id) for input_id in inputs)
+        lifecycle.add_event(session, job, f"Created {job.id}. {_NEXT_STEP[status]}", data={"status": status})
+    if status == Status.QUEUED:
+        service.queue.send(job.id)
     return job
 
 
@@ -99,9 +110,9 @@ def require_inputs(service: Service, project: str, recipe: Recipe) -> None:
         _require_inputs(session, project, recipe)
 
 
-def cancel(service: Service, project: str, job_id: str) -> Job:
+def cancel(service: Service, project: str, job_id: str, kind: Kind = Kind.TRAINING) -> Job:
     with service.db.write(frees_space=True) as session:
-        job = find(session, Job, project, job_id, lock=True)
+        job = find_job(session, project, job_id, kind, lock=True)
         lifecycle.cancel(session, job)
     checkpoints.prune(service, project, job_id)
     return job
@@ -109,16 +120,16 @@ def cancel(service: Service, project: str, job_id: str) -> Job:
 
 def pause(service: Service, project: str, job_id: str) -> Job:
     with service.db.write() as session:
-        job = find(session, Job, project, job_id, lock=True)
+        job = find_job(session, project, job_id, lock=True)
         lifecycle.pause(session, job)
     return job
 
 
-def resume(service: Service, project: str, job_id: str) -> Job:
+def resume(service: Service, project: str, job_id: str, kind: Kind = Kind.TRAINING) -> Job:
     with service.db.write(lock=project) as session:
-        job = find(session, Job, project, job_id, lock=True)
+        job = find_job(session, project, job_id, kind, lock=True)
         if job.status == Status.FAILED:
-            _require_inputs(session, project, Recipe.from_json(job.recipe))
+            _require_inputs(session, project, recipe_of(job))
         if job.status in (Status.PAUSED, Status.FAILED):
             _require_room(service, session, project)
         lifecycle.resume(session, job)
@@ -127,13 +138,13 @@ def resume(service: Service, project: str, job_id: str) -> Job:
     return job
 
 
-def delete(service: Service, project: str, job_id: str) -> None:
+def delete(service: Service, project: str, job_id: str, kind: Kind = Kind.TRAINING) -> None:
     with service.db.write(lock=project, frees_space=True) as session:
-        job = find(session, Job, project, job_id, lock=True)
+        job = find_job(session, project, job_id, kind, lock=True)
         if job.status == Status.RUNNING:
-            raise ConflictError(f"Job {job_id} is running. Cancel it first.")
+            raise ConflictError(f"{kind.capitalize()} {job_id} is running. Cancel it first.")
         saved = [checkpoint.id for checkpoint in checkpoints.of_job(session, job_id)]
-        require_unneeded(session, saved, f"A checkpoint of job {job_id}")
+        require_unneeded(session, saved, f"A checkpoint of {kind} {job_id}")
         keys = [Job.key_of(job_id)]
         if results := job.result_file_id and session.get(File, job.result_file_id):
             keys.append(results.key)
@@ -145,14 +156,13 @@ def delete(service: Service, project: str, job_id: str) -> None:
     outbox.remove_stale(service)
 
 
-def queue_positions(session: Session, jobs: Sequence[Job | Row[*tuple[Any, ...]]]) -> dict[str, int]:
-    """The place of each queued job, counted among the queued jobs of all projects."""
-    queued = [job.id for job in jobs if job.status == Status.QUEUED]
-    if not queued:
+def queue_positions(session: Session, jobs: Sequence[Job]) -> dict[str, int]:
+    """The place of each queued job, counted among the queued work of all kinds and all projects."""
+    if not (queued := [job.id for job in jobs if job.status == Status.QUEUED]):
         return {}
-    ahead = session.scalar(select(func.count()).where(Job.status == Status.QUEUED, Job.id < min(queued))) or 0
-    among = select(Job.id).where(Job.status == Status.QUEUED, Job.id.between(min(queued), max(queued)))
-    return {job_id: place for place, job_id in enumerate(session.scalars(among.order_by(Job.id)), ahead + 1)}
+    place = func.row_number().over(order_by=leases.QUEUE_ORDER).label("place")
+    queue = select(Job.id, place).where(Job.status == Status.QUEUED).subquery()
+    return dict(session.execute(select(queue.c.id, queue.c.place).where(queue.c.id.in_(queued))).all())
 
 
 def _require_room(service: Service, session: Session, project: str) -> None:
@@ -170,5 +180,5 @@ def _require_inputs(session: Session, project: str, recipe: Recipe) -> None:
     for checkpoint_id in recipe.checkpoint_ids:
         if session.get(Checkpoint, checkpoint_id) is None:
             raise lookup.unknown_model(
-                f"The job needs checkpoint {checkpoint_id}, which was deleted.", "model"
+                f"The {recipe.kind} needs checkpoint {checkpoint_id}, which was deleted.", "model"
             )

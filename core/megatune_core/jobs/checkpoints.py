@@ -1,12 +1,13 @@
 """Publishing, keeping and deleting checkpoints. A row is added after its files, and deleted before them."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from megatune_core.db.database import find
-from megatune_core.db.tables import Checkpoint, Job, new_id
+from megatune_core.db.tables import Checkpoint, Job, Kind, new_id
 from megatune_core.errors import ConflictError
 from megatune_core.jobs import lifecycle
 from megatune_core.jobs.dependents import dependent_of, require_unneeded
@@ -15,6 +16,7 @@ from megatune_core.jobs.lifecycle import FINISHED, Status
 from megatune_core.models.lookup import ModelRef, checkpoint_named
 from megatune_core.service import Service
 from megatune_engine.reports import Saved
+from megatune_engine.system.ranking import merit
 
 
 def key_for(lease: Lease, saved: Saved) -> str:
@@ -22,10 +24,10 @@ def key_for(lease: Lease, saved: Saved) -> str:
     return f"{Job.key_of(lease.job_id)}/{lease.attempt}-{'final' if saved.final else saved.step}"
 
 
-def publish(session: Session, job: Job, saved: Saved, key: str) -> None:
+def publish(session: Session, job: Job, saved: Saved, key: str) -> Checkpoint:
     """Add the row that makes stored files a checkpoint. The caller has renewed its lease in this transaction."""
-    if session.scalar(select(Checkpoint.id).filter_by(job_id=job.id, key=key)):
-        return  # a commit that seemed to fail had gone through
+    if earlier := session.scalar(select(Checkpoint).filter_by(job_id=job.id, key=key)):
+        return earlier  # a commit that seemed to fail had gone through
     name = job.name if saved.final else f"{job.name}:ckpt-step-{saved.step}"
     if checkpoint_named(session, job.project, name):
         name += f"-attempt-{job.attempt}"
@@ -41,14 +43,16 @@ def publish(session: Session, job: Job, saved: Saved, key: str) -> None:
         final=saved.final,
         resumable=saved.resumable,
         files=[asdict(file) for file in saved.files],
+        state_bytes=sum(path.stat().st_size for path in saved.folder.glob("state/**/*") if path.is_file()),
         metrics=saved.metrics,
     )
     session.add(checkpoint)
     if saved.resumable:
         job.crashes = job.retries = 0
-    lifecycle.add_event(
-        session, job, f"Saved step {saved.step} as {name}.", data={"checkpoint_id": checkpoint.id}
-    )
+    if job.kind != Kind.EVALUATION:  # whose checkpoints hold only its replies so far
+        message = f"Saved step {saved.step} as {name}."
+        lifecycle.add_event(session, job, message, data={"checkpoint_id": checkpoint.id})
+    return checkpoint
 
 
 def is_published(session: Session, job_id: str, saved: Saved) -> bool:
@@ -66,8 +70,17 @@ def resume_point(session: Session, job_id: str) -> Checkpoint | None:
     return next((checkpoint for checkpoint in of_job(session, job_id) if checkpoint.resumable), None)
 
 
+def best_of(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
+    """Of those whose step was validated. The earliest step wins a tie, as it does in training."""
+    validated = [checkpoint for checkpoint in checkpoints if merit(checkpoint.metrics) is not None]
+    return max(validated, key=lambda each: (merit(each.metrics), -each.step, each.id), default=None)
+
+
 def prune(service: Service, project: str, job_id: str) -> None:
-    """Keep the newest models and one resumable state. Drop what dead attempts stored but never published."""
+    """Keep the best and the newest models, and one resumable state.
+
+    Drop what dead attempts stored but never published.
+    """
     stored = service.storage.children(Job.key_of(job_id))
     with service.db.write(lock=project, frees_space=True) as session:
         job = session.get(Job, job_id, with_for_update=True)
@@ -98,15 +111,22 @@ def delete(service: Service, project: str, checkpoint_id: str) -> None:
 def _apply_retention(session: Session, job: Job, keep: int) -> list[str]:
     """Apply the retention rule to the rows. Returns the keys that they no longer cover."""
     needed = None if job.status in (Status.SUCCEEDED, Status.CANCELLED) else resume_point(session, job.id)
-    keys = []
-    for age, checkpoint in enumerate(of_job(session, job.id)):
+    saved, keys = of_job(session, job.id), []
+    best = best_of(saved)
+    for age, checkpoint in enumerate(saved):
         if checkpoint is needed:
             continue
-        if age >= keep and not dependent_of(session, [checkpoint.id]):
+        if job.kind == Kind.EVALUATION:
             session.delete(checkpoint)
             keys.append(checkpoint.key)
+        elif age >= keep and checkpoint is not best and not dependent_of(session, [checkpoint.id]):
+            session.delete(checkpoint)
+            keys.append(checkpoint.key)
+            kept = f"its newest {keep}{' and its best' if best else ''}"
+            message = f"Deleted the checkpoint of step {checkpoint.step}, as a job keeps {kept}."
+            lifecycle.add_event(session, job, message, data={"deleted_checkpoint_id": checkpoint.id})
         elif checkpoint.resumable:
-            checkpoint.resumable = False
+            checkpoint.resumable, checkpoint.state_bytes = False, 0
             keys.append(f"{checkpoint.key}/state")
     return keys
 

@@ -13,10 +13,12 @@ from megatune_core.jobs.lifecycle import FINISHED
 def dependent_of(session: Session, input_ids: Collection[str]) -> str | None:
     """Describe the first job or adapter that needs one of them."""
     unfinished = (
-        select(Job.id).join(JobInput).where(JobInput.input_id.in_(input_ids), Job.status.not_in(FINISHED))
+        select(Job.kind, Job.id)
+        .join(JobInput)
+        .where(JobInput.input_id.in_(input_ids), Job.status.not_in(FINISHED))
     )
-    if job_id := session.scalar(unfinished.limit(1)):
-        return f"job {job_id}, which has not finished. Cancel it, or wait"
+    if job := session.execute(unfinished.limit(1)).first():
+        return f"{job.kind} {job.id}, which has not finished. Cancel it, or wait"
     if name := session.scalar(select(Checkpoint.name).where(Checkpoint.base_id.in_(input_ids)).limit(1)):
         return f"the adapter {name}, as its base. Delete that first"
     return None

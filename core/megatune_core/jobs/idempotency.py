@@ -29,7 +29,7 @@ class RequestFingerprint:
             job = session.scalar(jobs.filter_by(idempotency_key=self.idempotency_key))
             if job and job.request_digest != self.digest:
                 raise ConflictError(
-                    f"This Idempotency-Key made job {job.id}, from a different body.",
+                    f"This Idempotency-Key made {job.kind} {job.id}, from a different body.",
                     code="idempotency_key_reused",
                 )
             return job

@@ -13,6 +13,8 @@ from megatune_core.db.tables import CapacityFailure, Job, Worker
 from megatune_core.jobs import lifecycle, workers
 from megatune_core.jobs.lifecycle import Status
 
+QUEUE_ORDER = (Job.priority.desc(), Job.created_at, Job.id)
+
 
 class LeaseLostError(Exception):
     """The job was cancelled or deleted, or has been given to another attempt."""
@@ -24,6 +26,7 @@ class Lease:
     project: str
     attempt: int
     seconds: float
+    kind: str
 
 
 def next_job_id(session: Session, worker_id: str, held: Collection[str] = ()) -> str | None:
@@ -46,7 +49,7 @@ def claim(
         job.lease_expires_at = Now() + seconds
         job.started_at = job.started_at or time.time()
         job.progress = {"phase": "starting", "done": 0, "total": None, "unit": "steps"}
-        return Lease(job.id, job.project, job.attempt, seconds)
+        return Lease(job.id, job.project, job.attempt, seconds, job.kind)
 
 
 def renew(session: Session, lease: Lease) -> Job:
@@ -91,10 +94,10 @@ def reject_as_too_large(session: Session, job: Job, code: str, message: str, par
 
 
 def _next_job(worker_id: str, held: Collection[str]) -> Select[Job]:
-    """The oldest queued job that is due, and that this worker has not found too large."""
+    """The first queued job that is due, and that this worker has not found too large."""
     rejected = exists().where(CapacityFailure.job_id == Job.id, CapacityFailure.worker_id == worker_id)
     is_due = Job.is_due() | Job.id.in_(held)
-    return select(Job).where(Job.status == Status.QUEUED, is_due, ~rejected).order_by(Job.id).limit(1)
+    return select(Job).where(Job.status == Status.QUEUED, is_due, ~rejected).order_by(*QUEUE_ORDER).limit(1)
 
 
 def _has_not_rejected(job_id: str) -> ColumnElement[bool]:

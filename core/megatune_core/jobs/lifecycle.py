@@ -1,4 +1,4 @@
-"""The one place where a job's status changes. Callers hold the job's row lock."""
+"""The one place where a job's status changes, whatever its kind. Callers hold the job's row lock."""
 
 import logging
 import time
@@ -56,7 +56,7 @@ def add_event(
 
 def move(session: Session, job: Job, status: Status, message: str, level: str = "info") -> None:
     if status not in TRANSITIONS[job.status]:
-        raise _refusal(f"Job {job.id} is {job.status}, so it cannot become {status}.")
+        raise _refusal(f"{job.kind.capitalize()} {job.id} is {job.status}, so it cannot become {status}.")
     job.status = status
     job.finished_at = time.time() if status in FINISHED else None
     job.worker_id = job.lease_expires_at = job.progress = job.estimated_finish = job.error = None
@@ -109,7 +109,7 @@ def release(session: Session, job: Job, reason: str, level: str = "info") -> Non
     if job.pause_requested:
         move(session, job, Status.PAUSED, f"{reason} The job is paused.", level)
     else:
-        move(session, job, Status.QUEUED, f"{reason} The job is back in the queue.", level)
+        move(session, job, Status.QUEUED, f"{reason} The {job.kind} is back in the queue.", level)
 
 
 def crash(session: Session, job: Job, code: str, cause: str) -> None:
@@ -132,7 +132,7 @@ def retry_later(session: Session, job: Job, code: str, cause: str, seconds: floa
         defer(
             session,
             job,
-            f"{cause} The job is back in the queue, to try again in {duration(seconds)}.",
+            f"{cause} The {job.kind} is back in the queue, to try again in {duration(seconds)}.",
             seconds,
         )
 

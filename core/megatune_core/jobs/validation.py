@@ -7,6 +7,7 @@ since its worker makes the same checks.
 import math
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from megatune_core.errors import InvalidRequestError
 from megatune_core.jobs import lifecycle
 from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.jobs.lifecycle import Status
-from megatune_core.jobs.recipes import TrainingRecipe as Recipe
+from megatune_core.jobs.recipes import EvaluationRecipe, Recipe, TrainingRecipe, recipe_of
 from megatune_core.processes import work
 from megatune_core.processes.children import ChildError
 from megatune_core.processes.forks import Requester
@@ -82,7 +83,7 @@ def check_job_if_quick(service: Service, requester: Requester, recipe: Recipe) -
         if not all(_is_small(fetcher.file(use.file).path) for use in recipe.files.values()):
             return False
         try:
-            _check_layouts(fetcher, requester, recipe, _quick(work.LAYOUT_CHECK))
+            _check_layouts(fetcher, requester, recipe, _quick)
             _check_model(fetcher, _within(_QUICK_MODEL_SECONDS, requester), recipe)
         except _AbandonedError:
             return False
@@ -122,10 +123,10 @@ def check_job(service: Service, stop: threading.Event, project: str, job_id: str
     is_waiting = select(Job.id).filter_by(id=job_id, status=Status.VALIDATING)
     requester, problem = _requester(service, stop, project, is_waiting), None
     try:
-        recipe = Recipe.from_json(service.db.find(Job, project, job_id).recipe)
+        recipe = recipe_of(service.db.find(Job, project, job_id))
         with service.scratch() as folder:
             fetcher = Fetcher(service, folder, requester.check, weights=False)
-            _check_layouts(fetcher, requester, recipe, work.LAYOUT_CHECK)
+            _check_layouts(fetcher, requester, recipe, lambda check: check)
             _check_model(fetcher, requester, recipe)
     except (_AbandonedError, *OUTAGES):
         return
@@ -140,20 +141,32 @@ def check_job(service: Service, stop: threading.Event, project: str, job_id: str
         elif isinstance(problem, ChildError | InvalidRequestError) and _blames_the_input(problem):
             lifecycle.fail(session, job, problem.code, str(problem), problem.param)
         else:
-            message = (
-                f"The job could not be checked yet. {problem} Waiting for a worker, which will check it."
-            )
+            message = f"The {job.kind} could not be checked yet. {problem} Waiting for a worker, which will check it."
             lifecycle.move(session, job, Status.QUEUED, message, "warn")
     service.queue.send(job_id)
 
 
-def _check_layouts(fetcher: Fetcher, requester: Requester, recipe: Recipe, check: work.Work) -> None:
-    files = {param: (fetcher.file(use.file), use.columns or {}) for param, use in recipe.files.items()}
-    fetcher.service.forks.call(check, requester, files, recipe.method, recipe.grader)
+def _check_layouts(
+    fetcher: Fetcher, requester: Requester, recipe: Recipe, limited: Callable[[work.Work], work.Work]
+) -> None:
+    call = fetcher.service.forks.call
+    match recipe:
+        case TrainingRecipe():
+            files = {
+                param: (fetcher.file(use.file), use.columns or {}) for param, use in recipe.files.items()
+            }
+            call(limited(work.LAYOUT_CHECK), requester, files, recipe.method, recipe.grader)
+        case EvaluationRecipe():
+            call(limited(work.QUESTIONS_CHECK), requester, recipe.questions(fetcher))
 
 
 def _check_model(fetcher: Fetcher, requester: Requester, recipe: Recipe) -> None:
-    fetcher.service.forks.call(work.MODEL_CHECK, requester, recipe.spec(fetcher), fetcher.folder / "check")
+    call = fetcher.service.forks.call
+    match recipe:
+        case TrainingRecipe():
+            call(work.MODEL_CHECK, requester, recipe.spec(fetcher), fetcher.folder / "check")
+        case EvaluationRecipe():
+            call(work.CANDIDATES_CHECK, requester, recipe.spec(fetcher))
 
 
 def _within(seconds: float, requester: Requester) -> Requester:

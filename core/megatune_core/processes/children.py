@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
@@ -52,7 +53,14 @@ class Child:
     Linux shares the CPU between sessions first, so niceness counts against the parent only without `own_session`.
     """
 
-    def __init__(self, function: str, *arguments: Any, own_session: bool = True) -> None:
+    def __init__(
+        self,
+        function: str,
+        *arguments: Any,
+        own_session: bool = True,
+        on_output: Callable[[str], None] = lambda line: None,
+    ) -> None:
+        self._on_output = on_output
         self._connection, theirs = Pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "megatune_core.processes.child_main", str(theirs.fileno())],
@@ -139,6 +147,7 @@ class Child:
             for line in filter(None, map(str.rstrip, output)):
                 self._last_lines.append(line[:300])
                 log.info(line)
+                self._on_output(line)
 
 
 def describe_exit(status: int) -> str:

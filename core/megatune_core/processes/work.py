@@ -5,11 +5,12 @@ from dataclasses import dataclass
 _GB = 10**9
 
 # Each of these sets has a fork server, which has imported it.
-_DATA = ("megatune_core.jobs.data_checks",)
+_DATA = ("megatune_core.jobs.data_checks", "megatune_engine.evaluation.cases")
 _GRADERS = ("megatune_engine.graders", "rapidfuzz", "nltk.translate", "rouge_score.rouge_scorer")
 _MODELS = (
     "megatune_engine.training.precheck",
     "megatune_engine.training.preview",
+    "megatune_engine.evaluation.run",
     "megatune_engine.graders.reply_parts",
 )
 
@@ -30,6 +31,12 @@ LAYOUT_CHECK = Work(
     "Checking the files", "megatune_core.jobs.data_checks:check_layouts", _DATA, 4 * 3600, 8 * _GB
 )
 MODEL_CHECK = Work("Checking the model", "megatune_engine.training.precheck:precheck", _MODELS, 1800, 8 * _GB)
+QUESTIONS_CHECK = Work(
+    "Checking the file", "megatune_engine.evaluation.cases:check_questions", _DATA, 4 * 3600, 8 * _GB
+)
+CANDIDATES_CHECK = Work(
+    "Checking the models", "megatune_engine.evaluation.run:precheck", _MODELS, 1800, 8 * _GB
+)
 PREVIEW = Work("The preview", "megatune_engine.training.preview:preview", _MODELS, 1800, 8 * _GB)
 SAMPLE_PARSE = Work(
     "Reading the sample", "megatune_engine.graders.reply_parts:parse_sample", _MODELS, 300, 2 * _GB

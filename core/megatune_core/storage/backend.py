@@ -100,6 +100,10 @@ class Storage:
             return int(self._fs.size(self._path(key)))
         return None
 
+    def total_size(self, key: str) -> int:
+        """Of all the files under `key`."""
+        return sum(entry["size"] for entry in self._fs.find(self._path(key), detail=True).values())
+
     def children(self, key: str) -> list[str]:
         with suppress(FileNotFoundError):
             return [

@@ -1,52 +1,22 @@
-"""Queued work as it is stored, by ids and names, and how a machine turns it into the engine's spec."""
+"""A fine-tuning job, as it is stored."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
-from pydantic import TypeAdapter
-
-from megatune_core.db.tables import Json, Kind
+from megatune_core.db.tables import Job, Kind
 from megatune_core.jobs.fetcher import Fetcher
-from megatune_core.models.lookup import ModelRef
+from megatune_core.jobs.recipes.base import FileUse, Recipe, checkpoints_under
+from megatune_core.models.lookup import ModelRef, fine_tuned_name
 from megatune_engine.catalog import DEFAULT_METHOD
 from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, Method, ModelSource, TrainingFile
-
-
-@dataclass(frozen=True)
-class FileUse:
-    file: str
-    repeat: float = 1
-    columns: dict[str, str] | None = None
-
-
-class Recipe(ABC):
-    kind: ClassVar[Kind]
-
-    @property
-    @abstractmethod
-    def files(self) -> dict[str, FileUse]:
-        """By the field that names each, with the columns that apply to it."""
-
-    @property
-    @abstractmethod
-    def checkpoint_ids(self) -> set[str]:
-        """Those that it reads."""
-
-    def to_json(self) -> Json:
-        return _adapter(type(self)).dump_python(self, mode="json")
-
-    @classmethod
-    def from_json(cls, stored: Json) -> Self:
-        return _adapter(cls).validate_python(stored)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingRecipe(Recipe):
     kind: ClassVar = Kind.TRAINING
+    id_prefix: ClassVar = "ftjob-"
 
     model: ModelRef
     training_file: str | None = None
@@ -79,7 +49,10 @@ class TrainingRecipe(Recipe):
 
     @property
     def checkpoint_ids(self) -> set[str]:
-        return _checkpoints_under([self.model, *self.grader_models.values()])
+        return checkpoints_under([self.model, *self.grader_models.values()])
+
+    def name_for(self, job: Job) -> str:
+        return fine_tuned_name(self.model.name, job.project, job.suffix, job.id)
 
     def check_settings(self) -> None:
         """Raises what the engine's spec would, with nothing fetched."""
@@ -112,12 +85,3 @@ class TrainingRecipe(Recipe):
             allow_python_graders=allow_python,
             seed=self.seed,
         )
-
-
-def _checkpoints_under(models: Iterable[ModelRef]) -> set[str]:
-    return {checkpoint_id for ref in models for checkpoint_id in ref.checkpoint_ids}
-
-
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)

@@ -1,30 +1,25 @@
-"""What runs inside the training process: the engine, with its reports sent to the worker."""
+"""What runs inside a job's process: the engine, with its reports sent to the worker."""
 
 import os
 import threading
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
 from megatune_core.processes.children import load
 from megatune_engine.reports import Progress, Report
-from megatune_engine.spec import JobSpec
 
 _SEND_SECONDS = 0.1
 
 
-def train(
-    worker: Connection,
-    function: str,
-    spec: JobSpec,
-    folder: Path,
-    device: str,
-    resume_from: Path | None,
-    compiled: Path,
-    limits: dict[str, int],
-) -> None:
-    """Reporting costs the engine one append to a queue; another thread does the pickling and the waiting."""
+def run(
+    worker: Connection, function: str, spec: object, folder: Path, compiled: Path, options: dict[str, Any]
+) -> Any:
+    """A function that takes `options` can also be stopped.
+
+    Reporting costs the engine one append to a queue; another thread does the pickling and the waiting.
+    """
     folder.mkdir()
     # By default they are in /tmp and the home folder, which a restart or a new container may empty.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))
@@ -34,8 +29,8 @@ def train(
     sender = threading.Thread(target=_send, args=(outbox, worker, over), name="reports")
     sender.start()
     try:
-        engine = partial(load(function), report=outbox.put, should_stop=_StopFlag(worker))
-        engine(spec, folder=folder, device=device, resume_from=resume_from, **limits)
+        options = options and options | {"should_stop": _StopFlag(worker)}
+        return load(function)(spec, folder=folder, report=outbox.put, **options)
     finally:
         over.set()
         sender.join()

@@ -1,0 +1,115 @@
+"""`megatune export`, and `megatune exports ...`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal, get_args
+
+import typer
+from rich.table import Table
+from typer import Option
+
+from megatune_cli import names
+from megatune_cli.client import EXPORTS, Client, Json, checkpoint_path, escaped
+from megatune_cli.commands import queued
+from megatune_cli.commands.download import Best, CheckpointName
+from megatune_cli.commands.queued import Detach, Id, Limit
+from megatune_cli.connection import connect
+from megatune_cli.display import jobs
+from megatune_cli.display.console import details_table, list_table, literal, note, out, print_json, print_result
+from megatune_cli.downloads import download_checkpoint
+from megatune_cli.errors import InputError
+from megatune_cli.options import AsJson
+from megatune_engine.exporting.spec import DEFAULT_QUANTIZATION, Quantization
+
+app = typer.Typer(help="List, follow and control exports.", no_args_is_help=True)
+
+_FORMAT_HELP = "merged: an adapter in its base, as one model. gguf: for llama.cpp and Ollama. as_is: only to push it."
+_QUANTIZATION_HELP = f"For gguf: {', '.join(get_args(Quantization))}."
+
+
+def export(
+    name: CheckpointName,
+    format: Annotated[Literal["merged", "gguf", "as_is"], Option("--format", "-f", help=_FORMAT_HELP)],
+    quantization: Annotated[
+        str | None, Option("--quantization", "-q", metavar="TYPE", help=_QUANTIZATION_HELP, show_default=DEFAULT_QUANTIZATION)
+    ] = None,
+    best: Best = False,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Download the result into DIR.")] = None,
+    push_to_hub: Annotated[
+        str | None, Option(metavar="REPO", help="Push the result to a private Hugging Face repository.")
+    ] = None,
+    public: Annotated[bool, Option("--public", help="Make that repository public.")] = False,
+    priority: Annotated[int | None, Option(help="Higher starts first. The default is 0.")] = None,
+    detach: Detach = False,
+    as_json: AsJson = False,
+) -> None:
+    """Merge a model's adapter, convert it to GGUF, or push it to Hugging Face."""
+    if public and not push_to_hub:
+        raise InputError("--public needs --push-to-hub.")
+    if output and detach:
+        raise InputError("--output waits for the export, so it cannot go with --detach.")
+    if output:
+        output.mkdir(parents=True, exist_ok=True)  # better to fail here than after the work
+    request = {
+        "format": format,
+        "quantization": quantization and quantization.lower(),  # llama.cpp spells them in capitals
+        "push_to_hub": None if push_to_hub is None else {"repo": push_to_hub, "private": not public},
+        "priority": priority,
+    }
+    with connect(worker=not detach) as client:
+        if detach:
+            queued.require_lasting_service(client)
+        job = client.post(checkpoint_path(names.checkpoint_id(client, name, best=best), "exports"), request)
+        if detach:
+            print_result(job, job["id"], as_json)
+            return
+        note(f"Exporting {job['model']} as {job['id']}", "bold")
+        job = queued.run_to_success(client, job["id"], as_json)
+        if output:
+            download_checkpoint(client, job["checkpoint_id"], output)
+        if not as_json:
+            _show_result(client, job, output)
+
+
+@app.command("list")
+def list_exports(limit: Limit = 20, as_json: AsJson = False) -> None:
+    """List exports, newest first."""
+    if_empty = "No exports yet. Start one with: megatune export NAME --format gguf"
+    queued.print_list(EXPORTS, limit, _table, if_empty, as_json)
+
+
+@app.command()
+def show(job_id: Id, as_json: AsJson = False) -> None:
+    """Show an export and its latest events."""
+    with connect() as client:
+        job = client.get(f"{EXPORTS}/{escaped(job_id)}")
+        if as_json:
+            print_json(job)
+            return
+        details = {"Model": job["model"], "Format": _format(job), "Checkpoint": job["checkpoint_id"]}
+        out.print(details_table(jobs.standing(job) | details | {"Pushed to": job["hub_url"]}))
+        queued.print_latest_events(client, job_id)
+
+
+def _table(exports: Iterable[Json]) -> Table:
+    table = list_table("ID", "STATUS", "MODEL", "FORMAT", "SIZE", "AGE")
+    for job in exports:
+        table.add_row(job["id"], jobs.status(job), literal(job["model"]), _format(job), jobs.size(job), jobs.age(job))
+    return table
+
+
+def _format(job: Json) -> str:
+    return " ".join(filter(None, [job["format"], job["quantization"]]))
+
+
+def _show_result(client: Client, job: Json, output: Path | None = None) -> None:
+    checkpoint = client.get(checkpoint_path(job["checkpoint_id"]))
+    rows = {
+        "Model": None if checkpoint["kind"] == "gguf" else checkpoint["fine_tuned_model_checkpoint"],
+        "Files": str(output) if output else f"megatune download {job['id']} --output DIR",
+        "Pushed to": job["hub_url"],
+    }
+    out.print("", details_table(rows))
+
+
+queued.add_shared_commands(app, _show_result)
