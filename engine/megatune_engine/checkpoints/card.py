@@ -115,6 +115,8 @@ def _usage(export: Export) -> str:
         imports[0] += f", {unpacking}"
         arguments.append(f"quantization_config={unpacking}(dequantize=True)")
     steps.append(f"base = {auto_class}.from_pretrained({', '.join(arguments)}{trust})")
+    if export.grown_vocab_size:
+        steps.append(f"base.resize_token_embeddings({export.grown_vocab_size})  # room for the new tokens")
     if is_reward_model:
         steps.append(f"base.config.get_text_config().pad_token_id = {export.tokenizer.pad_token_id}")
     else:

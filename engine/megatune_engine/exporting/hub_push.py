@@ -20,7 +20,8 @@ _PARAM = "push_to_hub.repo"
 # place of the new one, or mixed into it.
 _MODEL_FILES = (
     *("*.safetensors", "*.gguf", "pytorch_model*.bin", "adapter_model.bin", "*.index.json"),
-    *("config.json", "*_config.json", "base_precision.json", "chat_template.*", "Modelfile"),
+    *("config.json", "generation_config.json", "adapter_config.json", "*processor_config.json"),
+    *("base_precision.json", "chat_template.*", "Modelfile"),
     *TOKENIZER_FILES,
 )
 _CAUSE_CHARS = 300

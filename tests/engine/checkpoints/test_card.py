@@ -11,9 +11,9 @@ from megatune_engine.checkpoints.card import render_card
 from megatune_engine.models.hub import locate
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.spec import Lora, ModelSource
-from testkit.loaded_models import Loaded, edit_json, load, logits_of
+from testkit.loaded_models import Loaded, edit_json, load, load_files, logits_of
 from testkit.packed_models import save_packed_model
-from testkit.tiny_models import tiny_config, tiny_tokenizer
+from testkit.tiny_models import VOCAB_SIZE, tiny_config, tiny_tokenizer
 
 
 def export_of(folder, family="llama", scalar_head=False, **lora):
@@ -140,6 +140,16 @@ def test_an_adapter_that_is_loaded_as_its_card_says_stops_where_it_was_trained_t
     (usage,) = re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)
     exec(usage, names := {})
     assert 77 in names["model"].generation_config.eos_token_id
+
+
+def test_the_cards_code_loads_an_adapter_that_has_new_tokens(tiny_model_folder, tmp_path, monkeypatch):
+    files = locate(ModelSource(location=str(tiny_model_folder), name=str(tiny_model_folder)))
+    grown = files.with_vocab_size(VOCAB_SIZE + 1)
+    loaded = load_files(grown, lora=Lora(rank=2), token_ids=[VOCAB_SIZE]).disturb()
+    monkeypatch.chdir(loaded.save(tmp_path / "step"))
+    (usage,) = re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)
+    exec(usage, names := {})
+    torch.testing.assert_close(logits_of(names["model"]), loaded.logits())
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "deepseek_v3"])

@@ -26,7 +26,7 @@ TEMPLATE = (
     "{{ '<|over|>' if message.role == 'assistant' else ';' }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
-QUESTION, REPLY = "sky?", "blue"
+QUESTION, REPLY = "sky?", "blue<color>"
 
 
 def exchange(question, reply):
@@ -35,14 +35,14 @@ def exchange(question, reply):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """A base model and its adapter."""
+    """A base model, and an adapter that has a template and tokens of its own."""
     folder = tmp_path_factory.mktemp("trained")
-    base = save_convertible_model(folder / "base", vocab_size=301)
-    added = {"300": {"content": "<|over|>", "special": True}}
-    edit_json(base / "tokenizer_config.json", added_tokens_decoder=added, chat_template=TEMPLATE)
+    base = save_convertible_model(folder / "base")
     spec = JobSpec(
         model=ModelSource(location=str(base)),
         training_file=write_jsonl(folder / "train.jsonl", [exchange(QUESTION, REPLY)]),
+        chat_template=TEMPLATE,
+        new_tokens=("<|over|>", "<color>"),
         hyperparameters=Hyperparameters(max_steps=20, batch_size=1, learning_rate=3e-3, lora=Lora()),
     )
     return base, run_job(spec, folder / "job").last_checkpoint / "model"

@@ -1,5 +1,4 @@
 import hashlib
-import os
 import random
 import subprocess
 import sys
@@ -7,12 +6,16 @@ import sys
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
+from huggingface_hub.utils._xet import abort_xet_session
 
 from megatune_engine.errors import CheckpointError, ConfigError, DownloadError
 from megatune_engine.exporting.hub_push import push
 from megatune_engine.exporting.spec import HubRepo, PushSpec
 from megatune_engine.reports import Message, Progress
 from testkit.writable_hub import TOKEN, Repo, run_writable_hub
+
+# The hub's client says this of its own call for each upload.
+pytestmark = pytest.mark.filterwarnings("ignore:Use 'content=<...>' to upload")
 
 MODEL = {
     "README.md": b"---\ntags:\n- megatune\n---\n# A model\n",
@@ -66,23 +69,15 @@ def test_progress_comes_while_a_large_file_is_sent(hub, files):
     assert any(2**20 < count < 2**21 for count in done)
 
 
-def test_a_push_through_xet_as_the_client_makes_by_default(hub, files, tmp_path):
-    """In a process of its own, since Xet's threads outlive a push."""
-    code = f"""
-from pathlib import Path
-from megatune_engine.exporting.hub_push import HubRepo, PushSpec, push
-push(PushSpec(files=Path({str(files)!r}), to=HubRepo(repo="me/model")), folder=Path(), report=print)"""
-    environment = (
-        os.environ | hub.environment | {"HF_HUB_DISABLE_XET": "0", "HF_HOME": str(tmp_path / "home")}
-    )
-
-    def run():
-        return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
-
+def test_a_push_through_xet_as_the_client_makes_by_default(hub, files, tmp_path, monkeypatch, request):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "cache"))
+    request.addfinalizer(abort_xet_session)  # its threads would outlive the test
     hub.xet_folder, hub.faults["xet"] = tmp_path / "xet", 403
-    assert "ConfigError: Hugging Face answered 403" in run().stderr
+    with pytest.raises(ConfigError, match="answered 403"):
+        pushed(files)
     hub.faults.clear()
-    assert (result := run()).returncode == 0, result.stderr
+    pushed(files)
     large = {name: hashlib.sha256(MODEL[name]).hexdigest() for name in MODEL if name.endswith(".safetensors")}
     assert hub.repos["me/model"].files == MODEL | large
     assert sum(path.stat().st_size for path in hub.xet_folder.rglob("*")) > 2**21
@@ -102,7 +97,9 @@ def test_an_earlier_models_files_go_and_the_owners_other_files_stay(hub, files):
     earlier += (
         " Modelfile added_tokens.json chat_template.jinja additional_chat_templates/rag.jinja config.json"
     )
-    others = dict.fromkeys([".gitattributes", "results.json", "logo.png", "v1/model.safetensors"], b"mine")
+    others = dict.fromkeys(
+        [".gitattributes", "training_config.json", "logo.png", "v1/model.safetensors"], b"mine"
+    )
     hub.repos["me/model"] = Repo(True, dict.fromkeys(earlier.split(), b"old") | others)
     _, reports = pushed(files)
     assert hub.repos["me/model"] == Repo(True, MODEL | others, commits=1)

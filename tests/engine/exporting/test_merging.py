@@ -42,13 +42,15 @@ def adapter(tiny_model_folder, tmp_path_factory):
     return load(tiny_model_folder, lora=LORA).disturb().save(tmp_path_factory.mktemp("adapter") / "step")
 
 
-def test_the_merge_of_a_jobs_adapter_is_what_the_job_gives_with_lora_merge(tiny_model_folder, tmp_path):
-    adapter, by_the_job = (
-        run_job(
-            supervised_spec(tiny_model_folder, tmp_path, max_steps=2, lora=lora), tmp_path / name
-        ).last_checkpoint
-        for name, lora in {"adapter": LORA, "job": replace(LORA, merge=True)}.items()
-    )
+@pytest.mark.parametrize("new_tokens", [(), ("!!", "<sum>")])
+def test_the_merge_of_a_jobs_adapter_is_what_the_job_gives_with_lora_merge(
+    tiny_model_folder, tmp_path, new_tokens
+):
+    def train(name, lora):
+        spec = supervised_spec(tiny_model_folder, tmp_path, max_steps=2, lora=lora)
+        return run_job(replace(spec, new_tokens=new_tokens), tmp_path / name).last_checkpoint
+
+    adapter, by_the_job = train("adapter", LORA), train("job", replace(LORA, merge=True))
     run = run_conversion(tiny_model_folder, tmp_path / "export", "merged", adapter / "model")
     files, expected = contents(run.last_checkpoint / "model"), contents(by_the_job / "model")
     # The two cards differ in that setting, and in the speed that each job had.
