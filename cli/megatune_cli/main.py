@@ -8,7 +8,9 @@ import typer
 
 from megatune_cli.commands import (
     chat,
-    download, evaluations, exports,
+    download,
+    evaluations,
+    exports,
     files,
     grade,
     jobs,

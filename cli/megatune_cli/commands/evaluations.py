@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from megatune_cli import job_file
-from megatune_cli.client import EVALUATIONS, Client, Json, escaped, job_path
+from megatune_cli.client import EVALUATIONS, Client, Json, escaped
 from megatune_cli.commands import queued
 from megatune_cli.commands.queued import Detach, Id, Limit
 from megatune_cli.connection import connect
@@ -18,7 +18,9 @@ from megatune_cli.display import jobs
 from megatune_cli.display.console import details_table, note, out, print_json, print_result
 from megatune_cli.errors import InputError
 from megatune_cli.local_models import model_name, with_model_names
-from megatune_cli.options import AsJson, pairs
+from megatune_cli.names import trained_model_name
+from megatune_cli.options import AsJson
+from megatune_cli.options import _pairs as pairs
 from megatune_cli.uploads import uploaded_source
 
 app = typer.Typer(help="List, follow and control evaluations.", no_args_is_help=True)
@@ -26,24 +28,29 @@ app = typer.Typer(help="List, follow and control evaluations.", no_args_is_help=
 _ROWS_SHOWN = 5
 _Shown = Annotated[int, Option("--show", min=0, metavar="N", help="Print so many of the rows that differ.")]
 _Output = Annotated[
-    Path | None, Option("--output", "-o", metavar="FILE", dir_okay=False, help="Save every row's replies, as JSONL.")
+    Path | None,
+    Option("--output", "-o", metavar="FILE", dir_okay=False, help="Save every row's replies, as JSONL."),
 ]
 
 
 def evaluate(
     file: Annotated[str, Argument(metavar="FILE", help="The rows: anything that train takes.")],
     models: Annotated[
-        list[str], Option("--model", "-m", help="A model, a ./folder, a job's id or JOB:best. Give it once for each.")
+        list[str],
+        Option("--model", "-m", help="A model, a ./folder, a job's id or JOB:best. Give it once for each."),
     ],
     grader: Annotated[
-        Path | None, Option(metavar="FILE", help="As YAML or JSON. With none, a reply must equal the row's own.")
+        Path | None,
+        Option(metavar="FILE", help="As YAML or JSON. With none, a reply must equal the row's own."),
     ] = None,
     columns: Annotated[
         list[str] | None, Option("--column", metavar="ROLE=NAME", help="Name a field: prompt=text.")
     ] = None,
     encoding: Annotated[str | None, Option(metavar="NAME", help="The file's text encoding: cp1250.")] = None,
     max_new_tokens: Annotated[int | None, Option(help="The longest reply.", show_default="256")] = None,
-    temperature: Annotated[float | None, Option(help="0 takes the likeliest token.", show_default="0")] = None,
+    temperature: Annotated[
+        float | None, Option(help="0 takes the likeliest token.", show_default="0")
+    ] = None,
     limit: Annotated[int | None, Option(help="Only the first so many rows.")] = None,
     seed: Annotated[int | None, Option(help="Seeds sampling.")] = None,
     priority: Annotated[int | None, Option(help="Higher starts first. The default is 0.")] = None,
@@ -69,7 +76,7 @@ def evaluate(
     with connect(worker=not detach) as client:
         if detach:
             queued.require_lasting_service(client)
-        given["models"] = [model_name(client, model) for model in models]
+        given["models"] = [model_name(client, trained_model_name(client, model)) for model in models]
         given["grader"] = config and with_model_names(client, config)
         with uploaded_source(client, file, encoding) as file_id:
             request = {name: value for name, value in given.items() if value is not None}

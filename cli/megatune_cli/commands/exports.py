@@ -15,7 +15,15 @@ from megatune_cli.commands.download import Best, CheckpointName
 from megatune_cli.commands.queued import Detach, Id, Limit
 from megatune_cli.connection import connect
 from megatune_cli.display import jobs
-from megatune_cli.display.console import details_table, list_table, literal, note, out, print_json, print_result
+from megatune_cli.display.console import (
+    details_table,
+    list_table,
+    literal,
+    note,
+    out,
+    print_json,
+    print_result,
+)
 from megatune_cli.downloads import download_checkpoint
 from megatune_cli.errors import InputError
 from megatune_cli.options import AsJson
@@ -23,7 +31,9 @@ from megatune_engine.exporting.spec import DEFAULT_QUANTIZATION, Quantization
 
 app = typer.Typer(help="List, follow and control exports.", no_args_is_help=True)
 
-_FORMAT_HELP = "merged: an adapter in its base, as one model. gguf: for llama.cpp and Ollama. as_is: only to push it."
+_FORMAT_HELP = (
+    "merged: an adapter in its base, as one model. gguf: for llama.cpp and Ollama. as_is: only to push it."
+)
 _QUANTIZATION_HELP = f"For gguf: {', '.join(get_args(Quantization))}."
 
 
@@ -31,10 +41,15 @@ def export(
     name: CheckpointName,
     format: Annotated[Literal["merged", "gguf", "as_is"], Option("--format", "-f", help=_FORMAT_HELP)],
     quantization: Annotated[
-        str | None, Option("--quantization", "-q", metavar="TYPE", help=_QUANTIZATION_HELP, show_default=DEFAULT_QUANTIZATION)
+        str | None,
+        Option(
+            "--quantization", "-q", metavar="TYPE", help=_QUANTIZATION_HELP, show_default=DEFAULT_QUANTIZATION
+        ),
     ] = None,
     best: Best = False,
-    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Download the result into DIR.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="DIR", help="Download the result into DIR.")
+    ] = None,
     push_to_hub: Annotated[
         str | None, Option(metavar="REPO", help="Push the result to a private Hugging Face repository.")
     ] = None,
@@ -94,7 +109,9 @@ def show(job_id: Id, as_json: AsJson = False) -> None:
 def _table(exports: Iterable[Json]) -> Table:
     table = list_table("ID", "STATUS", "MODEL", "FORMAT", "SIZE", "AGE")
     for job in exports:
-        table.add_row(job["id"], jobs.status(job), literal(job["model"]), _format(job), jobs.size(job), jobs.age(job))
+        table.add_row(
+            job["id"], jobs.status(job), literal(job["model"]), _format(job), jobs.size(job), jobs.age(job)
+        )
     return table
 
 

@@ -24,7 +24,9 @@ def list_jobs(
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    if_empty = "No job matches." if search else "No jobs yet. Start one with: megatune train FILE --model MODEL"
+    if_empty = (
+        "No job matches." if search else "No jobs yet. Start one with: megatune train FILE --model MODEL"
+    )
     queued.print_list(JOBS, limit, display.job_table, if_empty, as_json, search=search)
 
 

@@ -83,7 +83,12 @@ def delete(
 
 
 def print_list(
-    path: str, limit: int, table: Callable[[Iterable[Json]], Table], if_empty: str, as_json: bool, **filters: str | None
+    path: str,
+    limit: int,
+    table: Callable[[Iterable[Json]], Table],
+    if_empty: str,
+    as_json: bool,
+    **filters: str | None,
 ) -> None:
     with connect() as client:
         jobs = list(islice(client.items(path, **filters), limit))

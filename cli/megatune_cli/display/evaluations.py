@@ -27,7 +27,9 @@ def evaluation_table(evaluations: Iterable[Json]) -> Table:
 def comparison(results: Sequence[Json], rows: Iterable[Json], most_shown: int) -> Iterator[RenderableType]:
     """The models are lettered in the order given, and each is held against the first, row by row."""
     differing = [row for row in rows if len({reply["score"] for reply in row["replies"]}) > 1]
-    table = list_table("", "MODEL", "LOSS", "SCORE", "95% INTERVAL", *(["AGAINST A"] if len(results) > 1 else []))
+    table = list_table(
+        "", "MODEL", "LOSS", "SCORE", "95% INTERVAL", *(["AGAINST A"] if len(results) > 1 else [])
+    )
     for column in table.columns[2:5]:
         column.no_wrap = True
     for index, result in enumerate(results):
@@ -65,7 +67,9 @@ def _row(row: Json) -> Table:
     best = max(reply["score"] for reply in row["replies"])
     for letter, reply in zip(ascii_uppercase, row["replies"], strict=False):
         text = _excerpt(reply["text"] or "", reply) + (f" ({reply['error']})" if "error" in reply else "")
-        lines[f"{letter} scores {reply['score']:.3g}"] = literal(text, "green" if reply["score"] == best else "")
+        lines[f"{letter} scores {reply['score']:.3g}"] = literal(
+            text, "green" if reply["score"] == best else ""
+        )
     return details_table(lines)
 
 
