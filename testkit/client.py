@@ -4,9 +4,11 @@ import json
 
 import httpx
 
+from megatune_cli.client import job_path
 from testkit.processes import wait_until
 
 JOBS = "/v1/fine_tuning/jobs"
+EVALUATIONS, EXPORTS = "/v1/evaluations", "/v1/fine_tuning/exports"
 CHECKPOINTS = "/v1/fine_tuning/checkpoints"
 FINISHED = ("succeeded", "failed", "cancelled")
 
@@ -23,6 +25,11 @@ def chat_rows(count=4, **extra):
 
 def jsonl(rows):
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def path_of(job_id):
+    """Of a job, an evaluation or an export."""
+    return f"/v1{job_path(job_id)}"
 
 
 def error_of(response, status):
@@ -76,7 +83,7 @@ class Client:
         return self.post(JOBS, self.job_body(*arguments, **keywords))["id"]
 
     def job(self, job_id):
-        return self.get(f"{JOBS}/{job_id}")
+        return self.get(path_of(job_id))
 
     def wait_for(self, job_id, *statuses, step=0, seconds=240):
         """The job, once it has one of `statuses` and has done `step`. Any other end fails at once."""
@@ -84,7 +91,7 @@ class Client:
         def look():
             job = self.job(job_id)
             assert job["status"] in statuses or job["status"] not in FINISHED, job["error"] or job["status"]
-            return job if job["status"] in statuses and job["step"] >= step else None
+            return job if job["status"] in statuses and job.get("step", 0) >= step else None
 
         return wait_until(look, lambda: f"{statuses}: {self.messages(job_id)}", seconds, pause=0.1)
 
@@ -105,8 +112,11 @@ class Client:
         return self.wait_for(self.submit(*arguments, **keywords), "succeeded")
 
     def messages(self, job_id):
-        events = self.get(f"{JOBS}/{job_id}/events", type="message", limit=1000)["data"]
+        events = self.get(f"{path_of(job_id)}/events", type="message", limit=1000)["data"]
         return "\n".join(event["message"] for event in reversed(events))
+
+    def log_of(self, job_id):
+        return self.http.get(f"{path_of(job_id)}/log").raise_for_status().text
 
     def metrics(self, job_id, **params):
         return self.get(f"{JOBS}/{job_id}/metrics", **params)["data"]

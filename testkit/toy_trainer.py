@@ -9,6 +9,8 @@ of the training file's first row scripts it:
 - `hub_is_down`: the model cannot be downloaded, unless `release` exists
 - `check_hangs`: `precheck` waits until `release` exists
 - `needs`: a variable that must be in the environment, or the machine counts as too small
+- `valid_losses`: the validation loss of each step from 1, which that step's checkpoint has too
+- `print`: text for its own output, in which `$NAME` is replaced from the environment
 - `say`: a message to report, in which `$NAME` is replaced from the environment
 """
 
@@ -38,6 +40,8 @@ def train(spec, *, folder, report, device, resume_from, should_stop, **limits):
         raise DownloadError("Hugging Face answered 503 when asked for toy.")
     if limits:
         report(Message("Limited.", data=limits))
+    if "print" in script:
+        print(os.path.expandvars(script["print"]), flush=True)
     if "say" in script:
         report(Message(os.path.expandvars(script["say"])))
     report(Message("Loaded.", data={"source": {k: str(v) for k, v in vars(spec.model).items() if v}}))
@@ -125,6 +129,7 @@ def _save(spec, parent, step, weights, report, final=False):
     files = tuple(
         SavedFile(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in contents.items()
     )
-    return Saved(
-        step, folder, files, "adapter" if is_adapter else "model", resumable, final, {"train_loss": 1 / step}
-    )
+    metrics = {"train_loss": 1 / step}
+    if losses := _script(spec).get("valid_losses"):
+        metrics["valid_loss"] = losses[step - 1]
+    return Saved(step, folder, files, "adapter" if is_adapter else "model", resumable, final, metrics)

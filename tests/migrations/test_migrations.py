@@ -14,6 +14,7 @@ from alembic.operations import Operations
 from megatune_core.db.schema import alembic_config, migrate
 from megatune_core.errors import ServiceError
 from testkit.client import CHECKPOINTS, JOBS, Client
+from testkit.processes import wait_until
 from testkit.servers import run_service
 
 RELEASE = Path(__file__).with_name("release_0_1")
@@ -121,14 +122,22 @@ def test_a_database_from_the_future_is_refused(db):
         migrate(db)
 
 
-def test_the_first_release_s_data_is_served_and_its_paused_job_resumes(tmp_path):
-    shutil.copytree(RELEASE / "storage", tmp_path / "data/storage")
-    restore(tmp_path / "data/megatune.db")
-    with run_service(tmp_path, toy=True) as service:
+def test_the_first_release_s_data_is_served_and_its_paused_job_resumes(db_of_first_release, tmp_path):
+    storage = shutil.copytree(RELEASE / "storage", tmp_path / "data/storage")
+    url = db_of_first_release.engine.url.render_as_string(hide_password=False)
+    with run_service(tmp_path, toy=True, database_url=url) as service:
         client = Client(service.url, RELEASE_KEY)
         paused, finished = client.get(JOBS)["data"]
         checkpoint_id = client.get(f"/v1/models/{finished['fine_tuned_model']}")["checkpoint_id"]
         assert client.get(f"{CHECKPOINTS}/{checkpoint_id}/files/config.json") == {}
+        stored = sum(
+            path.stat().st_size for path in storage.glob(f"jobs/{paused['id']}/**/*") if path.is_file()
+        )
+        wait_until(lambda: client.job(paused["id"])["bytes"] == stored, "its state to be measured")
+        assert (paused["priority"], client.log_of(paused["id"])) == (0, "")
+        assert client.get(JOBS, search=finished["id"])["data"] == [finished]
+        export = client.post(f"{CHECKPOINTS}/{checkpoint_id}/exports", {"format": "merged"})
+        assert export["checkpoint_id"] == checkpoint_id
         client.post(f"{JOBS}/{paused['id']}/resume")
         client.wait_for(paused["id"], "succeeded")
         assert "Resuming from step 2." in client.messages(paused["id"])

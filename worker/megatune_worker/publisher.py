@@ -80,7 +80,7 @@ class Publisher:
         self._background.shutdown()
 
     def _enqueue(self, manifest: Manifest) -> None:
-        found, best = merit(manifest.saved.metrics), self._best and merit(self._best.saved.metrics)
+        found, best = merit(manifest.saved.metrics), merit(self._best.saved.metrics if self._best else {})
         if found is not None and (best is None or found > best):
             self._best = manifest
         self._waiting.append(manifest)

@@ -65,7 +65,7 @@ def evaluate(
     if output:
         output.parent.mkdir(parents=True, exist_ok=True)  # better to fail here than after the work
     config = job_file.read_mapping(grader) if grader else None
-    given = {
+    given: Json = {
         "columns": pairs("--column", columns) or None,
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,

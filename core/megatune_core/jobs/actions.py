@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session
 
 from megatune_core.db.database import find_job
@@ -156,7 +157,7 @@ def delete(service: Service, project: str, job_id: str, kind: Kind = Kind.TRAINI
     outbox.remove_stale(service)
 
 
-def queue_positions(session: Session, jobs: Sequence[Job]) -> dict[str, int]:
+def queue_positions(session: Session, jobs: Sequence[Job | Row[*tuple[Any, ...]]]) -> dict[str, int]:
     """The place of each queued job, counted among the queued work of all kinds and all projects."""
     if not (queued := [job.id for job in jobs if job.status == Status.QUEUED]):
         return {}

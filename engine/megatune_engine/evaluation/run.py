@@ -158,7 +158,8 @@ def _checked_candidates(
     spec: EvaluationSpec, cases: Sequence[Case], report: Reporter = lambda report: None
 ) -> list[Candidate]:
     """So that the last model's fault does not wait for hours of work on the others."""
-    candidates, grader = [], _grader_of(spec)
+    candidates: list[Candidate] = []
+    grader = _grader_of(spec)
     for name in spec.models:
         report(Progress("tokenizing", len(candidates), len(spec.models), "models"))
         candidates.append(candidate := Candidate(name, spec))

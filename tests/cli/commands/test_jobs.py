@@ -64,3 +64,23 @@ def test_delete_asks_at_a_terminal_whatever_the_output(megatune, project, monkey
     monkeypatch.setattr(keyboard, "isatty", lambda: True)
     assert "Delete" in megatune(f"jobs delete {job_id} --json", exits=1).err
     assert project.job(job_id)["status"] == "succeeded"
+
+
+def test_the_list_shows_losses_and_is_searched_and_the_log_is_printed(megatune, project):
+    job = project.train(script={"print": "Hello \x1b[2J"})
+    other = project.train(max_steps=1)
+    (line,) = megatune(f"jobs list --search {job['id'][-10:]}").out.splitlines()[1:]
+    assert f"{job['latest_metrics']['train_loss']:.3f} (0.500)" in line
+    assert f"{job['bytes'] / 1000:.1f} kB" in line
+    assert "No job matches" in megatune("jobs list --search nothing").err
+    assert megatune(f"jobs log {job['id']}").out.endswith("Hello \\x1b[2J\n")
+    assert "Hello" not in megatune(f"jobs log {other['id']} --json").json["log"]
+
+
+def test_the_best_checkpoint_is_marked_and_downloaded(megatune, project):
+    job = project.train(script={"valid_losses": [2, 1, 3]}, max_steps=3, checkpoint_interval=1)
+    best = project.checkpoints(job["id"])[1]["id"]
+    assert "2 (best)" in megatune(f"jobs show {job['id']}").out
+    for name in (f"{job['id']} --best", f"{job['id']}:best", f"{job['fine_tuned_model']} --best"):
+        assert megatune(f"download {name} --json").json["checkpoint_id"] == best
+    assert "--keep-best" in megatune(f"download {project.train(max_steps=1)['id']} --best", exits=2).err
