@@ -44,8 +44,8 @@ def test_a_bad_entry_is_named(client, entry, param, says):
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # of the hosted service
 def test_a_job_that_pauses_and_crashes_is_one_run_with_each_step_once(tmp_path, monkeypatch):
-    for name, value in local_trackers(tmp_path).items():
-        monkeypatch.setenv(name, value)
+    # Set after the fork, since another environment would need another fork server.
+    setup = f"import os; os.environ.update({local_trackers(tmp_path)!r})"
 
     def wait_until_closed():
         def is_closed():
@@ -58,7 +58,10 @@ def test_a_job_that_pauses_and_crashes_is_one_run_with_each_step_once(tmp_path, 
         service.wait_for_message(job_id, "MLflow has this job")
         wait_until(lambda: len(mlflow_runs("intents")[0].curves.get("train_loss", ())) == count, "the curve")
 
-    with run_service(tmp_path, toy=True) as service:
+    with run_service(tmp_path, toy=True, workers=0, api_setup=setup) as service:
+        service.add_worker(setup=setup)
+        for name, value in local_trackers(tmp_path).items():
+            monkeypatch.setenv(name, value)
         script = {
             "hold_at": 2,
             "release": str(tmp_path / "release"),

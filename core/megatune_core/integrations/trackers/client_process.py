@@ -13,15 +13,20 @@ from megatune_core.processes.children import ChildError, load
 class Tracker:
     title: str
     run_class: str  # a `Run`, as `module:class`
-    buffers: (
-        bool  # its client uploads in the background, so nothing is sure to be stored until the run is closed
-    )
+    buffers: bool  # it uploads in the background, so nothing is sure to be stored until the run is closed
+    required_variable: str | None = None
 
 
 # By an entry's `type`, which is also the name of its package and of our extra.
 TRACKERS = {
     "wandb": Tracker("Weights & Biases", f"{__package__}.wandb_run:WandbRun", buffers=True),
-    "mlflow": Tracker("MLflow", f"{__package__}.mlflow_run:MlflowRun", buffers=False),
+    # With no address, this client would make a store in the API's working folder.
+    "mlflow": Tracker(
+        "MLflow",
+        f"{__package__}.mlflow_run:MlflowRun",
+        buffers=False,
+        required_variable="MLFLOW_TRACKING_URI",
+    ),
 }
 
 

@@ -19,8 +19,6 @@ _VALID_KEY = re.compile(r"\w[\w.\- :]*(/\w[\w.\- :]*)*")
 
 class MlflowRun:
     def __init__(self, spec: RunSpec) -> None:
-        if "MLFLOW_TRACKING_URI" not in os.environ:  # the client would make a store in the working folder
-            raise RuntimeError("The operator has not set MLFLOW_TRACKING_URI.")
         # The default of 7 takes minutes to name a dead server, and the service tries again anyway.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
         self._client = MlflowClient()

@@ -49,7 +49,10 @@ class _Client:
     def __init__(self, spec: RunSpec, lease: RunLease, stop: threading.Event) -> None:
         self._lease, self._stop = lease, stop
         self._stop_deadline = math.inf
-        self.child = Child(f"{client_process.__name__}:serve", spec, tracker_variables())
+        variables, required = tracker_variables(), lease.tracker.required_variable
+        if required and required not in variables:
+            raise ChildError(f"The operator has not set {required}.")
+        self.child = Child(f"{client_process.__name__}:serve", spec, variables)
         self.child.lower_priority(_NICENESS)
 
     def keep_alive(self) -> None:

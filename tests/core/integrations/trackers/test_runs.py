@@ -10,11 +10,6 @@ from megatune_core.jobs.leases import LeaseLostError
 from tests.core.integrations.job_rows import MLFLOW, WANDB, JobRow, skip_the_wait
 
 
-@pytest.fixture
-def service(service_on_each):
-    return service_on_each
-
-
 def claim(service):
     (run_id,) = runs.due(service)
     return runs.claim(service, run_id)
@@ -27,7 +22,8 @@ def test_a_job_has_a_run_for_each_entry_once_it_has_started(service):
     assert [runs.claim(service, run_id).entry for run_id in sorted(runs.due(service))] == [WANDB, MLFLOW]
 
 
-def test_one_process_holds_a_run_until_its_lease_ends(service):
+def test_one_process_holds_a_run_until_its_lease_ends(service_on_each):
+    service = service_on_each
     JobRow(service, MLFLOW).move("running")
     with ThreadPoolExecutor(4) as pool:
         (first,) = filter(None, pool.map(runs.claim, [service] * 4, runs.due(service) * 4))
@@ -38,7 +34,8 @@ def test_one_process_holds_a_run_until_its_lease_ends(service):
         first.note_stored(8, [])
 
 
-def test_a_change_of_status_while_a_run_is_being_closed_is_not_lost(service):
+def test_a_change_of_status_while_a_run_is_being_closed_is_not_lost(service_on_each):
+    service = service_on_each
     job = JobRow(service, MLFLOW).move("running", "failed")
     lease = claim(service)
     job.move("queued", "running", "failed")

@@ -14,7 +14,7 @@ from megatune_core.integrations.trackers import runs, sync
 from testkit.processes import is_alive, wait_until
 from testkit.receivers import hang
 from testkit.trackers import MLFLOW_TOKEN, mlflow_runs, wandb_sessions
-from tests.core.integrations.job_rows import MLFLOW, WANDB, JobRow, skip_the_wait
+from tests.core.integrations.job_rows import MLFLOW, WANDB, JobRow, rows, skip_the_wait
 
 
 def sync_due(service, stop=None):
@@ -23,11 +23,16 @@ def sync_due(service, stop=None):
         sync.sync(service, stop or threading.Event(), run_id)
 
 
-def test_a_job_that_failed_and_was_resumed_and_cancelled_is_one_run(service, trackers):
+def test_a_run_catches_up_and_stays_one_when_its_job_fails_resumes_and_is_cancelled(
+    service, trackers, monkeypatch
+):
     job = JobRow(service, WANDB, MLFLOW, labels={"why?": "a test"}).move("running")
     job.set(resolved_hyperparameters={"batch_size": 4, "lora": {"rank": 8}})
     job.report(1, train_loss=math.nan, **{"reward/50% right": 0.5})
     job.move("failed")
+    with monkeypatch.context() as unset:
+        unset.setenv("MLFLOW_TRACKING_URI", "")
+        sync_due(service)
     sync_due(service)
     (failed,) = mlflow_runs("intents")
     assert (failed.info.status, failed.data.tags["megatune.error"]) == ("FAILED", "It broke.")
@@ -37,7 +42,9 @@ def test_a_job_that_failed_and_was_resumed_and_cancelled_is_one_run(service, tra
     job.report(2, train_loss=1.5)
     job.move("cancelled")
     sync_due(service)
-    assert (job.events("warn"), runs.due(service)) == ([], [])
+    assert runs.due(service) == []
+    (warning,) = job.events("warn")
+    assert warning.startswith("Cannot report to MLflow. The operator has not set MLFLOW_TRACKING_URI.")
 
     (run,) = mlflow_runs("intents")
     assert (run.info.run_id, run.info.status, run.data.tags["megatune.error"]) == (
@@ -62,24 +69,18 @@ def test_a_job_that_failed_and_was_resumed_and_cancelled_is_one_run(service, tra
     assert [(row["_step"], row["train_loss"]) for row in second.history] == [(2, 1.5)]
 
 
-def test_a_tracker_that_refuses_is_named_without_its_key_and_catches_up(
+def test_a_tracker_that_refuses_is_named_without_its_key_and_is_still_owed_the_curve(
     service, trackers, receiver, monkeypatch
 ):
     refusal = json.dumps({"error_code": "UNAUTHENTICATED", "message": f"Bad token {MLFLOW_TOKEN}"}).encode()
     receiver.answer = lambda handler: handler.reply(401, refusal)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", receiver.url)
     job = JobRow(service, MLFLOW).move("running")
     job.report(1, 2, train_loss=1.0)
-    job.move("succeeded")
-    with monkeypatch.context() as broken:
-        broken.setenv("MLFLOW_TRACKING_URI", receiver.url)
-        sync_due(service)
-    assert receiver.calls[0].headers["Authorization"] == f"Bearer {MLFLOW_TOKEN}"
-
     sync_due(service)
-    (warning,) = job.events("warn")
-    assert "Bad token ***" in warning
-    (run,) = mlflow_runs("intents")
-    assert (run.info.status, run.curves) == ("FINISHED", {"train_loss": [(1, 1.0), (2, 1.0)]})
+    assert receiver.calls[0].headers["Authorization"] == f"Bearer {MLFLOW_TOKEN}"
+    assert "Bad token ***" in "".join(job.events("warn"))
+    assert [(run.is_pending, run.sent_step) for run in rows(service, TrackerRun)] == [(True, -1)]
 
 
 def test_a_tracker_that_hangs_is_ended_with_its_helpers(service, trackers, receiver, monkeypatch):
@@ -115,15 +116,6 @@ def test_a_tracker_that_is_not_installed_names_its_extra(service, trackers, monk
     job = JobRow(service, WANDB).move("running")
     sync_due(service)
     assert "not installed beside the API, which needs megatune[wandb]" in "".join(job.events("warn"))
-
-
-def test_mlflow_with_no_address_writes_nothing(service, trackers, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", "")
-    monkeypatch.chdir(trackers)
-    job = JobRow(service, MLFLOW).move("running", "succeeded")
-    sync_due(service)
-    assert "has not set MLFLOW_TRACKING_URI" in "".join(job.events("warn"))
-    assert not list(trackers.glob("ml*"))
 
 
 def test_mlflow_takes_any_name_once_it_is_made_a_key(trackers):
