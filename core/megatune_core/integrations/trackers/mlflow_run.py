@@ -72,9 +72,7 @@ def valid_key(name: str) -> str:
     """Users name graders and metadata, and MLflow refuses a whole batch for one odd key."""
     if len(name) <= _LONGEST_KEY and _VALID_KEY.fullmatch(name):
         return name
-    checksum = (
-        f"_{zlib.crc32(name.encode()):08x}"  # keeps two names apart that differ only in what is replaced
-    )
+    checksum = f"_{zlib.crc32(name.encode()):08x}"  # so that "a?" and "a!" stay two names
     return re.sub(r"\W", "_", name)[: _LONGEST_KEY - len(checksum)] + checksum
 
 

@@ -28,9 +28,8 @@ class Updates:
     def next(self, is_stopping: bool) -> Update | None:
         """None if there is no news. The last one comes once the job no longer runs, or the service stops."""
         with self._db.read() as session:
-            job = session.get(
-                Job, self._job_id
-            )  # first: if it has ended, then the rows below are all there are
+            # The job first: if it has ended, then the rows that are read after it are all there are.
+            job = session.get(Job, self._job_id)
             rows = curves.read(session, self._job_id, after=self.step - 1, limit=_PAGE)
         if job is not None:
             self._state = _state_of(job)
@@ -48,11 +47,9 @@ class Updates:
         for row in rows:
             step = row.pop("step")
             sent = self.names if step == self.step else []
-            # The database holds what is not finite as null.
-            if new := {
-                name: math.nan if value is None else value for name, value in row.items() if name not in sent
-            }:
-                steps[step] = new
+            new = {name: value for name, value in row.items() if name not in sent}
+            if new:  # the database holds what is not finite as null
+                steps[step] = {name: math.nan if value is None else value for name, value in new.items()}
             self.step, self.names = step, [*sent, *new]
         return steps
 

@@ -87,12 +87,10 @@ def _headers(delivery_id: str, body: bytes, secrets: list[str]) -> dict[str, str
 
 def _root_cause(error: BaseException) -> str:
     """httpx itself says only "All connection attempts failed", or nothing."""
-    while (
-        cause := error.exceptions[0]
-        if isinstance(error, ExceptionGroup)
-        else error.__cause__ or error.__context__
-    ):
-        error = cause
+    if isinstance(error, ExceptionGroup):  # one for each of the host's addresses
+        return _root_cause(error.exceptions[0])
+    if cause := error.__cause__ or error.__context__:
+        return _root_cause(cause)
     if isinstance(error, ConnectionError) and error.errno:
         return os.strerror(error.errno)
     return str(error).rstrip(".") or type(error).__name__
