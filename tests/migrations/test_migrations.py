@@ -52,6 +52,8 @@ def db_of_first_release(empty_db, tmp_path):
         for table in tables.sorted_tables:
             for row in reader.execute(table.select()).mappings():
                 session.execute(table.insert().values({k: v for k, v in row.items() if v is not None}))
+        if not empty_db.is_sqlite:  # as it would stand, had PostgreSQL given out these ids itself
+            session.execute(sa.text("SELECT setval('events_id_seq', max(id)) FROM events"))
     source.dispose()
     return empty_db
 

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from multiprocessing.synchronize import Event
+from typing import Literal
 
 from megatune_core.db.tables import Job
 from megatune_core.jobs import checkpoints
@@ -91,7 +92,7 @@ class Publisher:
             raise self._left  # the order must hold, as nothing can be published after the final one
         # When storage is slower than training, skip what would be deleted on arrival.
         if self._is_replaced(manifest, by=self._service.settings.keep_checkpoints):
-            self._remove(manifest)
+            self._skip(manifest, "newer ones wait to be stored", "info")
         if manifest not in self._waiting:
             return
         with suppress(_SupersededError):
@@ -126,6 +127,12 @@ class Publisher:
             not manifest.saved.resumable or any(each.resumable or each.final for each in newer)
         )
 
+    def _skip(self, manifest: Manifest, cause: str, level: Literal["info", "warn"]) -> None:
+        self._remove(manifest)
+        self._recorder.add(
+            Message(f"The checkpoint of step {manifest.saved.step} is skipped: {cause}.", level)
+        )
+
     def _remove(self, manifest: Manifest) -> None:
         self._waiting.remove(manifest)
         manifest.discard()
@@ -134,11 +141,7 @@ class Publisher:
         def on_failure(phase: str) -> None:
             # Those behind this one too, or they would fill the disk while the best one waits.
             for each in [each for each in self._waiting if self._is_replaced(each)]:
-                self._remove(each)
-                cause = "it could not be stored, and there is a newer one"
-                self._recorder.add(
-                    Message(f"The checkpoint of step {each.saved.step} is skipped: {cause}.", "warn")
-                )
+                self._skip(each, "it could not be stored, and there is a newer one", "warn")
             if manifest not in self._waiting:
                 raise _SupersededError
             if self._is_awaited:

@@ -11,6 +11,8 @@ from testkit.processes import wait_until
 from testkit.servers import PATIENT_CHECKS, run_service
 from tests.terminal import Terminal
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 
 @pytest.fixture(scope="module")
 def hub():
@@ -23,7 +25,7 @@ def service(tmp_path_factory, tiny_model_folder, hub):
     folder = tmp_path_factory.mktemp("shipping")
     for name in ("tiny", "fragile"):
         shutil.copytree(tiny_model_folder, folder / "models" / name)
-    environment = {"HF_ENDPOINT": hub.url, "HF_TOKEN": writable_hub.TOKEN, "HF_HOME": str(folder / "hf")}
+    environment = hub.environment | {"HF_HOME": str(folder / "hf")}
     settings = {"models_dir": folder / "models", "allow_hub_push": True, "lease_seconds": 20}
     with run_service(folder, environment=environment, api_setup=PATIENT_CHECKS, **settings) as service:
         yield service

@@ -65,12 +65,12 @@ def test_the_log_has_each_attempts_output_and_no_secret(client, tmp_path):
 
 
 def test_a_long_log_keeps_its_last_whole_lines(client):
-    job_id = client.submit(script={"print": "\n".join(f"line {n}" for n in range(10_000)), "raise_at": 1})
+    job_id = client.submit(script={"print": "\n".join(f"line {n:0>990}" for n in range(100)), "raise_at": 1})
     client.wait_for(job_id, "failed")
     log = client.log_of(job_id)
     assert 60_000 < len(log) <= 2**16
     assert log.startswith("line ")
-    assert "line 9999\nTraceback" in log
+    assert "099\nTraceback" in log
 
 
 def test_a_jobs_bytes_are_what_it_has_in_storage(client, tmp_path):

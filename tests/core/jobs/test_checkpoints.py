@@ -1,6 +1,9 @@
 """Which checkpoints a job keeps. The service keeps the newest three."""
 
+import re
+
 from testkit.client import CHECKPOINTS
+from testkit.processes import wait_until
 
 LOSSES = [5, 1, 1, 4, 3, 6, 7, 8]
 
@@ -11,12 +14,12 @@ def kept(client, job_id):
 
 def test_retention_spares_the_best_and_says_what_it_deletes(client_on_each):
     client = client_on_each
-    job = client.train(script={"valid_losses": LOSSES, "pace": 0.2}, max_steps=8, checkpoint_interval=1)
-    client.wait_for_message(job["id"], "Deleted the checkpoint of step 5")
-    assert kept(client, job["id"]) == {8: False, 7: False, 6: False, 2: True}
+    job = client.train(script={"valid_losses": LOSSES}, max_steps=8, checkpoint_interval=1)
+    wait_until(lambda: kept(client, job["id"]) == {8: False, 7: False, 6: False, 2: True}, "the pruning")
 
     messages, best = client.messages(job["id"]), client.checkpoints(job["id"])[-1]
-    assert "Deleted the checkpoint of step 1, as a job keeps its newest 3 and its best." in messages
+    gone = r"Deleted the checkpoint of step (\d), as a job keeps its newest 3 and its best|of step (\d) is skipped"
+    assert sorted(map("".join, re.findall(gone, messages))) == ["1", "3", "4", "5"]
     assert f"Step 2 validated better: that is {best['fine_tuned_model_checkpoint']}." in messages
     assert client.get(f"{CHECKPOINTS}/{best['id']}") == best
     assert best["metrics"]["full_valid_loss"] == best["metrics"]["valid_loss"] == 1
