@@ -15,7 +15,7 @@ TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 
 _ALWAYS_UNPACKED_BYTES = 2 * 2**30
 _MAX_PACKING_RATIO = 100
-_ALWAYS_UNPACKED_XML_BYTES = 64 * 2**20  # XML is read a hundred times slower than gzip unpacks
+_ALWAYS_UNPACKED_XML_BYTES = 8 * 2**20  # XML is read a hundred times slower than gzip unpacks
 
 _LEAST_DECODING_MEMORY = 128 * 2**20
 _PAGE_COPIES = 6  # as stored, decompressed, in a dictionary, in a batch, as Python's values, and pickled

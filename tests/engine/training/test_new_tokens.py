@@ -103,7 +103,8 @@ def test_every_export_scores_as_the_engine_did(tmp_path, family, spare):
 @pytest.fixture(scope="module")
 def adapted(tiny_model_folder, tmp_path_factory):
     rows = [{"messages": said("user", "<ab>") + said("assistant", "<ba>Yes")}]
-    settings = {"rows": rows, "max_steps": 30, "learning_rate": 2e-2, "validate": False, "lora": Lora(rank=4)}
+    lora = Lora(rank=4, train_tokens=("<|im_end|>",))  # a random head cannot make a frozen token likely
+    settings = {"rows": rows, "max_steps": 30, "learning_rate": 2e-2, "validate": False, "lora": lora}
     run = run_with(tiny_model_folder, tmp_path_factory.mktemp("adapted"), **settings)
     return ModelSource(location=str(tiny_model_folder), adapter=model_of(run))
 
@@ -136,8 +137,8 @@ def test_peft_resizes_the_base_by_itself_and_a_row_for_no_token_is_refused(tiny_
     assert loss_of(model, model_of(run)) == pytest.approx(run.curve("valid_loss")[3], abs=2e-5)
 
     write_json(path, read_json(path) | {"trainable_token_indices": [10**9]})
+    source = ModelSource(location=str(tiny_model_folder), adapter=model_of(run))
     with pytest.raises(ModelError, match="row for the token 1000000000"):
-        source = ModelSource(location=str(tiny_model_folder), adapter=model_of(run))
         load_frozen(locate(source), torch.float32, lambda _: None)
 
 

@@ -32,7 +32,7 @@ class Decoder(ABC):
         self.stream, self.packed_bytes, self.names = stream, packed_bytes, names
         self.converter = RowConverter(unpacked_limit(packed_bytes))
         self.place: str | None = None  # at which an error would be
-        self._memory_limit = 0
+        self._memory_refusal = ""  # written beforehand, as there may be no memory to write it in
         self.count_memory_from_here()
 
     @abstractmethod
@@ -46,10 +46,12 @@ class Decoder(ABC):
         except DataError as error:
             cause = str(error)
         except MemoryError:
-            limit = f"the limit of {self._memory_limit:,} bytes of memory"
-            cause = f"unpacking it takes more than {limit}. {self.memory_cure}"
+            cause = self._memory_refusal
         except Exception as error:  # on a damaged file, these libraries raise nearly anything
             cause = f"the {kind} data is damaged or cut short ({str(error)[:300]})"
+        set_limit(
+            resource.RLIMIT_DATA, resource.getrlimit(resource.RLIMIT_DATA)[1]
+        )  # room for the last reply
         yield pickle.dumps(cause and Fault(self.place, cause, fatal=True))
 
     def count_memory_from_here(self) -> None:
@@ -57,11 +59,14 @@ class Decoder(ABC):
 
     def limit_memory(self, largest_part: int) -> None:
         """`largest_part` is the most bytes that must be unpacked in one piece."""
-        self._memory_limit = decoding_memory_limit(self.packed_bytes, largest_part)
-        lower_limit(resource.RLIMIT_DATA, self._idle_bytes + self._memory_limit)
+        limit = decoding_memory_limit(self.packed_bytes, largest_part)
+        self._memory_refusal = (
+            f"unpacking it takes more than the limit of {limit:,} bytes of memory. {self.memory_cure}"
+        )
+        set_limit(resource.RLIMIT_DATA, self._idle_bytes + limit)
 
 
-def lower_limit(kind: int, value: int) -> None:
+def set_limit(kind: int, value: int) -> None:
     with suppress(ValueError):  # a lower limit is in force already
         resource.setrlimit(kind, (value, resource.getrlimit(kind)[1]))
 

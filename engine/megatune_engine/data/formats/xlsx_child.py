@@ -12,7 +12,7 @@ import openpyxl
 from openpyxl.utils import get_column_letter
 
 from megatune_engine.data.findings import Fault, excerpt
-from megatune_engine.data.formats.decoder import Decoder, Reply, lower_limit, serve
+from megatune_engine.data.formats.decoder import Decoder, Reply, set_limit, serve
 from megatune_engine.data.formats.headers import SAMPLE_ROWS, column_names, header_row, header_score
 from megatune_engine.data.formats.source import BLANK, Record
 from megatune_engine.data.formats.xlsx_cells import Cell, SheetRows
@@ -76,7 +76,7 @@ class XlsxDecoder(Decoder):
             )
         self.limit_memory(unpacked)
         # Any number of sheets can name one and the same member, which is then parsed for each.
-        lower_limit(
+        set_limit(
             resource.RLIMIT_CPU,
             int(time.process_time() + _LEAST_SECONDS + unpacked / _SLOWEST_BYTES_A_SECOND),
         )

@@ -108,7 +108,7 @@ def test_a_formula_gives_its_result_and_one_without_any_is_never_trained():
     content = workbook(
         Data=[[*HEADER, "note"], ["a", "=1+1"], ["b", "=2+2"], ["c", "#N/A"], ["d", "5", "#REF!"]]
     )
-    rows, warnings, faults = read(edited(content, b"<f>1+1</f><v />", b"<f>1+1</f><v>2</v>"))
+    rows, warnings, faults = read(edited(content, b"<f>1+1</f>", b"<f>1+1</f><v>2</v>"))
     assert [list(row.values()) for row in rows] == [["a", "2", ""], ["d", "5", ""]]
     assert [(fault.place, fault.cause.partition(".")[0]) for fault in faults] == [
         ("row 3", "the column 'completion' holds a formula that was never calculated"),
@@ -138,7 +138,7 @@ def test_a_cell_in_the_farthest_corner_costs_nothing():
 
 
 def test_a_wide_header_over_empty_rows_is_refused(monkeypatch):
-    monkeypatch.setattr("megatune_engine.data.formats.xlsx_child._BYTES_A_CELL", 2**16)
+    monkeypatch.setattr("megatune_engine.data.formats.xlsx_child._BYTES_A_CELL", 2**13)
     _, _, (fault,) = read(workbook(Data=[[f"c{column}" for column in range(300)], *[["a"]] * 9]))
     assert fault == Fault("row 5", "the table has 300 columns, and nearly all of its cells are empty", True)
 
@@ -154,7 +154,7 @@ def test_a_wide_header_over_empty_rows_is_refused(monkeypatch):
         (lambda: workbook(Data=[["prompt", "prompt"], [1, 2]]), "names 'prompt' twice"),
         (lambda: workbook(Data=[HEADER, [1, 2]])[:-30], "damaged"),
         (
-            lambda: edited(workbook(Data=[HEADER]), b"</sheetData>", b" " * 2**26),
+            lambda: edited(workbook(Data=[HEADER]), b"</sheetData>", b" " * 2**23),
             "unpacks to more than the limit",
         ),
     ],
