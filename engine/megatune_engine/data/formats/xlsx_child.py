@@ -12,7 +12,7 @@ import openpyxl
 from openpyxl.utils import get_column_letter
 
 from megatune_engine.data.findings import Fault, excerpt
-from megatune_engine.data.formats.decoder import Decoder, Reply, set_limit, serve
+from megatune_engine.data.formats.decoder import Decoder, Reply, serve, set_limit
 from megatune_engine.data.formats.headers import SAMPLE_ROWS, column_names, header_row, header_score
 from megatune_engine.data.formats.source import BLANK, Record
 from megatune_engine.data.formats.xlsx_cells import Cell, SheetRows
@@ -20,7 +20,7 @@ from megatune_engine.data.limits import MAX_COLUMNS, workbook_limit
 from megatune_engine.data.names import normalize_name
 from megatune_engine.errors import DataError
 
-_SLOWEST_BYTES_A_SECOND = 100_000  # of XML, which is about a thirtieth of the usual speed
+_SLOWEST_BYTES_A_SECOND = 100_000  # of XML, which is about a twentieth of the usual speed
 _LEAST_SECONDS = 20
 _BYTES_A_CELL = 8  # what an empty cell counts for against the limit on the unpacked size
 _SHEETS_SHOWN = 5
