@@ -122,8 +122,7 @@ class GgufExport:
         origin = tables.get("Origin", {})
         parent = origin.get("Earlier adapter") or origin.get("Base model") or self._files.name
         commands = f"llama-server -m {self._name} --jinja\nollama create my-model -f Modelfile"
-        use = [
-            f"## Use\n\nWith llama.cpp, or with Ollama:\n\n```bash\n{commands}\n```",
-            f"The metrics below are from training, before the weights were converted to {self._kind}.",
-        ]
+        use = [f"## Use\n\nWith llama.cpp, or with Ollama:\n\n```bash\n{commands}\n```"]
+        if "Metrics" in tables:
+            use.append(f"The metrics below are from training, before the conversion to {self._kind}.")
         return assemble_card(data, f"A fine-tune of {parent}, as GGUF", use, tables)
