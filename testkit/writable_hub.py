@@ -154,6 +154,8 @@ class _Handler(BaseHTTPRequestHandler):
         return 200, {}
 
     def _xet(self, hub, name):
+        if hub.xet_folder is None:
+            return 404, {"error": "Set xet_folder, or give the client the hub's environment"}
         return 200, {
             "casUrl": f"local://{hub.xet_folder}",
             "accessToken": "x",

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub import CardData, ModelCard, ModelCardData
 
 from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.serving import serving_section
@@ -30,7 +30,7 @@ def render_card(export: Export, tables: Tables | None = None) -> str:
     return assemble_card(_card_data(export, origin.get("Method")), _title(export, origin), use, tables)
 
 
-def assemble_card(data: ModelCardData, title: str, use: Sequence[str], tables: Tables) -> str:
+def assemble_card(data: CardData, title: str, use: Sequence[str], tables: Tables) -> str:
     origin, metrics, settings = (
         _table(name, tables.get(name, {})) for name in ("Origin", "Metrics", "Settings")
     )
@@ -39,7 +39,7 @@ def assemble_card(data: ModelCardData, title: str, use: Sequence[str], tables: T
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def read_card(folder: Path) -> tuple[ModelCardData, Tables]:
+def read_card(folder: Path) -> tuple[CardData, Tables]:
     """The front matter and the tables of a checkpoint's card. Both are empty if it has none."""
     path = folder / CARD_NAME
     card = ModelCard(path.read_text(encoding="utf-8") if path.is_file() else "---\n{}\n---\n")

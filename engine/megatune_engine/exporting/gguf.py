@@ -118,7 +118,7 @@ class GgufExport:
 
     def _card(self) -> str:
         data, tables = read_card(self._files.source.adapter or self._files.folder)
-        data.library_name, data.tags = "gguf", [*(data.tags or ()), "gguf"]
+        data["library_name"], data["tags"] = "gguf", [*(data.get("tags") or ()), "gguf"]
         origin = tables.get("Origin", {})
         parent = origin.get("Earlier adapter") or origin.get("Base model") or self._files.name
         commands = f"llama-server -m {self._name} --jinja\nollama create my-model -f Modelfile"

@@ -6,7 +6,7 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, errors
 from huggingface_hub.utils import disable_progress_bars
 
 from megatune_engine.errors import CheckpointError, ConfigError, DownloadError, EngineError
@@ -43,7 +43,7 @@ def push(spec: PushSpec, *, folder: Path, report: Reporter) -> str:
         with disable_progress_bars():
             additions = _upload(api, repo, paths, report)
         stale = [name for name in present if name not in paths and _is_model_file(name)]
-        operations = [*additions, *map(CommitOperationDelete, stale)]
+        operations: list[CommitOperation] = [*additions, *map(CommitOperationDelete, stale)]
         commit = api.create_commit(repo, operations, commit_message="Upload a model trained with MegaTune")
     except EngineError:
         raise

@@ -48,7 +48,14 @@ class LlamaCpp:
 
     def convert(self, model: Path, target: Path, options: Sequence[str], *, trust_remote_code: bool) -> None:
         """For some families the converter runs any code that a tokenizer names. Offline, it can fetch none."""
-        command = [sys.executable, self.folder / CONVERTER, model, "--outfile", target, *options]
+        command: list[str | Path] = [
+            sys.executable,
+            self.folder / CONVERTER,
+            model,
+            "--outfile",
+            target,
+            *options,
+        ]
         self._run(CONVERTER, command, target, {} if trust_remote_code else {"HF_HUB_OFFLINE": "1"})
 
     def quantize(self, source: Path, target: Path, kind: str, metadata: Mapping[str, int | bool]) -> None:
