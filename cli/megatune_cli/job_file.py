@@ -138,7 +138,7 @@ def _training_data(path: Path, index: int, entry: Any) -> TrainingData:
     given = _checked(place, entry, [each.name for each in fields(TrainingData)])
     if not given.get("file"):
         raise InputError(f"{place} names no file.")
-    return TrainingData(**given | {"file": _source_in(path.parent, given["file"])})
+    return TrainingData(_source_in(path.parent, given.pop("file")), **given)
 
 
 def _source_in(folder: Path, source: str) -> str:

@@ -11,8 +11,7 @@ from megatune_cli.errors import InputError
 from megatune_cli.job_file import JobFile, TrainingData
 from megatune_cli.local_models import model_name, with_model_names
 from megatune_cli.uploads import uploading
-
-_MOST_FILES = 1024  # the API's limit, told before any is uploaded
+from megatune_engine.spec import MAX_FILES
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,8 @@ def find_data(job: JobFile) -> JobData:
         held_out = source.split_for("validation")
         if held_out and held_out != splits["training"] and _takes_validation_of(job, entry):
             splits["validating"] = held_out
-        if len(training) + len(source.splits[splits["training"]]) > _MOST_FILES:
-            raise InputError(f"With {entry.file}, the job has over {_MOST_FILES:,} files. Join some of them.")
+        if len(training) + len(source.splits[splits["training"]]) > MAX_FILES:
+            raise InputError(f"With {entry.file}, the job has over {MAX_FILES:,} files. Join some of them.")
         files = source.fetch(**splits)
         training += [(path, entry) for path in files["training"]]
         validation = files.get("validating", [])

@@ -144,3 +144,6 @@ def test_the_job_file_in_the_manual_is_valid(write):
     job = JobFile.read(write(manual.split("```yaml")[1].split("```")[0]))
     assert job.hyperparameters == {"learning_rate": 1e-5, "lora": {"rank": 16}}
     assert job.grader["input"] == "{{sample.output_text}}"
+    write("").with_name("chat.jinja").write_text("{{ messages }}")
+    job = JobFile.read(write(manual.split("```yaml")[2].split("```")[0]))
+    assert job.training_files[1] == TrainingData("hf://datasets/org/chats", 0.25, {"messages": "turns"})
