@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import anyio
+import anyio.lowlevel
 from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
@@ -51,6 +52,7 @@ async def follow(
             for delta in deltas:
                 yield Update(reply.id, reply.created_at, delta=delta)
                 await renew_when_due()  # a slow client may take long over one batch
+                await anyio.lowlevel.checkpoint()  # and a fast one must not keep other requests waiting
             if reply.result:
                 yield Update(reply.id, reply.created_at, result=reply.result)
                 return

@@ -3,6 +3,7 @@
 It sends lists of a reply's pieces, and then a dict with a result or an error.
 """
 
+import json
 from dataclasses import asdict
 from functools import cache
 from multiprocessing.connection import Connection
@@ -23,7 +24,9 @@ def serve(worker: Connection, sources: dict[str, ModelSource], device: str) -> N
     def chat(**request: Any) -> dict[str, Any]:
         completion_tokens = 0
         for delta in chat_model().reply(**request):
-            worker.send([vars(delta)])
+            # As text, which the service passes on unread. A million entries as objects would take it 0.7 GB.
+            logprobs = [json.dumps(entry, separators=(",", ":")) for entry in delta.logprobs]
+            worker.send([vars(delta) | {"logprobs": logprobs}])
             completion_tokens += delta.completion_tokens if delta.finish_reason else 0
         return {"prompt_tokens": delta.prompt_tokens, "completion_tokens": completion_tokens}
 

@@ -1,7 +1,7 @@
 """`/v1/chat/completions`"""
 
 import json
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
@@ -14,15 +14,7 @@ from megatune_api.dependencies import ServiceDep
 from megatune_api.lanes import ChatTurn
 from megatune_api.planning import find_model
 from megatune_api.replies import Update
-from megatune_api.schemas.chat import (
-    ChatCompletion,
-    ChatMessage,
-    ChatRequest,
-    Choice,
-    FinishReason,
-    Logprobs,
-    Usage,
-)
+from megatune_api.schemas.chat import ChatCompletion, ChatMessage, ChatRequest, Choice, FinishReason, Usage
 from megatune_core.db.columns import storable
 from megatune_core.db.tables import Json
 from megatune_core.errors import InvalidRequestError
@@ -37,7 +29,7 @@ router = APIRouter(tags=["Models"])
 )
 async def create_chat_completion(
     request: Request, service: ServiceDep, requester: ChatTurn, body: ChatRequest
-) -> ChatCompletion | Response:
+) -> Response:
     """Try a model on a worker that is not training."""
     body.check_logprobs()
     model = await run_in_threadpool(find_model, service, requester, body.model)
@@ -45,33 +37,34 @@ async def create_chat_completion(
         raise InvalidRequestError(f"{model.name} is a reward model: try it with graders/run.", param="model")
     updates = replies.follow(request, "chat", {model.name: model}, body.engine_arguments())
     if not body.stream:
-        return await _completion(body, updates)
+        return Response(await _completion(body, updates), media_type="application/json")
     # Wait for the first token before sending headers, so that an early failure gets its own HTTP status.
     first = await anext(updates)
     return StreamingResponse(_chunks(body, first, updates), media_type="text/event-stream")
 
 
-async def _completion(body: ChatRequest, updates: AsyncIterator[Update]) -> ChatCompletion:
+async def _completion(body: ChatRequest, updates: AsyncIterator[Update]) -> str:
     deltas: list[list[Json]] = [[] for _ in range(body.choice_count)]
     async for update in updates:
         if update.delta:
             deltas[update.delta["index"]].append(update.delta)
-    choices = [_choice(body, own) for own in deltas]
-    return ChatCompletion(
-        id=update.id, created=int(update.created_at), model=body.model, choices=choices, usage=_usage(update)
+    completion = ChatCompletion(
+        id=update.id, created=int(update.created_at), model=body.model, choices=[], usage=_usage(update)
     )
+    return _json_object(completion.model_dump(), choices=_json_array(_choice(body, own) for own in deltas))
 
 
-def _choice(body: ChatRequest, deltas: list[Json]) -> Choice:
+def _choice(body: ChatRequest, deltas: list[Json]) -> str:
     text = "".join(delta["text"] for delta in deltas)
     reasoning = "".join(delta["reasoning"] for delta in deltas)
     calls, finish_reason = _ending(body, deltas[-1])
     message = ChatMessage(
         content=None if calls and not text else text, reasoning_content=reasoning, tool_calls=calls or None
     )
-    entries = [entry for delta in deltas for entry in delta["logprobs"]]
-    logprobs = Logprobs(content=entries) if body.logprobs else None
-    return Choice(index=deltas[-1]["index"], message=message, logprobs=logprobs, finish_reason=finish_reason)
+    choice = Choice(index=deltas[-1]["index"], message=message, finish_reason=finish_reason)
+    if not body.logprobs:
+        return choice.model_dump_json()
+    return _with_logprobs(choice.model_dump(), (entry for delta in deltas for entry in delta["logprobs"]))
 
 
 def _ending(body: ChatRequest, last_delta: Json) -> tuple[list[Json], FinishReason]:
@@ -92,12 +85,11 @@ async def _chunks(body: ChatRequest, update: Update, updates: AsyncIterator[Upda
     head = {"id": update.id, "object": "chat.completion.chunk", "created": created, "model": body.model}
 
     def chunk(
-        index: int, delta: Json, logprobs: Sequence[Json] = (), finish_reason: FinishReason | None = None
+        index: int, delta: Json, logprobs: Iterable[str] = (), finish_reason: FinishReason | None = None
     ) -> bytes:
         choice = {"index": index, "delta": delta, "finish_reason": finish_reason}
-        if body.logprobs:
-            choice["logprobs"] = {"content": logprobs, "refusal": None}
-        return _event({**head, "choices": [choice]})
+        encoded = _with_logprobs(choice, logprobs) if body.logprobs else json.dumps(choice)
+        return _event(head, choices=_json_array([encoded]))
 
     def chunks_of(delta: Json) -> Iterator[bytes]:
         index = delta["index"]
@@ -130,5 +122,20 @@ async def _chunks(body: ChatRequest, update: Update, updates: AsyncIterator[Upda
     yield format_sse_event(data_str="[DONE]")
 
 
-def _event(data: Json) -> bytes:
-    return format_sse_event(data_str=json.dumps(data))
+def _event(data: Json, **encoded: str) -> bytes:
+    return format_sse_event(data_str=_json_object(data, **encoded))
+
+
+def _with_logprobs(choice: Json, entries: Iterable[str]) -> str:
+    """The worker sends each entry as JSON text, and there may be too many to parse."""
+    return _json_object(choice, logprobs=_json_object({"refusal": None}, content=_json_array(entries)))
+
+
+def _json_object(fields: Json, **encoded: str) -> str:
+    """The values in `encoded` are JSON already."""
+    members = {name: json.dumps(value) for name, value in fields.items()} | encoded
+    return "{" + ",".join(f'"{name}":{value}' for name, value in members.items()) + "}"
+
+
+def _json_array(encoded: Iterable[str]) -> str:
+    return f"[{','.join(encoded)}]"

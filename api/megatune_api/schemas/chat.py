@@ -4,8 +4,7 @@ import json
 import operator
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, SkipValidation, field_validator
-from typing_extensions import TypedDict
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from megatune_api.schemas.common import RequestModel, ResponseModel
 from megatune_core.db.tables import Json
@@ -162,7 +161,7 @@ class ChatMessage(ResponseModel):
     tool_calls: list[dict[str, Any]] | None = None
 
 
-class TopLogprob(TypedDict):
+class TopLogprob(ResponseModel):
     token: str
     logprob: float
     bytes: list[int] | None
@@ -173,14 +172,14 @@ class TokenLogprob(TopLogprob):
 
 
 class Logprobs(ResponseModel):
-    content: SkipValidation[list[TokenLogprob]]  # validation would copy every entry
+    content: list[TokenLogprob]
     refusal: None = None
 
 
 class Choice(ResponseModel):
     index: int
     message: ChatMessage
-    logprobs: Logprobs | None
+    logprobs: Logprobs | None = None
     finish_reason: FinishReason
 
 
