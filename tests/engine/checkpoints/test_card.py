@@ -11,9 +11,9 @@ from megatune_engine.checkpoints.card import render_card
 from megatune_engine.models.hub import locate
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.spec import Lora, ModelSource
-from testkit.loaded_models import Loaded, edit_json, load, logits_of
+from testkit.loaded_models import Loaded, edit_json, load, load_files, logits_of
 from testkit.packed_models import save_packed_model
-from testkit.tiny_models import tiny_config, tiny_tokenizer
+from testkit.tiny_models import VOCAB_SIZE, tiny_config, tiny_tokenizer
 
 
 def export_of(folder, family="llama", scalar_head=False, **lora):
@@ -81,7 +81,7 @@ def test_vllm_is_given_a_rank_that_it_takes(tmp_path, rank, flag):
 def test_where_vllm_cannot_load_an_adapter_the_card_says_why(tmp_path, family, rank, cause):
     card = render_card(export_of(tmp_path, family, rank=rank))
     assert "vllm" not in commands(card)
-    assert f"loads no adapter {cause}. Train with `lora.merge`" in card
+    assert f"loads no adapter {cause}. Merge it with `megatune export" in card
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_of_qwen3_nexts_default_targets_sglang_loads_one(tmp_path):
 
 def test_where_sglang_can_load_no_module_the_card_offers_only_a_merge(tmp_path):
     card = render_card(export_of(tmp_path, "gemma4"))
-    assert "`v_proj`. Train with `lora.merge`" in card
+    assert "`v_proj`. Merge it with `megatune export" in card
     assert "lora.target_modules" not in card
 
 
@@ -124,7 +124,7 @@ def test_an_adapter_that_holds_more_than_factors_gets_no_command(tmp_path):
     tensors = export.skeleton.tensors
     tensors["lm_head.weight"] = replace(tensors["lm_head.weight"], trainable=True)
     assert not commands(card := render_card(export))
-    assert "not `lm_head.weight`. Train with `lora.merge`" in card
+    assert "not `lm_head.weight`. Merge it with `megatune export" in card
 
 
 def test_only_an_adapter_that_writes_text_has_commands(tmp_path):
@@ -140,6 +140,16 @@ def test_an_adapter_that_is_loaded_as_its_card_says_stops_where_it_was_trained_t
     (usage,) = re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)
     exec(usage, names := {})
     assert 77 in names["model"].generation_config.eos_token_id
+
+
+def test_the_cards_code_loads_an_adapter_that_has_new_tokens(tiny_model_folder, tmp_path, monkeypatch):
+    files = locate(ModelSource(location=str(tiny_model_folder), name=str(tiny_model_folder)))
+    grown = files.with_vocab_size(VOCAB_SIZE + 1)
+    loaded = load_files(grown, lora=Lora(rank=2), token_ids=[VOCAB_SIZE]).disturb()
+    monkeypatch.chdir(loaded.save(tmp_path / "step"))
+    (usage,) = re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)
+    exec(usage, names := {})
+    torch.testing.assert_close(logits_of(names["model"]), loaded.logits())
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "deepseek_v3"])
