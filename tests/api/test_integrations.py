@@ -47,16 +47,18 @@ def test_a_job_that_pauses_and_crashes_is_one_run_with_each_step_once(tmp_path, 
     # Set after the fork, since another environment would need another fork server.
     setup = f"import os; os.environ.update({local_trackers(tmp_path)!r})"
 
-    def wait_until_closed():
-        def is_closed():
+    def wait_for_runs(condition):
+        """In the database, since MLflow's folder can be read wrongly while it is being written."""
+
+        def look():
             with service.db.read() as session:
-                return not session.query(TrackerRun).filter_by(is_pending=True).count()
+                runs = session.query(TrackerRun).order_by(TrackerRun.position).all()
+            return runs and condition(*runs)
 
-        wait_until(is_closed, lambda: service.messages(job_id))
+        wait_until(look, lambda: service.messages(job_id))
 
-    def wait_for_steps_in_mlflow(count):
-        service.wait_for_message(job_id, "MLflow has this job")
-        wait_until(lambda: len(mlflow_runs("intents")[0].curves.get("train_loss", ())) == count, "the curve")
+    def are_closed(*runs):
+        return not any(run.is_pending for run in runs)
 
     with run_service(tmp_path, toy=True, workers=0, api_setup=setup) as service:
         service.add_worker(setup=setup)
@@ -72,22 +74,23 @@ def test_a_job_that_pauses_and_crashes_is_one_run_with_each_step_once(tmp_path, 
             created = sdk.fine_tuning.jobs.create(**body, integrations=[WANDB, MLFLOW], metadata={"by": "me"})
         job_id = created.id
         assert created.to_dict()["integrations"] == [WANDB, MLFLOW]
-        wait_for_steps_in_mlflow(2)
-        assert mlflow_runs("intents")[0].info.status == "RUNNING"
+        wait_for_runs(lambda wandb, mlflow: mlflow.sent_step == 2)
+        (growing,) = mlflow_runs("intents")
+        assert (growing.info.status, len(growing.curves["train_loss"])) == ("RUNNING", 2)
 
         service.post(f"{JOBS}/{job_id}/pause")
         service.wait_for(job_id, "paused")
-        wait_until_closed()
+        wait_for_runs(are_closed)
         assert mlflow_runs("intents")[0].info.status == "SCHEDULED"
 
         service.post(f"{JOBS}/{job_id}/resume")
-        wait_for_steps_in_mlflow(3)
+        wait_for_runs(lambda wandb, mlflow: mlflow.sent_step == 3)
         (trainer,) = service.workers[0].child().children()
         trainer.terminate()  # step 3 has no checkpoint, so it is trained again
         service.wait_for_message(job_id, "attempt 3")
         (tmp_path / "release").touch()
         job = service.wait_for(job_id, "succeeded")
-        wait_until_closed()
+        wait_for_runs(are_closed)
 
         curve, messages = service.metrics(job_id), service.messages(job_id)
         for process in (psutil.Process(service.api.pid), service.workers[0].child()):
@@ -96,6 +99,7 @@ def test_a_job_that_pauses_and_crashes_is_one_run_with_each_step_once(tmp_path, 
 
     assert script["say"] in messages  # the trainer found neither variable
     assert "Cannot report" not in messages
+    assert messages.count("Resuming from step 2.") == 2
     assert (
         messages.count("Weights & Biases has this job offline") == messages.count("MLflow has this job") == 1
     )
