@@ -9,6 +9,7 @@ from typing import Any
 from megatune_cli.client import Client, escaped
 from megatune_cli.display.console import note
 from megatune_cli.errors import InputError
+from megatune_cli.names import trained_model_name
 from megatune_cli.paths import expanded
 
 
@@ -34,14 +35,14 @@ def folder_at(text: str) -> Path:
 
 
 def model_name(client: Client, text: str) -> str:
-    """The service's name for the model or adapter in the folder `text`. Any other name passes through."""
+    """The service's name for the model or adapter in the folder `text`, or for a job's id. Names pass through."""
     from megatune_core.models import folders
     from megatune_core.settings import read_settings
 
     if not is_path(text):
         if folders.holds_model(Path(text)):
             note(f"{text} is taken as a model's name. For the folder, write ./{text}", "dim")
-        return text
+        return trained_model_name(client, text)
     folder, settings = folder_at(text), read_settings()
     if settings.data_dir.is_dir():
         with (

@@ -55,10 +55,9 @@ def test_a_checkpoint_of_an_adapter_s_folder_needs_only_the_base(
 
     job = train(megatune, "jobs/job.yaml --lora-rank 4").json
 
-    with toy_service.db.write() as session:
+    with toy_service.db.read() as session:
         row = session.get_one(Job, job["id"])
         started = lookup.source_of(lookup.ModelRef(**row.recipe["model"]), toy_service.settings, Path)
-        session.execute(update(Checkpoint).filter_by(job_id=row.id).values(kind="adapter"))
         made = lookup.resolve(session, toy_service.settings, row.project, job["fine_tuned_model"])
     assert (started.name, started.adapter.resolve()) == ("toy", adapter)
     assert (made.weights, made.checkpoint_ids) == ("toy", [project.checkpoints(job["id"])[0]["id"]])

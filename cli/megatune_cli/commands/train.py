@@ -5,13 +5,13 @@ from typing import Annotated
 
 from typer import Option
 
-from megatune_cli.client import JOBS, Client, Json, job_path
+from megatune_cli.client import JOBS, Json
 from megatune_cli.connection import connect
 from megatune_cli.display.console import details_table, note, out, print_json, print_result
 from megatune_cli.downloads import download_checkpoint
 from megatune_cli.errors import InputError
 from megatune_cli.job_request import find_data, job_request
-from megatune_cli.names import method_named, newest_checkpoint
+from megatune_cli.names import best_checkpoint, method_named, newest_checkpoint
 from megatune_cli.options import AsJson, JobFlags, with_flags
 from megatune_cli.watching import require_success, watch
 
@@ -49,13 +49,7 @@ def train(
         if output:
             download_checkpoint(client, newest_checkpoint(client, job["id"])["id"], output)
         if not as_json:
-            _show_result(job, _earlier_best(client, job), output)
-
-
-def _earlier_best(client: Client, job: Json) -> Json | None:
-    """The best checkpoint, unless that is the final one."""
-    best = next((each for each in client.items(job_path(job["id"], "checkpoints")) if each.get("best")), None)
-    return best if best and best["fine_tuned_model_checkpoint"] != job["fine_tuned_model"] else None
+            _show_result(job, best_checkpoint(client, job["id"]), output)
 
 
 def _show_result(job: Json, best: Json | None, output: Path | None) -> None:
@@ -65,7 +59,7 @@ def _show_result(job: Json, best: Json | None, output: Path | None) -> None:
         "Files": str(output) if output else f"megatune download {job['id']} --output DIR",
         "Try it": f"megatune chat {job['id']}" if can_chat else None,
     }
-    if best:
+    if best and best["fine_tuned_model_checkpoint"] != job["fine_tuned_model"]:
         rows["Best"] = f"step {best['step_number']:,}, {best['fine_tuned_model_checkpoint']}"
         rows["Its files"] = f"megatune download {job['id']} --best"
     out.print("", details_table(rows))

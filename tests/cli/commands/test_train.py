@@ -1,10 +1,8 @@
-import re
 import signal
 
 import pytest
 
 from megatune_cli import uploads
-from megatune_cli.client import Client
 from testkit.client import JOBS, chat_rows, jsonl
 
 
@@ -22,24 +20,17 @@ def test_train_shows_progress_and_downloads_into_the_folder_itself(megatune, pro
     ]
 
 
-@pytest.mark.parametrize("best_step", [None, 2, 3])
-def test_the_closing_lines_name_the_best_checkpoint_unless_it_is_the_final_one(
-    megatune, data_file, monkeypatch, best_step
-):
-    """The toy trainer validates nothing, so the mark is added to the service's answer."""
-    items = Client.items
-    monkeypatch.setattr(
-        Client,
-        "items",
-        lambda *call, **params: (
-            each | {"best": each.get("step_number", 0) == best_step} for each in items(*call, **params)
-        ),
-    )
-    shown = megatune(f"train {data_file()} --model toy --max-steps 3 --set checkpoint_interval=1 -o out").out
-    assert bool(re.search(r"step 2, ft:\S+ckpt-step-2.*download ftjob-\w+ --best", shown, re.DOTALL)) == (
-        best_step == 2
-    )
-    assert ("Best" in shown) == (best_step == 2)
+def test_the_closing_lines_name_the_best_checkpoint_unless_it_is_the_final_one(megatune, project, data_file):
+    flags = "--model toy --max-steps 3 --set checkpoint_interval=1 -o out"
+    assert "Best" not in megatune(f"train {data_file(valid_losses=[3, 2, 1])} {flags}").out
+
+    shown = megatune(f"train {data_file(valid_losses=[3, 1, 2])} {flags}").out
+
+    job = project.get(JOBS)["data"][0]
+    best = f"{job['fine_tuned_model']}:ckpt-step-2"
+    assert f"step 2, {best}" in shown
+    assert f"megatune download {job['id']} --best" in shown
+    assert best in megatune(f"train train.jsonl --model {job['id']}:best --max-steps 1").err
 
 
 def test_a_large_file_goes_up_in_parts_and_arrives_whole(megatune, project, tmp_path, monkeypatch):
