@@ -19,8 +19,6 @@ _VALID_KEY = re.compile(r"\w[\w.\- :]*(/\w[\w.\- :]*)*")
 
 class MlflowRun:
     def __init__(self, spec: RunSpec) -> None:
-        if "MLFLOW_TRACKING_URI" not in os.environ:  # the client would make a store in the working folder
-            raise RuntimeError("The operator has not set MLFLOW_TRACKING_URI.")
         # The default of 7 takes minutes to name a dead server, and the service tries again anyway.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
         self._client = MlflowClient()
@@ -74,9 +72,7 @@ def valid_key(name: str) -> str:
     """Users name graders and metadata, and MLflow refuses a whole batch for one odd key."""
     if len(name) <= _LONGEST_KEY and _VALID_KEY.fullmatch(name):
         return name
-    checksum = (
-        f"_{zlib.crc32(name.encode()):08x}"  # keeps two names apart that differ only in what is replaced
-    )
+    checksum = f"_{zlib.crc32(name.encode()):08x}"  # so that "a?" and "a!" stay two names
     return re.sub(r"\W", "_", name)[: _LONGEST_KEY - len(checksum)] + checksum
 
 
