@@ -54,13 +54,12 @@ def _at_depth(size: Size, layers: int) -> Figures:
     return rig.measure_even(size.tokens(LARGE_STEP), timed=2, gpu_bytes=_SMALL_CARD)
 
 
-def long_row(results: Results, size: Size, length: int, warm_up: int) -> None:
+def long_row(results: Results, size: Size) -> None:
     """The timed step has the profiler on, which costs little when kernels are so long, and saves a step."""
-    rig, length = Rig(size.shape("7b"), "compact"), size.tokens(length)
+    rig, length = Rig(size.shape("7b"), "compact"), size.tokens(2**17)
     rig.prepare(length, longest_row=length)
-    *earlier, last = (even_rows(rig.config, length, length, seed) for seed in range(warm_up + 1))
-    for rows in earlier:
-        rig.step(rows)
+    first, last = (even_rows(rig.config, length, length, seed) for seed in range(2))
+    rig.step(first)
     figures: Figures = {}
 
     def timed_step() -> None:
@@ -71,6 +70,19 @@ def long_row(results: Results, size: Size, length: int, warm_up: int) -> None:
     else:
         timed_step()
     results.add(f"one row of {length:,} tokens", figures)
+
+
+def longest_row(results: Results, size: Size) -> None:
+    """One cold step, since it takes minutes. The state goes to disk if spilled activations leave it no room."""
+    config, length = size.shape("7b"), size.tokens(2**19)
+    workload = Workload(tokens_per_step=length, longest_row=length, steps=10**6, resumable=False)
+    planner = Planner(build_skeleton(config, torch.bfloat16), workload, Machine.detect())
+    on_disk = bool(planner.shortfalls(planner.plan_for("compact", on_disk=False)))
+    with tempfile.TemporaryDirectory(dir=".") as name:
+        rig = Rig(config, "compact", state_folder=Path(name) if on_disk else None)
+        rig.prepare(length, longest_row=length)
+        figures = rig.measure([even_rows(config, length, length)], warm_up=0)
+    results.add(f"one row of {length:,} tokens", figures | {"state_on_disk": on_disk, "loss": rig.losses[0]})
 
 
 def large_layers(results: Results, size: Size, name: str) -> None:
@@ -121,8 +133,8 @@ def disk_tier(results: Results, size: Size) -> None:
 
 TABLES: dict[str, Callable[[Results, Size], None]] = {
     "depth": depth,
-    "131k": partial(long_row, length=2**17, warm_up=1),
-    "524k": partial(long_row, length=2**19, warm_up=0),
+    "131k": long_row,
+    "524k": longest_row,
     "72b": partial(large_layers, name="72b"),
     "120b": partial(large_layers, name="120b"),
     "disk": disk_tier,
