@@ -42,7 +42,7 @@ class TrainingFlags:
     def hyperparameters(self, base: dict[str, Any]) -> dict[str, Any]:
         """`base`, with what the flags say on top."""
         given = {key: value for key, value in self._named().items() if value is not None}
-        for key, text in _pairs("--set", self.settings).items():
+        for key, text in pairs("--set", self.settings).items():
             given[key] = job_file.parse_yaml(text, place=f"--set {key}")
 
         merged = dict(base)
@@ -111,7 +111,7 @@ class JobFlags(TrainingFlags):
         job.new_tokens = self.new_tokens or job.new_tokens
         job.hyperparameters = self.hyperparameters(job.hyperparameters)
         job.grader = job_file.read_grader(self.grader) if self.grader else job.grader
-        job.columns |= _pairs("--column", self.columns)
+        job.columns |= pairs("--column", self.columns)
         job.suffix = self.suffix or job.suffix
         job.seed = job.seed if self.seed is None else self.seed
         job.priority = job.priority if self.priority is None else self.priority
@@ -167,11 +167,11 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     return spread
 
 
-def _pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
-    pairs = {}
+def pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
+    found = {}
     for text in texts or []:
         key, equals, value = text.partition("=")
         if not (key and equals):
             raise InputError(f"{flag} takes a name, an equals sign and a value, not {text!r}.")
-        pairs[key] = value
-    return pairs
+        found[key] = value
+    return found

@@ -136,6 +136,7 @@ class ModelSource:
     trust_remote_code: bool = False
     name: str | None = None  # what users call it, where that is not its location
     adapter_name: str | None = None  # what users call the adapter
+    hub_adapter: "ModelSource | None" = None  # in place of `adapter`: one on Hugging Face, by id and revision
 
     def __str__(self) -> str:
         return self.name or self.location

@@ -132,7 +132,8 @@ class PreviewSample(ResponseModel):
 class Preview(ResponseModel):
     model_config = ConfigDict(extra="allow")
 
-    examples: int = Field(description="Source rows kept.")
+    examples: int = Field(description="In an epoch, with repeats.")
+    validation_examples: int
     tokens: int
     trained_tokens: int = Field(description="Those that carry loss, in one epoch.")
     truncated: int

@@ -18,9 +18,7 @@ from megatune_cli.display import jobs
 from megatune_cli.display.console import details_table, note, out, print_json, print_result
 from megatune_cli.errors import InputError
 from megatune_cli.local_models import model_name, with_model_names
-from megatune_cli.names import trained_model_name
-from megatune_cli.options import AsJson
-from megatune_cli.options import _pairs as pairs
+from megatune_cli.options import AsJson, pairs
 from megatune_cli.uploads import uploaded_source
 
 app = typer.Typer(help="List, follow and control evaluations.", no_args_is_help=True)
@@ -76,7 +74,7 @@ def evaluate(
     with connect(worker=not detach) as client:
         if detach:
             queued.require_lasting_service(client)
-        given["models"] = [model_name(client, trained_model_name(client, model)) for model in models]
+        given["models"] = [model_name(client, model) for model in models]
         given["grader"] = config and with_model_names(client, config)
         with uploaded_source(client, file, encoding) as file_id:
             request = {name: value for name, value in given.items() if value is not None}

@@ -44,7 +44,7 @@ class Classifier:
         self._feed = WeightFeed(store, streams, decoder=WeightDecoder(report))
         self._model = InferenceModel(skeleton, streams.device)
         self._config = self._model.module.config
-        if source.adapter:  # the base model's own padding may be the token that ends a turn
+        if files.source.adapter:  # the base model's own padding may be the token that ends a turn
             self._config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
         self._longest = min(context_length(self._config), self._tokenizer.model_max_length)
 
@@ -122,6 +122,8 @@ def classifier_bytes(source: ModelSource, dtype: torch.dtype) -> int:
 
 def _needs_our_loader(files: ModelFiles) -> bool:
     """It alone keeps weights packed, and the factors of experts apart. It takes decoders with one output."""
+    if files.stored_vocab_size:  # an adapter with new tokens
+        return True
     if files.source.adapter:
         lora = Adapter.open(files.source.adapter).lora
         return lora.experts or lora.base_precision != "auto" or bool(quantization_of(files.config))
@@ -131,7 +133,8 @@ def _needs_our_loader(files: ModelFiles) -> bool:
 def _locate_classifier(source: ModelSource) -> ModelFiles:
     """Given any other model, transformers would make up a head at random."""
     files = locate(source)
-    scores = Adapter.open(source.adapter).has_scalar_head if source.adapter else is_reward_model(files.config)
+    adapter = files.source.adapter
+    scores = Adapter.open(adapter).has_scalar_head if adapter else is_reward_model(files.config)
     if not scores:
         raise ModelError(
             f"{files.name} is neither a reward model nor a sequence classifier.", param="grader.model"
@@ -156,6 +159,7 @@ def _load(files: ModelFiles, dtype: torch.dtype, report: Reporter) -> PreTrained
     if adapter:
         from peft import PeftModel
 
+        Adapter.open(adapter).require_modules_in(model)
         model = PeftModel.from_pretrained(model, adapter, torch_device="cpu").get_base_model()
     return model
 

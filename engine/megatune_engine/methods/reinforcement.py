@@ -100,14 +100,15 @@ class Reinforcement(Algorithm):
             )
         grader = _grader_of(job)
         check_parts_readable(grader.sample_fields, ReplyParser(job.renderer), job.files.name)
-        for param, dataset in {"training_file": job.training, "validation_file": job.validation}.items():
-            for number, example in enumerate(dataset or (), start=1):
-                try:
-                    grader.check_item(_item(example))
-                except GradingError as error:
-                    name = getattr(job.spec, param).name
-                    message = f"{name}, example {number}, lacks a field that the grader reads. {error}"
-                    raise DataError(message, param=param) from None
+        for dataset in filter(None, (job.training, job.validation)):
+            for source, examples in dataset.by_file():
+                for number, example in examples:
+                    try:
+                        grader.check_item(_item(example))
+                    except GradingError as error:
+                        place = f"{source.file.name}, example {number}"
+                        message = f"{place}, lacks a field that the grader reads. {error}"
+                        raise DataError(message, param=source.param) from None
 
     def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         settings = self.job.hyperparameters

@@ -11,6 +11,7 @@ from megatune_engine.errors import ModelError
 from megatune_engine.models.adapter import Adapter
 from megatune_engine.models.chat_templates import DEFAULT_FILE, NAMED_FOLDER, PROCESSOR_FILE, TOKENIZER_CONFIG
 from megatune_engine.models.downloads import Snapshot, take_snapshot
+from megatune_engine.models.hub_adapters import with_local_adapter
 from megatune_engine.models.hub_errors import with_retries
 from megatune_engine.models.json_files import read_json
 from megatune_engine.models.new_rows import with_vocab_size
@@ -38,6 +39,7 @@ COPIED_FILES = ("*processor_config.json", PROCESSOR_FILE, "LICENSE*", "NOTICE*")
 
 _SETTINGS_FILES = (
     "config.json",
+    "adapter_config.json",
     "generation_config.json",
     DEFAULT_FILE,
     f"{NAMED_FOLDER}/*.jinja",
@@ -167,7 +169,7 @@ class ModelFiles:
 
 def locate(source: ModelSource) -> ModelFiles:
     """Only an absolute path is a folder, so that no model id can reach into the working directory."""
-    snapshot = None
+    source, snapshot = with_local_adapter(source), None
     if not (folder := Path(source.location)).is_absolute():
         code = ["*.py"] if source.trust_remote_code else []
         snapshot = take_snapshot(source, [*_SETTINGS_FILES, *TOKENIZER_FILES, *COPIED_FILES, *code])
@@ -196,7 +198,11 @@ def _with_room_for_adapter(files: ModelFiles) -> ModelFiles:
 
 def _check_format(name: str, present: set[str]) -> None:
     if "adapter_config.json" in present and "config.json" not in present:
-        raise ModelError(f"{name} is an adapter, not a model. Merge it into its base first.", param="model")
+        raise ModelError(
+            f"{name} is an adapter, and its base was not looked up. Submit it again when the API can reach "
+            "Hugging Face; in a ModelSource, give the base as the location.",
+            param="model",
+        )
     others = sorted(file for file in present if file.endswith(_OTHER_FORMATS))
     if others and not present & {WEIGHTS_NAME, INDEX_NAME}:
         raise ModelError(

@@ -79,6 +79,7 @@ def build_skeleton(
         config, dtype, scalar_head=scalar_head, trust_remote_code=trust_remote_code
     )
     layers_path = architecture.find_layers(model)
+    earlier = earlier and earlier.fitted_to(model, layers_path)
     head_path = architecture.find_head(model, scalar_head=scalar_head)
     other_modalities = architecture.find_other_modalities(model, layers_path, head_path)
     unused = [path for path in other_modalities if not architecture.reads_tokens(model, path)]

@@ -157,6 +157,6 @@ def test_an_adapter_of_another_model_is_refused(tmp_path, adapter, other):
 
 
 def test_a_variant_of_lora_is_refused_by_name(tiny_model_folder, adapter):
-    edit_json(adapter / "adapter_config.json", use_rslora=True)
-    with pytest.raises(ModelError, match="use_rslora"):
+    edit_json(adapter / "adapter_config.json", use_dora=True)
+    with pytest.raises(ModelError, match="use_dora"):
         load(tiny_model_folder, adapter=adapter)

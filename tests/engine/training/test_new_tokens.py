@@ -11,6 +11,7 @@ from megatune_engine.checkpoints.loading import load_frozen
 from megatune_engine.data.order import examples_at
 from megatune_engine.errors import ConfigError, ModelError
 from megatune_engine.generation.chat import ChatModel
+from megatune_engine.graders import parse_grader, run_grader
 from megatune_engine.models.hub import locate
 from megatune_engine.models.json_files import read_json, write_json
 from megatune_engine.spec import Lora, ModelSource
@@ -152,6 +153,21 @@ def test_a_job_resumes_bit_for_bit(tmp_path, method, lora):
     resumed = run_job(spec, tmp_path / "second", resume_from=first.last_checkpoint)
     torch.testing.assert_close(resumed.weights(), unbroken.weights(), rtol=0, atol=0)
     assert not [warning for warning in resumed.warnings if "changed" in warning]
+
+
+def test_a_reward_adapter_grades_as_its_merged_model_does(tiny_model_folder, tmp_path):
+    apart, merged = (
+        run_with(tiny_model_folder, tmp_path / str(merge), method="reward_model", lora=Lora(merge=merge))
+        for merge in (False, True)
+    )
+    grader = parse_grader({"type": "reward_model", "model": "judge"}, allow_python=False)
+
+    def reward(**source):
+        item, models = {"messages": said("user", "Sky?")}, {"judge": ModelSource(**source)}
+        return run_grader(grader, item, "Yes", models=models, device="cpu").reward
+
+    expected = pytest.approx(reward(location=str(model_of(merged))), abs=1e-5)
+    assert 0 != reward(location=str(tiny_model_folder), adapter=model_of(apart)) == expected
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

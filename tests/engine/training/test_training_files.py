@@ -144,6 +144,13 @@ def test_an_error_names_its_file(spec_of, tmp_path):
         assert refusal.value.param == "training_files[0]"
 
 
+def test_a_row_without_what_the_grader_reads_names_its_file(spec_of, tmp_path):
+    spec = spec_of((rows_for("reinforcement"), 3), [{"prompt": "a"}], method="reinforcement")
+    with pytest.raises(DataError, match=r"^1\.jsonl, example 1, lacks a field") as refusal:
+        precheck(spec, tmp_path)
+    assert refusal.value.param == "training_files[1]"
+
+
 @pytest.mark.parametrize("repeat", [0, 1e12, float("nan"), 1000])
 def test_an_absurd_repeat_is_refused(spec_of, tmp_path, monkeypatch, repeat):
     monkeypatch.setattr("megatune_engine.data.mixture.MAX_REPEATED_EXAMPLES", 2000)

@@ -6,6 +6,7 @@ const TITLES = {
   reward_mean: "Reward",
   loss: "Loss",
   accuracy: "Accuracy",
+  mean_token_accuracy: "Token accuracy",
   margin: "Margin",
   reward_chosen: "Reward of chosen replies",
   reward_rejected: "Reward of rejected replies",
