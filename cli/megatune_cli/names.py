@@ -12,10 +12,6 @@ def method_named(name: str) -> MethodDescription:
     return METHODS.get(name, METHODS[DEFAULT_METHOD])
 
 
-def is_job_id(name: str) -> bool:
-    return name.startswith("ftjob-")
-
-
 def newest_checkpoint(client: Client, job_id: str) -> Json:
     checkpoints = client.get(job_path(job_id, "checkpoints"), limit=1)["data"]
     if not checkpoints:
@@ -32,7 +28,7 @@ def checkpoint_id(client: Client, name: str, *, best: bool = False) -> str:
 
     With `best`, it is the best checkpoint of the job that `name` belongs to.
     """
-    if is_job_id(name):
+    if name.startswith("ftjob-"):
         job_id = name.removesuffix(_BEST)
         if not best and job_id == name:
             return newest_checkpoint(client, job_id)["id"]

@@ -10,18 +10,20 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from megatune_cli import names
 from megatune_cli.client import Client, Json
 from megatune_cli.connection import connect
 from megatune_cli.display.console import err, list_table, literal, note, out, print_json, print_verbatim
 from megatune_cli.errors import CommandError, InputError
+from megatune_cli.local_models import model_name
 from megatune_cli.options import AsJson
 
 _ROUTE = "/chat/completions"
 
 
 def chat(
-    model: Annotated[str, Argument(metavar="MODEL", help="An ft: name, a job's id or a base model.")],
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="An ft: name, a job's id, a ./folder or a base model.")
+    ],
     message: Annotated[
         str | None, Argument(metavar="[MESSAGE]", help="Ask this and leave. Without it, hold a conversation.")
     ] = None,
@@ -61,8 +63,7 @@ def chat(
         "top_logprobs": top_logprobs,
     }
     with connect(worker=True) as client:
-        if names.is_job_id(model):
-            model = names.newest_checkpoint(client, model)["fine_tuned_model_checkpoint"]
+        model = model_name(client, model)
         messages = [{"role": "system", "content": system}] if system else []
         settings = {"model": model} | {name: value for name, value in given.items() if value is not None}
         for question in _questions(model) if message is None else [message]:

@@ -6,14 +6,14 @@ from typing import Annotated
 from typer import Option
 
 from megatune_cli.client import JOBS, Json
+from megatune_cli.commands import queued
 from megatune_cli.connection import connect
-from megatune_cli.display.console import details_table, note, out, print_json, print_result
+from megatune_cli.display.console import details_table, note, out, print_result
 from megatune_cli.downloads import download_checkpoint
 from megatune_cli.errors import InputError
 from megatune_cli.job_request import find_data, job_request
 from megatune_cli.names import best_checkpoint, method_named, newest_checkpoint
 from megatune_cli.options import AsJson, JobFlags, with_flags
-from megatune_cli.watching import require_success, watch
 
 
 @with_flags
@@ -34,18 +34,15 @@ def train(
         output.mkdir(parents=True, exist_ok=True)  # better to fail here than after training
 
     with connect(worker=not detach) as client:
-        if detach and client.embedded:
-            raise InputError("--detach needs a running service. Start `megatune serve`, or set MEGATUNE_URL.")
+        if detach:
+            queued.require_lasting_service(client)
         with job_request(client, job_file, data, keep=True) as request:
             job = client.post(JOBS, request)
         if detach:
             print_result(job, job["id"], as_json)
             return
         note(f"Training {job['model']} as {job['id']}", "bold")
-        job = watch(client, job["id"])
-        if as_json:
-            print_json(job)
-        require_success(job)
+        job = queued.run_to_success(client, job["id"], as_json)
         if output:
             download_checkpoint(client, newest_checkpoint(client, job["id"])["id"], output)
         if not as_json:

@@ -283,7 +283,6 @@ class Inference(Owned):
     arguments: Mapped[Json]
     wanted_until: Mapped[float]
     worker_id: Mapped[str | None]
-    text: Mapped[str] = mapped_column(default="")
-    reasoning: Mapped[str] = mapped_column(server_default="")
+    text: Mapped[str] = mapped_column(default="")  # the pieces that the API has not yet collected
     result: Mapped[Json | None]
     error: Mapped[Json | None]

@@ -14,6 +14,7 @@ def upgrade() -> None:
     op.add_column("jobs", sa.Column("outcome", sa.JSON()))
     op.add_column("files", sa.Column("sha256", sa.Text()))
     op.add_column("checkpoints", sa.Column("state_bytes", sa.BigInteger()))
+    op.drop_column("inferences", "reasoning")  # it travels in `text`, with the rest of a reply
     op.create_table(
         "job_logs",
         sa.Column("job_id", sa.Text(), nullable=False),
@@ -25,6 +26,7 @@ def upgrade() -> None:
 
 def downgrade() -> None:
     op.drop_table("job_logs")
+    op.add_column("inferences", sa.Column("reasoning", sa.Text(), nullable=False, server_default=""))
     op.drop_column("checkpoints", "state_bytes")
     op.drop_column("files", "sha256")
     for column in ("outcome", "integrations", "priority", "kind"):

@@ -3,15 +3,27 @@ import * as format from "../format.js";
 import { card, facts } from "../parts/card.js";
 import { methodTitle } from "../parts/job-summary.js";
 
+const MOST_FILES_NAMED = 10;
 const fileLabels = new Map(); // by id; a stored file never changes
 
 /** A job, with its files' names fetched too, for `settingsOf`. */
 export async function fetchJob(id) {
   const job = await get(jobPath(id));
-  for (const fileId of [job.training_file, job.validation_file]) {
+  for (const fileId of [...namedFiles(job).map((use) => use.file), job.validation_file]) {
     if (fileId && !fileLabels.has(fileId)) fileLabels.set(fileId, await labelOf(fileId));
   }
   return job;
+}
+
+const namedFiles = (job) =>
+  job.training_files?.slice(0, MOST_FILES_NAMED) ?? [{ file: job.training_file, repeat: 1 }];
+
+function trainingFilesOf(job) {
+  const lines = namedFiles(job).map(
+    ({ file, repeat }) => fileLabels.get(file) + (repeat === 1 ? "" : ` × ${repeat}`),
+  );
+  const more = (job.training_files?.length ?? 0) - MOST_FILES_NAMED;
+  return [...lines, ...(more > 0 ? [`and ${more} more`] : [])].join("\n");
 }
 
 async function labelOf(fileId) {
@@ -30,9 +42,12 @@ export function settingsOf(job) {
   const settings = {
     model: job.model,
     method: methodTitle(job),
-    training_file: fileLabels.get(job.training_file),
+    training_file: trainingFilesOf(job),
     validation_file: fileLabels.get(job.validation_file),
+    validation_split: job.validation_split,
     columns: job.columns,
+    chat_template: job.chat_template,
+    new_tokens: job.new_tokens,
     seed: job.seed,
     ...hyperparameters,
     grader,
