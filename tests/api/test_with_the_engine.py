@@ -153,4 +153,4 @@ def test_reasoning_and_calls_come_apart_in_samples_chat_and_trials(service, tmp_
     trial = """grade grader.yaml '<think>blue or red?</think> red' --item '{"answer": "blue"}'"""
     assert megatune(trial).out.split() == ["Reward", "1"]
     assert megatune(f"{trial} --model thinker --json").json["reward"] == 0
-    assert "A path is never accepted" in " ".join(megatune(f"{trial} --model /thinker", exits=2).err.split())
+    assert "There is no folder at /thinker" in megatune(f"{trial} --model /thinker", exits=2).err
