@@ -44,6 +44,15 @@ services:
     environment:
       <<: *settings
       MEGATUNE_API_KEY: ${MEGATUNE_API_KEY:?set it in .env}
+      MEGATUNE_WEBHOOK_HOSTS: ${MEGATUNE_WEBHOOK_HOSTS:-}
+      WANDB_API_KEY: ${WANDB_API_KEY:-}
+      WANDB_BASE_URL: ${WANDB_BASE_URL:-}
+      WANDB_MODE: ${WANDB_MODE:-}
+      MLFLOW_TRACKING_URI: ${MLFLOW_TRACKING_URI:-}
+      MLFLOW_TRACKING_TOKEN: ${MLFLOW_TRACKING_TOKEN:-}
+      MLFLOW_TRACKING_USERNAME: ${MLFLOW_TRACKING_USERNAME:-}
+      MLFLOW_TRACKING_PASSWORD: ${MLFLOW_TRACKING_PASSWORD:-}
+    stop_grace_period: 1m # on SIGTERM it sends the webhooks and curves that are due
     ports:
       - ${MEGATUNE_PUBLISH:-127.0.0.1:8000}:8000
     healthcheck:

@@ -26,7 +26,7 @@ RUN pip install --no-cache-dir --constraint /src/constraints.txt --no-deps --ind
     && pip install --no-cache-dir --constraint /src/constraints.txt torch
 COPY --from=llama-cpp /opt/llama.cpp /opt/llama.cpp
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[postgres,s3]'
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[mlflow,postgres,s3,wandb]'
 
 RUN groupadd --gid 10001 megatune \
     && useradd --create-home --uid 10001 --gid 10001 megatune \

@@ -74,9 +74,10 @@ def _dashboard_methods() -> Response:
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     # Full lanes must leave the other requests all their threads.
     current_default_thread_limiter().total_tokens += lanes.MOST_THREADS
-    housekeeping.start(app.state.service, app.state.closing)
+    senders = housekeeping.start(app.state.service, app.state.closing)
     try:
         yield
     finally:
         app.state.closing.set()
         app.state.service.forks.close()
+        senders.drain()

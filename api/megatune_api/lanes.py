@@ -93,9 +93,10 @@ COMPLETIONS = Lane("uploads to complete", 2, 8, outlives_client=True)  # after a
 LISTS = Lane("lists", 2, 8)
 BODIES = Lane("large requests", 1, 2)
 CHATS = Lane("chats", 4, 32)
+WEBHOOK_TESTS = Lane("webhook tests", 2, 32)
 STREAMS = Lane("event streams", 256, 4096, most_waiting=0)
 
-ALL = (PREVIEWS, GRADERS, JOBS, FILES, COMPLETIONS, LISTS, BODIES, CHATS, STREAMS)
+ALL = (PREVIEWS, GRADERS, JOBS, FILES, COMPLETIONS, LISTS, BODIES, CHATS, WEBHOOK_TESTS, STREAMS)
 MOST_THREADS = sum(lane.in_all for lane in ALL if lane is not STREAMS)
 
 # These end with their route's function, so that a client which reads slowly holds no turn.
@@ -105,5 +106,6 @@ JobTurn = Annotated[Requester, Depends(JOBS, scope="function")]
 FileTurn = Annotated[Requester, Depends(FILES, scope="function")]
 CompletionTurn = Annotated[Requester, Depends(COMPLETIONS, scope="function")]
 LIST_TURN = Depends(LISTS, scope="function")
+WEBHOOK_TEST_TURN = Depends(WEBHOOK_TESTS, scope="function")
 
 ChatTurn = Annotated[Requester, Depends(CHATS)]  # lasts until the reply has been streamed

@@ -8,7 +8,7 @@ from sqlalchemy import select
 from starlette.concurrency import run_in_threadpool
 
 from megatune_api.dependencies import Paging, PagingDep, Project, ServiceDep
-from megatune_api.lanes import LIST_TURN
+from megatune_api.lanes import LIST_TURN, WEBHOOK_TEST_TURN
 from megatune_api.schemas.common import Deleted, Page, page_of
 from megatune_api.schemas.webhooks import (
     DeliveryObject,
@@ -82,7 +82,7 @@ def rotate_webhook_secret(
     return webhook_with_secret(endpoints.rotate_secret(service, project, endpoint_id, keep_old))
 
 
-@router.post("/webhook_endpoints/{endpoint_id}/test")
+@router.post("/webhook_endpoints/{endpoint_id}/test", dependencies=[WEBHOOK_TEST_TURN])
 async def test_webhook(
     service: ServiceDep, project: Project, endpoint_id: str, body: WebhookTestRequest
 ) -> WebhookTestResult:

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -24,10 +24,15 @@ from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.models.tensor_files import TensorHeader
 from megatune_engine.models.token_rows import rows_name, with_rows
 from megatune_engine.reports import Reporter
-from megatune_engine.store.host_store import HostStore
 
 
-def model_shards(files: ModelFiles, skeleton: Skeleton, store: HostStore, report: Reporter) -> list[Shard]:
+class WeightReader(Protocol):
+    """A host store, or the files that it would be loaded from."""
+
+    def read(self, name: str, *, experts: Experts = ...) -> Tensor: ...
+
+
+def model_shards(files: ModelFiles, skeleton: Skeleton, store: WeightReader, report: Reporter) -> list[Shard]:
     """LoRA, if there is any, is merged."""
     inventory = take_inventory(files, skeleton, report)
     groups = [
@@ -82,7 +87,7 @@ def stop_tokens(export: Export) -> list[int]:
     return list(dict.fromkeys([*export.stop_token_ids, *stated_stop_ids(export.files)]))
 
 
-def _groups_of(item: InventoryEntry, skeleton: Skeleton, store: HostStore) -> list[TensorGroup]:
+def _groups_of(item: InventoryEntry, skeleton: Skeleton, store: WeightReader) -> list[TensorGroup]:
     from_files = _files_know_better(item, skeleton)
     is_trained = any(_is_trained(name, skeleton) for name in item.names.values())
 

@@ -6,7 +6,6 @@ which holds the whole model. Here it is given each tensor from the files, when i
 
 from functools import lru_cache
 from pathlib import Path
-from typing import cast
 
 from torch import Tensor
 
@@ -25,7 +24,6 @@ from megatune_engine.models.lora import is_factor
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.models.token_rows import is_token_rows
 from megatune_engine.reports import Reporter, SavedFile
-from megatune_engine.store.host_store import HostStore
 from megatune_engine.system.disk_io import ProgressCounter, run_tasks
 
 _COPIES = 3  # of a tensor, in fp32: as it is read, widened, and merged
@@ -52,7 +50,7 @@ class Merge:
             metrics={},
         )
         weights = _WeightsInFiles(skeleton, take_inventory(files, skeleton, report))
-        self._shards = model_shards(files, skeleton, cast(HostStore, weights), report)
+        self._shards = model_shards(files, skeleton, weights, report)
 
     @property
     def disk_bytes(self) -> int:

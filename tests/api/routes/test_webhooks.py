@@ -1,5 +1,7 @@
 """Through OpenAI's own SDK."""
 
+import signal
+
 import openai
 import pytest
 from sqlalchemy import update
@@ -167,7 +169,7 @@ def test_a_bad_field_is_named_at_creation_and_at_a_change(project, receiver, end
     assert "20 webhook endpoints" in error_of(project.http.post(ENDPOINTS, json=good), 400)["message"]
 
 
-def test_a_delivery_survives_the_death_of_the_api_that_was_sending_it(tmp_path, receiver):
+def test_a_delivery_survives_a_kill_of_the_api_and_goes_out_before_a_stop(tmp_path, receiver):
     quick = "import megatune_core.integrations.webhooks.sending as sending; sending.TIMEOUT_SECONDS = 2"
     settings = {"webhook_hosts": receiver.host, "lease_seconds": 1}
     with run_service(tmp_path, toy=True, workers=0, api_setup=quick, **settings) as service:
@@ -180,4 +182,8 @@ def test_a_delivery_survives_the_death_of_the_api_that_was_sending_it(tmp_path, 
         service.api.start().wait_until_ready()
         path = f"{ENDPOINTS}/{endpoint['id']}/deliveries"
         wait_until(lambda: service.get(path)["data"][0]["status"] == "delivered", "the second attempt")
-    assert len(receiver.calls) > len({call.headers["webhook-id"] for call in receiver.calls}) == 1
+        assert len(receiver.calls) > len({call.headers["webhook-id"] for call in receiver.calls}) == 1
+
+        job_id = service.post(f"{JOBS}/{service.submit()}/cancel")["id"]
+        service.api.stop(signal.SIGTERM)
+        assert receiver.calls[-1].event["data"] == {"id": job_id}
