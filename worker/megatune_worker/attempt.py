@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 JobUpdate = Callable[[Session, Job], None]
 
+_ENGINE_PROCESS = "megatune_worker.engine_process:run"
 _POLL_SECONDS = 0.1
 _LEASES_FOR_A_RESTART = 15  # after that, another machine may go on from an older checkpoint
 
@@ -90,25 +91,14 @@ class Attempt:
             spec, resume_from = keep_trying(
                 fetch, "read the storage", self._recorder, self._on_wait, permanent
             )
-            options = {}
-            if stage.uses_device:
-                options = {
-                    "device": device,
-                    "resume_from": resume_from,
-                    **self._recorder.write(self._host_limits),
-                }
-            arguments = (
-                stage.function,
-                spec,
-                folder / "job",
-                self._service.settings.data_dir / "compiled",
-                options,
-            )
-            child = Child(
-                "megatune_worker.engine_process:run", *arguments, on_output=self._recorder.add_output
-            )
-            with closing(child):
+            options = self._device_options(device, resume_from) if stage.uses_device else {}
+            compiled = self._service.settings.data_dir / "compiled"
+            arguments = stage.function, spec, folder / "job", compiled, options
+            with closing(Child(_ENGINE_PROCESS, *arguments, on_output=self._recorder.add_output)) as child:
                 self._supervise(child, publisher, stage)
+
+    def _device_options(self, device: str, resume_from: Path | None) -> dict[str, object]:
+        return {"device": device, "resume_from": resume_from, **self._recorder.write(self._host_limits)}
 
     def _require_space(self) -> None:
         require_space(self._service.settings.scratch_dir, 0, "a job")
@@ -120,10 +110,8 @@ class Attempt:
         shutil.rmtree(folder, ignore_errors=True)  # an earlier try may have left half a copy
         folder.mkdir()
         fetcher = Fetcher(self._service, folder, partial(self._on_wait, "downloading"))
-        spec, resume_from = (
-            stage.spec(fetcher),
-            fetcher.stored(stage.checkpoint.key) if stage.checkpoint else None,
-        )
+        spec = stage.spec(fetcher)
+        resume_from = fetcher.stored(stage.checkpoint.key) if stage.checkpoint else None
         self._recorder.set_progress("starting", 0, None, "steps")
         return spec, resume_from
 
@@ -142,9 +130,8 @@ class Attempt:
 
     def _supervise(self, child: Child, publisher: Publisher, stage: Stage) -> None:
         """Relay the engine's reports up to its final result, waiting for neither database nor storage."""
-        step = safe_step = (
-            stage.checkpoint.step if stage.checkpoint else 0
-        )  # a stop at `safe_step` loses nothing
+        # Up to `safe_step`, a stop has nothing to save.
+        step = safe_step = stage.checkpoint.step if stage.checkpoint else 0
         last_step, has_asked, self._allowed_until = None, False, float("inf")
         heard_at = time.monotonic()
         self._extend(child)
@@ -161,7 +148,7 @@ class Attempt:
                 case None:
                     self._require_progress_since(heard_at)
                     continue
-                case Returned(str(url)):
+                case Returned(str(url)):  # only a push returns text
                     self._recorder.write(partial(end_push, url))
                     return
                 case Returned():
