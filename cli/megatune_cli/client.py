@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import httpx
@@ -26,10 +26,26 @@ def escaped(name: str) -> str:
     return quote(name, safe="", errors="replace")
 
 
+class Kind(NamedTuple):
+    noun: str
+    command: str
+    path: str
+
+
+KINDS = {  # by the start of an id
+    "ftjob": Kind("job", "jobs", JOBS),
+    "eval": Kind("evaluation", "evals", EVALUATIONS),
+    "ftexport": Kind("export", "exports", EXPORTS),
+}
+
+
+def kind_of(job_id: str) -> Kind:
+    return KINDS.get(job_id.partition("-")[0], KINDS["ftjob"])
+
+
 def job_path(job_id: str, *rest: str) -> str:
-    """Of a job, an evaluation or an export. Its id says which."""
-    under = {"eval": EVALUATIONS, "ftexport": EXPORTS}.get(job_id.partition("-")[0], JOBS)
-    return "/".join([under, escaped(job_id), *rest])
+    """Of a job, an evaluation or an export."""
+    return "/".join([kind_of(job_id).path, escaped(job_id), *rest])
 
 
 def checkpoint_path(checkpoint_id: str, *rest: str) -> str:

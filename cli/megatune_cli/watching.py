@@ -12,7 +12,7 @@ from itertools import takewhile
 from rich.live import Live
 from tenacity import retry, retry_if_exception_type, stop_after_delay
 
-from megatune_cli.client import Client, Json, job_path
+from megatune_cli.client import Client, Json, job_path, kind_of
 from megatune_cli.display import jobs as display
 from megatune_cli.display.console import err, literal, note
 from megatune_cli.errors import CommandError, ConnectionLostError, InputError, StoppedError
@@ -23,7 +23,6 @@ _POLL_SECONDS = 0.5
 _PAUSE_FACTOR = 4  # times as long as the last poll took, so that a slow service is asked less often
 _OUTAGE_SECONDS = 300  # long enough for the service to be restarted or upgraded
 _LOG_SECONDS = 5
-_NAMES = {"eval": ("evaluation", "evals"), "ftexport": ("export", "exports")}  # by the start of an id
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,8 @@ def require_success(job: Json) -> None:
     if job["status"] == "failed":
         raise CommandError(f"{job['id']} failed: {job['error']['message']}")
     if job["status"] == "paused":
-        raise StoppedError(f"{job['id']} is paused. To go on: megatune jobs resume {job['id']}")
+        command = f"megatune {kind_of(job['id']).command} resume {job['id']}"
+        raise StoppedError(f"{job['id']} is paused. To go on: {command}")
     if job["status"] == "cancelled":
         raise StoppedError(f"{job['id']} was cancelled.")
 
@@ -75,23 +75,19 @@ def _warn_if_no_worker(client: Client, job: Json) -> None:
 
 
 def _handle_interrupt(client: Client, job_id: str) -> None:
-    noun, group = _NAMES.get(job_id.partition("-")[0], ("job", "jobs"))
+    noun, group, _ = kind_of(job_id)
     if not client.embedded:
         note(f"\nThe {noun} goes on.\nTo follow it again: megatune {group} watch {job_id}")
         return
     if (job := client.get(job_path(job_id)))["status"] not in ACTIVE:
         return
-    if not display.is_training(job):
-        client.post(job_path(job_id, "cancel"))
-        note("\nCancelled, as the service ends with this command.")
-        return
-    if job["step"] == job["total_steps"]:
+    if display.is_training(job) and job["step"] == job["total_steps"]:
         note(f"\nTraining is done, so its model is saved first.\nTo get it: megatune download {job_id}")
         return
     # Left in the queue, the job would run ahead of the next command's.
     try:
         client.post(job_path(job_id, "pause"))
-        note(f"\nPausing, as the service ends with this command.\nTo go on: megatune jobs resume {job_id}")
+        note(f"\nPausing, as the service ends with this command.\nTo go on: megatune {group} resume {job_id}")
     except InputError:
         client.post(job_path(job_id, "cancel"))
         note("\nCancelled, as the service ends with this command and this job cannot pause.")

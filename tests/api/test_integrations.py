@@ -31,6 +31,7 @@ def has_protobuf(process):
         (WANDB | {"wandb": {"project": "team/intents"}}, ".wandb.project", "allows none of /"),
         (WANDB | {"wandb": {"project": "a", "tags": ["x" * 65]}}, ".wandb.tags.0", "at most 64"),
         (WANDB | {"wandb": {"project": "a", "api_key": "mine"}}, ".wandb.api_key", "not a known field"),
+        (MLFLOW | {"mlflow": {"experiment": "it's"}}, ".mlflow.experiment", "cannot look up"),
         (MLFLOW | {"mlflow": {"experiment": " "}}, ".mlflow.experiment", "blank"),
         (MLFLOW | {"mlflow": {"experiment": "a", "uri": "mine"}}, ".mlflow.uri", "not a known field"),
     ],

@@ -90,3 +90,16 @@ def test_a_gguf_export_is_not_a_model(megatune, project, toy_service, data_file)
 
     assert "is a GGUF export" in train(megatune, f"{data_file()} -m {job['fine_tuned_model']}", exits=2).err
     assert [model["id"] for model in project.get("/v1/models")["data"]] == ["toy"]
+
+
+def test_an_adapter_is_not_put_on_other_weights_that_have_come_into_its_bases_folder(
+    megatune, data_file, folder
+):
+    (weights := folder / "model.safetensors").write_bytes(b"first" * 10**5)
+    job = train(megatune, f"{data_file()} -m './my model' --lora-rank 2").json
+    weights.write_bytes(b"other" * 10**5)
+    again = f"train.jsonl -m {job['fine_tuned_model']}"
+    assert "weights have been replaced" in train(megatune, again, exits=2).err
+    assert train(megatune, "train.jsonl -m './my model'").json["model"] != job["model"]
+    weights.write_bytes(b"first" * 10**5)
+    assert train(megatune, again).json["status"] == "succeeded"

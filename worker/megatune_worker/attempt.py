@@ -200,9 +200,8 @@ class Attempt:
         """An error that would only happen again fails the job. A process that died gets another try."""
         match error:
             case _StoppedError():
-                reason = (
-                    "The worker is shutting down." if self._stopping.is_set() else "Training has stopped."
-                )
+                stopped = f"{self._process_name.capitalize()} has stopped."
+                reason = "The worker is shutting down." if self._stopping.is_set() else stopped
                 return partial(lifecycle.release, reason=reason)
             case LeftInOutboxError():
                 message = (

@@ -129,9 +129,10 @@ class Publisher:
 
     def _skip(self, manifest: Manifest, cause: str, level: Literal["info", "warn"]) -> None:
         self._remove(manifest)
-        self._recorder.add(
-            Message(f"The checkpoint of step {manifest.saved.step} is skipped: {cause}.", level)
-        )
+        if manifest.saved.kind != "results":  # an evaluation's newer state holds all that this one did
+            self._recorder.add(
+                Message(f"The checkpoint of step {manifest.saved.step} is skipped: {cause}.", level)
+            )
 
     def _remove(self, manifest: Manifest) -> None:
         self._waiting.remove(manifest)

@@ -64,10 +64,4 @@ def list_jobs(
     return _JOBS.page(service, project, paging, status=status, labels=labels, search=search)
 
 
-@router.post("/{job_id}/pause")
-def pause_job(service: ServiceDep, project: Project, job_id: str) -> JobObject:
-    """A running job saves a checkpoint first, and then frees its worker."""
-    return _JOBS.show(service, actions.pause(service, project, job_id))
-
-
 router.include_router(_JOBS.router())

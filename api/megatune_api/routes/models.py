@@ -74,7 +74,7 @@ def _named(service: Service, project: str, name: str) -> Checkpoint:
 
 def _in_folders(service: Service, project: str) -> list[ModelObject]:
     shared = folders.local_models(service.settings).values()
-    linked = filter(folders.holds_model, folders.linked_models(service.settings, project).values())
+    linked = filter(folders.is_intact, folders.linked_models(service.settings, project).values())
     return [_of_folder(each, "system") for each in shared] + [_of_folder(each, project) for each in linked]
 
 

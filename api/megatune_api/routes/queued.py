@@ -57,6 +57,11 @@ class QueuedResource(Generic[Shown]):
         def cancel(service: ServiceDep, project: Project, job_id: str) -> Shown:
             return self.show(service, actions.cancel(service, project, job_id, kind))
 
+        @router.post("/pause", name=f"pause_{kind}", response_model=schema)
+        def pause(service: ServiceDep, project: Project, job_id: str) -> Shown:
+            """If it is running, it saves what it can first, and then frees its worker."""
+            return self.show(service, actions.pause(service, project, job_id, kind))
+
         @router.post("/resume", name=f"resume_{kind}", response_model=schema)
         def resume(service: ServiceDep, project: Project, job_id: str) -> Shown:
             """Queue it again after a pause or a failure. It goes on from what it had saved."""

@@ -21,6 +21,12 @@ def _wandb_name(text: str) -> str:
     return text
 
 
+def _mlflow_name(text: str) -> str:
+    if "'" in text:
+        raise ValueError("MLflow cannot look up an experiment with ' in its name")
+    return text
+
+
 Text = Annotated[str, AfterValidator(_not_blank)]
 _WandbName = Annotated[Text, Field(max_length=128), AfterValidator(_wandb_name)]
 
@@ -35,7 +41,11 @@ class WandbSettings(RequestModel):
 
 
 class MlflowSettings(RequestModel):
-    experiment: Annotated[Text, Field(max_length=256, description="Its name. It is created if need be.")]
+    experiment: Annotated[
+        Text,
+        Field(max_length=256, description="Its name. It is created if need be."),
+        AfterValidator(_mlflow_name),
+    ]
 
 
 class Integration(RequestModel):

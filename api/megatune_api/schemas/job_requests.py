@@ -109,7 +109,6 @@ _EXAMPLE = {
     "suffix": "support",
 }
 _Label = Annotated[str, Field(max_length=64)]
-_MOST_FILES = 1024
 
 
 class TrainingFileRequest(RequestModel):
@@ -135,7 +134,7 @@ class JobRequest(RequestModel):
     model: ModelName
     training_file: str | None = None
     training_files: Annotated[
-        list[_FileEntry] | None, Field(min_length=1, max_length=_MOST_FILES), _LATER
+        list[_FileEntry] | None, Field(min_length=1, max_length=spec.MAX_FILES), _LATER
     ] = None
     validation_file: str | None = None
     validation_split: Annotated[float | None, Field(description="The share of rows held out."), _LATER] = None

@@ -11,6 +11,7 @@ from megatune_api.schemas.job_requests import wire_param
 from megatune_api.schemas.queued import QueuedObject, with_queue_fields
 from megatune_core.db.tables import Job
 from megatune_core.jobs.lifecycle import Status
+from megatune_core.jobs.recipes import shown_hyperparameters
 from megatune_engine.spec import Method
 
 
@@ -76,14 +77,10 @@ def job_objects(session: Session, rows: Sequence[Job]) -> list[JobObject]:
 
 def _job_object(job: Job, shared: dict[str, Any]) -> JobObject:
     recipe, method = job.recipe, job.recipe["method"]
-    values = job.resolved_hyperparameters or recipe["hyperparameters"]
+    values = shown_hyperparameters(job)
     hyperparameters = {name: value for name, value in values.items() if value is not None}
     if job.resolved_hyperparameters and (asked := recipe["hyperparameters"]).get("learning_rate") is None:
         hyperparameters["learning_rate_multiplier"] = asked.get("learning_rate_multiplier") or 1
-    if lora := hyperparameters.get("lora"):
-        hyperparameters["lora"] = lora | {
-            "target_modules": _short_targets(lora, recipe["hyperparameters"]["lora"])
-        }
     stored = {name: getattr(job, name) for name in _AS_STORED}
     stored |= {name: recipe.get(name) for name in _AS_ASKED}
     derived = {
@@ -104,14 +101,6 @@ def _job_object(job: Job, shared: dict[str, Any]) -> JobObject:
         "metadata": job.labels,
     }
     return JobObject.model_validate(shared | stored | derived)
-
-
-def _short_targets(planned: dict[str, Any], asked: dict[str, Any]) -> list[str] | None:
-    """A planned job has the path of every module in every layer. These are the names that would select them."""
-    paths = planned["target_modules"]
-    return asked["target_modules"] or (
-        paths and list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
-    )
 
 
 _AS_ASKED = ("validation_file", "validation_split", "chat_template", "columns", "seed")

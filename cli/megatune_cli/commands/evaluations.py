@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from megatune_cli import job_file
-from megatune_cli.client import EVALUATIONS, Client, Json, escaped
+from megatune_cli.client import EVALUATIONS, Client, Json, job_path
 from megatune_cli.commands import queued
 from megatune_cli.commands.queued import Detach, Id, Limit
 from megatune_cli.connection import connect
@@ -62,7 +62,7 @@ def evaluate(
         raise InputError("--output waits for the results, so it cannot go with --detach.")
     if output:
         output.parent.mkdir(parents=True, exist_ok=True)  # better to fail here than after the work
-    config = job_file.read_mapping(grader) if grader else None
+    config = job_file.read_grader(grader) if grader else None
     given: Json = {
         "columns": pairs("--column", columns) or None,
         "max_new_tokens": max_new_tokens,
@@ -74,7 +74,7 @@ def evaluate(
     with connect(worker=not detach) as client:
         if detach:
             queued.require_lasting_service(client)
-        given["models"] = [model_name(client, model) for model in models]
+        given["models"] = _distinct_names(client, models)
         given["grader"] = config and with_model_names(client, config)
         with uploaded_source(client, file, encoding) as file_id:
             request = {name: value for name, value in given.items() if value is not None}
@@ -100,7 +100,7 @@ def list_evaluations(limit: Limit = 20, as_json: AsJson = False) -> None:
 def show(job_id: Id, shown: _Shown = _ROWS_SHOWN, output: _Output = None, as_json: AsJson = False) -> None:
     """Show an evaluation's results, or how far it has got."""
     with connect() as client:
-        evaluation = client.get(f"{EVALUATIONS}/{escaped(job_id)}")
+        evaluation = client.get(job_path(job_id))
         _save_rows(client, evaluation, output)
         if as_json:
             print_json(evaluation)
@@ -111,8 +111,19 @@ def show(job_id: Id, shown: _Shown = _ROWS_SHOWN, output: _Output = None, as_jso
             queued.print_latest_events(client, job_id)
 
 
+def _distinct_names(client: Client, models: list[str]) -> list[str]:
+    """A job's best checkpoint may turn out to be its last."""
+    typed: dict[str, str] = {}
+    for model in models:
+        if (name := model_name(client, model)) in typed:
+            note(f"{model} is the same model as {typed[name]}, so it is evaluated once.", "dim")
+        typed.setdefault(name, model)
+    return list(typed)
+
+
 def _show_results(client: Client, evaluation: Json, shown: int = _ROWS_SHOWN) -> None:
-    out.print("", *display.comparison(evaluation["results"], _rows(client, evaluation), shown), sep="\n")
+    rows = _rows(client, evaluation) if evaluation["result_file"] else None
+    out.print("", *display.comparison(evaluation["results"], rows, shown), sep="\n")
 
 
 def _save_rows(client: Client, evaluation: Json, path: Path | None) -> None:
@@ -129,7 +140,8 @@ def _rows(client: Client, evaluation: Json) -> Iterator[Json]:
 
 def _result_path(evaluation: Json) -> str:
     if evaluation["result_file"] is None:
-        raise InputError(f"{evaluation['id']} has no results. It is {evaluation['status']}.")
+        cause = "Their file was deleted" if evaluation["results"] else f"It is {evaluation['status']}"
+        raise InputError(f"{evaluation['id']} has no results by row. {cause}.")
     return f"/files/{evaluation['result_file']}/content"
 
 

@@ -9,7 +9,7 @@ from rich.table import Table
 from typer import Option
 
 from megatune_cli import names
-from megatune_cli.client import EXPORTS, Client, Json, checkpoint_path, escaped
+from megatune_cli.client import EXPORTS, Client, Json, checkpoint_path, job_path
 from megatune_cli.commands import queued
 from megatune_cli.commands.download import Best, CheckpointName
 from megatune_cli.commands.queued import Detach, Id, Limit
@@ -97,7 +97,7 @@ def list_exports(limit: Limit = 20, as_json: AsJson = False) -> None:
 def show(job_id: Id, as_json: AsJson = False) -> None:
     """Show an export and its latest events."""
     with connect() as client:
-        job = client.get(f"{EXPORTS}/{escaped(job_id)}")
+        job = client.get(job_path(job_id))
         if as_json:
             print_json(job)
             return
@@ -120,7 +120,7 @@ def _format(job: Json) -> str:
 
 
 def _show_result(client: Client, job: Json, output: Path | None = None) -> None:
-    checkpoint = client.get(checkpoint_path(job["checkpoint_id"]))
+    checkpoint = client.get(checkpoint_path(names.checkpoint_id(client, job["id"])))
     rows = {
         "Model": None if checkpoint["kind"] == "gguf" else checkpoint["fine_tuned_model_checkpoint"],
         "Files": str(output) if output else f"megatune download {job['id']} --output DIR",

@@ -47,11 +47,4 @@ def show(job_id: Id, as_json: AsJson = False) -> None:
         queued.print_latest_events(client, job_id)
 
 
-@app.command()
-def pause(job_id: Id, as_json: AsJson = False) -> None:
-    """Save a job's state and free its GPU."""
-    with connect() as client:
-        queued.report_status(client.post(job_path(job_id, "pause")), "paused", as_json)
-
-
 queued.add_shared_commands(app, lambda client, job: print(job["fine_tuned_model"]))

@@ -10,19 +10,32 @@ from rich.table import Table
 from typer import Argument, Option
 
 from megatune_cli import watching
-from megatune_cli.client import Client, Json, job_path
+from megatune_cli.client import KINDS, Client, Json, job_path, kind_of
 from megatune_cli.connection import connect
 from megatune_cli.display import jobs as display
 from megatune_cli.display.console import literal, note, out, print_json, print_result, print_verbatim
 from megatune_cli.errors import InputError
 from megatune_cli.options import AsJson
 
-Id = Annotated[str, Argument(metavar="ID", help="Its id.")]
 Limit = Annotated[int, Option(min=1, help="The most to show.")]
 Detach = Annotated[bool, Option("--detach", help="Submit it, print its id and leave.")]
 ShowResult = Callable[[Client, Json], None]
 
 _EVENTS_SHOWN = 10
+
+
+def _of_this_group(context: typer.Context, job_id: str) -> str:
+    assert context.parent
+    kind = kind_of(job_id)
+    if kind.command != context.parent.info_name:
+        known = job_id.partition("-")[0] in KINDS
+        raise InputError(
+            f"{job_id} belongs to `megatune {kind.command}`." if known else f"{job_id!r} is not such an id."
+        )
+    return job_id
+
+
+Id = Annotated[str, Argument(metavar="ID", help="Its id.", callback=_of_this_group)]
 
 
 def add_shared_commands(app: typer.Typer, show_result: ShowResult) -> None:
@@ -45,16 +58,22 @@ def add_shared_commands(app: typer.Typer, show_result: ShowResult) -> None:
             if client.embedded:  # it runs only for as long as this command does
                 follow(client, job_id, as_json)
             else:
-                report_status(job, job["status"], as_json)
+                _report_status(job, job["status"], as_json)
 
-    for command in (cancel, log, delete):
+    for command in (pause, cancel, log, delete):
         app.command()(command)
+
+
+def pause(job_id: Id, as_json: AsJson = False) -> None:
+    """Save its state and free its GPU."""
+    with connect() as client:
+        _report_status(client.post(job_path(job_id, "pause")), "paused", as_json)
 
 
 def cancel(job_id: Id, as_json: AsJson = False) -> None:
     """Stop it for good. Its checkpoints are kept."""
     with connect() as client:
-        report_status(client.post(job_path(job_id, "cancel")), "cancelled", as_json)
+        _report_status(client.post(job_path(job_id, "cancel")), "cancelled", as_json)
 
 
 def log(job_id: Id, as_json: AsJson = False) -> None:
@@ -118,6 +137,6 @@ def run_to_success(client: Client, job_id: str, as_json: bool) -> Json:
     return job
 
 
-def report_status(job: Json, wanted: str, as_json: bool) -> None:
+def _report_status(job: Json, wanted: str, as_json: bool) -> None:
     state = f"is {wanted}" if job["status"] == wanted else f"will be {wanted} shortly"
     print_result(job, f"{job['id']} {state}.", as_json)

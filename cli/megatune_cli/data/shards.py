@@ -10,9 +10,9 @@ from megatune_cli.errors import InputError
 UNNAMED = ""  # the split of files that name none
 
 _WORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
+    "train": ("train", "training", "trainset"),
+    "validation": ("validation", "valid", "val", "dev", "valset", "devset"),
+    "test": ("test", "testing", "eval", "evaluation", "testset"),
 }
 _PURPOSES = {word: purpose for purpose, words in _WORDS.items() for word in words}
 _FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "tab", "parquet", "arrow", "xlsx", "txt", "text", "md")
@@ -39,7 +39,7 @@ def title(split: str) -> str:
 
 def split_for(purpose: str, splits: Iterable[str]) -> str | None:
     """The split that is called so, or else the only one with that word in its name, such as `train_sft`."""
-    found = [split for split in splits if _purpose_in(split) == purpose]
+    found = [split for split in splits if purpose_in(split) == purpose]
     exact = [split for split in found if split.lower() in _PURPOSES]
     return exact[0] if exact else found[0] if len(found) == 1 else None
 
@@ -52,7 +52,7 @@ def by_split(names: Iterable[str], folder: str) -> dict[str, list[str]]:
         if format_of(name) in _FORMATS and not (
             _NOT_DATA.fullmatch(path.name) or any(map(is_hidden, path.parts))
         ):
-            splits[_split_of(path)].append(name)
+            splits[split_of(path)].append(name)
     if not splits:
         raise InputError(f"{folder} holds no data: no file in it ends in .{', .'.join(_FORMATS)}.")
     for split, files in splits.items():
@@ -66,20 +66,31 @@ def _require_one_dataset(names: list[str], folder: str) -> None:
     first, *others = map(PurePosixPath, names)
     for other in others:
         if (other.parent, format_of(other.name)) != (first.parent, format_of(first.name)):
+            pattern = f"{folder.rstrip('/')}/{first.with_name(f'*{first.suffix}')}"
+            example = pattern if other.parent == first.parent else pattern.rpartition("/")[0]
             raise InputError(
-                f"{folder} holds {first} and {other}, which may not be shards of one dataset. Give the folder "
-                f"or the files that you mean, or a pattern such as '{folder.rstrip('/')}/**/*{first.suffix}'."
+                f"{folder} holds {first} and {other}, which may not be shards of one dataset. Give the files or "
+                f"the folder that you mean, such as '{example}'."
             )
 
 
-def _split_of(path: PurePosixPath) -> str:
-    """The hub's `train_sft-00000-of-00002.parquet` spells its split out. Elsewhere, a word in the path tells it."""
-    if purpose := _purpose_in(str(path.parent)):
+def split_of(path: PurePosixPath) -> str:
+    """The hub's `train_sft-00000-of-00002.parquet` spells its split out. Elsewhere, a word in the path tells it.
+
+    The word that ends a file's name counts most, as in `training_data_test.jsonl`, and then its folder's.
+    """
+    stem = path.name.lower().removesuffix(".gz").rpartition(".")[0]
+    last_word = "".join(re.findall("[a-z]+", stem)[-1:])
+    if not _SHARD_NUMBER.search(path.name) and last_word in _PURPOSES:
+        return _PURPOSES[last_word]
+    if purpose := purpose_in(str(path.parent)):
         return purpose
     if (stem := _SHARD_NUMBER.sub("", path.name)) != path.name and stem not in ("data", "part", "shard"):
         return stem
-    return _purpose_in(path.name) or UNNAMED
+    return purpose_in(path.name) or UNNAMED
 
 
-def _purpose_in(name: str) -> str | None:
-    return next(filter(None, map(_PURPOSES.get, re.findall("[a-z]+", name.lower()))), None)
+def purpose_in(name: str) -> str | None:
+    """That of the last word which has one."""
+    words = re.findall("[a-z]+", name.lower())
+    return next(filter(None, map(_PURPOSES.get, reversed(words))), None)

@@ -1,9 +1,10 @@
 """A data source: a file, a glob, a folder of shards or a saved dataset, on this machine or on the hub."""
 
 import json
+import posixpath
 from dataclasses import dataclass
 from glob import has_magic
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from megatune_cli.data import hub, shards
@@ -20,9 +21,8 @@ _SAVED_SPLITS, _SAVED_SHARDS, _SAVED_INFO = "dataset_dict.json", "state.json", "
 @dataclass(frozen=True)
 class Source:
     text: str  # as the user gave it
-    splits: dict[
-        str, list[str]
-    ]  # paths or hub addresses. Data that has no splits has the one `shards.UNNAMED`
+    # Paths or hub addresses. Data that has no splits has the one `shards.UNNAMED`.
+    splits: dict[str, list[str]]
 
     def split_for(self, *purposes: str) -> str | None:
         """The first split that is for one of `purposes`, which are train, validation and test."""
@@ -39,7 +39,10 @@ class Source:
                 f"{self.text} has the splits {', '.join(map(shards.title, self.splits))}, and no {purposes[0]} "
                 "split. Give the folder or the files of the one that you mean."
             )
-        return next(iter(self.splits))
+        (only,) = self.splits
+        if shards.purpose_in(only):
+            note(f"{self.text} has no {purposes[0]} split, so its {only} split is used.", "yellow")
+        return only
 
     def fetch(self, **split_by_use: str) -> dict[str, list[Path]]:
         """Local files for each use. Says what was chosen, where there was a choice."""
@@ -71,19 +74,39 @@ def _splits_at(fs: "AbstractFileSystem", path: str, text: str) -> dict[str, list
     if fs.isfile(path):
         return {shards.UNNAMED: [path]}
     if not fs.isdir(path):
-        matches = sorted(filter(fs.isfile, fs.glob(path))) if has_magic(path) else []
-        if not (matches := [match for match in matches if not shards.is_hidden(match.rpartition("/")[2])]):
-            raise InputError(f"There is no file at {text}.")
-        return {shards.UNNAMED: matches}
+        return {shards.UNNAMED: _matches(fs, path, text)}
     if fs.isfile(f"{path}/{_SAVED_SPLITS}"):
         names = _listed(fs, f"{path}/{_SAVED_SPLITS}", "splits")
-        return {name: _saved_shards(fs, f"{path}/{name}") for name in names}
+        return _with_rows({name: _saved_shards(fs, f"{path}/{name}") for name in names}, text)
     if fs.isfile(f"{path}/{_SAVED_SHARDS}") and fs.isfile(f"{path}/{_SAVED_INFO}"):
-        return {shards.UNNAMED: _saved_shards(fs, path)}
+        return _with_rows({shards.UNNAMED: _saved_shards(fs, path)}, text)
     names = [found.removeprefix(f"{path}/") for found in fs.find(path)]
     return {
         split: [f"{path}/{name}" for name in each] for split, each in shards.by_split(names, text).items()
     }
+
+
+def _matches(fs: "AbstractFileSystem", pattern: str, text: str) -> list[str]:
+    try:
+        found = sorted(filter(fs.isfile, fs.glob(pattern))) if has_magic(pattern) else []
+    except ValueError:
+        raise InputError(f"In {text}, ** must stand alone between slashes, as in data/**/*.jsonl.") from None
+    if not (found := [path for path in found if not shards.is_hidden(path.rpartition("/")[2])]):
+        raise InputError(f"There is no file at {text}.")
+    shared = len(posixpath.commonpath(found))
+    if (
+        len(splits := {shards.split_of(PurePosixPath(path[shared:])) for path in found} - {shards.UNNAMED})
+        > 1
+    ):
+        note(f"{text} takes the files of several splits together: {', '.join(sorted(splits))}.", "yellow")
+    return found
+
+
+def _with_rows(splits: dict[str, list[str]], text: str) -> dict[str, list[str]]:
+    """An empty split is saved with no shards."""
+    if not any(splits.values()):
+        raise InputError(f"{text} is a saved dataset with no rows.")
+    return {name: paths for name, paths in splits.items() if paths}
 
 
 def _saved_shards(fs: "AbstractFileSystem", folder: str) -> list[str]:
@@ -96,7 +119,7 @@ def _listed(fs: "AbstractFileSystem", path: str, key: str) -> list[str]:
     try:
         entries = json.loads(fs.cat_file(path))[key]
         names = [entry["filename"] if isinstance(entry, dict) else entry for entry in entries]
-        if names and all(name.strip(".") and "/" not in name for name in names):
+        if all(name.strip(".") and "/" not in name for name in names):
             return names
     except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
         pass

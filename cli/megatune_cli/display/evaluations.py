@@ -24,24 +24,25 @@ def evaluation_table(evaluations: Iterable[Json]) -> Table:
     return table
 
 
-def comparison(results: Sequence[Json], rows: Iterable[Json], most_shown: int) -> Iterator[RenderableType]:
-    """The models are lettered in the order given, and each is held against the first, row by row."""
-    differing = [row for row in rows if len({reply["score"] for reply in row["replies"]}) > 1]
-    table = list_table(
-        "", "MODEL", "LOSS", "SCORE", "95% INTERVAL", *(["AGAINST A"] if len(results) > 1 else [])
-    )
+def comparison(
+    results: Sequence[Json], rows: Iterable[Json] | None, most_shown: int
+) -> Iterator[RenderableType]:
+    """The models are lettered in the order given. Where there are `rows`, each is held against the first."""
+    is_compared = rows is not None and len(results) > 1 and results[0]["score"] is not None
+    differing = [row for row in rows or () if len({reply["score"] for reply in row["replies"]}) > 1]
+    table = list_table("", "MODEL", "LOSS", "SCORE", "95% INTERVAL", *(["AGAINST A"] if is_compared else []))
     for column in table.columns[2:5]:
         column.no_wrap = True
     for index, result in enumerate(results):
         low, high = result["score_low"], result["score_high"]
         interval = "-" if low is None else f"{_figure(low)} to {_figure(high)}"
         cells = [_figure(result["loss"]), _figure(result["score"]), interval]
-        against = [_against_first(differing, index)] if index and result["score"] is not None else []
+        against = [_against_first(differing, index)] if index and is_compared else []
         table.add_row(ascii_uppercase[index], literal(result["model"]), *cells, *against)
     yield table
 
     count = f"{results[0]['rows']:,} {'row' if results[0]['rows'] == 1 else 'rows'}"
-    if len(results) == 1 or results[0]["score"] is None:
+    if not is_compared:
         yield Text(f"\nOn {count}.")
         return
     shown = differing[:most_shown]

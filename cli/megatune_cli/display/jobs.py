@@ -11,11 +11,12 @@ from rich.text import Text
 
 from megatune_cli.client import Json
 from megatune_cli.display import units
-from megatune_cli.display.console import details_table, list_table, literal
+from megatune_cli.display.console import details_table, list_table, literal, out
 from megatune_cli.display.curve import Curve, Line
 from megatune_cli.names import method_named
 
 _STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "paused": "yellow"}
+_WIDTH_FOR_SIZES = 100
 _LEVEL_STYLES = {"warn": "yellow", "error": "red"}
 _LOSS = {"train_loss": "training loss", "valid_loss": "validation loss"}
 _REWARD = {"train_reward_mean": "training reward", "valid_reward_mean": "validation reward"}
@@ -56,11 +57,15 @@ def _phase(work: Json) -> str:
 
 
 def job_table(jobs: Iterable[Json]) -> Table:
-    table = list_table("ID", "STATUS", "NAME", "PROGRESS", "LOSS (VALID)", "SIZE", "AGE")
-    table.columns[1].no_wrap = True
+    has_size = out.width >= _WIDTH_FOR_SIZES
+    table = list_table("ID", "STATUS", "NAME", "PROGRESS", "LOSS (VALID)", *["SIZE"] * has_size, "AGE")
+    for column in (table.columns[1], *table.columns[5:]):
+        column.no_wrap = True
     for job in jobs:
         name = literal(job["suffix"] or job["model"].rpartition("/")[2])
-        table.add_row(job["id"], status(job), name, activity(job), _latest(job), size(job), age(job))
+        table.add_row(
+            job["id"], status(job), name, activity(job), _latest(job), *[size(job)] * has_size, age(job)
+        )
     return table
 
 

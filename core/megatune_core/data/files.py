@@ -4,8 +4,10 @@ import hashlib
 import time
 from collections.abc import Iterable, Iterator
 
+from sqlalchemy import update
+
 from megatune_core.db.database import find
-from megatune_core.db.tables import File, new_id
+from megatune_core.db.tables import File, Job, Kind, new_id
 from megatune_core.jobs import validation
 from megatune_core.jobs.dependents import require_unneeded
 from megatune_core.processes.forks import Requester
@@ -61,4 +63,7 @@ def delete(service: Service, project: str, file_id: str) -> None:
         file = find(session, File, project, file_id)
         require_unneeded(session, [file.id], file.id)
         session.delete(file)
+        if file.purpose != "fine-tune":
+            evaluations = update(Job).filter_by(project=project, kind=Kind.EVALUATION, result_file_id=file_id)
+            session.execute(evaluations.values(result_file_id=None))
     service.storage.delete(file.key)

@@ -119,9 +119,9 @@ def cancel(service: Service, project: str, job_id: str, kind: Kind = Kind.TRAINI
     return job
 
 
-def pause(service: Service, project: str, job_id: str) -> Job:
+def pause(service: Service, project: str, job_id: str, kind: Kind = Kind.TRAINING) -> Job:
     with service.db.write() as session:
-        job = find_job(session, project, job_id, lock=True)
+        job = find_job(session, project, job_id, kind, lock=True)
         lifecycle.pause(session, job)
     return job
 
@@ -129,7 +129,8 @@ def pause(service: Service, project: str, job_id: str) -> Job:
 def resume(service: Service, project: str, job_id: str, kind: Kind = Kind.TRAINING) -> Job:
     with service.db.write(lock=project) as session:
         job = find_job(session, project, job_id, kind, lock=True)
-        if job.status == Status.FAILED:
+        # An export that has its result has only the push left, which needs no input.
+        if job.status == Status.FAILED and not job.outcome:
             _require_inputs(session, project, recipe_of(job))
         if job.status in (Status.PAUSED, Status.FAILED):
             _require_room(service, session, project)
@@ -145,7 +146,7 @@ def delete(service: Service, project: str, job_id: str, kind: Kind = Kind.TRAINI
         if job.status == Status.RUNNING:
             raise ConflictError(f"{kind.capitalize()} {job_id} is running. Cancel it first.")
         saved = [checkpoint.id for checkpoint in checkpoints.of_job(session, job_id)]
-        require_unneeded(session, saved, f"A checkpoint of {kind} {job_id}")
+        require_unneeded(session, saved, f"A checkpoint of {kind} {job_id}", besides=job_id)
         keys = [Job.key_of(job_id)]
         if results := job.result_file_id and session.get(File, job.result_file_id):
             keys.append(results.key)

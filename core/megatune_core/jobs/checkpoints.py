@@ -73,7 +73,8 @@ def resume_point(session: Session, job_id: str) -> Checkpoint | None:
 def best_of(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
     """Of those whose step was validated. The earliest step wins a tie, as it does in training."""
     validated = [checkpoint for checkpoint in checkpoints if merit(checkpoint.metrics) is not None]
-    return max(validated, key=lambda each: (merit(each.metrics), -each.step, each.id), default=None)
+    oldest_first = sorted(validated, key=lambda each: (each.step, each.id))
+    return max(oldest_first, key=lambda each: merit(each.metrics) or 0, default=None)
 
 
 def prune(service: Service, project: str, job_id: str) -> None:
@@ -91,6 +92,8 @@ def prune(service: Service, project: str, job_id: str) -> None:
             published = {checkpoint.key for checkpoint in of_job(session, job_id)}
             being_uploaded = {key for key in stored if _is_of_live_attempt(job, key)} - published
             unwanted = [*stale_states, *(set(stored) - published - being_uploaded)]
+            if not published and job.status in (Status.SUCCEEDED, Status.CANCELLED):
+                unwanted = [Job.key_of(job_id)]  # with its folder
     service.storage.delete(*unwanted)
 
 
@@ -104,6 +107,10 @@ def delete(service: Service, project: str, checkpoint_id: str) -> None:
             raise ConflictError(f"Job {job.id} is {job.status}, and would resume from this checkpoint.")
         require_unneeded(session, [checkpoint.id], checkpoint.name)
         session.delete(checkpoint)
+        if job.kind == Kind.EXPORT:
+            job.outcome = {
+                name: value for name, value in (job.outcome or {}).items() if name != "checkpoint_id"
+            }
         lifecycle.add_event(session, job, f"Deleted {checkpoint.name}.")
     service.storage.delete(checkpoint.key)
 

@@ -10,20 +10,20 @@ from megatune_core.errors import ConflictError
 from megatune_core.jobs.lifecycle import FINISHED
 
 
-def dependent_of(session: Session, input_ids: Collection[str]) -> str | None:
-    """Describe the first job or adapter that needs one of them."""
+def dependent_of(session: Session, input_ids: Collection[str], besides: str = "") -> str | None:
+    """Describe the first job or adapter that needs one of them, other than the job `besides`."""
     unfinished = (
         select(Job.kind, Job.id)
         .join(JobInput)
         .where(JobInput.input_id.in_(input_ids), Job.status.not_in(FINISHED))
     )
-    if job := session.execute(unfinished.limit(1)).first():
+    if job := session.execute(unfinished.where(Job.id != besides).limit(1)).first():
         return f"{job.kind} {job.id}, which has not finished. Cancel it, or wait"
     if name := session.scalar(select(Checkpoint.name).where(Checkpoint.base_id.in_(input_ids)).limit(1)):
         return f"the adapter {name}, as its base. Delete that first"
     return None
 
 
-def require_unneeded(session: Session, input_ids: Collection[str], what: str) -> None:
-    if dependent := dependent_of(session, input_ids):
+def require_unneeded(session: Session, input_ids: Collection[str], what: str, besides: str = "") -> None:
+    if dependent := dependent_of(session, input_ids, besides):
         raise ConflictError(f"{what} is needed by {dependent}.")

@@ -9,7 +9,7 @@ from sqlalchemy import delete
 from sqlalchemy.orm import Session
 
 from megatune_core.db.columns import Now
-from megatune_core.db.tables import CapacityFailure, Event, Job
+from megatune_core.db.tables import CapacityFailure, Event, Job, Kind
 from megatune_core.errors import InvalidRequestError
 from megatune_core.jobs.announcements import announce
 from megatune_core.processes.redaction import redact
@@ -84,6 +84,9 @@ def pause(session: Session, job: Job) -> None:
         return
     if job.status != Status.RUNNING:
         move(session, job, Status.PAUSED, "Paused.")
+    elif job.kind != Kind.TRAINING:
+        job.pause_requested = True
+        add_event(session, job, "Pausing once what can be kept is saved.")
     elif job.recipe["hyperparameters"].get("resumable", True):
         job.pause_requested = True
         add_event(session, job, "Pausing once this step is done and saved.")
@@ -107,7 +110,7 @@ def resume(session: Session, job: Job) -> None:
 def release(session: Session, job: Job, reason: str, level: str = "info") -> None:
     """A running job has stopped before its end. It waits for a worker, or for `resume` if a pause was asked for."""
     if job.pause_requested:
-        move(session, job, Status.PAUSED, f"{reason} The job is paused.", level)
+        move(session, job, Status.PAUSED, f"{reason} The {job.kind} is paused.", level)
     else:
         move(session, job, Status.QUEUED, f"{reason} The {job.kind} is back in the queue.", level)
 

@@ -3,8 +3,10 @@
 Only someone who can write to the data folder can make a link, so no request ever holds a path.
 """
 
+import hashlib
+import os
 import re
-import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from megatune_core.errors import InvalidRequestError
@@ -16,6 +18,7 @@ LINK_PREFIX = "local:"
 
 _LINK_NAME = re.compile(rf"{LINK_PREFIX}[\w.-]+:[0-9a-f]+", re.ASCII)
 _LONGEST_LABEL = 64
+_SAMPLES, _SAMPLE_BYTES = 32, 4096
 
 
 def holds_model(folder: Path) -> bool:
@@ -45,15 +48,18 @@ def linked_models(settings: Settings, project: str) -> dict[str, Path]:
 
 
 def link(settings: Settings, project: str, folder: Path) -> Path:
-    """The link's name is the model's. Its random end tells folders of one name apart, on other machines too."""
-    for earlier in linked_models(settings, project).values():
-        if earlier.readlink() == folder:
-            return earlier
+    """The link's name is the model's. Its end tells apart folders of one name, and the weights that one has held."""
     label = re.sub(r"[^A-Za-z0-9_.-]+", "-", folder.name)[:_LONGEST_LABEL] or "model"
-    path = _links(settings) / project / f"{LINK_PREFIX}{label}:{secrets.token_hex(4)}"
+    path = _links(settings) / project / f"{LINK_PREFIX}{label}:{_stamp(project, folder)}"
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.symlink_to(folder)
+    with suppress(FileExistsError):
+        path.symlink_to(folder)
     return path
+
+
+def is_intact(link: Path) -> bool:
+    """Whether its folder still holds the model that it was made for."""
+    return holds_model(link) and link.name.endswith(f":{_stamp(link.parent.name, link.readlink())}")
 
 
 def folder_named(settings: Settings, name: str, param: str = "model") -> Path:
@@ -75,11 +81,28 @@ def folder_named(settings: Settings, name: str, param: str = "model") -> Path:
             "there, or give the command line its new path.",
             param,
         )
+    if not is_intact(path):
+        raise unknown_model(
+            f"{name} was the folder {path.readlink()}, whose weights have been replaced since. Put the earlier "
+            "ones back, or give the command line the path again to use the new ones.",
+            param,
+        )
     return path
 
 
 def unknown_model(message: str, param: str) -> InvalidRequestError:
     return InvalidRequestError(message, param=param, code="model_not_found")
+
+
+def _stamp(project: str, folder: Path) -> str:
+    """Of evenly spaced samples of the weights: training changes nearly all of them, and reading all takes minutes."""
+    digest = hashlib.sha256(os.fsencode(f"{project}/{folder}"))
+    for path in sorted(folder.glob("*.safetensors")):
+        with suppress(OSError), path.open("rb") as file:  # the loader names a file that cannot be read
+            size = path.stat().st_size
+            for number in range(_SAMPLES):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, size * number // _SAMPLES))
+    return digest.hexdigest()[:8]
 
 
 def _links(settings: Settings) -> Path:

@@ -10,8 +10,9 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from subprocess import CalledProcessError
 
-from megatune_core.processes.children import ChildError, Returned, load
+from megatune_core.processes.children import ChildDiedError, ChildError, Returned, describe_exit, load
 from megatune_engine.errors import EngineError
 from megatune_engine.system.disk_space import is_disk_full
 
@@ -35,6 +36,9 @@ def main() -> None:
 def explain(error: Exception) -> ChildError:
     if isinstance(error, EngineError):
         return ChildError(str(error), error.code, error.param, by_input=True)
+    if isinstance(error, CalledProcessError) and error.returncode < 0:
+        code = "killed" if error.returncode == -signal.SIGKILL else "crashed"
+        return ChildDiedError(f"lost {error.cmd}, which {describe_exit(error.returncode)}.", code)
     traceback.print_exception(error)
     if isinstance(error, OSError) and is_disk_full(error):
         return ChildError(f"The disk has no room left: {error.strerror}. Free some space.", "disk_full")

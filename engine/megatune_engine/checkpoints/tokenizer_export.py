@@ -48,7 +48,7 @@ def write_tokenizer(folder: Path, export: Export, report: Reporter) -> None:
     with suppress(CheckpointError):  # rewritten rules may mend it, and if not it is raised again below
         copied = _reloaded(folder, export)
     if isinstance(trained, TokenizersBackend) and _rules(copied) != _rules(trained):
-        if not files.new_tokens:
+        if not (files.new_tokens or files.stored_vocab_size):
             text = f"A copy of the tokenizer files of {files.name} would not tokenize as training did."
             report(Message(f"{text} The export has a tokenizer.json of its own."))
         _write_rules(folder, export)

@@ -57,9 +57,14 @@ def _matched_cases(questions: Questions) -> tuple[list[Case], list[str]]:
             case Document():
                 cases.append(Case(number, place, entry, None, None))
             case Conversation(messages, tools):
-                last = max(index for index, message in enumerate(messages) if is_reply(message))
-                prompt = Conversation(messages[:last], tools) if last else None
-                cases.append(Case(number, place, entry, prompt, messages[last]))
+                if last := max(
+                    (at for at, message in enumerate(messages) if _is_exemplary(message)), default=0
+                ):
+                    cases.append(
+                        Case(number, place, entry, Conversation(messages[:last], tools), messages[last])
+                    )
+                else:
+                    findings.note(place, "left out, because no reply to a prompt carries loss")
     if not cases:
         findings.fail(None, "\n".join(["every row was left out.", *findings.warnings()]))
     return cases, [*reading.warnings, *findings.warnings()]
@@ -86,8 +91,11 @@ def _graded_cases(questions: Questions) -> tuple[list[Case], list[str]]:
         assert isinstance(graded, GradedPrompt)
         demonstration = entry if isinstance(entry, Conversation) else None
         replies = demonstration.messages[len(graded.prompt.messages) :] if demonstration else []
-        reference = replies[0] if replies else None
-        item = {"completion": reference["content"], **graded.item} if reference else graded.item
+        reference, item = replies[0] if replies and _is_exemplary(replies[0]) else None, graded.item
+        # A field of that name keeps its own value only if another field holds the reply.
+        is_taken = "completion" in item and questions.columns.get("completion", "completion") != "completion"
+        if reference and not is_taken:
+            item = item | {"completion": answer_in(reference["content"])}
         try:
             grader.check_item(item)
         except GradingError as error:
@@ -97,6 +105,17 @@ def _graded_cases(questions: Questions) -> tuple[list[Case], list[str]]:
     if not cases:
         findings.fail(None, "\n".join(["every row was left out.", *findings.warnings()]))
     return cases, [*prompts.warnings, *findings.warnings()]
+
+
+def answer_in(text: str) -> str:
+    """Without the reasoning that may be spelled out before it."""
+    reasoning, end, answer = text.partition("</think>")
+    return answer.lstrip() if end and reasoning.lstrip().startswith("<think>") else text
+
+
+def _is_exemplary(message: ChatMessage) -> bool:
+    """A reply that has a weight is there only as context."""
+    return is_reply(message) and "weight" not in message
 
 
 def _read(questions: Questions, method: str) -> _Reading:

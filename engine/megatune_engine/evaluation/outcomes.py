@@ -48,7 +48,7 @@ def _question(case: Case) -> dict[str, Any]:
     where = {"row": case.number, "place": case.place}
     if isinstance(case.demonstration, Document):
         return where | {"text": case.demonstration.text}
-    return where | {"messages": case.prompt and case.prompt.messages, "reference": case.reference}
+    return where | {"messages": case.prompt.messages if case.prompt else [], "reference": case.reference}
 
 
 def _reply(model: str, outcome: Outcome) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -20,8 +20,10 @@ from megatune_engine.evaluation.scoring import score
 from megatune_engine.evaluation.spec import EvaluationSpec
 from megatune_engine.graders import Grader, GradingContext, parse_grader
 from megatune_engine.graders.reply_parts import check_parts_readable
+from megatune_engine.models.hub import locate
 from megatune_engine.models.hub_errors import NotCachedError, with_retries
 from megatune_engine.reports import Message, Progress, Report, Reporter, Saved
+from megatune_engine.spec import ModelSource
 from megatune_engine.system.disk_io import sync_to_disk
 from megatune_engine.system.machine import Machine
 from megatune_engine.system.streams import compute_dtype, open_streams, use_expandable_segments
@@ -60,13 +62,14 @@ def evaluate(
     cases, warnings = read_cases(spec.questions)
     for warning in warnings:
         report(Message(warning, "warn"))
+    saved = json.loads((resume_from / "state" / _STATE).read_text()) if resume_from else {}
+    spec = with_retries(partial(_pinned, spec, saved.get("revisions", {})), report)
     candidates = with_retries(lambda: _checked_candidates(spec, cases, report), report)
     for candidate in candidates:
         candidate.require_room(machine.host_bytes, compute_dtype(on_gpu=machine.has_gpu))
 
     run = _Run(spec, cases, folder, report, device)
-    if resume_from:
-        run.outcomes = [Outcome(**each) for each in json.loads((resume_from / "state" / _STATE).read_text())]
+    run.outcomes = [Outcome(**each) for each in saved.get("outcomes", ())]
     for number, candidate in enumerate(candidates):
         if len(run.outcomes) < (number + 1) * len(cases) and not run.finish(candidate, should_stop):
             return False
@@ -127,7 +130,9 @@ class _Run:
         self._save("model", lambda folder: write_results(folder, self._cases, by_model))
 
     def _save_state(self) -> None:
-        state = json.dumps([asdict(outcome) for outcome in self.outcomes])
+        sources = self._spec.grader_models | self._spec.models
+        revisions = {name: source.revision for name, source in sources.items()}
+        state = json.dumps({"revisions": revisions, "outcomes": list(map(asdict, self.outcomes))})
         self._save("state", lambda folder: (folder / _STATE).write_text(state))
 
     def _save(self, part: str, write: Callable[[Path], object]) -> None:
@@ -149,9 +154,25 @@ class _Run:
         if cut := sum(outcome.finish_reason == "length" for outcome in outcomes):
             limit = f"max_new_tokens ({self._spec.max_new_tokens:,}) or the end of its context"
             self._report(Message(f"On {cut:,} {of_all}, the reply of {model} was cut at {limit}.", "warn"))
-        if errors := [outcome.error for outcome in outcomes if outcome.error]:
-            text = f"On {len(errors):,} {of_all}, {model} could not be graded. The first: {errors[0]}"
-            self._report(Message(text, "warn"))
+        for has_score, what in ((False, "could not be graded"), (True, "was graded by only some parts")):
+            if errors := [
+                each.error for each in outcomes if each.error and (each.score is not None) == has_score
+            ]:
+                self._report(
+                    Message(f"On {len(errors):,} {of_all}, {model} {what}. The first: {errors[0]}", "warn")
+                )
+
+
+def _pinned(spec: EvaluationSpec, earlier: dict[str, str | None]) -> EvaluationSpec:
+    """A new commit on the hub must not change a model between its first row and its last."""
+
+    def pin(sources: dict[str, ModelSource]) -> dict[str, ModelSource]:
+        return {
+            name: replace(source, revision=earlier.get(name) or locate(source).revision)
+            for name, source in sources.items()
+        }
+
+    return replace(spec, models=pin(spec.models), grader_models=pin(spec.grader_models))
 
 
 def _checked_candidates(

@@ -5,7 +5,7 @@ from typing import Any
 
 from megatune_engine.data.messages import ChatMessage
 from megatune_engine.evaluation.candidate import Answer
-from megatune_engine.evaluation.cases import Case
+from megatune_engine.evaluation.cases import Case, answer_in
 from megatune_engine.evaluation.outcomes import Outcome
 from megatune_engine.generation.parsing import ParsedReply, parse_json
 from megatune_engine.graders import Completion, Grade, Grader, GradingContext
@@ -46,15 +46,14 @@ def score(
 
 def matches(reply: ParsedReply, reference: ChatMessage) -> bool:
     """The same answer but for surrounding white space, and the same calls. Reasoning does not count."""
-    wanted = reference["content"].strip()
-    if wanted.startswith("<think>") and "</think>" not in reply.text:
-        wanted = wanted.partition("</think>")[2].strip()
+    # A model whose template has no form for reasoning writes it as text.
+    wanted, given = answer_in(reference["content"]).strip(), answer_in(reply.text).strip()
     wanted_calls = [
         (call["function"]["name"], call["function"]["arguments"]) for call in reference.get("tool_calls", ())
     ]
     if not wanted_calls and reply.tool_calls:  # the row may spell its calls out as text
-        return reply.raw.strip() == wanted
-    return reply.text.strip() == wanted and list(map(_call, reply.tool_calls)) == wanted_calls
+        return answer_in(reply.raw).strip() == wanted
+    return given == wanted and list(map(_call, reply.tool_calls)) == wanted_calls
 
 
 def _call(call: dict[str, Any]) -> tuple[str, Any]:

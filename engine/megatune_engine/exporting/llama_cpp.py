@@ -17,6 +17,7 @@ from megatune_engine.system.machine import usable_cores
 
 CONVERTER, QUANTIZER = "convert_hf_to_gguf.py", "llama-quantize"
 _PROGRAM_FOLDERS = ("build/bin", "bin", ".")  # of a CMake build, an installation and a release's archive
+_SIGNALS_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 _KEPT_BYTES = 2**14  # of a program's output, in which to look for the cause of its failure
 _CAUSE_CHARS = 400
 
@@ -87,13 +88,13 @@ class LlamaCpp:
             except BaseException:
                 process.kill()
                 raise
+        if -process.returncode in _SIGNALS_FROM_OUTSIDE:  # not the model's doing, so the worker may try again
+            raise subprocess.CalledProcessError(process.returncode, f"llama.cpp's {name}")
         if process.returncode:
             raise _failure(name, process.returncode, output.decode(errors="replace"))
 
 
 def _failure(name: str, status: int, output: str) -> EngineError:
-    if status == -signal.SIGKILL:
-        return CapacityError(f"llama.cpp's {name} was killed, most likely for lack of RAM.", param="format")
     cause = _cause_in(output) or f"status {status}"
     said = f'Its {name} said: "{cause}"'
     # numpy and C++ streams each have their own words for a write that the disk did not take.

@@ -2,9 +2,12 @@
 
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 
+from megatune_cli import watching
+from megatune_cli.client import Client
 from testkit import writable_hub
 from testkit.client import CHECKPOINTS, EVALUATIONS, EXPORTS, JOBS, chat_rows, error_of
 from testkit.processes import wait_until
@@ -71,7 +74,8 @@ def test_a_failed_evaluation_goes_on_from_the_models_that_it_has_done(service, j
     grader |= {"input": "{{sample.output_text}}", "reference": "{{item.prompt}}"}
     (tmp_path / "grader.json").write_text(json.dumps(grader))
 
-    command = f"eval rows.jsonl -m {job['id']} -m fragile --grader grader.json --max-new-tokens 4 --json"
+    models = f"-m {job['id']} -m {job['id']}:best -m fragile"  # its last step is its best
+    command = f"eval rows.jsonl {models} --grader grader.json --max-new-tokens 4 --json"
     failed = megatune(command, exits=1).json
     assert (failed["error"]["code"], failed["results"]) == ("invalid_model", None)
     assert "has no results" in megatune(f"evals show {failed['id']} -o out.jsonl", exits=2).err
@@ -96,9 +100,11 @@ def test_a_failed_evaluation_goes_on_from_the_models_that_it_has_done(service, j
     assert failed["id"] in megatune("evals list").out
 
     stored = service.settings.data_dir / "storage/jobs" / failed["id"]
-    wait_until(lambda: not list(stored.glob("*")), "the replies so far to be deleted")
-    megatune(f"evals delete {failed['id']} --yes")
-    assert service.http.get(f"/v1/files/{evaluation['result_file']}").status_code == 404
+    wait_until(lambda: not stored.exists(), "the replies so far to be deleted")
+    assert "belongs to `megatune evals`" in megatune(f"jobs watch {failed['id']}", exits=2).err
+    service.delete(f"/v1/files/{evaluation['result_file']}")
+    assert "95% INTERVAL" in megatune(f"evals show {failed['id']}").out
+    assert megatune(f"evals delete {failed['id']} --json").json["deleted"]
 
 
 @pytest.mark.parametrize(
@@ -124,12 +130,15 @@ def test_an_evaluation_that_cannot_run_is_refused(service, change, param, words)
     assert words in error["message"]
 
 
-def test_a_retried_evaluation_is_made_once_and_can_be_cancelled(service):
+def test_a_retried_evaluation_is_made_once_and_is_paused_when_its_command_is_interrupted(service):
     body = {"models": ["tiny"], "file": service.upload(chat_rows())["id"]}
     first, again = (
         service.post(EVALUATIONS, body, headers={"idempotency-key": "once"})["id"] for _ in range(2)
     )
     assert first == again
+    with closing(Client(service.url, service.api_key, embedded=True)) as client:
+        watching._handle_interrupt(client, first)
+    service.wait_for(first, "paused")
     assert service.post(f"{EVALUATIONS}/{first}/cancel")["status"] == "cancelled"
 
 

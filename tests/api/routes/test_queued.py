@@ -1,7 +1,12 @@
 """Priorities, search, logs and sizes."""
 
-from testkit.client import EVALUATIONS, EXPORTS, JOBS, error_of
+from megatune_core.db.tables import Job
+from megatune_core.jobs.leases import Lease
+from megatune_engine.reports import Saved
+from megatune_worker.endings import ending_of
+from testkit.client import CHECKPOINTS, EVALUATIONS, EXPORTS, JOBS, error_of
 from testkit.processes import wait_until
+from testkit.servers import run_service
 from tests.service_fixtures import HF_TOKEN
 
 
@@ -105,3 +110,26 @@ def test_each_kind_is_found_only_under_its_own_routes(client):
     assert "No evaluation has" in error_of(client.http.delete(f"{EVALUATIONS}/{job['id']}"), 404)["message"]
     assert client.delete(f"{EXPORTS}/{export['id']}")["object"] == "fine_tuning.export"
     assert client.checkpoints(job["id"]) == [checkpoint]
+
+
+def test_an_export_that_has_its_result_needs_its_source_no_more(tmp_path):
+    with run_service(tmp_path, toy=True, allow_hub_push=True) as service:
+        job = service.train(max_steps=1, lora={})
+        service.workers[0].stop()
+        body = {"format": "merged", "push_to_hub": {"repo": "me/model"}}
+        path = f"{CHECKPOINTS}/{service.checkpoints(job['id'])[0]['id']}/exports"
+        kept, lost = (service.post(path, body)["id"] for _ in range(2))
+        for export_id in (kept, lost):
+            with service.db.write() as session:
+                export = session.get(Job, export_id)
+                saved = Saved(1, tmp_path, (), "model", resumable=False, final=True, metrics={})
+                lease = Lease(export_id, export.project, 1, 60, export.kind)
+                ending_of(None, lease, saved, f"jobs/{export_id}/1-final").commit(session, export)
+                export.status = "failed"
+        service.delete(f"{JOBS}/{job['id']}")
+        service.delete(f"{CHECKPOINTS}/{service.job(lost)['checkpoint_id']}")
+
+        assert service.job(lost)["checkpoint_id"] is None
+        assert "which was deleted" in error_of(service.http.post(f"{EXPORTS}/{lost}/resume"), 400)["message"]
+        assert service.post(f"{EXPORTS}/{kept}/resume")["status"] == "queued"
+        assert service.delete(f"{EXPORTS}/{kept}")["deleted"]

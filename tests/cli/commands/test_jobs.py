@@ -2,6 +2,7 @@ import io
 import sys
 
 from megatune_cli import client
+from megatune_cli.display import console
 from testkit.client import JOBS
 
 
@@ -75,6 +76,14 @@ def test_the_list_shows_losses_and_is_searched_and_the_log_is_printed(megatune, 
     assert "No job matches" in megatune("jobs list --search nothing").err
     assert megatune(f"jobs log {job['id']}").out.endswith("Hello \\x1b[2J\n")
     assert "Hello" not in megatune(f"jobs log {other['id']} --json").json["log"]
+
+
+def test_the_list_breaks_no_word_at_80_columns(megatune, project, monkeypatch):
+    job = project.wait_for(project.post(JOBS, project.job_body() | {"suffix": "support"})["id"], "succeeded")
+    monkeypatch.setattr(console.out, "width", 80)
+    assert {job["id"], "PROGRESS", "succeeded", "support", "5/5", "(0.500)"} <= set(
+        megatune("jobs list").out.split()
+    )
 
 
 def test_the_best_checkpoint_is_marked_and_downloaded(megatune, project):

@@ -51,6 +51,10 @@ def hub(tmp_path, monkeypatch):
         (["a.jsonl", "b.JSONL.gz"], [], ["README.md", "._a.jsonl", "_SUCCESS", ".git/c.jsonl", "make.py"]),
         (["contest.csv", "trainers.csv"], [], ["test.csv", "LICENSE.txt"]),
         (["Train/a.txt", "Train/test_tubes.txt"], ["val/a.txt"], ["notes.txt", "more/notes.md"]),
+        (["training_data_train.jsonl"], [], ["training_data_test.jsonl"]),
+        (["unit_test_gen_train_v2.jsonl"], [], ["unit_test_gen_test_v2.jsonl"]),
+        (["training/train.jsonl"], ["training/dev_01.jsonl.gz"], ["training/test.jsonl"]),
+        (["trainset.csv"], ["valset.csv"], ["testset.csv"]),
         (["train_sft-00000-of-00001.parquet"], [], ["test_sft-00000-of-00001.parquet"]),
         (HUB_LAYOUT[1:3], HUB_LAYOUT[3:4], [HUB_LAYOUT[0], HUB_LAYOUT[4]]),
     ],
@@ -63,8 +67,11 @@ def test_a_folder_s_shards_are_found_and_split_by_their_names(tmp_path, training
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["main/train.parquet", "socratic/train.parquet"], "may not be shards of one dataset"),
-        (["a.csv", "a.jsonl"], r"a pattern such as 'set/\*\*/\*.csv'"),
+        (
+            ["main/train.parquet", "socratic/train.parquet"],
+            "may not be shards of one dataset.*such as 'set/main'",
+        ),
+        (["a.csv", "a.jsonl"], r"such as 'set/\*.csv'"),
         (["train_sft-00000-of-00001.parquet", "train_gen-00000-of-00001.parquet"], "train_gen, train_sft"),
         (["README.md", "photo.png"], "holds no data"),
         ([f"{number}.jsonl" for number in range(1025)], "over 1,024 files"),
@@ -84,6 +91,24 @@ def test_a_source_s_validation_split_gives_way_and_the_choice_is_told(tmp_path, 
     assert "leaving out test, validation" in capsys.readouterr().err
     assert chosen("set", validation_file="set/test.csv") == (["train.csv"], ["test.csv"])
     assert chosen("set", "set/t*t.csv") == (["train.csv", "test.csv"], [])
+
+
+def test_a_split_that_is_put_to_another_use_gets_a_warning(tmp_path, capsys):
+    write(tmp_path / "set", ["a/train.csv", "a/test.csv", "b/test.csv"])
+    assert chosen("set/a/*.csv") == (["a/test.csv", "a/train.csv"], [])
+    assert "several splits together: test, train" in capsys.readouterr().err
+    assert chosen("set/b") == (["b/test.csv"], [])
+    assert "has no train split, so its test split is used" in capsys.readouterr().err
+    with pytest.raises(InputError, match="must stand alone"):
+        chosen("set/**.csv")
+
+
+def test_a_saved_dataset_s_empty_split_is_left_out():
+    rows = datasets.Dataset.from_dict({"text": ["a"]})
+    datasets.DatasetDict(train=rows, validation=rows.select([])).save_to_disk("saved")
+    assert chosen("saved", read=lambda path: path.parent.name) == (["train"], [])
+    with pytest.raises(InputError, match="no rows"):
+        chosen("saved/validation")
 
 
 def test_a_saved_dataset_gives_the_shards_that_it_lists_here_and_on_the_hub(tmp_path, hub):

@@ -2,6 +2,8 @@
 
 import re
 
+from megatune_core.db.tables import Checkpoint
+from megatune_core.jobs.checkpoints import best_of
 from testkit.client import CHECKPOINTS
 from testkit.processes import wait_until
 
@@ -45,3 +47,11 @@ def test_the_best_outlasts_a_storage_outage_and_the_others_do_not_pile_up(client
     obstacle.unlink()
     client.wait_for(job_id, "succeeded")
     assert kept(client, job_id) == {9: False, 3: True}
+
+
+def test_a_step_that_is_saved_again_after_a_crash_leaves_the_best_its_name():
+    first, again, later = (
+        Checkpoint(id=name, step=step, metrics={"valid_loss": 0.0})
+        for name, step in (("a", 3), ("c", 3), ("b", 4))
+    )
+    assert best_of([again, later, first]) is first

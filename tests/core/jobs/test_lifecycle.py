@@ -10,4 +10,4 @@ from megatune_core.jobs.lifecycle import Status
 def test_nothing_follows_success_or_cancellation(final):
     for status in Status:
         with pytest.raises(InvalidRequestError, match=f"is {final}"):
-            lifecycle.move(None, Job(id="j", status=final), status, "")
+            lifecycle.move(None, Job(id="j", kind="job", status=final), status, "")

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from megatune_core.processes import children
+from megatune_core.processes.child_main import explain
 from testkit.processes import ROOT, Process, is_alive, wait_until
 
 
@@ -42,3 +43,10 @@ def test_a_child_past_its_deadline_is_gone():
         child.allow_until(time.monotonic())
         with pytest.raises(children.ChildDiedError, match="SIGKILL"):
             child.receive(timeout=60)
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, "killed"), (signal.SIGTERM, "crashed")])
+def test_a_program_that_the_engine_lost_to_a_signal_counts_as_its_own_death(number, code):
+    error = explain(subprocess.CalledProcessError(-number, "the converter"))
+    assert isinstance(error, children.ChildDiedError)
+    assert (error.code, str(error)) == (code, f"lost the converter, which was killed by {number.name}.")

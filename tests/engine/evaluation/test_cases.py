@@ -34,6 +34,24 @@ def test_the_last_reply_is_the_reference_and_all_before_it_the_prompt(tmp_path, 
     assert case.item.get("completion") == (config and "4!!")
 
 
+def test_a_reply_that_is_only_context_is_never_the_reference(tmp_path):
+    first, (question, reply) = (row["messages"] for row in sums(2, start=1))
+    masked = [question, reply | {"weight": 0}]
+    (case,), warnings = read(tmp_path, [{"messages": first + masked}, {"messages": masked}])
+    assert (case.prompt.messages, case.reference) == (first[:1], first[1])
+    assert any("left out" in warning and "line 2" in warning for warning in warnings)
+    (case,), _ = read(tmp_path, [{"messages": first + masked}], grader=grader("x"))
+    assert case.reference is None
+
+
+def test_a_grader_gets_the_rows_answer_without_its_reasoning(tmp_path):
+    row = {"prompt": "3?", "completion": "<think>Not even.</think>\nodd", "gold": "1"}
+    (case,), _ = read(tmp_path, [row], grader=grader("{{item.completion}}"))
+    assert case.item["completion"] == "odd"
+    (case,), _ = read(tmp_path, [row], grader=grader("x"), columns={"completion": "gold"})
+    assert case.item["completion"] == row["completion"]
+
+
 def test_a_table_is_read_by_its_columns_and_the_grader_sees_them_all(tmp_path):
     (tmp_path / "t.csv").write_bytes(b'text,category\r\n"Where is\nit?",lost\r\nPay,bill\r\nMore,x\r\n')
     columns = {"prompt": "text", "completion": "category"}

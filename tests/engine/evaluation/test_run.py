@@ -15,6 +15,7 @@ from megatune_engine.training.prepare import prepare_job
 from testkit.plain_pytorch import plain_scores
 from testkit.tiny_models import save_tiny_model, tiny_tokenizer
 from tests.engine.jobs import Run, run_job, sums, supervised_spec, write_jsonl
+from tests.engine.models.local_hub import running_hub
 
 
 def spec_of(folder, models, rows, grader=None, **settings):
@@ -102,6 +103,18 @@ def test_a_stopped_evaluation_goes_on_to_the_same_results(models, tmp_path, monk
     assert steps == [3, 5, 8]
     assert (part.rows, part.summary) == (unbroken.rows, unbroken.summary)
     assert run_evaluation(dataclasses.replace(spec, seed=4), tmp_path / "other").rows != unbroken.rows
+
+
+def test_a_resumed_evaluation_keeps_its_commit_of_a_hub_model(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "ROUND", 2)
+    spec = spec_of(tmp_path, {"m": "org/model"}, sums(4), max_new_tokens=1)
+    with running_hub(tmp_path, monkeypatch) as hub:
+        hub.push(models["base"])
+        unbroken = run_evaluation(spec, tmp_path / "whole")
+        stopped = run_evaluation(spec, tmp_path, should_stop=lambda: True)
+        hub.push(models["tuned"])
+        assert run_evaluation(spec, tmp_path, resume_from=stopped.last_checkpoint).rows == unbroken.rows
+        assert run_evaluation(spec, tmp_path / "new").rows != unbroken.rows
 
 
 def test_a_reply_that_cannot_be_graded_earns_the_lowest_score_of_all(models, tmp_path):

@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+from subprocess import CalledProcessError
 from typing import get_args
 
 import pytest
@@ -55,7 +56,6 @@ def test_an_unknown_tokenizer_is_found_before_a_large_merge(tiny_model_folder, t
     ("source", "kind", "cause"),
     [
         ("import a_package_of_its_own", ConfigError, "lacks a Python package.*a_package_of_its_own"),
-        ("import os; os.kill(os.getpid(), 9)", CapacityError, "lack of RAM"),
         ("open('/dev/full', 'wb', 0).write(b'x')", CapacityError, "disk filled up"),
         ("import sys; open(sys.argv[3])", ModelError, "could not convert.*directory: 'model-Q8_0.gguf'"),
         (
@@ -68,6 +68,12 @@ def test_an_unknown_tokenizer_is_found_before_a_large_merge(tiny_model_folder, t
 def test_the_cause_of_a_converters_failure_is_given(tiny_model_folder, tmp_path, source, kind, cause):
     folder = with_converter(tmp_path, source)
     assert refusal(kind, cause, tiny_model_folder, tmp_path, llama_cpp_dir=folder) == "format"
+
+
+def test_a_signal_to_the_converter_is_not_blamed_on_the_model(tiny_model_folder, tmp_path):
+    folder = with_converter(tmp_path, "import os; os.kill(os.getpid(), 9)")
+    with pytest.raises(CalledProcessError, match="SIGKILL"):
+        run_conversion(tiny_model_folder, tmp_path / "export", "gguf", None, llama_cpp_dir=folder)
 
 
 def test_the_cause_of_the_quantizers_failure_is_given(tmp_path):

@@ -70,6 +70,7 @@ def test_a_marker_that_is_no_token_gets_a_warning(previewed):
         ("\ud800", "not a character"),
         pytest.param("a" * 100_001, "the limit is 100,000", id="long"),
         ("{{ strftime_now('%Y') }}\n\n{% if %}", "not valid Jinja, at line 3"),
+        (TEMPLATE + r"{{ '\ud800' }}", "not a character"),
         ("chatml", "it gives 'chatml'"),
         ("{{ messages.first.text }}", "cannot render a question"),
         (TEMPLATE + "{% if add_generation_prompt %}{{ 1 / 0 }}{% endif %}", "division by zero"),

@@ -14,7 +14,7 @@ from megatune_core.integrations.trackers.client_process import RunSpec, Update
 
 _END_STATUSES = {"succeeded": "FINISHED", "failed": "FAILED", "cancelled": "KILLED"}
 _LONGEST_KEY = 250
-_VALID_KEY = re.compile(r"\w[\w.\- :]*(/\w[\w.\- :]*)*")
+_VALID_KEY = re.compile(r"\w[\w.\- :]*")  # no slash: in a folder store, `a` and `a/b` cannot both be files
 
 
 class MlflowRun:

@@ -9,6 +9,7 @@ from megatune_core.db.tables import Job, Json
 from megatune_core.integrations.trackers.client_process import JobState, Update
 from megatune_core.jobs import curves
 from megatune_core.jobs.lifecycle import FINISHED, Status
+from megatune_core.jobs.recipes import shown_hyperparameters
 
 _PAGE = 500
 
@@ -64,11 +65,11 @@ def _state_of(job: Job) -> JobState:
 
 def _settings_of(job: Job) -> Json:
     """MLflow keeps a parameter's first value, so the hyperparameters wait until `auto` has been resolved."""
-    asked = job.recipe["hyperparameters"] if job.status in FINISHED else {}
+    are_final = job.resolved_hyperparameters or job.status in FINISHED
     settings = {
         **job.recipe,
         "hyperparameters": None,
-        **(job.resolved_hyperparameters or asked),
+        **(shown_hyperparameters(job) if are_final else {}),
         "job_id": job.id,
         "model": job.recipe["model"]["name"],
         "model_revision": job.revision,

@@ -4,7 +4,7 @@ from megatune_core.db.tables import Job
 from megatune_core.jobs.recipes.base import FileUse, Recipe
 from megatune_core.jobs.recipes.evaluation import EvaluationRecipe
 from megatune_core.jobs.recipes.export import ExportFormat, ExportRecipe, ExportSource, training_job_id
-from megatune_core.jobs.recipes.training import TrainingRecipe
+from megatune_core.jobs.recipes.training import TrainingRecipe, shown_hyperparameters
 
 __all__ = [
     "EvaluationRecipe",
@@ -15,6 +15,7 @@ __all__ = [
     "Recipe",
     "TrainingRecipe",
     "recipe_of",
+    "shown_hyperparameters",
     "training_job_id",
 ]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from megatune_core.db.tables import Job, Kind
+from megatune_core.db.tables import Job, Json, Kind
 from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.jobs.recipes.base import FileUse, Recipe, checkpoints_under
 from megatune_core.models.lookup import ModelRef, fine_tuned_name
@@ -85,3 +85,13 @@ class TrainingRecipe(Recipe):
             allow_python_graders=allow_python,
             seed=self.seed,
         )
+
+
+def shown_hyperparameters(job: Job) -> Json:
+    """As planned, or else as asked. A plan has the path of each of LoRA's modules: these are their short names."""
+    asked = job.recipe["hyperparameters"]
+    values = job.resolved_hyperparameters or asked
+    if not (lora := values.get("lora")) or not lora["target_modules"]:
+        return values
+    last_names = dict.fromkeys(path.rpartition(".")[2] for path in lora["target_modules"])
+    return values | {"lora": lora | {"target_modules": asked["lora"]["target_modules"] or list(last_names)}}

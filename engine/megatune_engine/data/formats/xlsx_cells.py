@@ -6,8 +6,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from openpyxl.cell.read_only import ReadOnlyCell
+from openpyxl.cell.text import Text
+from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
+from openpyxl.xml.functions import iterparse
 
 from megatune_engine.data.formats.source import BLANK
 
@@ -21,6 +25,19 @@ class Cell(NamedTuple):
     text: str
     defect: str | None = None  # what it holds in place of a value
     remark: str | None = None  # how its text may differ from what the sheet shows
+
+
+class WorkbookReader(ExcelReader):
+    """Leaves the escapes in shared strings. openpyxl undoes one kind, after which text can look like another."""
+
+    def read_strings(self) -> None:
+        if (part := self.package.find(SHARED_STRINGS)) is None:
+            return
+        with self.archive.open(part.PartName[1:]) as source:
+            for _, node in iterparse(source):
+                if node.tag == f"{{{SHEET_MAIN_NS}}}si":
+                    self.shared_strings.append(Text.from_tree(node).content)
+                    node.clear()
 
 
 class SheetRows(WorkSheetParser):

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-import openpyxl
 from openpyxl.utils import get_column_letter
 
 from megatune_engine.data.findings import Fault, excerpt
 from megatune_engine.data.formats.decoder import Decoder, Reply, serve, set_limit
 from megatune_engine.data.formats.headers import SAMPLE_ROWS, column_names, header_row, header_score
 from megatune_engine.data.formats.source import BLANK, Record
-from megatune_engine.data.formats.xlsx_cells import Cell, SheetRows
+from megatune_engine.data.formats.xlsx_cells import Cell, SheetRows, WorkbookReader
 from megatune_engine.data.limits import MAX_COLUMNS, workbook_limit
 from megatune_engine.data.names import normalize_name
 from megatune_engine.errors import DataError
@@ -44,8 +43,9 @@ class XlsxDecoder(Decoder):
     def decode(self) -> Iterator[Reply]:
         warnings.simplefilter("ignore")  # openpyxl's are about what it would lose on saving
         self._check_archive()
-        book = openpyxl.load_workbook(self.stream, read_only=True, data_only=True, keep_links=False)
-        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        reader = WorkbookReader(self.stream, read_only=True, data_only=True, keep_links=False)
+        reader.read()
+        visible = [sheet for sheet in reader.wb.worksheets if sheet.sheet_state == "visible"]
         if not (tables := [table for table in map(self._find_table, visible) if table]):
             return
         table = max(tables, key=lambda table: min(2, header_score(table.header, self.names)))

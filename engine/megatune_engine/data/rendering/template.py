@@ -20,6 +20,7 @@ from megatune_engine.errors import ConfigError, DataError, EngineError, ModelErr
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _MARK = re.compile(rf"{probes.RESULT}([0-9]{{1,9}})q")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_PROBE_CHARS = 1_000_000
 _DROPS_CALLS = "this model's chat template drops tool calls. Use a model whose template supports them"
 
@@ -141,6 +142,8 @@ class ChatTemplate:
             raise self.fault(
                 f"writes more than the limit of {MAX_RENDERED_CHARS:,} characters for a conversation."
             )
+        if not text.isascii() and _SURROGATE.search(text):
+            raise self.fault("writes half a surrogate pair, which is not a character.")
         return str(text)
 
     def _render_or_refuse(self, messages: list[ChatMessage], **options: Any) -> str:

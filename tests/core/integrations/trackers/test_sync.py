@@ -130,4 +130,5 @@ def test_mlflow_takes_any_name_once_it_is_made_a_key(trackers):
     for key in keys:
         _validate_metric(key, 1.0, 1, 1)
         assert _validate_param(key, "value").key == key
-    assert valid_key("train_reward/exact match") == "train_reward/exact match"
+    assert valid_key("train_reward.exact match") == "train_reward.exact match"
+    assert not any("/" in key for key in keys)

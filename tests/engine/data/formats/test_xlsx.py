@@ -170,3 +170,19 @@ def test_entities_that_expand_are_refused(tmp_path):
     content = edited(content, b"<worksheet", b'<!DOCTYPE w [<!ENTITY e0 "1">%s]><worksheet' % entities)
     with pytest.raises(DataError, match="xlsx data is damaged"):
         check_syntax(write(tmp_path, "a.xlsx", content))
+
+
+def test_a_shared_string_that_looks_like_an_escape_stays_text(tmp_path):
+    namespace = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
+    content = workbook(Rows=[HEADER, ["q", "a"]])
+    content = edited(content, b't="inlineStr"><is><t>a</t></is>', b't="s"><v>0</v>')
+    with zipfile.ZipFile(io.BytesIO(content)) as packed:
+        members = {name: packed.read(name) for name in packed.namelist()}
+    kind = "application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+    part = f'<Override PartName="/xl/sharedStrings.xml" ContentType="{kind}"/></Types>'
+    members["[Content_Types].xml"] = members["[Content_Types].xml"].replace(b"</Types>", part.encode())
+    members["xl/sharedStrings.xml"] = (
+        f'<sst xmlns="{namespace}"><si><t>img_x005F_x1024_y_x000A_</t></si></sst>'
+    )
+    (record,) = (reply for reply in replies_of(XlsxDecoder, archive(members)) if isinstance(reply, Record))
+    assert record.fields["completion"] == "img_x1024_y\n"
