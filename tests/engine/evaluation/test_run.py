@@ -27,9 +27,9 @@ def spec_of(folder, models, rows, grader=None, **settings):
     return EvaluationSpec(models=sources, questions=questions, **{"max_new_tokens": 6} | settings)
 
 
-def run_evaluation(spec, folder, **options):
+def run_evaluation(spec, folder, device="cpu", **options):
     result = Run()
-    result.finished = evaluate(spec, folder=folder, report=result.reports.append, device="cpu", **options)
+    result.finished = evaluate(spec, folder=folder, report=result.reports.append, device=device, **options)
     if result.finished:
         files = result.last_checkpoint / "model"
         result.rows = [json.loads(line) for line in (files / "results.jsonl").read_bytes().splitlines()]
@@ -76,6 +76,17 @@ def test_a_reply_earns_1_where_it_equals_the_rows_own(models, tmp_path):
     assert tuned["score_low"] < tuned["score"] == sum(right) / 14 < tuned["score_high"]
     assert tuned["loss"] < base["loss"]
     assert any("the reply of base was cut at max_new_tokens (6)" in warning for warning in result.warnings)
+
+
+@pytest.mark.cuda
+@pytest.mark.quick
+def test_a_gpu_gives_the_cpus_results_within_bf16_error(models, tmp_path):
+    spec = spec_of(tmp_path, models, sums(10))
+    on_cpu, on_gpu = (run_evaluation(spec, tmp_path / device, device).summary for device in ("cpu", "cuda"))
+    assert on_cpu[1]["score"] > 0
+    for expected, found in zip(on_cpu, on_gpu, strict=True):
+        assert found["loss"] == pytest.approx(expected["loss"], abs=0.02)
+        assert found["score"] == pytest.approx(expected["score"], abs=0.11)
 
 
 def test_an_adapters_loss_is_its_jobs_last_validation_loss(tiny_model_folder, tmp_path):

@@ -345,3 +345,22 @@ def test_an_overlapped_loan_gives_no_stale_weight_while_the_gpu_shares_the_updat
         with engine.lend_weights() as feed:
             for unit in feed.store.units.in_order:
                 assert all(torch.equal(lent[name], weight) for name, weight in feed.hold(unit).items())
+
+
+def test_the_compiled_head_knows_the_models_first_choices():
+    model = tiny_model("llama")
+    rows, resident = random_rows([300, 90]), copy.deepcopy(model).to(GPU)
+    for row in rows:  # every other token is made the first choice
+        for position in range(1, len(row), 2):
+            prefix = torch.tensor(row.tokens[:position], device=GPU).long()
+            row.tokens[position] = resident(prefix[None]).logits[0, -1].argmax()
+    expected = torch.cat([torch.arange(len(row))[row.trained] % 2 == 1 for row in rows])
+    reports, plan = [], StepPlan(micro_batch_tokens=512, compiled=True)
+    with engine_for(
+        model, plan, dtype=torch.bfloat16, streams=CudaStreams(GPU), report=reports.append
+    ) as engine:
+        predicted = engine.predict(rows).is_top
+        trained = engine.step(rows, CrossEntropy(rows), **SETTINGS).is_top
+        assert engine.plan.compiled, warnings_in(reports)
+    for is_top in (predicted, trained):
+        assert (is_top == expected).double().mean() > 0.9  # bf16 turns some near ties
