@@ -19,6 +19,7 @@ from benchmarks.record import Figures, Results, in_fresh_process
 from benchmarks.rig import DEVICE, ROW, Rig, even_rows
 from benchmarks.speed import LARGE_STEP, SMALL_STEP
 from benchmarks.timeline import profile_step
+from megatune_engine.data.examples import Row
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.planning.plan import Plan
 from megatune_engine.planning.planner import Planner
@@ -30,7 +31,10 @@ from testkit.shapes import shape, training_flops
 _SMALL_CARD = 14 * 10**9  # or else the planner would fill a larger one with cached layers
 _LARGE_MACHINE = Machine("H200", gpu_bytes=141 * 10**9, host_bytes=1500 * 10**9, disk_bytes=10**13, cores=16)
 _TRIED_DEPTHS = (2, 4)
+_LONGEST_ROW = 2**19
 _in_fresh_process = partial(in_fresh_process, preload=["benchmarks.rig"])
+
+Steps = list[list[Row]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,47 +77,66 @@ def long_row(results: Results, size: Size) -> None:
 
 
 def longest_row(results: Results, size: Size) -> None:
-    """One cold step, since it takes minutes. The state goes to disk if spilled activations leave it no room."""
-    config, length = size.shape("7b"), size.tokens(2**19)
-    workload = Workload(tokens_per_step=length, longest_row=length, steps=10**6, resumable=False)
-    planner = Planner(build_skeleton(config, torch.bfloat16), workload, Machine.detect())
-    on_disk = bool(planner.shortfalls(planner.plan_for("compact", on_disk=False)))
+    """One cold step, since it takes minutes."""
+    config, length = size.shape("7b"), size.tokens(_LONGEST_ROW)
+    on_disk = _plan_for_one_row(config, length).state_on_disk
     with tempfile.TemporaryDirectory(dir=".") as name:
         rig = Rig(config, "compact", state_folder=Path(name) if on_disk else None)
         rig.prepare(length, longest_row=length)
         figures = rig.measure([even_rows(config, length, length)], warm_up=0)
-    results.add(f"one row of {length:,} tokens", figures | {"state_on_disk": on_disk, "loss": rig.losses[0]})
+    results.add(f"one row of {length:,} tokens", figures | {"state_on_disk": on_disk})
+
+
+def longest_row_projected(results: Results, size: Size) -> None:
+    """A shorter row warms up the compiler. The timed step still pins the memory that its activations spill to."""
+    config, length = size.shape("7b"), size.tokens(_LONGEST_ROW)
+    steps = [even_rows(config, tokens, tokens) for tokens in (length // 16, length)]
+    plan = _in_fresh_process(_plan_for_one_row, config, length)  # which leaves no CUDA context here
+    _project(results, size, "7b", plan, steps, warm_up=1)
+
+
+def _plan_for_one_row(config: PreTrainedConfig, length: int) -> Plan:
+    """The state goes to disk if spilled activations leave it no room in RAM."""
+    workload = Workload(
+        tokens_per_step=length, longest_row=length, steps=10**6, layout="compact", resumable=False
+    )
+    return Planner(build_skeleton(config, torch.bfloat16), workload, Machine.detect()).plan()
 
 
 def large_layers(results: Results, size: Size, name: str) -> None:
-    """A step's time is linear in depth, so two depths under the whole model's plan give a projection."""
     config, tokens = size.shape(name), size.tokens(LARGE_STEP)
-    skeleton = build_skeleton(config, torch.bfloat16)
     workload = Workload(tokens_per_step=tokens, longest_row=ROW, steps=10**6)
-    plan = Planner(skeleton, workload, _LARGE_MACHINE).plan()
-    seconds = []
+    plan = Planner(build_skeleton(config, torch.bfloat16), workload, _LARGE_MACHINE).plan()
+    _project(results, size, name, plan, [even_rows(config, tokens, seed=n) for n in range(4)], warm_up=2)
+
+
+def _project(results: Results, size: Size, name: str, plan: Plan, steps: Steps, warm_up: int) -> None:
+    """A step's time is linear in depth, so two depths under the whole model's plan give a projection."""
+    config, seconds = size.shape(name), []
     for layers in _TRIED_DEPTHS:
-        results.add(f"{layers} layers", figures := _in_fresh_process(_under_plan, size, name, layers, plan))
+        figures = _in_fresh_process(_under_plan, size.shape(name, layers), plan, steps, warm_up)
+        results.add(f"{layers} layers", figures)
         seconds.append(statistics.mean(figures["step_seconds"]))
     line = statistics.linear_regression(_TRIED_DEPTHS, seconds)
     whole = line.intercept + line.slope * config.num_hidden_layers
+    skeleton = build_skeleton(config, torch.bfloat16)
     projection = {
         "parameters": skeleton.parameters,
         "optimizer_state": plan.layout,
         "step_seconds": round(whole, 1),
-        "tflops": round(training_flops(skeleton, even_rows(config, tokens)) / whole / 1e12, 1),
+        "tflops": round(training_flops(skeleton, steps[-1]) / whole / 1e12, 1),
         "planned_gpu_gb": round(sum(plan.gpu.values()) / 1e9, 1),
         "planned_host_gb": round(sum(plan.host.values()) / 1e9, 1),
     }
     results.add(f"{config.num_hidden_layers} layers, projected", projection)
 
 
-def _under_plan(size: Size, name: str, layers: int, plan: Plan) -> Figures:
+def _under_plan(config: PreTrainedConfig, plan: Plan, steps: Steps, warm_up: int) -> Figures:
     """Nothing is cached or kept, which only a few of the whole model's layers could be."""
-    rig = Rig(size.shape(name, layers), plan.layout)
+    rig = Rig(config, plan.layout)
     step = dataclasses.replace(plan.step, cached_units=0, layers_keeping_projections=0, activation_bytes=0)
     rig.replan(dataclasses.replace(plan, step=step))
-    return rig.measure([even_rows(rig.config, size.tokens(LARGE_STEP), seed=n) for n in range(4)])
+    return rig.measure(steps, warm_up)
 
 
 def disk_tier(results: Results, size: Size) -> None:
@@ -135,6 +158,7 @@ TABLES: dict[str, Callable[[Results, Size], None]] = {
     "depth": depth,
     "131k": long_row,
     "524k": longest_row,
+    "524k-projected": longest_row_projected,
     "72b": partial(large_layers, name="72b"),
     "120b": partial(large_layers, name="120b"),
     "disk": disk_tier,
