@@ -93,8 +93,8 @@ def measure_tokenizing(path: Path, model: str, cores: int, threads: bool) -> Fig
     os.environ["TOKENIZERS_PARALLELISM"] = str(threads).lower()
     from transformers import AutoTokenizer
 
-    from megatune_engine.data.dataset import prepare
     from megatune_engine.data.rendering import Renderer
+    from testkit.tokenized_files import prepare
 
     renderer = Renderer(AutoTokenizer.from_pretrained(model))
     helpers = HelperMemory()

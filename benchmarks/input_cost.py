@@ -66,8 +66,8 @@ def grading(config: dict[str, Any], replies: int = 1) -> Work:
 def conversation(messages: int, folder: Path, template: str | None = None, max_seq_len: int = 2048) -> Work:
     from transformers import AutoTokenizer
 
-    from megatune_engine.data.dataset import prepare
     from megatune_engine.data.rendering import Renderer
+    from testkit.tokenized_files import prepare
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     if template:

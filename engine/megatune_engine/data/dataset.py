@@ -1,19 +1,15 @@
 """The examples that a job trains or validates on. They are tokenized once, and kept on disk."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatune_engine.data.corpus import Corpus, CorpusFile, read_corpus
+from megatune_engine.data.corpus import Corpus, CorpusFile
 from megatune_engine.data.examples import Example
-from megatune_engine.data.rendering import Renderer
-from megatune_engine.reports import Reporter
-from megatune_engine.spec import DataFile, Method
 
 _HALF_CHARACTER = "\ufffd"
 
@@ -85,32 +81,6 @@ class Dataset(Sequence[Example]):
         for file in self._corpus.files:
             yield file, examples_of(start, start + file.examples)
             start += file.examples
-
-
-def prepare(
-    file: DataFile,
-    *,
-    method: Method,
-    columns: Mapping[str, str],
-    renderer: Renderer,
-    max_seq_len: int,
-    folder: Path,
-    report: Reporter,
-    cores: int = 1,
-    sampled: bool = False,
-) -> Dataset:
-    """All of one file, in its order. The caller decides how to tell of `summary.warnings`."""
-    corpus = read_corpus(
-        [CorpusFile(file, columns)],
-        method=method,
-        renderer=renderer,
-        max_seq_len=max_seq_len,
-        folder=folder,
-        report=report,
-        cores=cores,
-        sampled=sampled,
-    )
-    return whole_dataset(corpus)
 
 
 def whole_dataset(corpus: Corpus) -> Dataset:

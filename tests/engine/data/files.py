@@ -6,11 +6,12 @@ import json
 
 import pyarrow.parquet
 
-from megatune_engine.data.dataset import prepare, segments
+from megatune_engine.data.dataset import segments
 from megatune_engine.data.formats import open_source, records
 from megatune_engine.data.layouts import entries
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.spec import DataFile
+from testkit.tokenized_files import prepare
 
 WEATHER = {
     "name": "weather",

@@ -13,7 +13,6 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from megatune_engine.data import entry_batches, parallel
-from megatune_engine.data.dataset import prepare
 from megatune_engine.data.exact_pickle import pickle_exactly
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.errors import DataError, TrainingError
@@ -21,6 +20,7 @@ from megatune_engine.reports import Message
 from megatune_engine.spec import DataFile, JobSpec, ModelSource
 from megatune_engine.system.process_pool import map_in_processes
 from megatune_engine.training import train
+from testkit.tokenized_files import prepare
 from testkit.tokenizer_layouts import save_with_layout
 from tests.engine.data.files import jsonl, write
 from tests.engine.data.toy_tokenizers import byte_tokenizer
