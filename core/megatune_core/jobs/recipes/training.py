@@ -91,7 +91,7 @@ def shown_hyperparameters(job: Job) -> Json:
     """As planned, or else as asked. A plan has the path of each of LoRA's modules: these are their short names."""
     asked = job.recipe["hyperparameters"]
     values = job.resolved_hyperparameters or asked
-    if not (lora := values.get("lora")) or not lora["target_modules"]:
+    if not (lora := values.get("lora")) or not lora.get("target_modules"):
         return values
     last_names = dict.fromkeys(path.rpartition(".")[2] for path in lora["target_modules"])
     return values | {"lora": lora | {"target_modules": asked["lora"]["target_modules"] or list(last_names)}}
