@@ -12,7 +12,7 @@ from megatune_engine.models.hub import locate
 from megatune_engine.spec import Hyperparameters, JobSpec, Lora, ModelSource
 from megatune_engine.system.machine import Machine
 from megatune_engine.training.advice import Advisor
-from megatune_engine.training.prepare import prepare_job
+from megatune_engine.training.prepare import prepare_job, skeleton_for
 from megatune_engine.training.preview import plan_model, size_model
 from megatune_engine.training.sizing import Sizing
 from testkit.loaded_models import ignore
@@ -20,6 +20,7 @@ from testkit.shapes import large_shape, shape
 from tests.engine.jobs import write_jsonl
 
 GB = 10**9
+SKELETONS = {}
 PLACES = {"GPU memory": "gpu_bytes", "host memory": "host_bytes", "disk": "disk_bytes"}
 
 
@@ -34,6 +35,20 @@ def model(tmp_path_factory):
         return ModelSource(location=str(folder))
 
     return source
+
+
+@pytest.fixture(autouse=True)
+def _skeletons_are_built_once(monkeypatch):
+    """Building them is most of the time that planning takes, and none is ever changed."""
+
+    def once(files, *rest):
+        key = (files.folder, *map(repr, rest))
+        if key not in SKELETONS:
+            SKELETONS[key] = skeleton_for(files, *rest)
+        return SKELETONS[key]
+
+    for module in ("advice", "preview"):
+        monkeypatch.setattr(f"megatune_engine.training.{module}.skeleton_for", once)
 
 
 def machine(gpu=80, host=130, disk=10_000):
