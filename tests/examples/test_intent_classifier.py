@@ -12,10 +12,10 @@ from testkit.servers import run_service
 
 def test_the_script_trains_evaluates_and_exports_the_best_checkpoint(tmp_path):
     program("jq")
-    save_convertible_model(tmp_path / "models/tiny")
+    save_convertible_model(tmp_path / "models/tiny", hidden_size=64, intermediate_size=128, head_dim=16)
     train, test = (ROOT / f"examples/intents_{part}.csv" for part in ("train", "test"))
     command = [ROOT / "examples/intent_classifier.sh", train, test, "tiny"]
-    command += ["--learning-rate", "5e-3", "--epochs", "30", "--seed", "1", "--set", "eval_samples=0"]
+    command += ["--learning-rate", "1e-2", "--epochs", "30", "--seed", "1", "--set", "eval_samples=0"]
     with run_service(tmp_path, models_dir=tmp_path / "models", llama_cpp_dir=llama_cpp_dir()) as service:
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         environment = service.environment | {"PATH": path, "COLUMNS": "160"}

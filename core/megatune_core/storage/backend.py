@@ -112,9 +112,15 @@ class Storage:
         return []
 
     def delete(self, *keys: str) -> None:
-        for key in keys:
-            with suppress(FileNotFoundError):
-                self._fs.rm(self._path(key), recursive=True)
+        """Another process may be deleting a part of the same folder, which stops a recursive removal halfway."""
+        for path in map(self._path, keys):
+            while True:
+                try:
+                    self._fs.rm(path, recursive=True)
+                    break
+                except FileNotFoundError:
+                    if not self._fs.exists(path):
+                        break
 
     def _path(self, key: str) -> str:
         return f"{self._root.rstrip('/')}/{key}"

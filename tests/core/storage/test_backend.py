@@ -66,3 +66,19 @@ def test_only_scratch_folders_that_nobody_holds_are_removed(tmp_path):
         scratch.remove_abandoned(tmp_path)
         assert list(tmp_path.iterdir()) == [held]
     assert not held.exists()
+
+
+def test_a_folder_goes_whole_although_another_process_deletes_a_part_of_it(tmp_path, monkeypatch):
+    for name in ("a/state", "b/model", "c/model"):
+        (tmp_path / "job" / name).mkdir(parents=True)
+        (tmp_path / "job" / name / "file").touch()
+    unlink = os.unlink
+
+    def unlink_after_the_other(*arguments, **options):
+        monkeypatch.setattr(os, "unlink", unlink)
+        unlink(*arguments, **options)
+        unlink(*arguments, **options)
+
+    monkeypatch.setattr(os, "unlink", unlink_after_the_other)
+    Storage(str(tmp_path)).delete("job", "missing")
+    assert not (tmp_path / "job").exists()
