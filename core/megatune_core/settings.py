@@ -10,6 +10,7 @@ from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from megatune_core.errors import ServiceError
+from megatune_engine.spec import JudgeServer
 
 HOST_PATTERN = r"([a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*\.?|\[[0-9a-f:.]+\])"
 _LONGEST_SOCKET_PATH = 100
@@ -32,6 +33,7 @@ class Settings(BaseSettings):
     max_queued_jobs: int = Field(default=1000, ge=1)
     host_share: float | None = Field(default=None, gt=0, le=1)
     allow_python_graders: bool = False
+    judges: dict[str, JudgeServer] = Field(default_factory=dict, repr=False)
     trust_remote_code: bool = False
     llama_cpp_dir: Path | None = None
     allow_hub_push: bool = False

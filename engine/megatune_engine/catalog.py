@@ -29,6 +29,7 @@ class MethodDescription:
     summary: str
     # Replies or text to imitate; a chosen and a rejected reply; or prompts, whose sampled replies a grader scores.
     data: Literal["demonstrations", "pairs", "prompts"]
+    takes_teacher: bool = False
     head: Literal["logits", "scalar"] = "logits"
     hyperparameters: dict[str, Setting] = field(default_factory=dict)
     # What `auto` becomes.

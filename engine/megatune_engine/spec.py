@@ -142,6 +142,15 @@ class ModelSource:
         return self.name or self.location
 
 
+@dataclass(frozen=True, kw_only=True)
+class JudgeServer:
+    """An OpenAI-compatible server that a model grader may ask."""
+
+    base_url: str  # up to and with /v1
+    model: str  # as that server names it
+    api_key_env: str | None = None  # the environment variable that holds its key
+
+
 @dataclass(frozen=True)
 class DataFile:
     path: Path
@@ -172,6 +181,7 @@ class JobSpec:
     columns: dict[str, str] = field(default_factory=dict)
     grader: dict[str, Any] | None = None  # in its wire form
     grader_models: dict[str, ModelSource] = field(default_factory=dict)  # by the names that `grader` uses
+    judges: dict[str, JudgeServer] = field(default_factory=dict)  # likewise, for models on other servers
     allow_python_graders: bool = False
     seed: int = 0
 

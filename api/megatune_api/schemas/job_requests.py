@@ -17,7 +17,7 @@ from megatune_api.schemas.integrations import Integration
 from megatune_core.errors import InvalidRequestError
 from megatune_core.jobs.recipes import FileUse
 from megatune_engine import spec
-from megatune_engine.catalog import DEFAULT_METHOD, METHODS
+from megatune_engine.catalog import DEFAULT_METHOD, METHODS, OWN_HYPERPARAMETERS
 
 _ENGINE_TYPES = get_type_hints(spec.Hyperparameters)
 _ENGINE_ADAPTER = TypeAdapter(spec.Hyperparameters)
@@ -31,7 +31,12 @@ def _or_auto(kind: Any) -> BeforeValidator:
 
 # For a field that the first release lacks, so that a request which is retried across an upgrade keeps its digest.
 _LATER = Field(exclude_if=lambda value: value is None)
-_LATER_HYPERPARAMETERS = ("keep_best", "early_stopping_patience")
+_FIRST_OWN_HYPERPARAMETERS = {"beta", "group_size", "max_new_tokens", "temperature", "top_p"}
+_LATER_HYPERPARAMETERS = {
+    "keep_best",
+    "early_stopping_patience",
+    *OWN_HYPERPARAMETERS,
+} - _FIRST_OWN_HYPERPARAMETERS
 
 IntOrAuto = Annotated[int | None, _or_auto(int)]
 FloatOrAuto = Annotated[float | None, _or_auto(float)]

@@ -30,6 +30,11 @@ class ParsedReply:
     def ended_while_reasoning(self) -> bool:
         return bool(self.reasoning.strip()) and not (self.text.strip() or self.tool_calls)
 
+    def as_message(self) -> dict[str, Any]:
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        given = {name: value for name, value in extras.items() if value}
+        return {"role": "assistant", "content": self.text, **given}
+
 
 def parse_json(text: str) -> Any:
     """The value of a reply that is JSON and nothing else, with or without a code fence; otherwise None."""

@@ -1,11 +1,12 @@
 """What graders share for as long as a job or a trial lasts."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING
 
 from megatune_engine.errors import ConfigError
 from megatune_engine.reports import Progress, Reporter
-from megatune_engine.spec import ModelSource
+from megatune_engine.spec import JudgeServer, ModelSource
 
 if TYPE_CHECKING:
     from megatune_engine.graders.classifier import Classifier
@@ -18,10 +19,12 @@ class GradingContext:
         device: str,
         report: Reporter = lambda _: None,
         now: datetime | None = None,
+        judges: Mapping[str, JudgeServer] | None = None,
     ) -> None:
         """`now` is the date for a reward model whose chat template prints one."""
         self._now = now
         self._sources = models
+        self._judges = judges or {}
         self._device = device
         self._report = report
         self._loaded: dict[str, Classifier] = {}

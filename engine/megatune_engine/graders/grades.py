@@ -13,7 +13,7 @@ Failure = Literal["invalid_variable", "sample_parse", "formula", "python_runtime
 Input = TypeVar("Input")
 
 ANSWER_FIELDS = ("output_text", "output_json", "output_tools")
-SAMPLE_FIELDS = (*ANSWER_FIELDS, "output_reasoning", "output_raw", "finish_reason")
+SAMPLE_FIELDS = (*ANSWER_FIELDS, "output_reasoning", "output_raw", "finish_reason", "messages")
 
 
 class GradingError(Exception):
@@ -45,7 +45,8 @@ class Completion:
     """A reply, and the row of the data that it answers."""
 
     item: dict[str, Any]
-    reply: ParsedReply
+    reply: ParsedReply  # the last, in a rollout of several turns
+    earlier: Sequence[dict[str, Any]] = ()  # the turns and tool results between the prompt and `reply`
 
     @classmethod
     def of_text(cls, item: dict[str, Any], text: str) -> Self:
@@ -61,6 +62,7 @@ class Completion:
             "output_reasoning": reply.reasoning,
             "output_raw": reply.raw,
             "finish_reason": reply.finish_reason,
+            "messages": [*self.earlier, reply.as_message()],
         }
 
     def require_answer(self) -> None:

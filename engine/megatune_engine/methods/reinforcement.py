@@ -16,7 +16,7 @@ from megatune_engine.generation.parsing import ParsedReply
 from megatune_engine.generation.requests import Reply, Request
 from megatune_engine.generation.responses import ReplyParser
 from megatune_engine.graders import Completion, Grade, Grader, GradingContext, GradingError, parse_grader
-from megatune_engine.graders.classifier import classifier_bytes
+from megatune_engine.graders.models import model_bytes
 from megatune_engine.graders.reply_parts import check_parts_readable, think_tag_warning
 from megatune_engine.methods.base import Algorithm, TrainingBatch
 from megatune_engine.methods.grpo import ClippedPolicy, group_advantages, has_spread
@@ -70,7 +70,9 @@ class Reinforcement(Algorithm):
     def setup(self) -> None:
         self._grader = _grader_of(self.job)
         models, device = self.job.spec.grader_models, str(self.engine.device)
-        self._grading = GradingContext(models, device, self.report, self.job.renderer.now)
+        self._grading = GradingContext(
+            models, device, self.report, self.job.renderer.now, self.job.spec.judges
+        )
         self._grader.prepare(self._grading)
         self._sampler = PolicySampler(self.job, self.engine, self.report, overlapped=True)
         self._reference = self.engine.frozen_copy() if self.own["beta"] else None
@@ -82,7 +84,7 @@ class Reinforcement(Algorithm):
         trained = sum(block.bytes for unit in units.in_order for block in unit.trained_blocks)
         extras = {
             "reference weights": trained if own["beta"] else 0,
-            "reward models": sum(classifier_bytes(source, units.dtype) for source in inputs.grader_models),
+            "reward models": sum(model_bytes(source, units.dtype) for source in inputs.grader_models),
         }
         workload = dataclasses.replace(
             workload, host_extras=workload.host_extras | extras, scores_each_step=bool(own["beta"])

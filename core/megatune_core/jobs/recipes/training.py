@@ -1,7 +1,7 @@
 """A fine-tuning job, as it is stored."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -59,14 +59,10 @@ class TrainingRecipe(Recipe):
         self._spec(lambda file_id: DataFile(Path(), file_id), lambda ref: ModelSource(location=ref.name))
 
     def spec(self, fetcher: Fetcher) -> JobSpec:
-        return self._spec(fetcher.file, fetcher.model, fetcher.service.settings.allow_python_graders)
+        spec, settings = self._spec(fetcher.file, fetcher.model), fetcher.service.settings
+        return replace(spec, judges=settings.judges, allow_python_graders=settings.allow_python_graders)
 
-    def _spec(
-        self,
-        file: Callable[[str], DataFile],
-        model: Callable[[ModelRef], ModelSource],
-        allow_python: bool = False,
-    ) -> JobSpec:
+    def _spec(self, file: Callable[[str], DataFile], model: Callable[[ModelRef], ModelSource]) -> JobSpec:
         return JobSpec(
             model=model(self.model),
             training_file=None if self.training_file is None else file(self.training_file),
@@ -82,7 +78,6 @@ class TrainingRecipe(Recipe):
             columns=self.columns,
             grader=self.grader,
             grader_models={name: model(ref) for name, ref in self.grader_models.items()},
-            allow_python_graders=allow_python,
             seed=self.seed,
         )
 
