@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
+from importlib.util import decode_source
 from pathlib import Path
 from types import UnionType
 from typing import Any
@@ -42,6 +43,8 @@ class JobFile:
     method: str = DEFAULT_METHOD
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     grader: dict[str, Any] | None = None
+    environment: str | None = None  # its source. A job file gives its path
+    teacher: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
     metadata: dict[str, str] | None = None
     suffix: str | None = None
@@ -61,6 +64,8 @@ class JobFile:
         )
         job = cls(**given, training_files=[_training_data(path, *each) for each in enumerate(entries)])
         job.model = job.model and model_in(folder, job.model)
+        job.teacher = job.teacher and model_in(folder, job.teacher)
+        job.environment = job.environment and read_environment(folder / expanded(job.environment))
         job.grader = job.grader and with_models(job.grader, partial(model_in, folder))
         job.validation_file = job.validation_file and _source_in(folder, job.validation_file)
         if job.chat_template and not _JINJA.search(job.chat_template):
@@ -69,7 +74,11 @@ class JobFile:
 
     def request(self) -> dict[str, Any]:
         """All of the API's request but its files."""
-        details = {"hyperparameters": self.hyperparameters} | ({"grader": self.grader} if self.grader else {})
+        environment = None if self.environment is None else {"source": self.environment}
+        extras = {"grader": self.grader, "environment": environment, "teacher": self.teacher}
+        details = {"hyperparameters": self.hyperparameters} | {
+            key: value for key, value in extras.items() if value
+        }
         body = {
             "model": self.model,
             "validation_split": self.validation_split,
@@ -88,6 +97,13 @@ class JobFile:
 
 def read_grader(path: Path) -> dict[str, Any]:
     return with_models(read_mapping(path), partial(model_in, path.parent))
+
+
+def read_environment(path: Path) -> str:
+    try:
+        return decode_source(path.read_bytes())  # as Python reads a module
+    except (SyntaxError, UnicodeDecodeError):
+        raise InputError(f"{path} is not UTF-8 text, and does not declare its encoding.") from None
 
 
 def read_template(path: Path) -> str:

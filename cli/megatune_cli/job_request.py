@@ -46,7 +46,8 @@ def job_request(client: Client, job: JobFile, data: JobData, *, keep: bool) -> I
     """Uploads `data`, as `uploading` says, and yields the request."""
     assert job.model is not None
     grader = job.grader and with_model_names(client, job.grader)
-    request = replace(job, model=model_name(client, job.model), grader=grader).request()
+    teacher = job.teacher and model_name(client, job.teacher)
+    request = replace(job, model=model_name(client, job.model), grader=grader, teacher=teacher).request()
     with uploading(client, job.encoding, keep=keep) as uploader:
         entries = [_entry(uploader.send([path]), entry) for path, entry in data.training]
         if len(entries) == 1 and isinstance(entries[0], str):

@@ -85,6 +85,10 @@ class JobFlags(TrainingFlags):
         list[str] | None, _data("--new-token", metavar="TOKEN", help="Add a token to the vocabulary.")
     ] = None
     grader: Annotated[Path | None, _data(metavar="FILE", help="The grader, as YAML or JSON.")] = None
+    environment: Annotated[
+        Path | None, _data(metavar="FILE", help="Python that answers the model's tool calls.")
+    ] = None
+    teacher: Annotated[str | None, _data(metavar="MODEL", help="The model to distil from.")] = None
     keep_best: Annotated[bool, _setting("--keep-best", help="Save the model at each best validation.")] = (
         False
     )
@@ -111,6 +115,8 @@ class JobFlags(TrainingFlags):
         job.new_tokens = self.new_tokens or job.new_tokens
         job.hyperparameters = self.hyperparameters(job.hyperparameters)
         job.grader = job_file.read_grader(self.grader) if self.grader else job.grader
+        job.environment = job_file.read_environment(self.environment) if self.environment else job.environment
+        job.teacher = self.teacher or job.teacher
         job.columns |= pairs("--column", self.columns)
         job.suffix = self.suffix or job.suffix
         job.seed = job.seed if self.seed is None else self.seed

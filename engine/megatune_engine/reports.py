@@ -11,6 +11,7 @@ Phase = Literal[
     "downloading",
     "tokenizing",
     "loading",
+    "teaching",
     "training",
     "validating",
     "generating",
@@ -65,6 +66,7 @@ class Sample:
     reward: float | None = None
     reasoning: str = ""
     tool_calls: tuple[dict[str, Any], ...] = ()  # in OpenAI's shape
+    messages: tuple[dict[str, Any], ...] = ()  # all that followed the prompt, in a rollout of several turns
 
 
 @dataclass(frozen=True)

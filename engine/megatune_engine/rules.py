@@ -34,3 +34,4 @@ def one_of(*choices: str) -> Rule:
 POSITIVE = Rule("above 0", lambda value: 0 < value < math.inf)
 NOT_NEGATIVE = Rule("0 or more", lambda value: 0 <= value < math.inf)
 FRACTION = Rule("above 0 and at most 1", lambda value: 0 < value <= 1)
+EITHER = Rule("true or false", lambda value: isinstance(value, bool))

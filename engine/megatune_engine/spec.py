@@ -20,7 +20,7 @@ BasePrecision = Literal["auto", "bf16", "fp8", "nf4"]
 _Class = TypeVar("_Class", bound=type)
 
 MAX_FILES, MAX_REPEAT = 1024, 1000
-MAX_TEMPLATE_CHARS = 100_000
+MAX_TEMPLATE_CHARS, MAX_SOURCE_CHARS = 100_000, 1_000_000
 MAX_NEW_TOKENS, MAX_TOKEN_CHARS = 65_536, 100
 
 
@@ -152,6 +152,13 @@ class JudgeServer:
 
 
 @dataclass(frozen=True)
+class Environment:
+    """What answers a rollout's tool calls."""
+
+    source: str  # Python, which defines `call(name, arguments, item, state)`
+
+
+@dataclass(frozen=True)
 class DataFile:
     path: Path
     name: str  # as the user knows it: errors cite it, and its extension hints at the format
@@ -182,7 +189,9 @@ class JobSpec:
     grader: dict[str, Any] | None = None  # in its wire form
     grader_models: dict[str, ModelSource] = field(default_factory=dict)  # by the names that `grader` uses
     judges: dict[str, JudgeServer] = field(default_factory=dict)  # likewise, for models on other servers
-    allow_python_graders: bool = False
+    environment: Environment | None = None
+    allow_python_graders: bool = False  # and environments
+    teacher: ModelSource | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -191,10 +200,33 @@ class JobSpec:
         if (self.grader is None) == METHODS[self.method].takes_grader:
             graded = " or ".join(name for name, method in METHODS.items() if method.takes_grader)
             raise ConfigError(f"A {graded} job needs a grader, and no other job takes one.", param="grader")
+        if (self.teacher is None) == METHODS[self.method].takes_teacher:
+            taught = " or ".join(name for name, method in METHODS.items() if method.takes_teacher)
+            raise ConfigError(f"A {taught} job needs a teacher, and no other job takes one.", param="teacher")
+        self._check_environment()
         self._check_data()
         if self.chat_template is not None:
             _require_text(self.chat_template, "chat_template", MAX_TEMPLATE_CHARS)
         self._check_new_tokens()
+
+    def _check_environment(self) -> None:
+        turns = vars(self.hyperparameters)["max_turns"]
+        if self.environment is None:
+            if (turns or 1) > 1:
+                raise ConfigError(
+                    "max_turns above 1 needs an environment, to answer tool calls.", param="max_turns"
+                )
+            return
+        if not METHODS[self.method].takes_grader:
+            raise ConfigError(
+                f"A {self.method} job has no rollouts, and so no environment.", param="environment"
+            )
+        _require_text(self.environment.source, "environment.source", MAX_SOURCE_CHARS)
+        if turns == 1:
+            raise ConfigError(
+                "With max_turns at 1, no tool's result would be read. Raise it, or leave out the environment.",
+                param="max_turns",
+            )
 
     def _check_data(self) -> None:
         if (self.training_file is None) == (not self.training_files):

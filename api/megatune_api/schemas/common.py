@@ -11,6 +11,11 @@ ItemT = TypeVar("ItemT")
 RowT = TypeVar("RowT")
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
+# For a field that the first release lacks. It is left out while unused, so that a request which is retried across an
+# upgrade keeps its digest.
+LATER = Field(exclude_if=lambda value: value is None)
+_FIRST_METHODS = ("supervised", "dpo", "reward_model", "reinforcement")
+
 Timestamp = Annotated[int, BeforeValidator(int)]
 ModelName = Annotated[
     str,
@@ -39,9 +44,13 @@ def with_fields(types: dict[str, Any]) -> Callable[[type[ModelT]], type[ModelT]]
     return lambda model: create_model(model.__name__, __base__=model, **fields)
 
 
-def with_methods(plain: type, *, graded: type) -> Callable[[type[ModelT]], type[ModelT]]:
-    """Adds a field named after each training method. Those that take a grader get the `graded` type."""
-    return with_fields({name: (graded if it.takes_grader else plain) | None for name, it in METHODS.items()})
+def with_methods(plain: type, *, graded: type, taught: type) -> Callable[[type[ModelT]], type[ModelT]]:
+    """Adds a field named after each training method, whose type depends on whether it takes a grader or a teacher."""
+    types: dict[str, Any] = {}
+    for name, method in METHODS.items():
+        kind = (graded if method.takes_grader else taught if method.takes_teacher else plain) | None
+        types[name] = kind if name in _FIRST_METHODS else Annotated[kind, LATER]
+    return with_fields(types)
 
 
 class Page(ResponseModel, Generic[ItemT]):

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from megatune_api.schemas.common import (
+    LATER,
     Columns,
     ModelName,
     Priority,
@@ -29,8 +30,6 @@ def _or_auto(kind: Any) -> BeforeValidator:
     )
 
 
-# For a field that the first release lacks, so that a request which is retried across an upgrade keeps its digest.
-_LATER = Field(exclude_if=lambda value: value is None)
 _FIRST_OWN_HYPERPARAMETERS = {"beta", "group_size", "max_new_tokens", "temperature", "top_p"}
 _LATER_HYPERPARAMETERS = {
     "keep_best",
@@ -47,9 +46,9 @@ class LoraSettings(RequestModel):
     alpha: FloatOrAuto = None
     dropout: FloatOrAuto = None
     target_modules: Annotated[list[str] | None, _or_auto(list[str])] = None
-    train_tokens: Annotated[list[str] | None, _or_auto(list[str]), _LATER] = None
-    base_precision: Annotated[spec.BasePrecision | None, _LATER] = None
-    experts: Annotated[bool | None, _LATER] = None
+    train_tokens: Annotated[list[str] | None, _or_auto(list[str]), LATER] = None
+    base_precision: Annotated[spec.BasePrecision | None, LATER] = None
+    experts: Annotated[bool | None, LATER] = None
     merge: bool | None = None
 
 
@@ -60,7 +59,7 @@ class BasicHyperparameters(RequestModel):
 
 
 _AUTO_FIELDS = {name: Annotated[kind | None, _or_auto(kind)] for name, kind in _ENGINE_TYPES.items()}
-_AUTO_FIELDS |= {name: Annotated[_AUTO_FIELDS[name], _LATER] for name in _LATER_HYPERPARAMETERS}
+_AUTO_FIELDS |= {name: Annotated[_AUTO_FIELDS[name], LATER] for name in _LATER_HYPERPARAMETERS}
 
 
 @with_fields(_AUTO_FIELDS | {"lora": LoraSettings | None})
@@ -78,12 +77,21 @@ class MethodSettings(RequestModel):
     hyperparameters: Hyperparameters | None = None
 
 
+class EnvironmentRequest(RequestModel):
+    source: str = Field(description="Python that defines `call(name, arguments, item, state)`.")
+
+
 class ReinforcementSettings(RequestModel):
     grader: dict[str, Any]
+    environment: Annotated[EnvironmentRequest | None, LATER] = None
     hyperparameters: ReinforcementHyperparameters | None = None
 
 
-@with_methods(MethodSettings, graded=ReinforcementSettings)
+class DistillationSettings(MethodSettings):
+    teacher: ModelName
+
+
+@with_methods(MethodSettings, graded=ReinforcementSettings, taught=DistillationSettings)
 class MethodRequest(RequestModel):
     type: spec.Method = DEFAULT_METHOD
 
@@ -97,11 +105,19 @@ class MethodRequest(RequestModel):
         return settings and settings.hyperparameters
 
     def grader(self) -> dict[str, Any] | None:
-        if not METHODS[self.type].takes_grader:
-            return None
+        return self._required("grader") if METHODS[self.type].takes_grader else None
+
+    def teacher(self) -> str | None:
+        return self._required("teacher") if METHODS[self.type].takes_teacher else None
+
+    def environment(self) -> spec.Environment | None:
+        given = getattr(getattr(self, self.type), "environment", None)
+        return given and spec.Environment(given.source)
+
+    def _required(self, name: str) -> Any:
         if (settings := getattr(self, self.type)) is None:
-            raise InvalidRequestError(f"A {self.type} job needs method.{self.type}.grader.", param="grader")
-        return settings.grader
+            raise InvalidRequestError(f"A {self.type} job needs method.{self.type}.{name}.", param=name)
+        return getattr(settings, name)
 
 
 _EXAMPLE = {
@@ -139,12 +155,12 @@ class JobRequest(RequestModel):
     model: ModelName
     training_file: str | None = None
     training_files: Annotated[
-        list[_FileEntry] | None, Field(min_length=1, max_length=spec.MAX_FILES), _LATER
+        list[_FileEntry] | None, Field(min_length=1, max_length=spec.MAX_FILES), LATER
     ] = None
     validation_file: str | None = None
-    validation_split: Annotated[float | None, Field(description="The share of rows held out."), _LATER] = None
-    chat_template: Annotated[str | None, Field(description="Jinja, in place of the model's."), _LATER] = None
-    new_tokens: Annotated[list[str] | None, _LATER] = None
+    validation_split: Annotated[float | None, Field(description="The share of rows held out."), LATER] = None
+    chat_template: Annotated[str | None, Field(description="Jinja, in place of the model's."), LATER] = None
+    new_tokens: Annotated[list[str] | None, LATER] = None
     method: Annotated[MethodRequest, BeforeValidator(lambda value: {} if value is None else value)] = (
         MethodRequest()
     )
@@ -153,7 +169,7 @@ class JobRequest(RequestModel):
     )
     columns: Columns | None = None
     seed: Seed | None = None
-    priority: Annotated[Priority | None, _LATER] = None
+    priority: Annotated[Priority | None, LATER] = None
     suffix: _Label | None = None
     metadata: dict[_Label, Annotated[str, Field(max_length=512)]] | None = Field(None, max_length=16)
     integrations: list[Integration] | None = Field(None, max_length=5)
@@ -178,4 +194,4 @@ def wire_param(param: str | None, method: str) -> str | None:
     head = (param or "").partition(".")[0]
     if head in _ENGINE_TYPES:
         return f"method.{method}.hyperparameters.{param}"
-    return f"method.{method}.{param}" if head == "grader" else param
+    return f"method.{method}.{param}" if head in ("grader", "environment", "teacher") else param

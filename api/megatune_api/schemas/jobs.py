@@ -1,18 +1,18 @@
 """A job and its preview, as replies show them."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 from sqlalchemy.orm import Session
 
-from megatune_api.schemas.common import ResponseModel, Timestamp, with_methods
+from megatune_api.schemas.common import LATER, ResponseModel, Timestamp, with_methods
 from megatune_api.schemas.job_requests import wire_param
 from megatune_api.schemas.queued import QueuedObject, with_queue_fields
 from megatune_core.db.tables import Job
 from megatune_core.jobs.lifecycle import Status
 from megatune_core.jobs.recipes import shown_hyperparameters
-from megatune_engine.spec import Method
+from megatune_engine.spec import Environment, Method
 
 
 class ShownHyperparameters(ResponseModel):
@@ -29,9 +29,14 @@ class ShownSettings(ResponseModel):
 
 class ShownReinforcement(ShownSettings):
     grader: dict[str, Any]
+    environment: Annotated[Environment | None, LATER] = None
 
 
-@with_methods(ShownSettings, graded=ShownReinforcement)
+class ShownDistillation(ShownSettings):
+    teacher: str
+
+
+@with_methods(ShownSettings, graded=ShownReinforcement, taught=ShownDistillation)
 class ShownMethod(ResponseModel):
     type: Method
 
@@ -81,6 +86,12 @@ def _job_object(job: Job, shared: dict[str, Any]) -> JobObject:
     hyperparameters = {name: value for name, value in values.items() if value is not None}
     if job.resolved_hyperparameters and (asked := recipe["hyperparameters"]).get("learning_rate") is None:
         hyperparameters["learning_rate_multiplier"] = asked.get("learning_rate_multiplier") or 1
+    settings = {
+        "hyperparameters": hyperparameters,
+        "grader": recipe["grader"],
+        "environment": recipe.get("environment"),
+        "teacher": (recipe.get("teacher") or {}).get("name"),
+    }
     stored = {name: getattr(job, name) for name in _AS_STORED}
     stored |= {name: recipe.get(name) for name in _AS_ASKED}
     derived = {
@@ -94,7 +105,7 @@ def _job_object(job: Job, shared: dict[str, Any]) -> JobObject:
         "model_revision": job.revision,
         "fine_tuned_model": job.name if job.status == Status.SUCCEEDED else None,
         "result_files": [job.result_file_id] if job.result_file_id else [],
-        "method": {"type": method, method: {"hyperparameters": hyperparameters, "grader": recipe["grader"]}},
+        "method": {"type": method, method: settings},
         "hyperparameters": {
             key: hyperparameters.get(key, "auto") for key in ShownHyperparameters.model_fields
         },

@@ -1,6 +1,8 @@
 """Replies to many prompts, as many at once as memory allows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -16,6 +18,8 @@ from megatune_engine.generation.slot_decoder import SlotDecoder
 from megatune_engine.reports import Message, Progress, Reporter
 from megatune_engine.streaming.weight_feed import WeightFeed
 
+Generate = Callable[[Sequence[Request], Sampling], list[Reply]]
+
 
 class Sampler:
     """`budget` caps the device memory that it takes."""
@@ -28,9 +32,26 @@ class Sampler:
 
     def generate(self, feed: WeightFeed, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
         """The device must be free, and is free again afterwards."""
-        placement = self.placement_for(requests)
+        with self.loaded(feed, self.placement_for(requests)) as generate:
+            return generate(requests, sampling)
+
+    @contextmanager
+    def loaded(self, feed: WeightFeed, placement: Placement) -> Iterator[Generate]:
+        """For several rounds of requests, between which the weights stay on the device."""
         if count := len(placement.streamed_layers):
             self._say_once(f"Generation streams {count} layers, which do not fit on the GPU.")
+        with self._model.loaded(feed, placement):
+            yield partial(self._generate, placement)
+
+    def placement_for(self, requests: Sequence[Request], largest: Request | None = None) -> Placement:
+        """With room for as many of `requests` at once as is worthwhile, and for `largest` alone."""
+        least = max(self._model.memory.answering([each]) for each in (*requests, largest) if each)
+        wanted = self._model.memory.answering(requests)
+        return self._model.place(
+            least=least, wanted=wanted, budget=self._steady_budget(), replies=len(requests)
+        )
+
+    def _generate(self, placement: Placement, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
         waiting = sorted(range(len(requests)), key=lambda index: -requests[index].length)
         replies: dict[int, Reply] = {}
         largest = len(requests)
@@ -38,31 +59,23 @@ class Sampler:
         def report_progress(finished: int) -> None:
             self._report(Progress("generating", len(replies) + finished, len(requests), "replies"))
 
-        with self._model.loaded(feed, placement):
-            while waiting:
-                queue = [requests[index] for index in waiting]
-                size = self._model.memory.fitting(queue[:largest], placement.working_bytes)
-                # Every slot is as long as the first request, so far shorter ones wait for more and smaller slots.
-                count = max(size, sum(2 * request.length > queue[0].length for request in queue))
-                try:
-                    found = self._run(queue[:count], size, sampling, placement, report_progress)
-                    replies |= zip(waiting[:count], found, strict=True)
-                    del waiting[:count]
-                except torch.OutOfMemoryError:
-                    if size == 1:
-                        raise CapacityError(
-                            "The GPU has no room for one reply. Use shorter prompts or replies."
-                        ) from None
-                    largest = size // 2
-                    self._say_once(f"Generation ran out of GPU memory, and goes on in batches of {largest}.")
+        while waiting:
+            queue = [requests[index] for index in waiting]
+            size = self._model.memory.fitting(queue[:largest], placement.working_bytes)
+            # Every slot is as long as the first request, so far shorter ones wait for more and smaller slots.
+            count = max(size, sum(2 * request.length > queue[0].length for request in queue))
+            try:
+                found = self._run(queue[:count], size, sampling, placement, report_progress)
+                replies |= zip(waiting[:count], found, strict=True)
+                del waiting[:count]
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise CapacityError(
+                        "The GPU has no room for one reply. Use shorter prompts or replies."
+                    ) from None
+                largest = size // 2
+                self._say_once(f"Generation ran out of GPU memory, and goes on in batches of {largest}.")
         return [replies[index] for index in range(len(requests))]
-
-    def placement_for(self, requests: Sequence[Request]) -> Placement:
-        least = max(self._model.memory.answering([request]) for request in requests)
-        wanted = self._model.memory.answering(requests)
-        return self._model.place(
-            least=least, wanted=wanted, budget=self._steady_budget(), replies=len(requests)
-        )
 
     def _steady_budget(self) -> int | None:
         """The first measurement stands for as long as that much is free.

@@ -24,21 +24,9 @@ class Script:
 
     @classmethod
     def parse(cls, source: str) -> "Script":
-        """Runs none of it. Raises ValueError, which says what is wrong with the source."""
-        try:
-            module = ast.parse(source)
-        except SyntaxError as error:
-            raise ValueError(f"line {error.lineno}: {error.msg}") from None
-        except (RecursionError, MemoryError):
-            raise ValueError("it nests too deeply") from None
-        for node in reversed(module.body):
-            if isinstance(node, ast.FunctionDef) and node.name == "grade":
-                arguments = node.args.posonlyargs + node.args.args
-                if len(arguments) - len(node.args.defaults) <= 2 <= len(arguments):
-                    return cls(
-                        source, tuple(_keys_always_read(node, arguments[1].arg)), _sample_fields(module)
-                    )
-        raise ValueError("it must define a function grade(sample, item)")
+        module, function = find_function(source, "grade", ("sample", "item"))
+        item = [*function.args.posonlyargs, *function.args.args][1].arg
+        return cls(source, tuple(_keys_always_read(function, item)), _sample_fields(module))
 
 
 @dataclass(frozen=True)
@@ -51,7 +39,7 @@ class Python(Grader):
         return of_item + [Variable("sample", (field,)) for field in self.script.sample_fields]
 
     def prepare(self, context: GradingContext) -> None:
-        if error := loading_error(self.script.source):
+        if error := loading_error(self.script.source, "grader"):
             raise ConfigError(f"The grader {self.name} cannot be loaded. {error}", param="grader.source")
 
     def grade(self, completions: Sequence[Completion], context: GradingContext) -> list[Grade]:
@@ -60,6 +48,22 @@ class Python(Grader):
             _arguments,
             lambda calls: call_in_sandbox(self.script.source, calls, context, failure="python_runtime"),
         )
+
+
+def find_function(source: str, name: str, parameters: Sequence[str]) -> tuple[ast.Module, ast.FunctionDef]:
+    """Runs none of `source`. Raises ValueError, which says what is wrong with it."""
+    try:
+        module = ast.parse(source)
+    except SyntaxError as error:
+        raise ValueError(f"line {error.lineno}: {error.msg}") from None
+    except (RecursionError, MemoryError):
+        raise ValueError("it nests too deeply") from None
+    for node in reversed(module.body):
+        if isinstance(node, ast.FunctionDef) and node.name == name:
+            count = len(node.args.posonlyargs + node.args.args)
+            if count - len(node.args.defaults) <= len(parameters) <= count:
+                return module, node
+    raise ValueError(f"it must define a function {name}({', '.join(parameters)})")
 
 
 def _arguments(completion: Completion) -> tuple[dict[str, Any], dict[str, Any]]:

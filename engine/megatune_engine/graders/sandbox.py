@@ -1,4 +1,4 @@
-"""Calls a `grade` function in another process, with limits on time and memory and an empty environment.
+"""Runs users' Python in another process, with limits on time and memory and an empty environment.
 
 This contains accidents. It is no defence against hostile code, which runs as the same user.
 """
@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from megatune_engine.graders.context import GradingContext
 from megatune_engine.graders.grades import Failure, Grade, GradingError
@@ -22,6 +22,9 @@ START_SECONDS = 60.0
 CALL_SECONDS = 10.0
 MEMORY_BYTES = 2 << 30
 FILE_BYTES = 1 << 30
+RESULT_CHARS = 100_000  # of a tool
+
+Role = Literal["grader", "environment"]
 
 _CHILD = Path(__file__).with_name("sandbox_child.py")
 
@@ -33,11 +36,11 @@ def call_in_sandbox(
     grades: list[Grade] = []
     while len(grades) < len(calls):
         remaining = calls[len(grades) :]
-        with _started(source, remaining) as pipe:
-            if error := _receive(pipe, START_SECONDS).get("error"):
+        with started(source, "grader", remaining) as pipe:
+            if error := receive(pipe, START_SECONDS, "grader").get("error"):
                 return grades + [GradingError(error, failure).as_grade()] * len(remaining)
             for _ in remaining:
-                reply = _receive(pipe, CALL_SECONDS)
+                reply = receive(pipe, CALL_SECONDS, "grader")
                 error = reply.get("error")
                 grades.append(GradingError(error, failure).as_grade() if error else Grade(reply["reward"]))
                 context.progress(len(grades), len(calls))
@@ -46,21 +49,23 @@ def call_in_sandbox(
     return grades
 
 
-def loading_error(source: str) -> str | None:
-    with _started(source, []) as pipe:
-        return _receive(pipe, START_SECONDS).get("error")
+def loading_error(source: str, role: Role) -> str | None:
+    with started(source, role) as pipe:
+        return receive(pipe, START_SECONDS, role).get("error")
 
 
 @contextlib.contextmanager
-def _started(source: str, calls: Sequence[Sequence[Any]]) -> Iterator[Connection]:
-    ours, theirs = Pipe(duplex=False)
+def started(source: str, role: Role, calls: Sequence[Sequence[Any]] = ()) -> Iterator[Connection]:
+    """The process first answers whether `source` loaded. See `sandbox_child` for what follows."""
+    ours, theirs = Pipe()
     lifeline, held = Pipe(duplex=False)  # never written to: it closes when this process ends, however it does
     with (
         ours,
         held,
-        tempfile.TemporaryDirectory(prefix="megatune-grader-", ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryDirectory(prefix=f"megatune-{role}-", ignore_cleanup_errors=True) as folder,
     ):
-        work = {"source": source, "calls": calls, "memory_bytes": MEMORY_BYTES, "file_bytes": FILE_BYTES}
+        limits = {"memory_bytes": MEMORY_BYTES, "file_bytes": FILE_BYTES, "result_chars": RESULT_CHARS}
+        work = {"source": source, "role": role, "calls": calls, **limits}
         with theirs, lifeline, tempfile.TemporaryFile("w+", dir=folder) as stdin:
             json.dump(work, stdin, default=str)
             stdin.seek(0)
@@ -94,10 +99,12 @@ def _environment(folder: str) -> dict[str, str]:
     }
 
 
-def _receive(pipe: Connection, seconds: float) -> dict[str, Any]:
+def receive(pipe: Connection, seconds: float, role: Role) -> dict[str, Any]:
+    """After an answer that is `lost`, the process gives no other."""
     if not pipe.poll(seconds):
-        return {"error": f"The grader took more than {seconds:g} seconds.", "lost": True}
+        return {"error": f"The {role} took more than {seconds:g} seconds.", "lost": True}
     try:
         return json.loads(pipe.recv_bytes())
-    except EOFError:
-        return {"error": "The grader's process ended before it gave a reward.", "lost": True}
+    except (EOFError, ConnectionError):
+        wanted = "reward" if role == "grader" else "result"
+        return {"error": f"The {role}'s process ended before it gave a {wanted}.", "lost": True}

@@ -1,45 +1,81 @@
-"""The sandbox's process: reads its work from stdin, and answers on the pipe that its first argument names."""
+"""The sandbox's process: reads its work from stdin, and answers on the pipe that its first argument names.
+
+A grader answers each of its calls in turn. An environment waits to be handed a pipe for each rollout, and serves that
+rollout's calls in a fork.
+"""
 
 import contextlib
 import json
 import math
 import os
+import random
 import resource
 import shutil
 import signal
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
-_FILE_NAME = "<grader>"
+_FILE_NAME = "<source>"
 _LONGEST_ERROR = 500
 
 
 def main() -> None:
-    pipe = Connection(int(sys.argv[1]), readable=False)
+    pipe = Connection(int(sys.argv[1]))
     if os.fork() == 0:
         pipe.close()
         _clean_up_after_the_caller(lifeline=int(sys.argv[2]))
     work = json.load(sys.stdin)
     _confine(work["memory_bytes"], work["file_bytes"])
-    module = sys.modules["grader"] = ModuleType("grader")
+    module = sys.modules[work["role"]] = ModuleType(work["role"])
 
     def load() -> dict[str, Any]:
         exec(compile(work["source"], _FILE_NAME, "exec"), vars(module))
         return {}
 
-    def call(*arguments: Any) -> dict[str, Any]:
-        reward = module.grade(*arguments)
-        if not hasattr(reward, "__float__") or not math.isfinite(reward):
-            raise TypeError(f"grade returned {reward!r}, which is not a finite number")
-        return {"reward": float(reward)}
-
     _answer(pipe, load)
     for arguments in work["calls"]:
-        _answer(pipe, call, *arguments)
+        _answer(pipe, _grade, module, *arguments)
+    while work["role"] == "environment":
+        with Connection(recv_handle(pipe)) as rollout:
+            if os.fork() == 0:
+                pipe.close()
+                _serve_rollout(rollout, module, work["result_chars"])
+
+
+def _grade(module: ModuleType, *arguments: Any) -> dict[str, Any]:
+    reward = module.grade(*arguments)
+    if not hasattr(reward, "__float__") or not math.isfinite(reward):
+        raise TypeError(f"grade returned {reward!r}, which is not a finite number")
+    return {"reward": float(reward)}
+
+
+def _serve_rollout(pipe: Connection, module: ModuleType, longest: int) -> NoReturn:
+    """With a folder and random numbers of its own. It ends when the pipe is closed."""
+    state: dict[str, Any] = {}
+
+    def call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        if (result := module.call(name, arguments, opening["item"], state)) is None:
+            raise TypeError("call returned None, and not the tool's result")
+        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+        if len(text) > longest:
+            raise ValueError(f"the result has {len(text):,} characters, and the limit is {longest:,}")
+        return {"result": text}
+
+    try:
+        pipe.send_bytes(json.dumps({"pid": os.getpid()}).encode())
+        opening = json.loads(pipe.recv_bytes())
+        os.chdir(tempfile.mkdtemp())
+        random.seed(opening["seed"])
+        while True:
+            _answer(pipe, call, *json.loads(pipe.recv_bytes()))
+    finally:
+        os._exit(0)
 
 
 def _clean_up_after_the_caller(lifeline: int) -> None:

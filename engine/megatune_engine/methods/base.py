@@ -14,14 +14,15 @@ from megatune_engine.planning.workload import PlanningInputs, Workload
 from megatune_engine.reports import Reporter
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.streaming.objectives import Objective
+from megatune_engine.system.machine import Machine
 
 # A forward pass keeps one hidden state for each of its tokens. This many hide the weights' trip many times over.
-_TOKENS_A_PASS = 65_536
+TOKENS_A_PASS = 65_536
 
 
 @dataclass(frozen=True)
 class TrainingBatch:
-    """What one step trains on."""
+    """What one step trains on. With no rows, the step changes no weight."""
 
     rows: Sequence[Row]
     objective: Objective
@@ -53,6 +54,17 @@ class Algorithm(ABC):
         """Tell the planner what this method needs beyond training on the examples' own rows."""
         return workload
 
+    @classmethod
+    def plan_precomputing(cls, job: PreparedJob, machine: Machine) -> float:
+        """The seconds that `precompute` should take. Raises CapacityError if it would not fit."""
+        return 0
+
+    @classmethod  # noqa: B027
+    def precompute(
+        cls, job: PreparedJob, machine: Machine, device: str, report: Reporter, attachments: dict[str, Path]
+    ) -> None:
+        """Called before the job's own weights load, for work that needs the machine to itself."""
+
     @abstractmethod
     def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         """`examples` index the training set."""
@@ -74,5 +86,5 @@ class Algorithm(ABC):
 
 def passes(examples: Iterable[Example]) -> Iterator[list[Row]]:
     """Rows for one forward pass at a time. No example straddles two passes."""
-    for batch in batched_by_size(examples, lambda example: sum(map(len, example.rows)), _TOKENS_A_PASS):
+    for batch in batched_by_size(examples, lambda example: sum(map(len, example.rows)), TOKENS_A_PASS):
         yield [row for example in batch for row in example.rows]

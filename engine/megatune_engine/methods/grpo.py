@@ -16,10 +16,11 @@ def has_spread(rewards: Tensor) -> Tensor:
     return rewards.amax(1) > rewards.amin(1)
 
 
-def group_advantages(rewards: Tensor) -> Tensor:
+def group_advantages(rewards: Tensor, *, normalize: bool = True) -> Tensor:
     """Exactly 0 in a group with no spread, since Adam would blow rounding error up into a full step."""
     centred = rewards - rewards.mean(1, keepdim=True)
-    return centred / (rewards.std(1, keepdim=True) + _SPREAD_FLOOR) * has_spread(rewards)[:, None]
+    spread = rewards.std(1, keepdim=True) + _SPREAD_FLOOR if normalize else 1
+    return centred / spread * has_spread(rewards)[:, None]
 
 
 @dataclass(kw_only=True)

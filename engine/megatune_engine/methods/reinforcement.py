@@ -1,32 +1,33 @@
 """Reinforcement with GRPO: sample a group of replies to each prompt, grade them, and favour the better ones."""
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from itertools import compress, cycle, islice
 
-import numpy as np
 import torch
 
 from megatune_engine.catalog import MethodDescription, Setting
-from megatune_engine.data.examples import Example, Row
+from megatune_engine.data.examples import Example
+from megatune_engine.data.order import permutation
 from megatune_engine.errors import ConfigError, DataError
-from megatune_engine.generation.parsing import ParsedReply
-from megatune_engine.generation.requests import Reply, Request
 from megatune_engine.generation.responses import ReplyParser
-from megatune_engine.graders import Completion, Grade, Grader, GradingContext, GradingError, parse_grader
+from megatune_engine.graders import Completion, Grader, GradingContext, GradingError, parse_grader
+from megatune_engine.graders.environment import check_environment
 from megatune_engine.graders.models import model_bytes
 from megatune_engine.graders.reply_parts import check_parts_readable, think_tag_warning
 from megatune_engine.methods.base import Algorithm, TrainingBatch
+from megatune_engine.methods.groups import Graded, Groups, rollout_curves
 from megatune_engine.methods.grpo import ClippedPolicy, group_advantages, has_spread
 from megatune_engine.methods.replies import PolicySampler
-from megatune_engine.methods.rewards import group_rewards, with_ungraded_last
+from megatune_engine.methods.rewards import with_ungraded_last
+from megatune_engine.methods.rollouts import RolloutSampler, check_tools_usable
 from megatune_engine.planning.job import PreparedJob
 from megatune_engine.planning.rollouts import with_rollouts
 from megatune_engine.planning.workload import PlanningInputs, Workload
 from megatune_engine.reports import Message, Samples
-from megatune_engine.rules import FRACTION, NOT_NEGATIVE, POSITIVE, between
+from megatune_engine.rules import EITHER, FRACTION, NOT_NEGATIVE, POSITIVE, between
 from megatune_engine.store.units import group_into_units
 from megatune_engine.system.seeds import derive_seed
 
@@ -40,6 +41,10 @@ DESCRIPTION = MethodDescription(
         "max_new_tokens": Setting(256, between(1)),
         "temperature": Setting(1.0, POSITIVE),
         "top_p": Setting(1.0, FRACTION),
+        "max_turns": Setting(1, between(1, 1000)),  # `prepare_job` allows more where there is an environment
+        "mask_truncated": Setting(False, EITHER),
+        "drop_flat_groups": Setting(False, EITHER),
+        "normalize_advantages": Setting(True, EITHER),
     },
     learning_rate=1e-6,
     lr_schedule="constant",
@@ -47,21 +52,9 @@ DESCRIPTION = MethodDescription(
     max_batch_size=16,
 )
 _KEPT_REPLIES = 8
+_EXTRA_ROUNDS = 3  # of sampling in a step, to replace flat groups
 _ALARMING_GAP = 0.1  # nats a token, several times what bf16 rounding gives
 _WARN_AT = (1, 10, 100, 1000)  # occurrences
-
-
-@dataclass(frozen=True)
-class Rollout:
-    request: Request
-    reply: Reply
-    parsed: ParsedReply
-    grade: Grade
-
-    @property
-    def row(self) -> Row:
-        tokens = np.array([*self.request.prompt, *self.reply.tokens], np.int32)
-        return Row(tokens, np.arange(len(tokens)) >= len(self.request.prompt))
 
 
 class Reinforcement(Algorithm):
@@ -74,7 +67,8 @@ class Reinforcement(Algorithm):
             models, device, self.report, self.job.renderer.now, self.job.spec.judges
         )
         self._grader.prepare(self._grading)
-        self._sampler = PolicySampler(self.job, self.engine, self.report, overlapped=True)
+        self._policy = PolicySampler(self.job, self.engine, self.report, overlapped=True)
+        self._rollouts = RolloutSampler(self.job, self._policy, self.report)
         self._reference = self.engine.frozen_copy() if self.own["beta"] else None
         self._occurrences: Counter[str] = Counter()
 
@@ -89,9 +83,8 @@ class Reinforcement(Algorithm):
         workload = dataclasses.replace(
             workload, host_extras=workload.host_extras | extras, scores_each_step=bool(own["beta"])
         )
-        return with_rollouts(
-            workload, inputs, group_size=own["group_size"], max_new_tokens=own["max_new_tokens"]
-        )
+        sizes = {name: own[name] for name in ("group_size", "max_new_tokens", "max_turns")}
+        return with_rollouts(workload, inputs, **sizes)
 
     @classmethod
     def check(cls, job: PreparedJob) -> None:
@@ -100,89 +93,135 @@ class Reinforcement(Algorithm):
             raise ConfigError(
                 "With eval_samples at 0 nothing is validated, so no step is the best.", param="eval_samples"
             )
-        grader = _grader_of(job)
-        check_parts_readable(grader.sample_fields, ReplyParser(job.renderer), job.files.name)
+        grader, parser = _grader_of(job), ReplyParser(job.renderer)
+        check_parts_readable(grader.sample_fields, parser, job.files.name)
+        if job.spec.environment:
+            check_environment(job.spec.environment, allow_python=job.spec.allow_python_graders)
+            check_tools_usable(job, parser)
         for dataset in filter(None, (job.training, job.validation)):
             for source, examples in dataset.by_file():
                 for number, example in examples:
                     try:
-                        grader.check_item(_item(example))
+                        grader.check_item(example.item or {})
                     except GradingError as error:
                         place = f"{source.file.name}, example {number}"
                         message = f"{place}, lacks a field that the grader reads. {error}"
                         raise DataError(message, param=source.param) from None
 
     def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
-        settings = self.job.hyperparameters
-        prompts = [self.job.training[index] for index in examples for _ in range(self.own["group_size"])]
-        rollouts = self._roll_out(prompts, derive_seed(self.job.spec.seed, "rollout", step))
-        rewards = group_rewards([rollout.grade for rollout in rollouts], self.own["group_size"])
-        if not has_spread(rewards).any():
-            self._warn(
-                "spread",
-                f"Nothing can be learned from step {step}: within each group, every reply got the same "
-                "reward. Try a grader that gives partial credit, a larger group_size or temperature, or "
-                "supervised training first.",
-            )
+        settings, seed = self.job.hyperparameters, derive_seed(self.job.spec.seed, "rollout", step)
+        groups = self._groups(examples, seed)
+        curves = groups.curves() | rollout_curves(
+            "train", groups.members, tools=bool(self.job.spec.environment)
+        )
         shows_replies = step in (1, settings.max_steps) or step % settings.eval_interval == 0
         if shows_replies and not self.job.validation:
-            self._keep(step, rollouts)
+            self._keep(step, groups.members)
+        if self.own["drop_flat_groups"]:
+            groups, curves["train_extra_groups"] = self._without_flat_groups(groups, examples, seed)
+        self._warn_if_nothing_to_learn(step, groups)
 
+        advantages = group_advantages(groups.rewards, normalize=self.own["normalize_advantages"]).flatten()
+        has_loss = groups.has_loss.flatten()
+        rollouts = [member.rollout for member in compress(groups.members, has_loss)]
         rows = [rollout.row for rollout in rollouts]
-        lengths = torch.tensor([len(rollout.reply.tokens) for rollout in rollouts])
-        advantages = group_advantages(rewards).flatten().repeat_interleave(lengths)
-        log_probs = [value for rollout in rollouts for value in rollout.reply.log_probs]
+        lengths = torch.tensor([len(rollout.log_probs) for rollout in rollouts], dtype=torch.int64)
         temperature, device, reference = self.own["temperature"], self.engine.device, None
-        if self._reference is not None:
+        if rows and self._reference is not None:
             reference = self.engine.score(rows, temperature=temperature, frozen=self._reference).to(device)
         objective = ClippedPolicy(
-            advantages=advantages.to(device, torch.float32),
-            sampled=torch.tensor(log_probs, device=device),
+            advantages=advantages[has_loss].repeat_interleave(lengths).to(device, torch.float32),
+            sampled=torch.tensor(
+                [value for rollout in rollouts for value in rollout.log_probs], device=device
+            ),
             reference=reference,
             beta=self.own["beta"],
             temperature=temperature,
         )
-        curves = _curves("train", rollouts) | {
-            "train_reward_std": rewards.std(1).mean().item(),
-            "train_no_spread_share": 1 - has_spread(rewards).double().mean().item(),
-        }
         return TrainingBatch(
-            rows, objective, lambda scores: curves | self._checked(step, objective.metrics(scores))
+            rows,
+            objective,
+            lambda scores: curves | (self._checked(step, objective.metrics(scores)) if rows else {}),
         )
 
     def validate(self, step: int) -> dict[str, float]:
-        """One reply to each of the first prompts. The draws are the same each time, so only the model differs."""
+        """One rollout of each of the first prompts. The draws are the same each time, so only the model differs."""
         assert self.job.validation is not None
-        count = min(len(self.job.validation), self.job.hyperparameters.eval_samples)
-        if not count:
+        if not (prompts := self.job.validation[: self.job.hyperparameters.eval_samples]):
             return {}
-        prompts = [self.job.validation[index] for index in range(count)]
-        rollouts = self._roll_out(prompts, derive_seed(self.job.spec.seed, "validation"))
-        self._keep(step, rollouts)
-        return _curves("valid", rollouts)
+        graded = self._roll_out(prompts, derive_seed(self.job.spec.seed, "validation"))
+        self._keep(step, graded)
+        return rollout_curves("valid", graded, tools=bool(self.job.spec.environment))
 
-    def _roll_out(self, prompts: Sequence[Example], seed: int) -> list[Rollout]:
-        limit, items = self.own["max_new_tokens"], [_item(prompt) for prompt in prompts]
-        requests = [
-            self._sampler.request(prompt.rows[0].tokens.tolist(), limit, derive_seed(seed, number))
-            for number, prompt in enumerate(prompts)
-        ]
-        replies = self._sampler.reply(requests, temperature=self.own["temperature"], top_p=self.own["top_p"])
-        parsed = list(map(self._sampler.parse, requests, replies, (item.get("tools") for item in items)))
-        grades = with_ungraded_last(self._grader.grade(list(map(Completion, items, parsed)), self._grading))
+    def _groups(self, examples: Sequence[int], seed: int) -> Groups:
+        prompts = [self.job.training[index] for index in examples for _ in range(self.own["group_size"])]
+        return Groups(self._roll_out(prompts, seed), self.own["group_size"], self.own["mask_truncated"])
+
+    def _without_flat_groups(self, first: Groups, examples: Sequence[int], seed: int) -> tuple[Groups, int]:
+        """Replaces the groups that teach nothing with those of other prompts. Also returns how many it sampled."""
+        wanted, own = len(examples), set(examples)
+        shuffled = permutation(len(self.job.training), seed)[: (_EXTRA_ROUNDS + 1) * wanted].tolist()
+        spare = cycle(sorted(shuffled, key=lambda index: index in own))
+        kept, sampled = first.that_teach(), wanted
+        for extra_round in range(_EXTRA_ROUNDS):
+            if (missing := wanted - len(kept)) <= 0:
+                break
+            # As many as should be enough, going by the share that has taught so far.
+            count = min(wanted, math.ceil(missing * sampled / max(len(kept), 1)))
+            kept += self._groups(
+                list(islice(spare, count)), derive_seed(seed, "extra", extra_round)
+            ).that_teach()
+            sampled += count
+        return kept.first(wanted) if kept else first, sampled - wanted
+
+    def _roll_out(self, prompts: Sequence[Example], seed: int) -> list[Graded]:
+        rollouts = self._rollouts.roll_out(prompts, seed)
+        completions = [Completion(each.item, each.last, each.earlier) for each in rollouts]
+        grades = with_ungraded_last(self._grader.grade(completions, self._grading))
         config, fields = self.job.spec.grader or {}, self._grader.sample_fields
-        if warning := think_tag_warning(config, fields, self._sampler.parser, parsed):
+        if warning := think_tag_warning(
+            config, fields, self._policy.parser, [each.last for each in rollouts]
+        ):
             self._warn("think tags", warning)
         if errors := [grade.error for grade in grades if grade.error]:
             self._warn(
                 "grader",
                 f"The grader failed on {len(errors)} of {len(grades)} replies. The first: {errors[0]}",
             )
-        return list(map(Rollout, requests, replies, parsed, grades))
+        results = [result for rollout in rollouts for result in rollout.results]
+        if errors := [result.text for result in results if result.failed]:
+            self._warn(
+                "tools", f"{len(errors)} of {len(results)} tool calls failed. The first gave: {errors[0]}"
+            )
+        if self.job.spec.environment and not results:
+            self._warn(
+                "no calls",
+                f"None of {len(rollouts)} rollouts called a tool. List the tools in the rows, raise max_new_tokens, "
+                "or teach the calls with supervised training first.",
+            )
+        return list(map(Graded, rollouts, grades))
 
-    def _keep(self, step: int, rollouts: Sequence[Rollout]) -> None:
-        kept = (self._sampler.sample(r.request, r.parsed, r.grade.reward) for r in rollouts[:_KEPT_REPLIES])
+    def _keep(self, step: int, graded: Sequence[Graded]) -> None:
+        kept = [
+            self._policy.sample(rollout.opening, rollout.last, grade.reward, rollout.earlier)
+            for rollout, grade in graded[:_KEPT_REPLIES]
+        ]
         self.report(Samples(step, tuple(kept)))
+
+    def _warn_if_nothing_to_learn(self, step: int, groups: Groups) -> None:
+        if not groups.has_loss.any():
+            self._warn(
+                "cut",
+                f"Step {step} changed no weight: every reply was cut off, and mask_truncated leaves those out. "
+                "Raise max_new_tokens, max_turns or max_seq_len.",
+            )
+        elif not has_spread(groups.rewards).any():
+            self._warn(
+                "spread",
+                f"Nothing can be learned from step {step}: within each group, every reply got the same "
+                "reward. Try a grader that gives partial credit, a larger group_size or temperature, or "
+                "supervised training first.",
+            )
 
     def _checked(self, step: int, curves: dict[str, float]) -> dict[str, float]:
         if (gap := curves["train_logprob_gap"]) > _ALARMING_GAP:
@@ -202,20 +241,3 @@ class Reinforcement(Algorithm):
 def _grader_of(job: PreparedJob) -> Grader:
     assert job.spec.grader is not None
     return parse_grader(job.spec.grader, allow_python=job.spec.allow_python_graders)
-
-
-def _item(example: Example) -> dict[str, Any]:
-    assert example.item is not None
-    return example.item
-
-
-def _curves(split: str, rollouts: Sequence[Rollout]) -> dict[str, float]:
-    columns: dict[str, list[float]] = {
-        "reward_mean": [rollout.grade.reward for rollout in rollouts],
-        "reply_tokens": [len(rollout.reply.tokens) for rollout in rollouts],
-        "cut_off_share": [not rollout.reply.stopped for rollout in rollouts],
-        "grader_error_share": [rollout.grade.error is not None for rollout in rollouts],
-    }
-    for name in rollouts[0].grade.sub_rewards:
-        columns[f"grader_{name}_mean"] = [rollout.grade.sub_rewards[name] for rollout in rollouts]
-    return {f"{split}_{name}": float(np.mean(values)) for name, values in columns.items()}

@@ -37,10 +37,10 @@ class Supervised(Algorithm):
     def validate(self, step: int) -> dict[str, float]:
         assert self.job.validation is not None
         total, right, count = 0.0, 0, 0
-        for scores, is_top in map(self.engine.predict, passes(self.job.validation)):
-            total += scores.double().sum().item()
-            right += int(is_top.sum())
-            count += len(scores)
+        for found in map(self.engine.predict, passes(self.job.validation)):
+            total += found.scores.double().sum().item()
+            right += int(found.is_top.sum())
+            count += len(found.scores)
         return {"valid_loss": -total / count, "valid_mean_token_accuracy": right / count}
 
     def record_samples(self, step: int) -> None:

@@ -187,12 +187,15 @@ class Planner:
             | workload.host_extras
             | {"process": _PROCESS_BYTES[self._on_gpu]}
         )
-        disk = {"download": workload.download_bytes} | self._checkpoint(layout)
+        disk = {"download": workload.download_bytes, "attachments": workload.attachment_bytes}
+        disk |= self._checkpoint(layout)
         if on_disk:
             disk["optimizer state"], host["optimizer state"] = host["optimizer state"], STAGING_BYTES
         return host, disk
 
     def _checkpoint(self, layout: StateLayout) -> dict[str, int]:
+        if not self._memory.trainable:
+            return {}
         sizes = self._checkpoint_bytes(layout)
-        state = sizes.state if self._workload.resumable else 0
+        state = sizes.state + self._workload.attachment_bytes if self._workload.resumable else 0
         return {"model": sizes.model, "resumable state": state, "margin": SPARE_BYTES}

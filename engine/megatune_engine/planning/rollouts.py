@@ -10,34 +10,41 @@ from megatune_engine.store.units import group_into_units
 
 
 def with_rollouts(
-    workload: Workload, inputs: PlanningInputs, *, group_size: int, max_new_tokens: int
+    workload: Workload, inputs: PlanningInputs, *, group_size: int, max_new_tokens: int, max_turns: int
 ) -> Workload:
-    """`workload` counts the prompts alone. Generation takes turns with training, so only its least counts."""
+    """`workload` counts the prompts alone. Generation takes turns with training, so only its least counts.
+
+    A step is sized as if each turn's tool results were as long as a reply, but one row may reach `max_seq_len`.
+    """
     settings, units = inputs.hyperparameters, group_into_units(inputs.skeleton)
-    longest_row = min(workload.longest_row + max_new_tokens, max(settings.max_seq_len, workload.longest_row))
-    tokens = workload.tokens_per_step + settings.batch_size * max_new_tokens
+    prompt, limit = workload.longest_row, max(settings.max_seq_len, workload.longest_row)
+    added = (2 * max_turns - 1) * max_new_tokens
+    after_prompt = min(added, limit - prompt)
+    sampled = math.ceil(after_prompt * max_turns / (2 * max_turns - 1))
+    tokens = workload.tokens_per_step + settings.batch_size * added
+    # The last turn reads all that came before it.
+    last_prompt, last_reply = (prompt, sampled) if max_turns == 1 else (limit - 1, 1)
     memory = InferenceMemory.of(inputs.skeleton.model.config, units.dtype.itemsize)
-    prompt, reply = workload.longest_row, longest_row - workload.longest_row
-    one_reply = memory.generating(prompts=1, prompt_length=prompt, replies=1, reply_length=reply)
+    one_reply = memory.generating(prompts=1, prompt_length=last_prompt, replies=1, reply_length=last_reply)
     weights = weight_bytes(units, Placement(streamed_layers=tuple(range(len(units.layers)))))
     typical_prompt = min(workload.typical_row, prompt)
     rollouts = Generation(
         prompts=settings.batch_size,
         prompt_length=typical_prompt,
         replies=settings.batch_size * group_size,
-        reply_length=reply,
+        reply_length=sampled,
     )
     # The CPU is the one device that computes in fp32, and its cache is in host memory.
     on_host = max(one_reply, CPU_WORKING_BYTES) if units.dtype.itemsize == 4 else 0
     return dataclasses.replace(
         workload,
-        tokens_per_step=group_size * min(tokens, settings.batch_size * longest_row),
-        longest_row=longest_row,
+        tokens_per_step=group_size * min(tokens, settings.batch_size * (prompt + after_prompt)),
+        longest_row=last_prompt + last_reply,
         host_extras=workload.host_extras | {"generation": on_host},
         gpu_between_steps=math.ceil((weights + one_reply) / USABLE_SHARE),
-        mean_tokens=group_size * (workload.typical_tokens + settings.batch_size * reply),
-        mean_row=typical_prompt + reply,
-        trained_share=reply / (typical_prompt + reply),
+        mean_tokens=group_size * (workload.typical_tokens + settings.batch_size * after_prompt),
+        mean_row=typical_prompt + after_prompt,
+        trained_share=sampled / (typical_prompt + after_prompt),
         scored_tokens=0,
         rollouts=rollouts,
         sample_replies=None,

@@ -77,8 +77,8 @@ class TrainingMemory:
         return {part: sum(unit[part] for unit in units) for part in units[0]}
 
     def activation_bytes(self, tokens: int) -> int:
-        """Each layer's input, and the last one's output."""
-        return tokens * self.hidden_bytes * (len(self.units.layers) + 1)
+        """Each layer's input, and the last one's output. A frozen model holds only those of one layer."""
+        return tokens * self.hidden_bytes * ((len(self.units.layers) if self.trainable else 1) + 1)
 
     def transient_bytes(self, plan: StepPlan, workload: Workload) -> dict[str, int]:
         """What the device needs besides kept activations and cached units."""

@@ -39,6 +39,7 @@ class Workload:
     # The least that a method needs of the GPU between steps, which then caches nothing.
     gpu_between_steps: int = 0
     download_bytes: int = 0  # that will land on the disk of the checkpoints
+    attachment_bytes: int = 0  # that a method keeps on that disk, and again in each resumable checkpoint
     # The rest bear only on how long the job takes.
     mean_tokens: int | None = None  # of a step
     mean_row: int | None = None

@@ -28,7 +28,7 @@ from megatune_engine.store.units import Block
 from megatune_engine.streaming import kernel_check
 from megatune_engine.streaming.activations import Activations
 from megatune_engine.streaming.gradient_drain import GradientDrain
-from megatune_engine.streaming.objectives import Objective
+from megatune_engine.streaming.objectives import Objective, Shortlist, TopK
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.self_check import StreamingMode, check_streaming
 from megatune_engine.streaming.step import Predictions, Step, StepResult
@@ -122,11 +122,16 @@ class Engine:
         return self.predict(rows, temperature=temperature, frozen=frozen).scores
 
     def predict(
-        self, rows: Sequence[Row], *, temperature: float = 1.0, frozen: FrozenWeights | None = None
+        self,
+        rows: Sequence[Row],
+        *,
+        temperature: float = 1.0,
+        frozen: FrozenWeights | None = None,
+        shortlist: Shortlist | TopK | None = None,
     ) -> Predictions:
-        """As `score`, and also which of the tokens the model would have chosen itself."""
+        """As `score`, and also which of the tokens the model would have chosen itself, and what `shortlist` asks."""
         return self._within_memory(
-            lambda: self._begin(rows, "validating", temperature, None, frozen).predict().cpu()
+            lambda: self._begin(rows, "validating", temperature, None, frozen).predict(shortlist).cpu()
         )
 
     def frozen_copy(self) -> FrozenWeights:

@@ -5,6 +5,7 @@ A step's scores are one flat fp32 tensor, row after row.
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -29,7 +30,35 @@ class RowObjective(ABC):
         """The step's loss, from all of its scores, on the CPU."""
 
 
-Objective = TokenObjective | RowObjective
+@dataclass(frozen=True)
+class Shortlist:
+    """Asks for a coarse distribution beside each score: a few tokens, and then all the others as one bucket."""
+
+    tokens: Tensor  # (scores, k), on the device. A row has no token twice
+    temperature: float  # divides the logits here, and not for the scores
+
+
+@dataclass(frozen=True)
+class TopK:
+    """A shortlist of the model's own likeliest tokens, among the first `vocabulary`."""
+
+    k: int
+    vocabulary: int
+    temperature: float
+
+
+class ShortlistObjective(ABC):
+    """As `TokenObjective`, but it also reads the model's distribution over a shortlist."""
+
+    temperature = 1.0
+    shortlist: Shortlist
+
+    @abstractmethod
+    def token_losses(self, scores: Tensor, log_probs: Tensor, index: Tensor) -> Tensor:
+        """`log_probs` has a column for each token of the shortlist, and a last one for all the others."""
+
+
+Objective = TokenObjective | ShortlistObjective | RowObjective
 
 
 class TokenWeights(TokenObjective):

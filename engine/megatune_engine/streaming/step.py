@@ -26,7 +26,15 @@ from megatune_engine.streaming.gradient_drain import GradientDrain
 from megatune_engine.streaming.grouped_layer import Group, GroupedLayer
 from megatune_engine.streaming.head import Head, HeadPass
 from megatune_engine.streaming.micro_batch_state import MicroBatchState
-from megatune_engine.streaming.objectives import Objective, RowObjective, TokenObjective, TokenWeights
+from megatune_engine.streaming.objectives import (
+    Objective,
+    RowObjective,
+    Shortlist,
+    ShortlistObjective,
+    TokenObjective,
+    TokenWeights,
+    TopK,
+)
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.compiler import UNCOMPILED, Compiler
@@ -38,9 +46,12 @@ class Predictions(NamedTuple):
 
     scores: Tensor
     is_top: Tensor  # whether the token is the model's first choice
+    # Of the shortlist that was asked for. The log-probabilities have one more column, for all other tokens.
+    listed_tokens: Tensor
+    listed_log_probs: Tensor
 
     def cpu(self) -> "Predictions":
-        return Predictions(self.scores.cpu(), self.is_top.cpu())
+        return Predictions(*(values.cpu() for values in self))
 
 
 @dataclass(frozen=True)
@@ -78,15 +89,15 @@ class Step:
         self._root = self.feed.hold(self._units.root)
 
     @torch.no_grad()
-    def predict(self) -> Predictions:
+    def predict(self, shortlist: Shortlist | TopK | None = None) -> Predictions:
         """The forward pass alone."""
         units = self._units
         arrivals = self.feed.stream([units.embedding, *self._layers, units.head])
         self._embed(self._root | next(arrivals))
         for layer in range(self._depth):
             self._forward(layer, next(arrivals), training=False)
-        head = self._score(self._root | next(arrivals))
-        return Predictions(head.scores, head.is_top)
+        head = self._score(self._root | next(arrivals), shortlist)
+        return Predictions(head.scores, head.is_top, head.listed_tokens, head.listed_log_probs)
 
     def train(self, objective: Objective, drain: GradientDrain) -> StepResult:
         units = self._units
@@ -168,17 +179,19 @@ class Step:
         return loss.detach(), scores, is_top
 
     @torch.no_grad()
-    def _score(self, weights: Weights) -> HeadPass:
-        head = self._head_pass(weights)
+    def _score(self, weights: Weights, shortlist: Shortlist | TopK | None = None) -> HeadPass:
+        head = self._head_pass(weights, shortlist)
         for state in self._states:
             (hidden,) = state.inputs(self._depth).values()
             head.score(state.batch, self._features(state, weights, hidden))
         return head
 
     def _backward_head(
-        self, weights: Weights, objective: TokenObjective, drain: GradientDrain
+        self, weights: Weights, objective: TokenObjective | ShortlistObjective, drain: GradientDrain
     ) -> tuple[Tensor, Tensor, Tensor]:
-        head = self._head_pass(weights)
+        head = self._head_pass(
+            weights, objective.shortlist if isinstance(objective, ShortlistObjective) else None
+        )
         for state in self._states:
             ((slot, hidden),) = state.inputs(self._depth).items()
             features = self._features(state, weights, hidden.requires_grad_())
@@ -188,9 +201,10 @@ class Step:
             state.add_gradient(slot, hidden_gradient)
         return head.losses.sum(), head.scores, head.is_top
 
-    def _head_pass(self, weights: Weights) -> HeadPass:
+    def _head_pass(self, weights: Weights, shortlist: Shortlist | TopK | None) -> HeadPass:
+        chunk_tokens = self.plan.head_chunk_tokens
         return HeadPass(
-            self.head, weights, self.batches, self.compiler, self.plan.head_chunk_tokens, self.temperature
+            self.head, weights, self.batches, self.compiler, chunk_tokens, self.temperature, shortlist
         )
 
     def _features(self, state: MicroBatchState, weights: Weights, hidden: Tensor) -> Tensor:

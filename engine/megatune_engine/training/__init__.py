@@ -65,16 +65,18 @@ def train(
     scratch, now = folder / "scratch", datetime.fromisoformat(started_at)
     job = with_retries(lambda: prepare_job(spec, dtype, scratch, report, now, cores=machine.cores), report)
     algorithm = algorithm_for(spec.method)
-    algorithm.check(job)
+    with_retries(lambda: algorithm.check(job), report)
     for warning in job.warnings:
         report(Message(warning, "warn"))
     if spec.validation_split and job.validation:
         counts = f"{len(job.validation):,} rows are held out, and an epoch has {len(job.training):,} examples"
         report(Message(f"With validation_split {spec.validation_split:g}, {counts}."))
+    if not checkpoint:  # what cannot fit is refused before anything is downloaded
+        algorithm.plan_precomputing(job, machine)
     sizing = Sizing.of_job(job)
     untrained: Untrained = {}
     if job.skeleton.lora:
-        plan_or_advise(sizing, machine)  # a job that cannot fit is refused before anything is downloaded
+        plan_or_advise(sizing, machine)  # likewise
         # A resumed job finds them too, since its reference model must start from the same rows.
         if job.skeleton.token_ids or not checkpoint:
             untrained = find_untrained_tokens(job, report)
@@ -88,6 +90,9 @@ def train(
     fingerprint = take_fingerprint(job, report) if checkpoint or job.hyperparameters.resumable else {}
     state = TrainerState(plan.layout, job.training.summary.sha256, started_at, fingerprint)
     kept = checkpoint.attachments if checkpoint and check_resume(job, fingerprint, saved, report) else {}
+    # Copies, since the checkpoint may be deleted while the job goes on.
+    attachments = {name: Path(shutil.copy(path, job.scratch)) for name, path in kept.items()}
+    algorithm.precompute(job, machine, device, report, attachments)
 
     store = HostStore(job.skeleton, plan.layout, job.scratch if plan.state_on_disk else None)
     with warming_up_compiler(plan.step.compiled):
@@ -106,8 +111,6 @@ def train(
         dropout=METHODS[spec.method].dropout,
         cores=machine.cores,
     ) as engine:
-        # Copies, since the checkpoint may be deleted while the job goes on.
-        attachments = {name: Path(shutil.copy(path, job.scratch)) for name, path in kept.items()}
         loop = Loop(algorithm(job, engine, report, attachments), state, folder)
         if checkpoint:
             loop.resume(checkpoint)

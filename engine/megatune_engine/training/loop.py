@@ -140,6 +140,9 @@ class Loop:
         method = METHODS[self._job.spec.method]
         make_batch = partial(self._algorithm.make_batch, step, self._job.examples_at(step))
         batch = when_there_is_room(make_batch, f"train step {step}", self._report)  # a grader may write files
+        if not batch.rows:
+            state.step = step
+            return batch.metrics(torch.empty(0))
         result = self._engine.step(
             batch.rows,
             batch.objective,

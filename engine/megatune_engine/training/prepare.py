@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,6 +26,8 @@ from megatune_engine.reports import Message, Reporter
 from megatune_engine.spec import JobSpec, Lora, Method
 from megatune_engine.training.untrained_tokens import Untrained
 from megatune_engine.training.vocabulary import customized, vocabulary_warnings
+
+_WITH_AN_ENVIRONMENT: dict[str, Any] = {"max_turns": 4}
 
 
 def prepare_job(
@@ -66,6 +69,8 @@ def prepare_job(
     asked = dataclasses.replace(
         spec.hyperparameters, max_seq_len=max_seq_len, lora=_lora_of(skeleton, renderer)
     )
+    if spec.environment and vars(asked)["max_turns"] is None:
+        asked = dataclasses.replace(asked, **_WITH_AN_ENVIRONMENT)
     examples = len(training) + training.summary.passed_over
     hyperparameters = resolve(asked, spec.method, examples=examples, parameters=skeleton.parameters)
     return PreparedJob(

@@ -140,6 +140,8 @@ def _settings_of(job: PreparedJob) -> dict[str, Any]:
     own, lora = settings.pop("own"), settings.pop("lora") or {"rank": None}
     settings |= own | {f"lora.{name}": value for name, value in lora.items()}
     settings |= {"method": spec.method, "seed": spec.seed, "columns": spec.columns, "grader": spec.grader}
+    settings["environment"] = spec.environment and spec.environment.source
+    settings["teacher"] = spec.teacher and (spec.teacher.adapter_name or str(spec.teacher))
     del settings["n_epochs"]  # it follows from max_steps
     return dict(
         json.loads(json.dumps({name: value for name, value in settings.items() if name not in _FREE}))

@@ -74,6 +74,7 @@ def _settings_of(job: Job) -> Json:
         "model": job.recipe["model"]["name"],
         "model_revision": job.revision,
         "grader_models": None,
+        "teacher": (job.recipe.get("teacher") or {}).get("name"),
         "total_steps": job.total_steps,
         "suffix": job.suffix,
         "metadata": job.labels,

@@ -10,7 +10,15 @@ from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.jobs.recipes.base import FileUse, Recipe, checkpoints_under
 from megatune_core.models.lookup import ModelRef, fine_tuned_name
 from megatune_engine.catalog import DEFAULT_METHOD
-from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, Method, ModelSource, TrainingFile
+from megatune_engine.spec import (
+    DataFile,
+    Environment,
+    Hyperparameters,
+    JobSpec,
+    Method,
+    ModelSource,
+    TrainingFile,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +38,8 @@ class TrainingRecipe(Recipe):
     columns: dict[str, str] = field(default_factory=dict)
     grader: dict[str, Any] | None = None
     grader_models: dict[str, ModelRef] = field(default_factory=dict)
+    environment: Environment | None = None
+    teacher: ModelRef | None = None
     seed: int = 0
 
     @property
@@ -49,7 +59,7 @@ class TrainingRecipe(Recipe):
 
     @property
     def checkpoint_ids(self) -> set[str]:
-        return checkpoints_under([self.model, *self.grader_models.values()])
+        return checkpoints_under(filter(None, [self.model, self.teacher, *self.grader_models.values()]))
 
     def name_for(self, job: Job) -> str:
         return fine_tuned_name(self.model.name, job.project, job.suffix, job.id)
@@ -78,6 +88,8 @@ class TrainingRecipe(Recipe):
             columns=self.columns,
             grader=self.grader,
             grader_models={name: model(ref) for name, ref in self.grader_models.items()},
+            environment=self.environment,
+            teacher=self.teacher and model(self.teacher),
             seed=self.seed,
         )
 

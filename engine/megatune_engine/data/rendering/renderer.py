@@ -14,6 +14,7 @@ from megatune_engine.data.rendering import probes
 from megatune_engine.data.rendering.encoder import Draft, Encoder, TextPiece
 from megatune_engine.data.rendering.sequences import Reply, Sequences, Step
 from megatune_engine.data.rendering.template import ChatTemplate, default_template
+from megatune_engine.data.rendering.tool_results import ToolResults
 from megatune_engine.data.rendering.turns import Turn, Turns
 from megatune_engine.errors import DataError, ModelError
 
@@ -72,6 +73,9 @@ class Renderer:
     def conversation(self, messages: list[ChatMessage], tools: list[Tool] | None = None) -> list[int]:
         """The tokens that a reward model scores: exactly those of `apply_chat_template`."""
         return self._encode(self._text(_read(messages, tools), add_generation_prompt=False))
+
+    def tool_results(self) -> ToolResults:
+        return ToolResults(self._template, self._turns, self.encoder, self.tokenizer)
 
     def lone_question(self) -> str:
         """How a conversation of one user's message is framed."""
