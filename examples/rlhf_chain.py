@@ -82,16 +82,31 @@ def call(api: httpx.Client, verb: str, path: str, **request: Any) -> Json:
 
 
 def run_job(
-    api: httpx.Client, model: str, method: str, rows: list[Json], held_out: int, **settings: Any
+    api: httpx.Client,
+    model: str,
+    method: str,
+    rows: list[Json],
+    held_out: int,
+    fields: Json | None = None,
+    **settings: Any,
 ) -> Json:
-    """Train on `rows` but for the last `held_out`, which validate. Returns the finished job."""
+    """Train on `rows` but for the last `held_out`, which validate. Returns the finished job.
+
+    `fields` go at the top of the request, and `settings` under its method.
+    """
 
     def upload(part: list[Json]) -> str:
         file = (f"{method}.jsonl", "\n".join(map(json.dumps, part)).encode())
         return call(api, "POST", "/files", files={"file": file}, data={"purpose": "fine-tune"})["id"]
 
     files = {"training_file": upload(rows[:-held_out]), "validation_file": upload(rows[-held_out:])}
-    body = {"model": model, "seed": 0, "method": {"type": method, method: settings}, **files}
+    body = {
+        "model": model,
+        "seed": 0,
+        "method": {"type": method, method: settings},
+        **files,
+        **(fields or {}),
+    }
     job = call(api, "POST", "/fine_tuning/jobs", json=body)
     print(f"{method}: {job['id']}", flush=True)
     while job["status"] not in ("succeeded", "failed", "cancelled"):
