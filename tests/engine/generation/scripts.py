@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from megatune_engine.generation.sampling import Sampling
+from megatune_engine.generation.scheduler import Scheduler
 from testkit.tiny_models import tiny_model
 from tests.engine.data.toy_tokenizers import byte_tokenizer, trl_template
 
@@ -30,3 +31,22 @@ def dictate(monkeypatch, tokenizer, text):
         return torch.full([len(logits)], next(tokens)), torch.zeros(len(logits))
 
     monkeypatch.setattr(Sampling, "pick", pick)
+
+
+def rig_draws(monkeypatch, script):
+    """Each reply opens with the tokens `script(request)`, since its draws are chosen to land on them.
+
+    So its log-probabilities are still the model's own. It holds at a temperature of 1.
+    """
+    extend = Scheduler._extend
+
+    def rigged(self, replies, logits, draws):
+        requests = {id(each.reply): each.request for each in self._running}
+        probabilities = logits.double().softmax(-1)
+        middles = probabilities.cumsum(-1) - probabilities / 2
+        for row, reply in enumerate(replies):
+            for token in script(requests[id(reply)])[len(reply.tokens) :][:1]:
+                draws[row] = middles[row, token]
+        extend(self, replies, logits, draws)
+
+    monkeypatch.setattr(Scheduler, "_extend", rigged)

@@ -28,21 +28,21 @@ class ToolResults:
 
     def check(self) -> None:
         """Raises DataError if the template cannot carry a result."""
-        if probes.RESULT not in self._text([(probes.FUNCTION, probes.RESULT)], stop="")[1]:
+        if probes.RESULT not in self._text([(probes.FUNCTION, probes.RESULT)], stop=""):
             raise DataError("this model's chat template drops tool results")
 
     def tokens(self, results: list[tuple[str, str]], stop_token: int) -> list[int]:
         """They follow the `stop_token` that ended a reply. `results` has each call's function and what it gave."""
         spelled = [(self._spelled_out(name), self._spelled_out(text)) for name, text in results]
-        end_token, text = self._text(spelled, self._added.get(stop_token, ""))
-        first, *others = text.split(_CUT)
-        pieces = [TextPiece(first, trained=False, prefix=end_token)]
-        pieces += [TextPiece(other, trained=False, prefix=self._encoder.mid_text_prefix) for other in others]
+        stop, mid_text = self._added.get(stop_token, ""), self._encoder.mid_text_prefix
+        first, *others = self._text(spelled, stop).split(_CUT)
+        pieces = [TextPiece(first, trained=False, prefix=stop or mid_text)]
+        pieces += [TextPiece(other, trained=False, prefix=mid_text) for other in others]
         (row,) = self._encoder.rows([pieces])
         return list(row.tokens.tolist())
 
-    def _text(self, results: list[tuple[str, str]], stop: str) -> tuple[str, str]:
-        """The token that ends a call in this template, and all that follows the reply's own `stop`."""
+    def _text(self, results: list[tuple[str, str]], stop: str) -> str:
+        """All that follows the reply's own `stop`."""
         tools = probes.TOOLS if self._template.shows_calls else None
         answers = [{"role": "tool", "name": name, "content": text} for name, text in results]
         messages = link_tool_results([probes.USER, self._stand_in([name for name, _ in results]), *answers])
@@ -54,10 +54,10 @@ class ToolResults:
         if not rest.startswith(closing):
             raise DataError("this model's chat template writes a tool call otherwise once it has a result")
         rest = rest.removeprefix(closing)
-        # A token that is not `written` opens the next turn, and is needed unless the model stopped with it.
-        return ending.token, rest.removeprefix(
-            ending.token
-        ) if ending.written or stop == ending.token else rest
+        if stop and rest.startswith(stop):
+            return rest.removeprefix(stop)
+        # Another stop token stands for the template's, unless that one opens the next turn.
+        return rest.removeprefix(ending.token) if ending.written else rest
 
     def _stand_in(self, names: list[str]) -> ChatMessage:
         """A reply with a known text near its end. A template with no form for calls gets it as an answer."""
