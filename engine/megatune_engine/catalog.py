@@ -27,8 +27,9 @@ class Setting:
 class MethodDescription:
     title: str
     summary: str
-    # Replies or text to imitate; a chosen and a rejected reply; or prompts, whose sampled replies a grader scores.
-    data: Literal["demonstrations", "pairs", "prompts"]
+    # Replies or text to imitate; the same, each labelled good or bad; a chosen and a rejected reply; or prompts,
+    # whose sampled replies a grader scores.
+    data: Literal["demonstrations", "labelled", "pairs", "prompts"]
     takes_teacher: bool = False
     head: Literal["logits", "scalar"] = "logits"
     hyperparameters: dict[str, Setting] = field(default_factory=dict)
@@ -63,3 +64,8 @@ OWN_HYPERPARAMETERS: dict[str, dict[str, Setting]] = {}
 for _method, _description in METHODS.items():
     for _name, _setting in _description.hyperparameters.items():
         OWN_HYPERPARAMETERS.setdefault(_name, {})[_method] = _setting
+
+
+def methods_for(data: str) -> str:
+    """For a message, such as "dpo or reward_model"."""
+    return " or ".join(name for name, method in METHODS.items() if method.data == data)

@@ -21,6 +21,8 @@ class DatasetSummary:
     examples: int
     tokens: int
     trained_tokens: int
+    desirable: int  # examples with that label
+    undesirable: int
     passed_over: int  # rows that a sample leaves out
     longest_row: int
     longest_example: int  # the tokens of all its rows
@@ -36,12 +38,14 @@ class Dataset(Sequence[Example]):
     def __init__(self, corpus: Corpus, numbers: NDArray[np.int64], passed_over: int) -> None:
         self._corpus, self._numbers = corpus, numbers
         examples = corpus.examples
-        tokens = np.asarray(examples.tokens)[numbers]
+        tokens, labels = np.asarray(examples.tokens)[numbers], np.asarray(examples.labels)[numbers]
         self.summary = DatasetSummary(
             sha256=corpus.sha256,
             examples=len(numbers),
             tokens=int(tokens.sum()),
             trained_tokens=int(np.asarray(examples.trained_tokens)[numbers].sum()),
+            desirable=int((labels > 0).sum()),
+            undesirable=int((labels < 0).sum()),
             passed_over=passed_over,
             longest_row=int(np.asarray(examples.longest_rows)[numbers].max(initial=0)),
             longest_example=int(tokens.max(initial=0)),

@@ -21,6 +21,14 @@ class Document:
 
 
 @dataclass(frozen=True)
+class Labelled:
+    """A reply or a text with a thumb up or down."""
+
+    content: Conversation | Document
+    desirable: bool
+
+
+@dataclass(frozen=True)
 class Preference:
     prompt: Conversation
     chosen: list[ChatMessage]
@@ -42,11 +50,13 @@ class Excluded:
     reason: str
 
 
-Entry = Conversation | Document | Preference | GradedPrompt | Excluded
+Entry = Conversation | Document | Labelled | Preference | GradedPrompt | Excluded
 
 
 def content_hash(entry: Entry) -> int:
     """The same for rows that say the same, in any format or layout. A job's split follows it, so it must not change."""
+    if isinstance(entry, Labelled):  # one reply that two people judged stays on one side of the split
+        return content_hash(entry.content)
     content = entry.prompt if isinstance(entry, GradedPrompt) else entry  # an item may hold the row's id
     text = json.dumps(content, default=_set_fields, sort_keys=True)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

@@ -21,7 +21,7 @@ class ExampleFile:
         self._offsets = array("Q", [0])
         # Of each example, as in `PackedExample`.
         self.tokens, self.trained_tokens, self.longest_rows = array("I"), array("I"), array("I")
-        self.content_hashes = array("Q")
+        self.content_hashes, self.labels = array("Q"), array("b")
         weakref.finalize(self, self._file.close)
 
     def __len__(self) -> int:
@@ -43,3 +43,4 @@ class ExampleFile:
             self.trained_tokens.append(example.trained_tokens)
             self.longest_rows.append(example.longest_row)
             self.content_hashes.append(example.content_hash)
+            self.labels.append(example.label)

@@ -23,9 +23,11 @@ class Example:
     """What one row of the user's file became; `batch_size` counts these.
 
     - demonstrations: one row, or several where the template rewrites history or a document is long.
+    - labelled: the same, and in `desirable` the label.
     - pairs: the chosen row, then the rejected one.
     - prompts: the prompt, ready for a reply, and in `item` the source row's fields for the grader.
     """
 
     rows: tuple[Row, ...]
     item: dict[str, Any] | None = None
+    desirable: bool | None = None

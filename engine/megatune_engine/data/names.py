@@ -18,7 +18,10 @@ PARTS: dict[str, tuple[str, ...]] = {
     "rejected": ("rejected", "non_preferred_output"),
     "tools": ("tools", "functions"),
     "text": ("text",),
+    "label": (),
 }
+# These are the part `label` only for a method that takes labels. To the others they are marks, or a class.
+LABEL_NAMES = ("label", "kto_tag", "desirable", "is_desirable", "undesirable")
 PART_OF = {name: part for part, names in PARTS.items() for name in names}
 SPEAKERS = {"human": "prompt", "user": "prompt", "assistant": "completion"}  # in a row that is one turn
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from itertools import pairwise
 
-from megatune_engine.data.entries import Conversation, Entry, GradedPrompt, Preference
+from megatune_engine.data.entries import Conversation, Entry, GradedPrompt, Labelled, Preference
 
 
 class Novelty:
@@ -27,6 +27,8 @@ def _conversations(entry: Entry) -> Iterator[Conversation]:
     match entry:
         case Conversation():
             yield entry
+        case Labelled(content):
+            yield from _conversations(content)
         case GradedPrompt(prompt):
             yield prompt
         case Preference(prompt, chosen, rejected):

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from megatune_engine.data.entries import (
     Entry,
     Excluded,
     GradedPrompt,
+    Labelled,
     Preference,
     content_hash,
 )
@@ -116,6 +117,9 @@ def _draft(entry: Entry, method: Method, renderer: Renderer, max_seq_len: int, n
         case Document():
             draft = renderer.draft_document(entry) if entry.text.strip() else []
             return _Drafted([draft], fitting.fit_document)
+        case Labelled(content, desirable):
+            drafts, fit = _draft(content, method, renderer, max_seq_len, note)
+            return _Drafted(drafts, lambda rows, limit: _with_label(fit(rows, limit), desirable))
         case GradedPrompt():
             return _Drafted(
                 [renderer.draft_prompt(entry.prompt, note)], partial(fitting.fit_prompt, entry.item)
@@ -124,6 +128,12 @@ def _draft(entry: Entry, method: Method, renderer: Renderer, max_seq_len: int, n
             return _Drafted(renderer.draft_preference(entry, note), fitting.fit_pair)
         case Preference():
             return _draft_for_scoring(entry, renderer, note)
+
+
+def _with_label(outcome: Kept | Dropped, desirable: bool) -> Kept | Dropped:
+    if isinstance(outcome, Dropped):
+        return outcome
+    return outcome._replace(example=replace(outcome.example, desirable=desirable))
 
 
 def _draft_for_scoring(preference: Preference, renderer: Renderer, note: Note) -> _Drafted:

@@ -10,6 +10,7 @@ from megatune_engine.catalog import DEFAULT_METHOD
 from megatune_engine.checkpoints.loading import packed_as_stored
 from megatune_engine.data.dataset import Dataset, segments
 from megatune_engine.data.examples import Example
+from megatune_engine.data.label_balance import balance_warnings
 from megatune_engine.errors import CapacityError
 from megatune_engine.methods import algorithm_for
 from megatune_engine.models.hub import ModelFiles, locate
@@ -37,7 +38,8 @@ def preview(spec: JobSpec, *, folder: Path, machine: Machine | None = None) -> d
     algorithm_for(spec.method).check(job)
     if job.files.has_weights():
         job = with_stored_packing(job, lambda report: None)
-    warnings, memory, seconds = job.warnings, None, None
+    warnings = job.warnings + balance_warnings(job.training.summary, job.hyperparameters.own)
+    memory, seconds = None, None
     try:
         planner, plan = plan_or_advise(Sizing.of_job(job), machine)
         memory, seconds = planner.describe(plan), round(planner.time(plan).total_seconds)
@@ -52,8 +54,13 @@ def preview(spec: JobSpec, *, folder: Path, machine: Machine | None = None) -> d
         "memory": memory,
         "estimated_seconds": seconds,
         "warnings": warnings,
-        "samples": [{"segments": segments(each, job.renderer.tokenizer)} for each in _first(job.training)],
+        "samples": [_sample(example, job.renderer.tokenizer) for example in _first(job.training)],
     }
+
+
+def _sample(example: Example, tokenizer: Any) -> dict[str, Any]:
+    label = {} if example.desirable is None else {"label": example.desirable}
+    return {"segments": segments(example, tokenizer), **label}
 
 
 def _first(dataset: Dataset) -> list[Example]:

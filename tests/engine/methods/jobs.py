@@ -22,6 +22,12 @@ def said(role, content):
 def rows_for(method):
     if METHODS[method].data == "demonstrations":
         return [{"messages": said("user", word) + said("assistant", f"Yes, {word}!")} for word in WORDS]
+    if METHODS[method].data == "labelled":
+        replies = [f"Yes, {word}!" if at % 2 else "No" + "." * at for at, word in enumerate(WORDS)]
+        return [
+            {"messages": said("user", word) + said("assistant", reply), "label": reply.startswith("Yes")}
+            for word, reply in zip(WORDS, replies, strict=True)
+        ]
     if METHODS[method].data == "prompts":
         return [{"messages": said("user", word), "goal": {"text": "abcdefghijklm"}} for word in WORDS]
     return [

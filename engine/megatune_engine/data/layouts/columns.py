@@ -4,21 +4,30 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from megatune_engine.catalog import methods_for
 from megatune_engine.data.fields import decoded, normalized
 from megatune_engine.data.findings import excerpt
-from megatune_engine.data.names import PART_OF, PARTS, SPEAKERS, normalize_name
+from megatune_engine.data.names import LABEL_NAMES, PART_OF, PARTS, SPEAKERS, normalize_name
 from megatune_engine.errors import ConfigError, DataError
 
 _OPTIONAL = {"system", "history", "input", "reasoning", "tools"}
+_BESIDE_SPEAKERS = _OPTIONAL - {"input"} | {"label"}
 _FIELDS_SHOWN = 12
 _CONTENTS_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["']parts["']\s*:""", re.DOTALL)
 
 
 class Columns:
-    def __init__(self, columns: Mapping[str, str]) -> None:
+    def __init__(self, columns: Mapping[str, str], *, labelled: bool) -> None:
+        self._part_of = PART_OF | dict.fromkeys(LABEL_NAMES if labelled else (), "label")
         self.mapped: dict[str, str] = {}  # part: the field that the user gave it
         for key, field in columns.items():
-            part = PART_OF.get(normalize_name(key), normalize_name(key))
+            part = self._part_of.get(normalize_name(key), normalize_name(key))
+            if part == "label" and not labelled:
+                raise ConfigError(
+                    f"columns maps label, which only the method {methods_for('labelled')} reads. To learn "
+                    'a class as the reply, map it as in {"completion": "FIELD"}.',
+                    param="columns",
+                )
             if part not in PARTS:
                 raise ConfigError(
                     f"columns has the unknown key {excerpt(key)}. Each key is one of {', '.join(PARTS)}, and "
@@ -31,10 +40,15 @@ class Columns:
         # A prompt that the user names is the whole prompt: no other field replaces it or adds to it.
         self._settled = {*self.mapped, *(("messages", "input") if "prompt" in self.mapped else ())}
 
+    @property
+    def known_fields(self) -> list[str]:
+        """Those that play a part, which help to find a table's header."""
+        return [*self._part_of, *self.mapped.values()]
+
     def parts(self, fields: dict[str, Any]) -> "Parts":
         candidates: dict[str, list[str]] = {}
         for name, value in fields.items():
-            part = PART_OF.get(normal := normalize_name(name)) or _part_by_shape(normal, value)
+            part = self._part_of.get(normal := normalize_name(name)) or _part_by_shape(normal, value)
             if part and value is not None and part not in self._settled and normal not in self._taken:
                 candidates.setdefault(part, []).append(name)
         for part, field in self.mapped.items():
@@ -46,7 +60,7 @@ class Columns:
                 source = excerpt(field)
                 raise DataError(f"columns takes {part} from {source}; the row has {listing(fields)}")
             candidates[part] = [name for name in names if fields[name] is not None]
-        if candidates.keys() <= _OPTIONAL - {"input"}:
+        if candidates.keys() <= _BESIDE_SPEAKERS:
             candidates.update(self._speakers(fields))
         return Parts(fields, candidates, self.mapped)
 
@@ -89,6 +103,9 @@ class Parts:
                     f'in {{"{part}": "{first}"}}'
                 )
         return self.fields[first]
+
+    def fields_of(self, part: str) -> list[str]:
+        return self._candidates.get(part, [])
 
     def mark_used(self, name: str) -> None:
         self._used.add(name)

@@ -1,10 +1,11 @@
 """A `label` beside a reply. In KTO's data, false or 0 says that the reply is bad; elsewhere it is a class.
 
-Training on a bad reply and leaving out a class are both wrong, so a file that may be KTO's is refused.
+Training on a bad reply and leaving out a class are both wrong, so the other methods refuse a file that may be KTO's.
 """
 
 from collections import Counter
 
+from megatune_engine.catalog import methods_for
 from megatune_engine.data.entries import Conversation, Entry, Preference
 from megatune_engine.data.fields import is_blank
 from megatune_engine.data.findings import Findings
@@ -16,8 +17,8 @@ from megatune_engine.data.names import normalize_name
 from megatune_engine.errors import DataError
 
 _CURE = (
-    "To leave such rows out, remove them or rename the field to 'train'. If it is only a class, give it "
-    "another name"
+    f"To learn from good and bad replies, use the method {methods_for('labelled')}. To leave the bad ones out, "
+    "remove them or rename the field to 'train'. If it is only a class, give it another name"
 )
 
 

@@ -1,4 +1,4 @@
-"""Reads each row as a conversation, a document, a preference pair or a prompt to grade.
+"""Reads each row as a conversation, a document, either with a label, a preference pair or a prompt to grade.
 
 A layout is a way to give the prompt, joined to a way to give the reply. Each row is read by itself, so a
 file may mix layouts.
@@ -7,11 +7,13 @@ file may mix layouts.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from megatune_engine.catalog import METHODS
+from megatune_engine.catalog import METHODS, methods_for
 from megatune_engine.data.entries import Conversation, Document, Entry, Excluded, GradedPrompt, Preference
 from megatune_engine.data.findings import RowNotes
+from megatune_engine.data.flags import as_flag
 from megatune_engine.data.formats import Record, Source, open_source, records
 from megatune_engine.data.layouts.columns import Columns, Parts, listing
+from megatune_engine.data.layouts.feedback import with_label
 from megatune_engine.data.layouts.implicit_prompts import split_messages, split_texts
 from megatune_engine.data.layouts.labels import Labels
 from megatune_engine.data.layouts.nested_pairs import flattened
@@ -20,7 +22,7 @@ from megatune_engine.data.layouts.row_marks import with_row_marks
 from megatune_engine.data.layouts.text_fields import as_messages, reasoning_text
 from megatune_engine.data.messages import ChatMessage, is_reply, link_tool_results
 from megatune_engine.data.messages.content import literal_text
-from megatune_engine.data.names import PART_OF, normalize_name
+from megatune_engine.data.names import LABEL_NAMES, PART_OF, normalize_name
 from megatune_engine.errors import DataError
 from megatune_engine.spec import DataFile, Method
 
@@ -46,17 +48,21 @@ def check_layout(file: DataFile, method: Method, columns: Mapping[str, str]) -> 
 
 def entries(source: Source, method: Method, columns: Mapping[str, str]) -> Iterator[tuple[Record, Entry]]:
     """The rows that make sense. The others go to `source.findings`."""
-    matcher = Columns(columns)
+    labelled = METHODS[method].data == "labelled"
+    matcher = Columns(columns, labelled=labelled)
     labels = Labels()
     unused: set[str] = set()
-    for record in records(source, matcher.mapped.values()):
+    for record in records(source, matcher.known_fields):
         note = RowNotes(source.findings, record.place)
         try:
             parts = matcher.parts(flattened(record.fields))
             entry = _entry(record, parts, method, note)
             if others := parts.unused():
-                entry = with_row_marks(entry, parts, note)
-                labels.check_row(record.place, entry, parts)
+                entry = with_row_marks(entry, parts, note, labelled=labelled)
+                if not labelled:
+                    labels.check_row(record.place, entry, parts)
+            if labelled and isinstance(entry, Conversation | Document):
+                entry = with_label(entry, parts, note)
         except DataError as error:
             source.findings.error(record.place, str(error))
             continue
@@ -76,7 +82,7 @@ def _entry(record: Record, parts: Parts, method: Method, note: RowNotes) -> Entr
         return _preference(parts, note, scored_whole=METHODS[method].head != "logits")
     if _is_raw_text(parts):
         return Document(literal_text(parts.take("text"), "text", note), ends=not record.continues)
-    return _conversation(parts, note)
+    return _conversation(parts, note, labelled=METHODS[method].data == "labelled")
 
 
 def _is_raw_text(parts: Parts) -> bool:
@@ -84,20 +90,23 @@ def _is_raw_text(parts: Parts) -> bool:
         return True
     if "text" not in parts:
         return False
-    others = {normalize_name(name) for name in parts.unused()} - {"text"}
+    others = {normalize_name(name) for name in parts.unused() if name not in parts.fields_of("label")} - {
+        "text"
+    }
     return not any(name in _LABELS or name in PART_OF for name in others)
 
 
-def _conversation(parts: Parts, note: RowNotes) -> Conversation:
+def _conversation(parts: Parts, note: RowNotes, *, labelled: bool) -> Conversation:
     messages = read_prompt(parts, note)
     if messages and "completion" in parts and ("messages" not in parts or not is_reply(messages[-1])):
         messages = _completed(messages, parts, note)
     elif "chosen" in parts and not any(map(is_reply, messages[-1:])):
-        for_pairs = " or ".join(name for name, method in METHODS.items() if method.data == "pairs")
-        raise DataError(
-            f"the row is a preference pair. Use the method {for_pairs}, or train on the better reply "
-            'with columns {"completion": "chosen"}'
+        instead = (
+            "give each reply a row of its own, with a label"
+            if labelled
+            else 'train on the better reply with columns {"completion": "chosen"}'
         )
+        raise DataError(f"the row is a preference pair. Use the method {methods_for('pairs')}, or {instead}")
     elif "messages" not in parts:
         raise _unknown_layout(parts, "messages, or a prompt and a completion, or text alone", "completion")
     if not any(map(is_reply, messages)):
@@ -121,6 +130,10 @@ def _completed(prompt: list[ChatMessage], parts: Parts, note: RowNotes) -> list[
 
 def _preference(parts: Parts, note: RowNotes, *, scored_whole: bool) -> Preference | Excluded:
     if "chosen" not in parts or "rejected" not in parts:
+        if _is_feedback(parts):
+            raise DataError(
+                f"the row has one reply with a label, and not a pair. Use the method {methods_for('labelled')}"
+            )
         raise _unknown_layout(parts, "a prompt with a chosen and a rejected reply", "chosen", "rejected")
     chosen = as_messages(parts.take("chosen"), "assistant", "chosen", note)
     rejected = as_messages(parts.take("rejected"), "assistant", "rejected", note)
@@ -144,6 +157,12 @@ def _preference(parts: Parts, note: RowNotes, *, scored_whole: bool) -> Preferen
         link_tool_results(prompt + chosen)[len(prompt) :],
         link_tool_results(prompt + rejected)[len(prompt) :],
     )
+
+
+def _is_feedback(parts: Parts) -> bool:
+    labels = (value for name, value in parts.fields.items() if normalize_name(name) in LABEL_NAMES)
+    has_one_reply = ("completion" in parts or "messages" in parts) and "rejected" not in parts
+    return has_one_reply and any(as_flag(label) is not None for label in labels)
 
 
 def _graded_prompt(parts: Parts, fields: dict[str, Any], note: RowNotes) -> GradedPrompt:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from megatune_engine.catalog import methods_for
 from megatune_engine.data.entries import Entry, Excluded, GradedPrompt
 from megatune_engine.data.fields import Fields, decoded, is_blank
 from megatune_engine.data.findings import Note, excerpt
@@ -9,7 +10,7 @@ from megatune_engine.data.flags import as_boolean, as_flag, as_number
 from megatune_engine.data.layouts.columns import Parts
 from megatune_engine.data.loss_marks import MARKS, VERDICTS, WEIGHTS, is_trained, may_mask, quoted
 from megatune_engine.data.messages.form import role_named
-from megatune_engine.data.names import normalize_name
+from megatune_engine.data.names import LABEL_NAMES, normalize_name
 from megatune_engine.errors import DataError
 
 _ROW_MARKS = MARKS - {"loss"}  # a row's `loss` of 0 may be a measurement, so only true and false count
@@ -21,13 +22,15 @@ _RANGES = {
 _ABOUT_REPLIES = VERDICTS | _RANGES | {"undesirable"}
 
 
-def with_row_marks(entry: Entry, parts: Parts, note: Note) -> Entry:
+def with_row_marks(entry: Entry, parts: Parts, note: Note, *, labelled: bool) -> Entry:
     """The entry, or `Excluded` if a field of its row says so. A field that plays a part is never a mark."""
     marks: Fields = {}
     for field in parts.unused():
         name, value = normalize_name(field), parts.fields[field]
         # In reinforcement the model writes its own replies, so what the row says of a reply is the grader's.
         if parts.is_part(field) or (isinstance(entry, GradedPrompt) and name in _ABOUT_REPLIES):
+            continue
+        if labelled and name in LABEL_NAMES:  # `columns` has chosen another field as the label
             continue
         if is_blank(value):
             if name in MARKS:
@@ -46,7 +49,10 @@ def with_row_marks(entry: Entry, parts: Parts, note: Note) -> Entry:
             parts.mark_used(field)
     if is_trained(marks) is False:
         name, value = next(iter(marks.items()))
-        return Excluded(f"it is marked {quoted(name, value)}")
+        advice = (
+            f" (the method {methods_for('labelled')} learns from bad replies)" if name in LABEL_NAMES else ""
+        )
+        return Excluded(f"it is marked {quoted(name, value)}{advice}")
     return entry
 
 
