@@ -13,14 +13,23 @@ from typing import Literal
 from megatune_engine import rules
 
 DEFAULT_METHOD = "supervised"
+_Value = bool | int | float | str
 
 
 @dataclass(frozen=True)
 class Setting:
     """A hyperparameter that only some methods have. It has its default's type."""
 
-    default: bool | int | float | str
+    default: _Value
     rule: rules.Rule
+    # Other defaults, each for a job that gives another setting some value: {("loss", "simpo"): 2.0}.
+    default_with: dict[tuple[str, str], _Value] = field(default_factory=dict)
+
+    def default_for(self, settings: object) -> _Value:
+        for (name, value), default in self.default_with.items():
+            if getattr(settings, name) == value:
+                return default
+        return self.default
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from megatune_engine.errors import ConfigError
 
@@ -14,12 +14,26 @@ LARGEST_COUNT = 2**31 - 1
 class Rule:
     wanted: str  # completes "beta must be ..."
     holds: Callable[[Any], bool]
+    needs: tuple[str, str] | None = None  # another setting, and the value that it must have been given
+
+    def only_with(self, name: str, value: str) -> Self:
+        return replace(self, needs=(name, value))
+
+    def applies_to(self, settings: object) -> bool:
+        return self.needs is None or getattr(settings, self.needs[0]) == self.needs[1]
 
     def require(self, settings: object, *names: str, prefix: str = "") -> None:
         for name in names:
-            if (value := getattr(settings, name)) is not None and not self.holds(value):
+            value, param = getattr(settings, name), prefix + name
+            if value is None:
+                continue
+            if not self.holds(value):
+                raise ConfigError(f"{param} must be {self.wanted}, not {value!r}.", param=param)
+            if self.needs and not self.applies_to(settings):
+                other, wanted = self.needs
                 raise ConfigError(
-                    f"{prefix}{name} must be {self.wanted}, not {value!r}.", param=prefix + name
+                    f"{param} applies only with {other} {wanted}. Set {other} to {wanted}, or leave {param} out.",
+                    param=param,
                 )
 
 

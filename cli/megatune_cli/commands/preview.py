@@ -13,6 +13,7 @@ from megatune_cli.names import method_named
 from megatune_cli.options import AsJson, JobFlags, with_flags
 
 _TRAINED_STYLE = "black on green"
+_LABELS = {True: ", desirable", False: ", undesirable", None: ""}
 
 
 @with_flags
@@ -34,7 +35,7 @@ def preview(flags: JobFlags, as_json: AsJson = False) -> None:
     if method_named(job_file.method).data == "pairs":
         out.print("Each example shows the chosen reply, then the rejected one.")
     for number, sample in enumerate(result["samples"], start=1):
-        out.print(Rule(f"Example {number}", align="left", style="dim"))
+        out.print(Rule(f"Example {number}{_LABELS[sample.get('label')]}", align="left", style="dim"))
         print_verbatim(*map(_segment, sample["segments"]))
     out.print(Rule("Data", align="left", style="dim"), details_table(_counts(result)))
     if result["memory"]:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from megatune_engine.catalog import MethodDescription
 from megatune_engine.methods.base import Algorithm, TrainingBatch
-from megatune_engine.methods.preference import BradleyTerry, validation_curves
+from megatune_engine.methods.preference import pair_curves, pair_loss
+from megatune_engine.streaming.objectives import RowObjective
 
 DESCRIPTION = MethodDescription(
     title="Reward model",
@@ -18,16 +19,21 @@ DESCRIPTION = MethodDescription(
 )
 
 
+class BradleyTerry(RowObjective):
+    def loss(self, scores: Tensor) -> Tensor:
+        return pair_loss(scores.view(-1, 2))
+
+    def metrics(self, scores: Tensor) -> dict[str, float]:
+        return pair_curves("train", scores.view(-1, 2))
+
+
 class RewardModelling(Algorithm):
     def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
-        objective = BradleyTerry(in_pairs)
+        objective = BradleyTerry()
         return TrainingBatch(self.rows_of(examples), objective, objective.metrics)
 
     def validate(self, step: int) -> dict[str, float]:
         assert self.job.validation is not None
         passes = self.score_in_passes(self.job.validation)
-        return validation_curves(in_pairs(torch.cat([scores for _, scores in passes])))
-
-
-def in_pairs(scores: Tensor) -> Tensor:
-    return scores.view(-1, 2)
+        rewards = torch.cat([scores for _, scores in passes]).view(-1, 2)
+        return {"valid_loss": pair_loss(rewards).item()} | pair_curves("valid", rewards)

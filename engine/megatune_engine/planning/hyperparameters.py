@@ -66,7 +66,11 @@ def resolve(
 ) -> ResolvedHyperparameters:
     defaults = METHODS[method]
     given = {name: value for name, value in vars(asked).items() if value is not None}
-    own = {name: given.pop(name, setting.default) for name, setting in defaults.hyperparameters.items()}
+    own = {
+        name: given.pop(name, setting.default_for(asked))
+        for name, setting in defaults.hyperparameters.items()
+        if setting.rule.applies_to(asked)
+    }
     batch_size = asked.batch_size or min(defaults.max_batch_size, _auto_batch_size(examples))
     steps_an_epoch = math.ceil(examples / batch_size)
     epochs = asked.n_epochs or min(defaults.max_epochs, _auto_epochs(examples))

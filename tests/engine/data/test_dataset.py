@@ -43,6 +43,8 @@ def test_examples_keep_their_order_and_the_summary_counts_them(tmp_path, tokeniz
         "examples": 1500,
         "tokens": 15000,
         "trained_tokens": 7500,
+        "desirable": 0,
+        "undesirable": 0,
         "truncated": 0,
         "dropped": 0,
         "passed_over": 0,

@@ -10,6 +10,8 @@ const TITLES = {
   margin: "Margin",
   reward_chosen: "Reward of chosen replies",
   reward_rejected: "Reward of rejected replies",
+  reward_desirable: "Reward of desirable replies",
+  reward_undesirable: "Reward of undesirable replies",
   reward_std: "Reward spread",
   kl: "KL to the starting model",
   reply_tokens: "Reply length",

@@ -33,11 +33,18 @@ export const previewCards = (preview, { stale, method }) => html`
         "Estimated time": preview.estimated_seconds == null ? "–" : format.duration(preview.estimated_seconds),
       })}
       ${METHODS[method].data === "pairs" ? html`<small>Each shows the chosen reply, then the rejected one.</small>` : nothing}
-      ${preview.samples.map((sample) => html`<pre class="example" tabindex="0">${sample.segments.map(segment)}</pre>`)}
+      ${preview.samples.map(example)}
     `,
     html`<small><mark>Marked text</mark> carries loss</small>`,
   )}
   ${preview.memory ? card("Memory plan", memoryPlan(preview.memory)) : nothing}
+`;
+
+const LABELS = { true: "Desirable", false: "Undesirable" };
+
+const example = ({ segments, label }) => html`
+  ${label in LABELS ? html`<small>${LABELS[label]}</small>` : nothing}
+  <pre class="example" tabindex="0">${segments.map(segment)}</pre>
 `;
 
 const segment = ({ text, trained }) => (trained ? html`<mark>${text}</mark>` : text);
