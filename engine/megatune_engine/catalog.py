@@ -13,22 +13,32 @@ from typing import Literal
 from megatune_engine import rules
 
 DEFAULT_METHOD = "supervised"
+_Value = bool | int | float | str
 
 
 @dataclass(frozen=True)
 class Setting:
     """A hyperparameter that only some methods have. It has its default's type."""
 
-    default: bool | int | float | str
+    default: _Value
     rule: rules.Rule
+    # Other defaults, each for a job that gives another setting some value: {("loss", "simpo"): 2.0}.
+    default_with: dict[tuple[str, str], _Value] = field(default_factory=dict)
+
+    def default_for(self, settings: object) -> _Value:
+        for (name, value), default in self.default_with.items():
+            if getattr(settings, name) == value:
+                return default
+        return self.default
 
 
 @dataclass(frozen=True, kw_only=True)
 class MethodDescription:
     title: str
     summary: str
-    # Replies or text to imitate; a chosen and a rejected reply; or prompts, whose sampled replies a grader scores.
-    data: Literal["demonstrations", "pairs", "prompts"]
+    # Replies or text to imitate; the same, each labelled good or bad; a chosen and a rejected reply; or prompts,
+    # whose sampled replies a grader scores.
+    data: Literal["demonstrations", "labelled", "pairs", "prompts"]
     takes_teacher: bool = False
     head: Literal["logits", "scalar"] = "logits"
     hyperparameters: dict[str, Setting] = field(default_factory=dict)
@@ -63,3 +73,8 @@ OWN_HYPERPARAMETERS: dict[str, dict[str, Setting]] = {}
 for _method, _description in METHODS.items():
     for _name, _setting in _description.hyperparameters.items():
         OWN_HYPERPARAMETERS.setdefault(_name, {})[_method] = _setting
+
+
+def methods_for(data: str) -> str:
+    """For a message, such as "dpo or reward_model"."""
+    return " or ".join(name for name, method in METHODS.items() if method.data == data)
