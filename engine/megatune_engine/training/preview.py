@@ -35,14 +35,16 @@ def preview(spec: JobSpec, *, folder: Path, machine: Machine | None = None) -> d
     os.environ.setdefault("RAYON_NUM_THREADS", str(max(1, usable_cores() // 4)))
     machine = machine or Machine.detect(folder=folder)
     job = prepare_job(spec, compute_dtype(on_gpu=machine.has_gpu), folder, report=lambda report: None)
-    algorithm_for(spec.method).check(job)
+    algorithm = algorithm_for(spec.method)
+    algorithm.check(job)
     if job.files.has_weights():
         job = with_stored_packing(job, lambda report: None)
     warnings = job.warnings + balance_warnings(job.training.summary, job.hyperparameters.own)
     memory, seconds = None, None
     try:
         planner, plan = plan_or_advise(Sizing.of_job(job), machine)
-        memory, seconds = planner.describe(plan), round(planner.time(plan).total_seconds)
+        seconds = round(algorithm.plan_precomputing(job, machine) + planner.time(plan).total_seconds)
+        memory = planner.describe(plan)
         warnings += planner.warnings(plan)
     except CapacityError as error:
         warnings.append(str(error))

@@ -8,7 +8,7 @@ from megatune_engine.errors import ConfigError
 from megatune_engine.graders import sandbox
 from megatune_engine.graders.environment import ToolResult, check_environment, running
 from megatune_engine.spec import Environment
-from testkit.processes import is_running, wait_until
+from testkit.processes import is_alive, wait_until
 
 # Its one tool evaluates an expression.
 CALCULATOR = Environment("""
@@ -73,7 +73,7 @@ def test_a_call_that_hangs_or_crashes_costs_no_other_rollout(code, cause, sessio
     with monkeypatch.context() as patch:
         patch.setattr(sandbox, "CALL_SECONDS", 0.2 if "sleep" in code else 60)
         assert cause in run(lost, code).text
-    wait_until(lambda: process.status() == psutil.STATUS_ZOMBIE, "the lost process to end")
+    wait_until(lambda: not is_alive(process), "the lost process to end")
     assert run(lost, "1").text.startswith("Error: An earlier call ended the environment.")
     assert run(other, "state['kept']") == ToolResult("1")
 
@@ -84,9 +84,10 @@ def test_it_sees_no_secret_and_leaves_nothing_behind(monkeypatch):
         variables, folder, pid = json.loads(
             run(sessions.start({}, 0), "[list(os.environ), os.getcwd(), os.getpid()]").text
         )
+        process = psutil.Process(pid)
     assert "HF_TOKEN" not in variables
     assert not Path(folder).exists()
-    wait_until(lambda: not is_running(pid), "the rollout's process to end")
+    wait_until(lambda: not is_alive(process), "the rollout's process to end")
 
 
 def test_one_that_cannot_load_is_refused():

@@ -48,8 +48,12 @@ def spec_for(
     defaults = {"max_steps": 3, "batch_size": 2, "learning_rate": 1e-3, "eval_samples": 0}
     if method == "reinforcement":
         defaults |= {"group_size": 4, "max_new_tokens": 6, "eval_samples": 3}
+    model = model if isinstance(model, ModelSource) else ModelSource(location=str(model))
+    if METHODS[method].takes_teacher:  # the model teaches itself, so only this term moves it at first
+        defaults |= {"sft_weight": 0.5}
     return JobSpec(
-        model=model if isinstance(model, ModelSource) else ModelSource(location=str(model)),
+        model=model,
+        teacher=model if METHODS[method].takes_teacher else None,
         training_file=file,
         validation_file=file if validate else None,
         method=method,

@@ -141,7 +141,7 @@ def teacher(tmp_path_factory):
 @pytest.fixture
 def spec_with(teacher, tiny_model_folder, tmp_path):
     def spec_with(teacher=teacher, **settings):
-        spec = spec_for("distillation", tiny_model_folder, tmp_path, **settings)
+        spec = spec_for("distillation", tiny_model_folder, tmp_path, sft_weight=0.0, **settings)
         return dataclasses.replace(spec, teacher=ModelSource(location=str(teacher)))
 
     return spec_with
