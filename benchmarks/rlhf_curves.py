@@ -34,7 +34,7 @@ PANELS = [
     ("chain reward_model", "margin", "Chain: the reward model's margin"),
     ("chain reinforcement", "reward_mean", "Chain: reward under reinforcement"),
     ("kto", "margin", "KTO: desirable minus undesirable reward"),
-    ("distillation", "kl", "Distillation: KL from the teacher"),
+    ("distillation", "teacher_kl", "Distillation: KL from the teacher"),
     ("tools reinforcement", "reward_mean", "Tool task: right answers"),
 ]
 

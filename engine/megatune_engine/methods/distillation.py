@@ -59,7 +59,7 @@ class TopKDivergence(ShortlistObjective):
         return losses / len(self._teacher)
 
     def metrics(self, scores: Tensor) -> dict[str, float]:
-        return {"train_kl": self.divergences.mean().item(), "train_sft_loss": -scores.mean().item()}
+        return {"train_teacher_kl": self.divergences.mean().item(), "train_sft_loss": -scores.mean().item()}
 
 
 class Distillation(Algorithm):
@@ -106,7 +106,7 @@ class Distillation(Algorithm):
             columns = (losses * len(index), objective.divergences, -found.scores, found.is_top)
             sums += torch.stack([column.cpu().double().sum() for column in columns])
             count += len(index)
-        names = ("valid_loss", "valid_kl", "valid_sft_loss", "valid_mean_token_accuracy")
+        names = ("valid_loss", "valid_teacher_kl", "valid_sft_loss", "valid_mean_token_accuracy")
         return dict(zip(names, (sums / count).tolist(), strict=True))
 
     def record_samples(self, step: int) -> None:

@@ -88,7 +88,7 @@ def test_the_loss_and_its_gradients_are_plain_autograds(family, plan, temperatur
         loss.backward()
         assert_same_gradients(engine, student)
     assert result.loss == pytest.approx(loss.item(), rel=1e-4)
-    assert objective.metrics(result.scores)["train_kl"] == pytest.approx(divergence.item(), rel=1e-4)
+    assert objective.metrics(result.scores)["train_teacher_kl"] == pytest.approx(divergence.item(), rel=1e-4)
 
 
 def test_with_every_token_listed_it_is_the_whole_divergence():
@@ -164,7 +164,7 @@ def test_a_job_brings_the_student_closer_by_transformers_own_measure(
     folders = (teacher, tiny_model_folder, run.last_checkpoint / "model")
     wanted, *students = map(AutoModelForCausalLM.from_pretrained, folders)
     before, after = (plain_divergence(student, wanted, held_out_rows(), 32, 2).item() for student in students)
-    curve = run.curve("valid_kl")
+    curve = run.curve("valid_teacher_kl")
     assert (curve[0], curve[12]) == pytest.approx((before, after), rel=1e-3 if device == "cpu" else 0.1)
     assert run.curve("valid_loss")[12] == pytest.approx(4 * curve[12])
     assert after < before / 2

@@ -48,16 +48,25 @@ const reply = (sample) => html`
     <h3>
       ${stepName(sample.step)}${sample.reward == null ? nothing : html`<span>reward ${format.number(sample.reward)}</span>`}
     </h3>
-    ${sample.reasoning ? reasoning(sample) : nothing}
-    <p>${[sample.reply, ...(sample.tool_calls ?? []).map(callText)].filter(Boolean).join("\n")}</p>
+    ${sample.messages?.map(message) ?? turn(sample)}
   </div>
 `;
 
+const message = ({ role, content, reasoning_content, tool_calls }) =>
+  role === "tool"
+    ? html`<p class="tool-result">${content}</p>`
+    : turn({ reply: content, reasoning: reasoning_content, tool_calls });
+
+const turn = (parts) => html`
+  ${parts.reasoning ? reasoning(parts) : nothing}
+  <p>${[parts.reply, ...(parts.tool_calls ?? []).map(callText)].filter(Boolean).join("\n")}</p>
+`;
+
 // A reply that ended while reasoning has nothing else to show.
-const reasoning = (sample) => html`
-  <details ?open=${!sample.reply && !sample.tool_calls}>
+const reasoning = (parts) => html`
+  <details ?open=${!parts.reply && !parts.tool_calls}>
     <summary>Reasoning</summary>
-    <p>${sample.reasoning}</p>
+    <p>${parts.reasoning}</p>
   </details>
 `;
 

@@ -38,10 +38,11 @@ async function labelOf(fileId) {
 
 /** Everything that decides a job's result, as text, under the names that the API uses. */
 export function settingsOf(job) {
-  const { hyperparameters, grader } = job.method[job.method.type];
+  const { hyperparameters, grader, environment, teacher } = job.method[job.method.type];
   const settings = {
     model: job.model,
     method: methodTitle(job),
+    teacher,
     training_file: trainingFilesOf(job),
     validation_file: fileLabels.get(job.validation_file),
     validation_split: job.validation_split,
@@ -51,6 +52,7 @@ export function settingsOf(job) {
     seed: job.seed,
     ...hyperparameters,
     grader,
+    environment: environment?.source,
   };
   const texts = Object.entries(settings).map(([name, value]) => [name, asText(value)]);
   return Object.fromEntries(texts.filter(([, text]) => text));

@@ -37,6 +37,19 @@ const graderField = html`<label class="field"
   ></textarea>
 </label>`;
 
+const environmentField = html`<label class="field"
+  >Environment, in Python, to answer tool calls<textarea
+    name="environment"
+    rows="4"
+    placeholder="def call(name, arguments, item, state): …"
+    spellcheck="false"
+  ></textarea>
+</label>`;
+
+const teacherField = html`<label class="field"
+  >Teacher<input name="teacher" list="models" required autocomplete="off" spellcheck="false"
+/></label>`;
+
 const ownFields = ({ hyperparameters }) =>
   Object.entries(hyperparameters).map(([name, value]) => input(name, format.sentence(name), value));
 
@@ -62,6 +75,7 @@ export const modelFields = (models, method) => html`
   </label>
   <small>${METHODS[method].summary}</small>
   ${METHODS[method].takes_grader ? graderField : nothing}
+  ${METHODS[method].takes_teacher ? teacherField : nothing}
 `;
 
 export function fileField(name, label, file, onChoose) {
@@ -88,6 +102,7 @@ export const settingFields = (method) => html`
       ${input("seed", "Seed", "random")}
       ${Object.keys(METHODS).map((type) => (type === method ? ownFields(METHODS[type]) : nothing))}
     </div>
+    ${METHODS[method].takes_grader ? environmentField : nothing}
     ${jsonArea("columns", "Columns, for unusual field names", '{"prompt": "text", "completion": "category"}')}
     ${jsonArea("hyperparameters", "Other hyperparameters", '{"lr_schedule": "constant", "eval_interval": 50}')}
   </details>

@@ -40,11 +40,13 @@ export function jobRequest(form, files) {
     hyperparameters[name] = readers[typeof fallback](name);
   Object.assign(hyperparameters, object("hyperparameters"));
   if (number("rank") !== undefined) hyperparameters.lora = { ...hyperparameters.lora, rank: number("rank") };
+  const environment = text("environment") && { source: form.elements.environment.value };
+  const settings = { hyperparameters, grader: object("grader"), environment, teacher: text("teacher") };
   return {
     model: text("model"),
     training_file: files.training_file.id,
     validation_file: files.validation_file?.id,
-    method: { type, [type]: { hyperparameters, grader: object("grader") } },
+    method: { type, [type]: settings },
     columns: object("columns"),
     suffix: text("suffix"),
     seed: number("seed"),
