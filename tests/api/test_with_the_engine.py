@@ -93,6 +93,19 @@ def test_a_preview_takes_several_files_a_split_a_template_and_new_tokens(service
         assert error_of(service.http.post(f"{JOBS}/preview", json=body | fault), 400)["param"] == param
 
 
+def test_a_preview_of_thumbs_shows_each_label(service, tmp_path, monkeypatch, capsys):
+    (tmp_path / "thumbs.csv").write_text("prompt,completion,helpful\nSky?,Blue,TRUE\nSky?,Green,FALSE\n")
+    megatune = Terminal(tmp_path, monkeypatch, capsys)
+    megatune.set(MEGATUNE_URL=service.url, MEGATUNE_API_KEY=service.api_key)
+    shown = megatune("preview thumbs.csv --model tiny --method kto --column label=helpful").out
+    assert (
+        shown.index("1, desirable")
+        < shown.index("Blue")
+        < shown.index("2, undesirable")
+        < shown.index("Green")
+    )
+
+
 def test_a_job_takes_the_worker_from_chat_but_not_from_previews_and_no_damage_is_resumed(service, tuned):
     body = service.job_body("tiny", max_steps=10**6)
     job_id = service.post(JOBS, body)["id"]
