@@ -13,6 +13,15 @@ LIKENESS = {
     "reference": "{{item.goal.text}}",
     "evaluation_metric": "fuzzy_match",
 }
+# For TRL's trainers, to train as these jobs do and log every step.
+PLAIN_TRL = {
+    "lr_scheduler_type": "constant",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "use_cpu": True,
+    "bf16": False,
+    "activation_checkpointing": False,
+}
 
 
 def said(role, content):

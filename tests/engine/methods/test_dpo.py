@@ -17,6 +17,7 @@ from testkit.plain_pytorch import assert_same_gradients, engine_for, random_rows
 from testkit.tiny_models import tiny_model
 from tests.engine.jobs import run_job
 from tests.engine.methods.jobs import (
+    PLAIN_TRL,
     WORDS,
     model_of,
     run_method,
@@ -102,12 +103,7 @@ def test_curves_and_weights_match_trl_on_the_same_token_ids(
     config = trl.DPOConfig(
         output_dir=str(tmp_path / "trl"),
         per_device_train_batch_size=len(WORDS),
-        lr_scheduler_type="constant",
-        logging_steps=1,
-        save_strategy="no",
-        use_cpu=True,
-        bf16=False,
-        activation_checkpointing=False,
+        **PLAIN_TRL,
         **settings,
         **their_loss,
     )

@@ -13,7 +13,7 @@ from megatune_engine.training.preview import preview
 from megatune_engine.training.sizing import Sizing
 from testkit.plain_pytorch import plain_scores
 from tests.engine.jobs import run_job, write_jsonl
-from tests.engine.methods.jobs import WORDS, model_of, rows_for, run_method, spec_for
+from tests.engine.methods.jobs import PLAIN_TRL, WORDS, model_of, rows_for, run_method, spec_for
 
 TRL_NAMES = {
     "train_loss": "loss",
@@ -76,12 +76,7 @@ def trl_trainer(job, model_folder, folder, shift):
     config = trl.KTOConfig(
         output_dir=str(folder),
         per_device_train_batch_size=4,
-        lr_scheduler_type="constant",
-        logging_steps=1,
-        save_strategy="no",
-        use_cpu=True,
-        bf16=False,
-        activation_checkpointing=False,
+        **PLAIN_TRL,
         **SETTINGS,
     )
     trainer = OnTokenIds(str(model_folder), args=config, train_dataset=datasets.Dataset.from_list(records))
