@@ -117,7 +117,9 @@ class Hyperparameters:
             if method in settings:
                 settings[method].rule.require(self, name)
             elif getattr(self, name) is not None:
-                raise ConfigError(f"{name} applies to {' and '.join(settings)}, not to {method}.", param=name)
+                *others, last = settings
+                methods = f"{', '.join(others)} and {last}" if others else last
+                raise ConfigError(f"{name} applies to {methods}, not to {method}.", param=name)
 
     def only_for(self, method: Method) -> Self:
         unused: dict[str, Any] = {

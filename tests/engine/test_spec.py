@@ -37,11 +37,11 @@ def test_the_released_methods_and_their_hyperparameters_are_there():
 @pytest.mark.parametrize(
     ("method", "asked", "refusal"),
     [
-        ("supervised", {"beta": 0.1}, "beta applies to dpo and reinforcement, not to supervised."),
+        ("supervised", {"beta": 0.1}, "beta applies to dpo, kto and reinforcement, not to supervised."),
         ("dpo", {"beta": 0}, "beta must be above 0, not 0."),
         ("dpo", {"beta": -1}, "beta must be 0 or more, not -1."),
         ("reinforcement", {"beta": 0}, "A reinforcement job needs a grader, and no other job takes one."),
-        ("ppo", {}, "method must be one of supervised, dpo, .*not 'ppo'."),
+        ("ppo", {}, "method must be one of supervised, distillation, dpo, .*not 'ppo'."),
     ],
 )
 def test_a_job_is_held_to_its_methods_description(method, asked, refusal):

@@ -127,6 +127,7 @@ class PreviewSample(ResponseModel):
     model_config = ConfigDict(extra="allow")
 
     segments: list[Segment]
+    label: Annotated[bool | None, Field(description="In kto: whether the reply is desirable."), LATER] = None
 
 
 class Preview(ResponseModel):

@@ -22,7 +22,7 @@ Fingerprint = dict[str, Any]  # JSON, and part of the checkpoint format
 
 # These decide which examples a step gets, or what the saved tensors mean.
 _FIXED = (
-    *("method", "seed", "columns", "batch_size", "max_seq_len"),
+    *("method", "loss", "seed", "columns", "batch_size", "max_seq_len"),
     *("lora.rank", "lora.alpha", "lora.target_modules", "lora.train_tokens"),
     *("lora.base_precision", "lora.experts"),
 )
@@ -86,6 +86,8 @@ def check_resume(job: PreparedJob, now: Fingerprint, progress: dict[str, Any], r
     before, after = saved["settings"], now["settings"]
     if before["lora.rank"]:
         before = {"lora.base_precision": "auto", "lora.experts": False} | before
+    if before["method"] == "dpo":
+        before = {"loss": "sigmoid", "sft_weight": 0.0} | before
     changed = {name: value for name, value in before.items() if after.get(name) != value}
     if fixed := next((name for name in _FIXED if name in changed), None):
         raise _cannot_change(fixed, before[fixed], after.get(fixed))

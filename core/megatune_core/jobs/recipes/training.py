@@ -89,7 +89,7 @@ class TrainingRecipe(Recipe):
             grader=self.grader,
             grader_models={name: model(ref) for name, ref in self.grader_models.items()},
             environment=self.environment,
-            teacher=self.teacher and model(self.teacher),
+            teacher=model(self.teacher) if self.teacher else None,
             seed=self.seed,
         )
 
