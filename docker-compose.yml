@@ -29,6 +29,8 @@ x-settings: &settings
   MEGATUNE_TRUST_REMOTE_CODE: ${MEGATUNE_TRUST_REMOTE_CODE:-false}
   MEGATUNE_LLAMA_CPP_DIR: ${MEGATUNE_LLAMA_CPP_DIR:-/opt/llama.cpp} # in the container
   MEGATUNE_ALLOW_HUB_PUSH: ${MEGATUNE_ALLOW_HUB_PUSH:-false}
+  MEGATUNE_JUDGES: ${MEGATUNE_JUDGES:-}
+  JUDGE_API_KEY: ${JUDGE_API_KEY:-} # add a line like this for each other variable that an api_key_env names
   HF_TOKEN: ${HF_TOKEN:-}
 
 x-healthcheck: &healthcheck

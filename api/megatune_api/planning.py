@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from megatune_api.schemas.evaluations import EvaluationRequest
 from megatune_api.schemas.exports import ExportRequest
@@ -20,7 +21,7 @@ from megatune_core.jobs.recipes import (
     TrainingRecipe,
     training_job_id,
 )
-from megatune_core.models import adapters, lookup
+from megatune_core.models import adapters, hub, lookup
 from megatune_core.models.lookup import ModelRef
 from megatune_core.processes import work
 from megatune_core.processes.children import ChildError
@@ -136,12 +137,39 @@ def find_model(service: Service, requester: Requester, name: str, param: str = "
 def checked_grader(
     service: Service, requester: Requester, config: Json
 ) -> tuple[GraderOutline, dict[str, ModelRef]]:
+    """With its local models. A judge on the operator's server is known by its name alone, so no address is stored."""
     grader = service.forks.call(work.GRADER_CHECK, requester, config, service.settings.allow_python_graders)
-    refs = {name: find_model(service, requester, name, "grader") for name in sorted(grader.model_names)}
-    for name, ref in refs.items():
-        if name.startswith("ft:") and not ref.is_reward_model:
-            raise InvalidRequestError(f"{name} was not trained as a reward model.", param="grader")
-    return grader, refs
+    refs = {name: _find_classifier(service, requester, name) for name in sorted(grader.classifier_names)}
+    local_judges = sorted(grader.judge_names - service.settings.judges.keys())
+    return grader, refs | {name: _find_judge(service, requester, name) for name in local_judges}
+
+
+def _find_classifier(service: Service, requester: Requester, name: str) -> ModelRef:
+    if name in service.settings.judges:
+        raise InvalidRequestError(
+            f"{name} is a judge on a server, for score_model and label_model, and not a reward model.",
+            param="grader",
+        )
+    ref = find_model(service, requester, name, "grader")
+    if name.startswith("ft:") and not ref.is_reward_model:
+        raise InvalidRequestError(f"{name} was not trained as a reward model.", param="grader")
+    return ref
+
+
+def _find_judge(service: Service, requester: Requester, name: str) -> ModelRef:
+    """One on the hub is pinned to a commit, so that a job that resumes has the same judge."""
+    try:
+        ref = find_model(service, requester, name, "grader")
+    except InvalidRequestError as error:
+        if error.code != "model_not_found":
+            raise
+        names = ", ".join(service.settings.judges) or "none"
+        message = f"{error} The judges on the operator's servers (MEGATUNE_JUDGES) are: {names}."
+        raise InvalidRequestError(message, param=error.param, code=error.code) from None
+    _require_writer(ref, "grader")
+    if ref.origin == "hub" and ref.revision is None:
+        return replace(ref, revision=hub.look_up(ref.weights, None, "grader").commit)
+    return ref
 
 
 def parse_sample(

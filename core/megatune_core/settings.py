@@ -1,10 +1,13 @@
 """Every setting, read from `MEGATUNE_*` variables, and the places that follow from the data folder."""
 
 import fcntl
+import json
+import os
 import re
 import shutil
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -14,6 +17,8 @@ from megatune_engine.spec import JudgeServer
 
 HOST_PATTERN = r"([a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*\.?|\[[0-9a-f:.]+\])"
 _LONGEST_SOCKET_PATH = 100
+_BASE_URL = re.compile(rf"https?://{HOST_PATTERN}(:\d+)?(/[\w./%~:@-]*)?", re.ASCII | re.IGNORECASE)
+_JUDGES_EXAMPLE = '{"big": {"base_url": "http://10.0.0.5:8000/v1", "model": "Qwen/Qwen3-32B"}}'
 
 
 class Settings(BaseSettings):
@@ -33,7 +38,7 @@ class Settings(BaseSettings):
     max_queued_jobs: int = Field(default=1000, ge=1)
     host_share: float | None = Field(default=None, gt=0, le=1)
     allow_python_graders: bool = False
-    judges: dict[str, JudgeServer] = Field(default_factory=dict, repr=False)
+    judges: Annotated[dict[str, JudgeServer], NoDecode] = Field(default_factory=dict, repr=False)
     trust_remote_code: bool = False
     llama_cpp_dir: Path | None = None
     allow_hub_push: bool = False
@@ -53,6 +58,19 @@ class Settings(BaseSettings):
                 example = "hooks.example.com,*.example.org,10.0.0.5:8080,[::1]"
                 raise ValueError(f"{host!r} is not a host. List them with no scheme or path, as in {example}")
         return tuple(host.lower() for host in hosts)
+
+    @field_validator("judges", mode="before")
+    @classmethod
+    def _read_judges(cls, given: Any) -> dict[str, JudgeServer]:
+        try:
+            entries = json.loads(given) if isinstance(given, str) else given
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"it is not JSON, at character {error.pos + 1}. Write it as {_JUDGES_EXAMPLE}"
+            ) from None
+        if not isinstance(entries, dict):
+            raise ValueError(f"it must map names to servers, as in {_JUDGES_EXAMPLE}")
+        return {name: _judge_server(name, entry) for name, entry in entries.items()}
 
     @property
     def database(self) -> str:
@@ -119,6 +137,41 @@ class Settings(BaseSettings):
         return None
 
 
+def _judge_server(name: str, entry: Any) -> JudgeServer:
+    """No error quotes a value, which could be a key in the wrong place."""
+    if not re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", name, re.ASCII):
+        raise ValueError(
+            "a judge's name may have letters, digits, '.', '-', '_' and one '/', as a model's does"
+        )
+    try:
+        server = JudgeServer(**entry)
+    except TypeError:
+        raise ValueError(f"{name} must have base_url and model, and nothing else but api_key_env") from None
+    if not (isinstance(server.model, str) and server.model.strip()):
+        raise ValueError(f"the model of {name} must be the name that its server gives that model")
+    if not _is_base_url(server.base_url):
+        raise ValueError(
+            f"the base_url of {name} must look like https://HOST:PORT/v1, with no password, query or /chat/completions"
+        )
+    variable = server.api_key_env
+    if variable is not None and not (
+        isinstance(variable, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable)
+    ):
+        raise ValueError(
+            f"the api_key_env of {name} must be the name of an environment variable, and not the key"
+        )
+    return server
+
+
+def _is_base_url(url: Any) -> bool:
+    if not (isinstance(url, str) and _BASE_URL.fullmatch(url)):
+        return False
+    try:
+        return urlsplit(url).port != 0 and not url.rstrip("/").endswith("/chat/completions")
+    except ValueError:  # the port is too high, or the brackets hold no address
+        return False
+
+
 def read_settings(data_dir: Path | None = None) -> Settings:
     try:
         return Settings(data_dir=data_dir) if data_dir else Settings()
@@ -130,6 +183,11 @@ def read_settings(data_dir: Path | None = None) -> Settings:
 def load_settings(data_dir: Path | None = None) -> Settings:
     """The settings of a server process, whose data folder then exists."""
     settings = read_settings(data_dir)
+    for name, server in settings.judges.items():
+        if server.api_key_env and not re.fullmatch(r"\s*[!-~]+\s*", os.environ.get(server.api_key_env, "")):
+            raise ServiceError(
+                f"MEGATUNE_JUDGES: the variable that the api_key_env of {name} names is not set, or holds no key."
+            )
     try:
         settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         settings.scratch_dir.mkdir(exist_ok=True)

@@ -130,5 +130,5 @@ def test_graders_are_validated_and_tried(sdk):
         graders.validate(
             grader={"type": "python", "name": "p", "source": "def grade(sample, item): return 1"}
         )
-    with pytest.raises(openai.BadRequestError, match="score_model"):
+    with pytest.raises(openai.BadRequestError, match=r"grader\.input must be a list"):
         graders.validate(grader={"type": "score_model", "name": "s", "model": "toy", "input": []})

@@ -11,11 +11,15 @@ from typing import Any
 
 from megatune_engine.errors import DownloadError, EngineError
 from megatune_engine.generation.chat import ChatModel
-from megatune_engine.graders import run_trial
-from megatune_engine.spec import ModelSource
+from megatune_engine.graders import GradingContext, run_trial
+from megatune_engine.spec import JudgeServer, ModelSource
 
 
-def serve(worker: Connection, sources: dict[str, ModelSource], device: str) -> None:
+def serve(
+    worker: Connection, sources: dict[str, ModelSource], device: str, judges: dict[str, JudgeServer]
+) -> None:
+    grading = GradingContext(sources, device, judges=judges, is_trial=True)
+
     @cache
     def chat_model() -> ChatModel:
         (source,) = sources.values()
@@ -31,7 +35,7 @@ def serve(worker: Connection, sources: dict[str, ModelSource], device: str) -> N
         return {"prompt_tokens": delta.prompt_tokens, "completion_tokens": completion_tokens}
 
     def grade(**trial: Any) -> dict[str, Any]:
-        return asdict(run_trial(**trial, models=sources, device=device))
+        return asdict(run_trial(**trial, context=grading))
 
     while True:
         kind, arguments = worker.recv()

@@ -67,7 +67,7 @@ class InferenceRunner:
         self._device = device
         self._stopping = stopping
         self._resources = ExitStack()
-        self._warm: tuple[Json, Child] | None = None  # the loaded models, and their process
+        self._warm: tuple[tuple[str, Json], Child] | None = None  # what is loaded, and its process
         self._used_at = 0.0
         self._served_at: dict[str, float] = {}  # by project
         self._lock = threading.RLock()  # another thread unloads a model that has been idle
@@ -110,15 +110,19 @@ class InferenceRunner:
                     self._record_loaded_model(None, None)
 
     def _child_for(self, inference: Inference, turn: _Turn) -> Child:
-        if self._warm and self._warm[0] == inference.models:
+        """A model that chats is loaded otherwise than one that judges, and one process must not hold it twice."""
+        wanted = inference.kind, inference.models
+        if self._warm and self._warm[0] == wanted:
             return self._warm[1]
         self.unload()
         fetcher = Fetcher(self._service, self._resources.enter_context(self._service.scratch()), turn.check)
         sources = {name: fetcher.model(ModelRef(**ref)) for name, ref in inference.models.items()}
-        child = Child("megatune_worker.inference_process:serve", sources, self._device)
+        child = Child(
+            "megatune_worker.inference_process:serve", sources, self._device, self._service.settings.judges
+        )
         child.lower_priority(_NICENESS)
         self._resources.callback(child.close)
-        self._warm = inference.models, child
+        self._warm = wanted, child
         self._record_loaded_model(inference.project, inference.model)
         return child
 

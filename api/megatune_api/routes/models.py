@@ -1,4 +1,4 @@
-"""`/v1/models`, and the project that they belong to."""
+"""`/v1/models`, the project that they belong to, and `/v1/judges`."""
 
 from pathlib import Path
 from typing import Literal
@@ -25,6 +25,11 @@ class ModelObject(ResponseModel):
     checkpoint_id: str | None = None
 
 
+class JudgeObject(ResponseModel):
+    id: str
+    object: Literal["judge"] = "judge"
+
+
 class ProjectObject(ResponseModel):
     id: str
     object: Literal["project"] = "project"
@@ -34,6 +39,12 @@ class ProjectObject(ResponseModel):
 def get_project(project: Project) -> ProjectObject:
     """The project of the key that asks."""
     return ProjectObject(id=project)
+
+
+@router.get("/judges")
+def list_judges(service: ServiceDep) -> Page[JudgeObject]:
+    """The operator's servers, which a `score_model` or `label_model` grader may name as its `model`."""
+    return Page(data=[JudgeObject(id=name) for name in service.settings.judges])
 
 
 @router.get("/models")

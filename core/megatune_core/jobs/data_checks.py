@@ -13,14 +13,15 @@ from megatune_engine.spec import DataFile, Method
 
 class GraderOutline(NamedTuple):
     name: str
-    model_names: set[str]
+    judge_names: set[str]
+    classifier_names: set[str]
     sample_fields: set[str]
 
 
 def check_grader(config: dict[str, Any], allow_python: bool) -> GraderOutline:
     check_grader_size(config)
     grader = parse_grader(config, allow_python=allow_python)
-    return GraderOutline(grader.name, grader.model_names, grader.sample_fields)
+    return GraderOutline(grader.name, grader.judge_names, grader.classifier_names, grader.sample_fields)
 
 
 def syntax_problem(file: DataFile) -> str | None:

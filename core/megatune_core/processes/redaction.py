@@ -1,7 +1,9 @@
 """Keeps the service's secrets out of logs, events and child processes."""
 
+import json
 import os
 import re
+from contextlib import suppress
 
 _SECRET_VARIABLES = (
     "MEGATUNE_API_KEY",
@@ -23,17 +25,31 @@ _SHORTEST_SECRET = 8  # anything shorter would match ordinary words
 
 
 def redact(text: str) -> str:
-    for name in _SECRET_VARIABLES:
-        if len(secret := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
+    variables = (*_SECRET_VARIABLES, *_of_judges("api_key_env"))
+    for secret in (*(os.environ.get(name, "").strip() for name in variables), *_of_judges("base_url")):
+        if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
     return _URL_PASSWORD.sub(r"\1***@", _SECRET_SHAPES.sub("***", text))
 
 
 def environment_for_engine() -> dict[str, str]:
-    """The engine needs `HF_TOKEN`, but nothing that opens the database, the broker, the storage or a tracker."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(_SERVICE_PREFIXES)}
+    """It needs `HF_TOKEN` and the judges' keys, but nothing that opens the database, broker, storage or a tracker."""
+    keys = _of_judges("api_key_env")
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in keys or not name.startswith(_SERVICE_PREFIXES)
+    }
 
 
 def tracker_variables() -> dict[str, str]:
     """Without empty ones, which Compose passes for those that are not set, and which the clients would refuse."""
     return {name: value for name, value in os.environ.items() if name.startswith(_TRACKER_PREFIXES) and value}
+
+
+def _of_judges(field: str) -> list[str]:
+    """Not through `Settings`, whose import would slow the start of every child. That reports a malformed value."""
+    with suppress(ValueError, AttributeError):
+        servers = json.loads(os.environ.get("MEGATUNE_JUDGES", "{}")).values()
+        return [value for server in servers if isinstance(value := server.get(field), str)]
+    return []

@@ -6,7 +6,13 @@ _GB = 10**9
 
 # Each of these sets has a fork server, which has imported it.
 _DATA = ("megatune_core.jobs.data_checks", "megatune_engine.evaluation.cases")
-_GRADERS = ("megatune_engine.graders", "rapidfuzz", "nltk.translate", "rouge_score.rouge_scorer")
+_GRADERS = (
+    "megatune_engine.graders",
+    "rapidfuzz",
+    "nltk.translate",
+    "megatune_engine.graders.judges.remote",
+    "rouge_score.rouge_scorer",
+)
 _MODELS = (
     "megatune_engine.training.precheck",
     "megatune_engine.training.preview",

@@ -5,25 +5,22 @@ from dataclasses import dataclass
 
 import torch
 
-from megatune_engine.checkpoints.loading import frozen_skeleton
 from megatune_engine.data import fitting
 from megatune_engine.data.entries import Conversation, Document
 from megatune_engine.data.examples import Row
 from megatune_engine.data.findings import Findings
 from megatune_engine.errors import CapacityError, DataError, ModelError
 from megatune_engine.evaluation.cases import Case
-from megatune_engine.evaluation.loaded_model import LoadedModel
 from megatune_engine.evaluation.spec import EvaluationSpec
 from megatune_engine.generation.inference_memory import context_length
+from megatune_engine.generation.loaded_model import LoadedModel, frozen_bytes
 from megatune_engine.generation.parsing import ParsedReply
 from megatune_engine.generation.renderers import renderer_for
 from megatune_engine.generation.requests import Request
 from megatune_engine.generation.responses import ReplyParser
 from megatune_engine.generation.sampling import Sampling
-from megatune_engine.models.adapter import Adapter
-from megatune_engine.models.architecture import is_reward_model
+from megatune_engine.graders.classifier import is_classifier
 from megatune_engine.models.hub import locate
-from megatune_engine.store.units import group_into_units
 from megatune_engine.system.seeds import derive_seed
 from megatune_engine.system.wording import gigabytes
 
@@ -41,8 +38,7 @@ class Candidate:
     def __init__(self, name: str, spec: EvaluationSpec) -> None:
         self.name, self._spec = name, spec
         self.files = files = locate(spec.models[name])
-        adapter = files.source.adapter
-        if Adapter.open(adapter).has_scalar_head if adapter else is_reward_model(files.config):
+        if is_classifier(files):
             raise ModelError(
                 f"{name} is a reward model: it scores text and cannot write any.", param="models"
             )
@@ -61,11 +57,11 @@ class Candidate:
                 findings.error(case.place, str(error))
         findings.raise_errors()
 
-    def require_room(self, host_bytes: int, dtype: torch.dtype) -> None:
-        units = group_into_units(frozen_skeleton(self.files, dtype))
-        if (size := sum(unit.bytes for unit in units.in_order)) > host_bytes:
+    def require_room(self, host_bytes: int, dtype: torch.dtype, grader_bytes: int) -> None:
+        if (size := frozen_bytes(self.files, dtype)) + grader_bytes > host_bytes:
+            beside = f" beside the {gigabytes(grader_bytes)} of the grader's models" if grader_bytes else ""
             raise CapacityError(
-                f"{self.name} needs {gigabytes(size)} of host memory, and {gigabytes(host_bytes)} is free.",
+                f"{self.name} needs {gigabytes(size)} of host memory{beside}, and {gigabytes(host_bytes)} is free.",
                 param="models",
             )
 

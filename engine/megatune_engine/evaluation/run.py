@@ -14,16 +14,16 @@ import torch
 from megatune_engine.errors import DataError
 from megatune_engine.evaluation.candidate import Candidate
 from megatune_engine.evaluation.cases import Case, read_cases
-from megatune_engine.evaluation.loaded_model import LoadedModel
 from megatune_engine.evaluation.outcomes import Outcome, write_results
 from megatune_engine.evaluation.scoring import score
 from megatune_engine.evaluation.spec import EvaluationSpec
+from megatune_engine.generation.loaded_model import LoadedModel
 from megatune_engine.graders import Grader, GradingContext, parse_grader
+from megatune_engine.graders.models import model_bytes
 from megatune_engine.graders.reply_parts import check_parts_readable
 from megatune_engine.models.hub import locate
 from megatune_engine.models.hub_errors import NotCachedError, with_retries
 from megatune_engine.reports import Message, Progress, Report, Reporter, Saved
-from megatune_engine.spec import ModelSource
 from megatune_engine.system.disk_io import sync_to_disk
 from megatune_engine.system.machine import Machine
 from megatune_engine.system.streams import compute_dtype, open_streams, use_expandable_segments
@@ -37,9 +37,13 @@ _STATE = "outcomes.json"
 
 
 def precheck(spec: EvaluationSpec) -> None:
-    """Raises what `evaluate` would raise before it loads any weights. Only the first rows are rendered."""
+    """Raises what `evaluate` would about the models. It reads only the first rows: `check_questions` reads all."""
+    limit = min(spec.questions.limit or _PRECHECKED_ROWS, _PRECHECKED_ROWS)
+    cases: list[Case] = []
+    with suppress(DataError):  # these rows may all be left out, and later ones not
+        cases, _ = read_cases(replace(spec.questions, limit=limit))
     with suppress(NotCachedError):
-        _checked_candidates(spec, read_cases(spec.questions)[0][:_PRECHECKED_ROWS])
+        _checked_candidates(spec, cases)
 
 
 def evaluate(
@@ -65,10 +69,16 @@ def evaluate(
     saved = json.loads((resume_from / "state" / _STATE).read_text()) if resume_from else {}
     spec = with_retries(partial(_pinned, spec, saved.get("revisions", {})), report)
     candidates = with_retries(lambda: _checked_candidates(spec, cases, report), report)
+    dtype = compute_dtype(on_gpu=machine.has_gpu)
+    grader_bytes = with_retries(
+        lambda: sum(model_bytes(each, dtype) for each in spec.grader_models.values()), report
+    )
     for candidate in candidates:
-        candidate.require_room(machine.host_bytes, compute_dtype(on_gpu=machine.has_gpu))
+        candidate.require_room(machine.host_bytes, dtype, grader_bytes)
 
-    run = _Run(spec, cases, folder, report, device)
+    revisions = {name: source.revision for name, source in spec.grader_models.items()}
+    revisions |= {candidate.name: candidate.files.revision for candidate in candidates}
+    run = _Run(spec, cases, revisions, folder, report, device)
     run.outcomes = [Outcome(**each) for each in saved.get("outcomes", ())]
     for number, candidate in enumerate(candidates):
         if len(run.outcomes) < (number + 1) * len(cases) and not run.finish(candidate, should_stop):
@@ -80,20 +90,25 @@ def evaluate(
 
 class _Run:
     def __init__(
-        self, spec: EvaluationSpec, cases: list[Case], folder: Path, report: Reporter, device: str
+        self,
+        spec: EvaluationSpec,
+        cases: list[Case],
+        revisions: dict[str, str | None],
+        folder: Path,
+        report: Reporter,
+        device: str,
     ) -> None:
         self.outcomes: list[Outcome] = []  # model after model
-        self._spec, self._cases, self._folder, self._report, self._device = (
-            spec,
-            cases,
-            folder,
-            report,
-            device,
-        )
+        self._spec = spec
+        self._cases = cases
+        self._revisions = revisions
+        self._folder = folder
+        self._report = report
+        self._device = device
         self._total = len(spec.models) * len(cases)
-        self._grader, self._grading = (
-            _grader_of(spec),
-            GradingContext(spec.grader_models, device, report, spec.now),
+        self._grader = _grader_of(spec)
+        self._grading = GradingContext(
+            spec.grader_models, device, self._report_as_whole, spec.now, spec.judges
         )
         if self._grader:
             self._grader.prepare(self._grading)
@@ -130,9 +145,7 @@ class _Run:
         self._save("model", lambda folder: write_results(folder, self._cases, by_model))
 
     def _save_state(self) -> None:
-        sources = self._spec.grader_models | self._spec.models
-        revisions = {name: source.revision for name, source in sources.items()}
-        state = json.dumps({"revisions": revisions, "outcomes": list(map(asdict, self.outcomes))})
+        state = json.dumps({"revisions": self._revisions, "outcomes": list(map(asdict, self.outcomes))})
         self._save("state", lambda folder: (folder / _STATE).write_text(state))
 
     def _save(self, part: str, write: Callable[[Path], object]) -> None:
@@ -164,15 +177,20 @@ class _Run:
 
 
 def _pinned(spec: EvaluationSpec, earlier: dict[str, str | None]) -> EvaluationSpec:
-    """A new commit on the hub must not change a model between its first row and its last."""
+    """A new commit on the hub must not change a model between its first row and its last.
 
-    def pin(sources: dict[str, ModelSource]) -> dict[str, ModelSource]:
-        return {
-            name: replace(source, revision=earlier.get(name) or locate(source).revision)
-            for name, source in sources.items()
-        }
-
-    return replace(spec, models=pin(spec.models), grader_models=pin(spec.grader_models))
+    A new candidate is not located here, since it keeps the files that it first finds.
+    """
+    graders = {
+        name: replace(source, revision=earlier.get(name) or locate(source).revision)
+        for name, source in spec.grader_models.items()
+    }
+    known = {name: source.revision for name, source in graders.items()} | earlier
+    models = {
+        name: replace(source, revision=known.get(name) or source.revision)
+        for name, source in spec.models.items()
+    }
+    return replace(spec, models=models, grader_models=graders)
 
 
 def _checked_candidates(
@@ -180,7 +198,8 @@ def _checked_candidates(
 ) -> list[Candidate]:
     """So that the last model's fault does not wait for hours of work on the others."""
     candidates: list[Candidate] = []
-    grader = _grader_of(spec)
+    if grader := _grader_of(spec):
+        grader.check(GradingContext(spec.grader_models, "cpu", report, spec.now, spec.judges))
     for name in spec.models:
         report(Progress("tokenizing", len(candidates), len(spec.models), "models"))
         candidates.append(candidate := Candidate(name, spec))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from megatune_engine.spec import DataFile, ModelSource
+from megatune_engine.spec import DataFile, JudgeServer, ModelSource
 
 MOST_ROWS = 100_000  # their replies are held in memory
 RESULT_ROWS, RESULT_SUMMARY = "results.jsonl", "summary.json"  # the files that an evaluation ends with
@@ -25,6 +25,7 @@ class EvaluationSpec:
     models: dict[str, ModelSource]  # by the names that the results use
     questions: Questions
     grader_models: dict[str, ModelSource] = field(default_factory=dict)
+    judges: dict[str, JudgeServer] = field(default_factory=dict)
     allow_python_graders: bool = False
     max_new_tokens: int = 256
     temperature: float = 0.0

@@ -30,18 +30,14 @@ def run_grader(
     models: dict[str, ModelSource],
     device: str = "auto",
 ) -> Grade:
-    """Grade one reply. Only a grader with `model_names` imports torch."""
+    """Grade one reply. Only a grader with a local model imports torch."""
     completion = Completion.of_text(item, reply) if isinstance(reply, str) else Completion(item, reply)
     return grader.grade([completion], GradingContext(models, device))[0]
 
 
 def run_trial(
-    grader: dict[str, Any],
-    item: dict[str, Any],
-    reply: dict[str, Any],
-    models: dict[str, ModelSource],
-    device: str = "auto",
+    grader: dict[str, Any], item: dict[str, Any], reply: dict[str, Any], context: GradingContext
 ) -> Grade:
     """`run_grader` on JSON, for another process than the API's, which has applied the operator's rules."""
     parsed = parse_grader(grader, allow_python=True)
-    return run_grader(parsed, item, ParsedReply(**reply), models=models, device=device)
+    return parsed.grade([Completion(item, ParsedReply(**reply))], context)[0]

@@ -23,11 +23,18 @@ class Grader(ABC):
     def variables(self) -> list[Variable]:
         """Everything that it is known to read."""
 
+    def check(self, context: GradingContext) -> None:  # noqa: B027
+        """Raise EngineError if its models cannot serve it, as far as that shows without weights or servers."""
+
     def prepare(self, context: GradingContext) -> None:  # noqa: B027
         """Load what grading needs, and raise EngineError now if no reply could ever be graded."""
 
     @property
-    def model_names(self) -> set[str]:
+    def classifier_names(self) -> set[str]:
+        return set()
+
+    @property
+    def judge_names(self) -> set[str]:
         return set()
 
     @property

@@ -1,18 +1,21 @@
 """A sequence classifier in host memory, which borrows the GPU while it scores."""
 
 from datetime import datetime
+from itertools import groupby
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from megatune_engine.checkpoints.loading import frozen_skeleton, load_frozen
+from megatune_engine.checkpoints.loading import load_frozen
+from megatune_engine.data.messages import ChatMessage
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.errors import ConfigError, DataError, ModelError
+from megatune_engine.generation.budget import SteadyBudget
 from megatune_engine.generation.inference_memory import context_length
 from megatune_engine.generation.inference_model import InferenceModel, forward_only
-from megatune_engine.generation.parsing import ParsedReply
+from megatune_engine.generation.loaded_model import frozen_bytes
 from megatune_engine.graders.grades import GradingError
 from megatune_engine.models.adapter import Adapter
 from megatune_engine.models.architecture import find_layers, is_reward_model
@@ -23,14 +26,13 @@ from megatune_engine.reports import Progress, Reporter
 from megatune_engine.spec import ModelSource
 from megatune_engine.store.decoding import WeightDecoder
 from megatune_engine.store.host_store import HostStore
-from megatune_engine.store.units import group_into_units
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.streams import compute_dtype, open_streams
 
 
 class Classifier:
     def __init__(self, source: ModelSource, device: str, report: Reporter, now: datetime | None) -> None:
-        files = _locate_classifier(source)
+        files = locate_classifier(source)
         self._source = source
         self._report = report
         streams = open_streams(device, report)
@@ -43,6 +45,7 @@ class Classifier:
             skeleton, store = _move_to_store(_load(files, dtype, report))
         self._feed = WeightFeed(store, streams, decoder=WeightDecoder(report))
         self._model = InferenceModel(skeleton, streams.device)
+        self._budget = SteadyBudget(streams.device)
         self._config = self._model.module.config
         if files.source.adapter:  # the base model's own padding may be the token that ends a turn
             self._config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
@@ -53,17 +56,17 @@ class Classifier:
             return tokens
         raise GradingError("The reward model's input is empty.", "sample_parse")
 
-    def encode_reply(self, messages: list[dict[str, Any]], tools: Any, reply: ParsedReply) -> list[int]:
+    def encode_exchange(
+        self, prompt: list[ChatMessage], tools: Any, exchange: list[ChatMessage]
+    ) -> list[int]:
         """As a reward model is trained: the whole conversation through its own template. Too long a one loses
-        its start. A model with no template reads the reply alone. None reads the reasoning.
+        its start. A model with no template reads only `exchange`, which follows the prompt. None reads the reasoning.
         """
         if self._renderer is None:
-            return self.encode_text(_with_calls_as_text(reply))
-        message: dict[str, Any] = {"role": "assistant", "content": _with_calls_as_text(reply)}
-        if reply.tool_calls and self._renderer.shows_calls:
-            message |= {"content": reply.text, "tool_calls": reply.tool_calls}
+            return self.encode_text("\n".join(map(_with_calls_as_text, exchange)))
+        shown = _without_reasoning(exchange) if self._renderer.shows_calls else _as_plain_turns(exchange)
         try:
-            tokens = self._renderer.conversation([*messages, message], tools)
+            tokens = self._renderer.conversation([*prompt, *shown], tools)
         except DataError as error:
             raise GradingError(str(error), "other") from None
         return tokens[-self._longest :]
@@ -73,7 +76,7 @@ class Classifier:
         column = self.column_of(label)
         longest = max(map(len, rows))
         least, wanted = self._model.memory.reading(1, longest), self._model.memory.reading(len(rows), longest)
-        placement = self._model.place(least=least, wanted=wanted)
+        placement = self._model.place(least=least, wanted=wanted, budget=self._budget.bytes())
         padding = self._config.get_text_config().pad_token_id
         size = 1 if padding is None else placement.working_bytes // least
         outputs = []
@@ -102,20 +105,30 @@ class Classifier:
         return self._model.module(input_ids=tokens, attention_mask=mask, use_cache=False).logits.float().cpu()
 
 
-def _with_calls_as_text(reply: ParsedReply) -> str:
-    calls = ["{name}({arguments})".format_map(call["function"]) for call in reply.tool_calls]
-    return "\n".join(filter(None, [reply.text, *calls]))
+def _without_reasoning(messages: list[ChatMessage]) -> list[ChatMessage]:
+    return [{key: value for key, value in each.items() if key != "reasoning_content"} for each in messages]
 
 
-def classifier_bytes(source: ModelSource, dtype: torch.dtype) -> int:
+def _as_plain_turns(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """For a template that knows no tools. Their results become the user's turn."""
+    return [
+        {"role": "user" if role == "tool" else role, "content": "\n".join(map(_with_calls_as_text, turn))}
+        for role, turn in groupby(messages, key=lambda message: message["role"])
+    ]
+
+
+def _with_calls_as_text(message: ChatMessage) -> str:
+    calls = ["{name}({arguments})".format_map(call["function"]) for call in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message["content"], *calls]))
+
+
+def classifier_bytes(files: ModelFiles, dtype: torch.dtype) -> int:
     """From its configuration alone."""
-    if _needs_our_loader(files := _locate_classifier(source)):
-        return sum(
-            unit.bytes for unit in group_into_units(frozen_skeleton(files, dtype, scalar_head=True)).in_order
-        )
+    if _needs_our_loader(files):
+        return frozen_bytes(files, dtype, scalar_head=True)
     with torch.device("meta"):
         model = AutoModelForSequenceClassification.from_config(
-            files.config, trust_remote_code=source.trust_remote_code
+            files.config, trust_remote_code=files.source.trust_remote_code
         )
     return model.num_parameters() * dtype.itemsize
 
@@ -130,12 +143,15 @@ def _needs_our_loader(files: ModelFiles) -> bool:
     return bool(quantization_of(files.config)) and files.config.num_labels == 1
 
 
-def _locate_classifier(source: ModelSource) -> ModelFiles:
+def is_classifier(files: ModelFiles) -> bool:
+    adapter = files.source.adapter
+    return Adapter.open(adapter).has_scalar_head if adapter else is_reward_model(files.config)
+
+
+def locate_classifier(source: ModelSource) -> ModelFiles:
     """Given any other model, transformers would make up a head at random."""
     files = locate(source)
-    adapter = files.source.adapter
-    scores = Adapter.open(adapter).has_scalar_head if adapter else is_reward_model(files.config)
-    if not scores:
+    if not is_classifier(files):
         raise ModelError(
             f"{files.name} is neither a reward model nor a sequence classifier.", param="grader.model"
         )

@@ -1,15 +1,21 @@
 """What graders share for as long as a job or a trial lasts."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING
 
 from megatune_engine.errors import ConfigError
-from megatune_engine.reports import Progress, Reporter
+from megatune_engine.graders.judges.base import Judge
+from megatune_engine.reports import Progress, Report, Reporter
 from megatune_engine.spec import JudgeServer, ModelSource
 
 if TYPE_CHECKING:
     from megatune_engine.graders.classifier import Classifier
+
+
+def _unheard(report: Report) -> None:
+    """Unlike a lambda, it lets a new context be sent to another process."""
 
 
 class GradingContext:
@@ -17,28 +23,60 @@ class GradingContext:
         self,
         models: dict[str, ModelSource],
         device: str,
-        report: Reporter = lambda _: None,
+        report: Reporter = _unheard,
         now: datetime | None = None,
         judges: Mapping[str, JudgeServer] | None = None,
+        *,
+        is_trial: bool = False,
     ) -> None:
-        """`now` is the date for a reward model whose chat template prints one."""
+        """`now` is the date for a model whose chat template prints one. In a trial, somebody waits for the grade."""
         self._now = now
         self._sources = models
-        self._judges = judges or {}
+        self._servers = judges or {}
         self._device = device
         self._report = report
-        self._loaded: dict[str, Classifier] = {}
+        self._classifiers: dict[str, Classifier] = {}
+        self._judges: dict[str, Judge] = {}
+        self.is_trial = is_trial
+        self.failures_in_a_row: Counter[Hashable] = Counter()  # by grader
+
+    def source(self, name: str) -> ModelSource:
+        if name not in self._sources:
+            raise ConfigError(f"The grader's model {name} was not given a location.", param="grader.model")
+        return self._sources[name]
 
     def model(self, name: str) -> "Classifier":
         """Loaded when it is first used, and then kept in host memory."""
-        if name not in self._sources:
-            raise ConfigError(f"The grader's model {name} was not given a location.", param="grader.model")
-        if name not in self._loaded:
+        if name not in self._classifiers:
             from megatune_engine.graders.classifier import Classifier
 
-            self._loaded[name] = Classifier(self._sources[name], self._device, self._report, self._now)
-        return self._loaded[name]
+            self._classifiers[name] = Classifier(self.source(name), self._device, self._report, self._now)
+        return self._classifiers[name]
+
+    def judge(self, name: str) -> Judge:
+        """A local model keeps its name, even if the operator has since given that to a server."""
+        if name not in self._judges:
+            self._judges[name] = (
+                self._local_judge(name) if name in self._sources else self._remote_judge(name)
+            )
+        return self._judges[name]
 
     def progress(self, done: int, total: int) -> None:
         """A slow grader must not look like a job that hangs."""
         self._report(Progress("generating", done, total, "rewards"))
+
+    def _local_judge(self, name: str) -> Judge:
+        from megatune_engine.graders.judges.local import LocalJudge
+
+        return LocalJudge(name, self._sources[name], self._device, self._report, self._now)
+
+    def _remote_judge(self, name: str) -> Judge:
+        from megatune_engine.graders.judges.remote import RemoteJudge
+
+        if name not in self._servers:
+            raise ConfigError(
+                f"This machine knows no judge named {name}. The operator should give the API and every worker the "
+                "same MEGATUNE_JUDGES.",
+                param="grader.model",
+            )
+        return RemoteJudge(name, self._servers[name], self.progress, is_trial=self.is_trial)

@@ -1,7 +1,8 @@
 """What every grader takes and gives."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self, TypeVar
 
@@ -9,7 +10,18 @@ from megatune_engine.data.json_values import nests_deeper
 from megatune_engine.generation.parsing import ParsedReply, parse_json, parse_tool_calls
 from megatune_engine.graders.limits import MAX_VALUE_NESTING
 
-Failure = Literal["invalid_variable", "sample_parse", "formula", "python_runtime", "other"]
+Failure = Literal[
+    "invalid_variable",
+    "sample_parse",
+    "formula",
+    "python_runtime",
+    "model_parse",
+    "model_refusal",
+    "model_server",
+    "other",
+]
+Usage = dict[str, dict[str, int]]  # for each judge, its counts of tokens under OpenAI's names
+Subject = TypeVar("Subject")
 Input = TypeVar("Input")
 
 ANSWER_FIELDS = ("output_text", "output_json", "output_tools")
@@ -34,10 +46,28 @@ class Grade:
     error: str | None = None
     failure: Failure | None = None  # the kind of `error`
     failed_parts: Sequence[str] = ()  # of a multi grader, whose other parts still gave the reply its reward
+    scores: dict[str, float] = field(default_factory=dict)  # the probability of each of a judge's labels
+    usage: Usage = field(default_factory=dict)
+    part_errors: dict[Failure, str] = field(default_factory=dict)  # of a multi grader: the first of each kind
 
     @property
     def is_ungraded(self) -> bool:
         return self.error is not None and not self.failed_parts
+
+    @property
+    def errors(self) -> dict[Failure, str]:
+        """Every kind of failure that it met."""
+        return self.part_errors | ({self.failure: self.error} if self.failure and self.error else {})
+
+    def having_used(self, more: Usage) -> Self:
+        usage = {judge: Counter(counts) for judge, counts in self.usage.items()}
+        for judge, counts in more.items():
+            usage.setdefault(judge, Counter()).update(counts)
+        return replace(self, usage={judge: dict(counts) for judge, counts in usage.items()})
+
+
+def token_usage(judge: str, read: int, written: int) -> Usage:
+    return {judge: {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}}
 
 
 @dataclass(frozen=True)
@@ -81,8 +111,8 @@ def check_nesting(value: Any, what: str) -> None:
 
 
 def grade_readable(
-    completions: Sequence[Completion],
-    read: Callable[[Completion], Input],
+    completions: Sequence[Subject],
+    read: Callable[[Subject], Input],
     grade: Callable[[list[Input]], list[Grade]],
 ) -> list[Grade]:
     """Grade in one batch the completions that `read` can read. The others get the error that it raised."""

@@ -4,6 +4,11 @@
 MAX_PARTS = 100
 MAX_VARIABLES = 1_000
 MAX_GRADER_CHARS = 1_000_000
+MAX_INPUT_ENTRIES = 1_000  # the messages and content parts that judges are given
+
+# On a judge's answers.
+MAX_LABELS, MAX_LABEL_CHARS = 256, 200
+MAX_SCORE = 10**9  # either way from 0
 
 # On the grading of one reply. A reply that passes one fails, and the others are graded as usual.
 MAX_TEXT_CHARS = 2_000_000  # one template, filled in

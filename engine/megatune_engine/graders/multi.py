@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatune_engine.graders.base import Grader
 from megatune_engine.graders.context import GradingContext
 from megatune_engine.graders.formula import Formula
-from megatune_engine.graders.grades import Completion, Grade, GradingError, grade_readable
+from megatune_engine.graders.grades import Completion, Failure, Grade, GradingError, grade_readable
 from megatune_engine.graders.limits import MAX_READ_CHARS
 from megatune_engine.graders.templates import Variable
 
@@ -23,8 +23,16 @@ class Multi(Grader):
         return [variable for grader in self.graders.values() for variable in grader.variables]
 
     @property
-    def model_names(self) -> set[str]:
-        return {name for grader in self.graders.values() for name in grader.model_names}
+    def classifier_names(self) -> set[str]:
+        return {name for grader in self.graders.values() for name in grader.classifier_names}
+
+    @property
+    def judge_names(self) -> set[str]:
+        return {name for grader in self.graders.values() for name in grader.judge_names}
+
+    def check(self, context: GradingContext) -> None:
+        for grader in self.graders.values():
+            grader.check(context)
 
     def prepare(self, context: GradingContext) -> None:
         for grader in self.graders.values():
@@ -53,6 +61,16 @@ class Multi(Grader):
         return [self._join(dict(zip(self.graders, grades, strict=True))) for grades in rows]
 
     def _join(self, grades: dict[str, Grade]) -> Grade:
+        joined = self._reward(grades)
+        scores: dict[str, float] = {}
+        errors: dict[Failure, str] = {}
+        for name, grade in grades.items():
+            joined = joined.having_used(grade.usage)
+            scores |= {f"{name}.{label}": score for label, score in grade.scores.items()}
+            errors = {failure: f"{name}: {error}" for failure, error in grade.errors.items()} | errors
+        return replace(joined, scores=scores, part_errors=errors)
+
+    def _reward(self, grades: dict[str, Grade]) -> Grade:
         """A part that failed counts as 0, so that a reply keeps what the other parts gave it."""
         sub_rewards = {name: grade.reward for name, grade in grades.items()}
         try:

@@ -1,21 +1,21 @@
 """From a grader's wire form to a Grader, with errors that name the field."""
 
 import keyword
-from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from megatune_engine.errors import ConfigError
 from megatune_engine.graders.base import Grader
 from megatune_engine.graders.comparison import OPERATIONS, MathAnswer, StringCheck, TextSimilarity
+from megatune_engine.graders.fields import Fields
 from megatune_engine.graders.formula import Formula
-from megatune_engine.graders.limits import MAX_GRADER_CHARS, MAX_PARTS, MAX_VARIABLES
+from megatune_engine.graders.limits import MAX_GRADER_CHARS, MAX_INPUT_ENTRIES, MAX_PARTS, MAX_VARIABLES
+from megatune_engine.graders.model_grader_parsing import parse_model_grader
 from megatune_engine.graders.multi import Multi
 from megatune_engine.graders.python import Python, Script
 from megatune_engine.graders.reward_model import RewardModel
 from megatune_engine.graders.similarity import METRICS
 from megatune_engine.graders.templates import TextTemplate
-
-Parsed = TypeVar("Parsed")
 
 # Beside `type` and `name`. OpenAI's `pass_threshold` and `image_tag` are accepted, and change no reward.
 _FIELDS = {
@@ -23,6 +23,8 @@ _FIELDS = {
     "text_similarity": ("input", "reference", "evaluation_metric", "pass_threshold"),
     "math_answer": ("input", "reference"),
     "reward_model": ("model", "input", "label"),
+    "score_model": ("model", "input", "range", "sampling_params", "pass_threshold"),
+    "label_model": ("model", "input", "labels", "passing_labels", "sampling_params"),
     "python": ("source", "image_tag"),
     "multi": ("graders", "calculate_output"),
 }
@@ -30,7 +32,7 @@ _FIELDS = {
 
 def parse_grader(config: dict[str, Any], *, allow_python: bool) -> Grader:
     """Raises ConfigError, whose `param` is the path of the field, such as `grader.graders.style.input`."""
-    return _parse(_Fields(config, "grader"), allow_python, kinds=tuple(_FIELDS))
+    return _parse(Fields(config, "grader"), allow_python, kinds=tuple(_FIELDS))
 
 
 def check_grader_size(config: dict[str, Any]) -> None:
@@ -46,15 +48,28 @@ def check_grader_size(config: dict[str, Any]) -> None:
                 param="grader.graders",
             )
         graders |= {f"grader.graders.{name}": part for name, part in parts.items() if isinstance(part, dict)}
-    characters = variables = 0
+    characters = variables = entries = 0
     for path, fields in graders.items():
-        texts = {key: value for key, value in fields.items() if isinstance(value, str)}
-        for key, text in texts.items():
+        texts = [(key, value) for key, value in fields.items() if isinstance(value, str)]
+        for text in _input_texts(fields.get("input")):
+            entries += 1
+            _check_total(entries, MAX_INPUT_ENTRIES, "messages or content parts", f"{path}.input")
+            texts.append(("input", text))
+        for key, text in texts:
             characters += len(text)
             _check_total(characters, MAX_GRADER_CHARS, "characters", f"{path}.{key}")
             if key in ("input", "reference"):
                 variables += TextTemplate.count_variables(text)
                 _check_total(variables, MAX_VARIABLES, "variables", f"{path}.{key}")
+
+
+def _input_texts(messages: Any) -> Iterator[str]:
+    """One for each part of each message that a judge is given, however malformed."""
+    for message in messages if isinstance(messages, list) else ():
+        content = message.get("content") if isinstance(message, dict) else None
+        for part in content if isinstance(content, list) and content else [content]:
+            text = part.get("text") if isinstance(part, dict) else part
+            yield text if isinstance(text, str) else ""
 
 
 def _check_total(total: int, limit: int, unit: str, path: str) -> None:
@@ -64,7 +79,7 @@ def _check_total(total: int, limit: int, unit: str, path: str) -> None:
         )
 
 
-def _parse(fields: "_Fields", allow_python: bool, kinds: Collection[str]) -> Grader:
+def _parse(fields: Fields, allow_python: bool, kinds: Collection[str]) -> Grader:
     kind = fields.choice("type", kinds)
     fields.refuse_others("type", "name", *_FIELDS[kind])
     name = fields.text("name", default=kind)
@@ -79,6 +94,8 @@ def _parse(fields: "_Fields", allow_python: bool, kinds: Collection[str]) -> Gra
                 "The operator can allow it with MEGATUNE_ALLOW_PYTHON_GRADERS=true",
             )
         return Python(name, fields.parsed("source", Script.parse))
+    if kind in ("score_model", "label_model"):
+        return parse_model_grader(name, fields)
     if kind == "reward_model":
         text = fields.parsed("input", TextTemplate.parse) if "input" in fields else None
         return RewardModel(
@@ -97,7 +114,7 @@ def _parse(fields: "_Fields", allow_python: bool, kinds: Collection[str]) -> Gra
     return MathAnswer(name, *texts)
 
 
-def _parse_parts(parts: "_Fields", allow_python: bool) -> dict[str, Grader]:
+def _parse_parts(parts: Fields, allow_python: bool) -> dict[str, Grader]:
     if not parts.values or isinstance(parts.values.get("type"), str):
         raise ConfigError(f"{parts.path} must map one or more names to graders.", param=parts.path)
     for name in parts.values:
@@ -105,44 +122,3 @@ def _parse_parts(parts: "_Fields", allow_python: bool) -> dict[str, Grader]:
             raise parts.error(name, "cannot be named in a formula: use letters, digits and underscores")
     kinds = [kind for kind in _FIELDS if kind != "multi"]
     return {name: _parse(parts.nested(name), allow_python, kinds) for name in parts.values}
-
-
-class _Fields:
-    """One JSON object of the configuration, which knows its own path. A null counts as absent."""
-
-    def __init__(self, values: Any, path: str) -> None:
-        if not isinstance(values, dict):
-            raise ConfigError(f"{path} must be an object.", param=path)
-        self.values: dict[str, Any] = {str(key): value for key, value in values.items() if value is not None}
-        self.path = path
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.values
-
-    def error(self, key: str, complaint: str) -> ConfigError:
-        return ConfigError(f"{self.path}.{key} {complaint}.", param=f"{self.path}.{key}")
-
-    def refuse_others(self, *known: str) -> None:
-        for key in self.values:
-            if key not in known:
-                raise self.error(key, f"is not a field of this grader, which has {', '.join(known)}")
-
-    def nested(self, key: str) -> "_Fields":
-        return _Fields(self.values.get(key), f"{self.path}.{key}")
-
-    def text(self, key: str, default: str | None = None) -> str:
-        value = self.values.get(key, default)
-        if not isinstance(value, str):
-            raise self.error(key, "is required" if value is None else "must be a string")
-        return value
-
-    def choice(self, key: str, choices: Collection[str]) -> str:
-        if (value := self.text(key)) not in choices:
-            raise self.error(key, f"{value!r} is not supported here. Use one of {', '.join(choices)}")
-        return value
-
-    def parsed(self, key: str, parse: Callable[[str], Parsed], default: str | None = None) -> Parsed:
-        try:
-            return parse(self.text(key, default))
-        except ValueError as error:
-            raise self.error(key, f"is not valid: {error}") from None

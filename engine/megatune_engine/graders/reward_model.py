@@ -20,8 +20,13 @@ class RewardModel(Grader):
         return self.input.variables if self.input else [Variable("sample", ("output_text",))]
 
     @property
-    def model_names(self) -> set[str]:
+    def classifier_names(self) -> set[str]:
         return {self.model}
+
+    def check(self, context: GradingContext) -> None:
+        from megatune_engine.graders.classifier import locate_classifier
+
+        locate_classifier(context.source(self.model))
 
     def prepare(self, context: GradingContext) -> None:
         context.model(self.model).column_of(self.label)
@@ -38,7 +43,8 @@ class RewardModel(Grader):
                     "A reward model reads item.messages, a list of messages.", "invalid_variable"
                 )
             completion.require_answer()
-            return classifier.encode_reply(messages, completion.item.get("tools"), completion.reply)
+            tools = completion.item.get("tools")
+            return classifier.encode_exchange(messages, tools, completion.sample["messages"])
 
         return grade_readable(
             completions, encode, lambda rows: list(map(Grade, classifier.score(rows, self.label)))

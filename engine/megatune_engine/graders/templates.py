@@ -90,10 +90,9 @@ class TextTemplate:
     def variables(self) -> list[Variable]:
         return [part for part in self.parts if isinstance(part, Variable)]
 
-    def render(self, completion: Completion) -> str:
-        """Variables multiply a text, so its length is checked before it is built."""
+    def render(self, completion: Completion, length: int = 0) -> str:
+        """Variables multiply a text, so its length is checked before it is built. It starts from `length`."""
         texts = []
-        length = 0
         for part in self.parts:
             texts.append(part.text(completion) if isinstance(part, Variable) else part)
             length += len(texts[-1])

@@ -8,7 +8,7 @@ from megatune_worker import inference_process
 from tests.engine.generation.scripts import dictate
 
 
-def serve(worker, sources, device):
+def serve(worker, sources, *arguments):
     (source,) = sources.values()
     tokenizer, reply = AutoTokenizer.from_pretrained(source.location), ChatModel.reply
 
@@ -19,4 +19,4 @@ def serve(worker, sources, device):
             yield from reply(self, messages, **options)
 
     ChatModel.reply = parrot
-    inference_process.serve(worker, sources, device)
+    inference_process.serve(worker, sources, *arguments)

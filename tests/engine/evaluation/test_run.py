@@ -6,9 +6,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from megatune_engine.errors import CapacityError, DataError
-from megatune_engine.evaluation import loaded_model, run
+from megatune_engine.evaluation import run
 from megatune_engine.evaluation.run import evaluate, precheck
 from megatune_engine.evaluation.spec import EvaluationSpec, Questions
+from megatune_engine.generation import loaded_model
 from megatune_engine.reports import Saved
 from megatune_engine.spec import Lora, ModelSource
 from megatune_engine.training.prepare import prepare_job

@@ -27,7 +27,7 @@ ITEM = {"place": {"city": "Bonn"}, "word": "please"}
 @pytest.mark.parametrize(
     ("config", "param", "words"),
     [
-        ({"type": "score_model"}, "grader.type", "'score_model' is not supported"),
+        ({"type": "endpoint"}, "grader.type", "'endpoint' is not supported"),
         ({"type": "python", "source": ""}, "grader.type", "MEGATUNE_ALLOW_PYTHON_GRADERS"),
         (EXACT | {"operation": "gt"}, "grader.operation", "eq, ne, like, ilike"),
         (EXACT | {"reference": None}, "grader.reference", "is required"),
@@ -60,7 +60,7 @@ def test_multi_joins_its_parts_and_keeps_those_that_worked():
 def test_a_grader_says_what_it_needs():
     judge = {"type": "reward_model", "model": "ft:judge"}
     grader = parse_grader(MULTI | {"graders": MULTI["graders"] | {"judge": judge}}, allow_python=False)
-    assert (grader.item_fields, grader.model_names) == ({"place", "word"}, {"ft:judge"})
+    assert (grader.item_fields, grader.classifier_names) == ({"place", "word"}, {"ft:judge"})
     grader.check_item(ITEM)
     with pytest.raises(GradingError, match=r"no item\.place\.city"):
         grader.check_item(ITEM | {"place": {"town": "Bonn"}})

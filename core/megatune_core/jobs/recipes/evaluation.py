@@ -48,6 +48,7 @@ class EvaluationRecipe(Recipe):
             models={ref.name: fetcher.model(ref) for ref in self.models},
             questions=self.questions(fetcher),
             grader_models={name: fetcher.model(ref) for name, ref in self.grader_models.items()},
+            judges=fetcher.service.settings.judges,
             allow_python_graders=fetcher.service.settings.allow_python_graders,
             max_new_tokens=self.max_new_tokens,
             temperature=self.temperature,
