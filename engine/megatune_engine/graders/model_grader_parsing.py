@@ -81,8 +81,8 @@ def _label_list(fields: Fields, key: str) -> list[str]:
         place = f"{key}[{index}]"
         if not isinstance(entry, str):
             raise fields.error(place, "must be a string. In YAML, put numbers and true or false in quotes")
-        if not (0 < len(label := entry.strip()) <= MAX_LABEL_CHARS and len(label.splitlines()) == 1):
-            raise fields.error(place, f"must be one line of 1 to {MAX_LABEL_CHARS} characters")
+        if not (0 < len(label := entry.strip()) <= MAX_LABEL_CHARS and label.isprintable()):
+            raise fields.error(place, f"must be one line of 1 to {MAX_LABEL_CHARS} printable characters")
         if label in labels:
             raise fields.error(place, f"repeats {label!r}")
         labels.append(label)

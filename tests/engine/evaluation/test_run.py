@@ -5,16 +5,19 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from megatune_engine.errors import CapacityError, DataError
+from megatune_engine.errors import CapacityError, DataError, ModelError
 from megatune_engine.evaluation import run
 from megatune_engine.evaluation.run import evaluate, precheck
 from megatune_engine.evaluation.spec import EvaluationSpec, Questions
 from megatune_engine.generation import loaded_model
-from megatune_engine.reports import Saved
+from megatune_engine.graders import GradingContext
+from megatune_engine.graders.models import model_bytes
+from megatune_engine.reports import Progress, Saved
 from megatune_engine.spec import Lora, ModelSource
 from megatune_engine.training.prepare import prepare_job
 from testkit.plain_pytorch import plain_scores
 from testkit.tiny_models import save_tiny_model, tiny_tokenizer
+from tests.engine.graders.judges.configs import SCORE, graded
 from tests.engine.jobs import Run, run_job, sums, supervised_spec, write_jsonl
 from tests.engine.models.local_hub import running_hub
 
@@ -140,6 +143,30 @@ def test_a_reply_that_cannot_be_graded_earns_the_lowest_score_of_all(models, tmp
     assert [(reply["score"], "error" in reply) for reply in replies] == [(-3, False), (-3, True), (1, False)]
     assert result.summary[0]["loss"] is None
     assert any("On 1 of 3 rows, base could not be graded" in warning for warning in result.warnings)
+
+
+def test_a_local_judge_scores_the_replies_and_needs_room_beside_each_model(models, tmp_path):
+    judges = {"judge": ModelSource(location=str(models["tuned"]))}
+    spec = spec_of(tmp_path, {"base": models["base"]}, sums(3), SCORE, grader_models=judges)
+    result = run_evaluation(spec, tmp_path)
+    replies = [row["replies"][0] for row in result.rows]
+    grades = graded(SCORE, [reply["text"] for reply in replies], GradingContext(judges, "cpu"))
+    assert [reply["score"] for reply in replies] == [grade.reward for grade in grades]
+    assert "generating" not in {report.phase for report in result.of(Progress)}
+
+    with pytest.raises(CapacityError, match="of the grader's models"):
+        evaluate(spec, folder=tmp_path, host_bytes=model_bytes(judges["judge"], torch.float32) + 1)
+    classifying = Questions(file=spec.questions.file, grader={"type": "reward_model", "model": "judge"})
+    with pytest.raises(ModelError, match="neither a reward model nor"):
+        precheck(dataclasses.replace(spec, questions=classifying))
+
+
+def test_the_check_of_the_models_reads_only_the_first_rows(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "_PRECHECKED_ROWS", 2)
+    checked = []
+    monkeypatch.setattr(run.Candidate, "check", lambda self, cases: checked.append(len(cases)))
+    precheck(spec_of(tmp_path, {"base": models["base"]}, [*sums(2), {"messages": 7}]))
+    assert checked == [2]
 
 
 def test_plain_text_has_a_loss_alone_and_a_prompt_with_no_room_scores_0(models, tmp_path):

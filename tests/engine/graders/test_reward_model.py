@@ -63,10 +63,24 @@ def test_it_is_shown_the_answer_and_the_calls_but_not_the_reasoning(template, tm
     context = GradingContext({"judge": ModelSource(location=str(tmp_path))}, "cpu")
     calls = openai_calls([("tide", {"port": "Brest"})])
     reply = ParsedReply(text="Wait.", reasoning="Hmm.", tool_calls=calls)
-    shown = tokenizer.decode(context.model("judge").encode_reply([user("Tide?")], None, reply))
+    shown = tokenizer.decode(
+        context.model("judge").encode_exchange([user("Tide?")], None, [reply.as_message()])
+    )
     assert [word in shown for word in ("Wait.", "tide", "Brest", "Hmm.")] == [True, True, True, False]
     assert ("<tool_call>" in shown) == (template == "qwen3")
 
     unfinished = Completion({"messages": [user("Tide?")]}, ParsedReply(text="", reasoning="Hmm."))
     grader = parse_grader({"type": "reward_model", "model": "judge"}, allow_python=False)
     assert grader.grade([unfinished], context)[0].is_ungraded
+
+    tide = {"role": "tool", "tool_call_id": "call_0", "content": "At six."}
+    rollout = Completion(
+        {"messages": [user("Tide?")]}, ParsedReply.of_text("Six."), [reply.as_message(), tide]
+    )
+    turns = [{"role": "assistant", "content": "Wait.", "tool_calls": calls}, tide]
+    if template == "phi3":
+        turns = [{"role": "assistant", "content": 'Wait.\ntide({"port": "Brest"})'}, user("At six.")]
+    whole = [user("Tide?"), *turns, {"role": "assistant", "content": "Six."}]
+    with torch.no_grad():
+        expected = model.eval()(**tokenizer.apply_chat_template(whole, return_tensors="pt")).logits.item()
+    assert grader.grade([rollout], context)[0].reward == pytest.approx(expected, abs=1e-5)
