@@ -1,11 +1,11 @@
-"""Model graders through the service and the command line, with the real engine."""
+"""Model graders through the service and the command line."""
 
 import json
 import shutil
 
 import pytest
 
-from testkit.client import chat_rows, error_of
+from testkit.client import error_of
 from testkit.judge_server import KEY, completion, refusal, result, run_judge_server
 from testkit.servers import run_service
 from tests.engine.graders.judges.configs import LABEL, SCORE
@@ -102,15 +102,3 @@ def test_a_folder_and_a_server_judge_together_on_a_worker(
     assert trial["sub_rewards"] == {"near": scores["near.good"] > scores["near.bad"], "far": 0.5}
     assert len(trial["model_grader_token_usage_per_model"]) == 2
     assert f"near.good {scores['near.good']:.0%}" in megatune("grade both.json fine").out
-
-
-def test_an_evaluation_asks_the_server(service, judge):
-    judge.answer = lambda text: result("good")
-    body = {
-        "models": ["tiny"],
-        "file": service.upload(chat_rows(2))["id"],
-        "grader": LABEL,
-        "max_new_tokens": 2,
-    }
-    evaluation = service.wait_for(service.post("/v1/evaluations", body)["id"], "succeeded")
-    assert evaluation["results"][0]["score"] == 1

@@ -10,8 +10,10 @@ from megatune_cli import watching
 from megatune_cli.client import Client
 from testkit import writable_hub
 from testkit.client import CHECKPOINTS, EVALUATIONS, EXPORTS, JOBS, chat_rows, error_of
+from testkit.judge_server import KEY, run_judge_server
 from testkit.processes import wait_until
 from testkit.servers import PATIENT_CHECKS, run_service
+from tests.engine.graders.judges.configs import SCORE
 from tests.terminal import Terminal
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -24,11 +26,18 @@ def hub():
 
 
 @pytest.fixture(scope="module")
-def service(tmp_path_factory, tiny_model_folder, hub):
+def judge():
+    with run_judge_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory, tiny_model_folder, hub, judge):
     folder = tmp_path_factory.mktemp("shipping")
     for name in ("tiny", "fragile"):
         shutil.copytree(tiny_model_folder, folder / "models" / name)
     environment = hub.environment | {"HF_HOME": str(folder / "hf")}
+    environment |= {"MEGATUNE_JUDGES": json.dumps({"judge": judge.setting()}), "JUDGE_KEY": KEY}
     settings = {"models_dir": folder / "models", "allow_hub_push": True, "lease_seconds": 20}
     with run_service(folder, environment=environment, api_setup=PATIENT_CHECKS, **settings) as service:
         yield service
@@ -72,6 +81,11 @@ def test_a_failed_evaluation_goes_on_from_the_models_that_it_has_done(service, j
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     grader = {"type": "text_similarity", "name": "g", "evaluation_metric": "fuzzy_match"}
     grader |= {"input": "{{sample.output_text}}", "reference": "{{item.prompt}}"}
+    grader = {
+        "type": "multi",
+        "graders": {"near": grader, "half": SCORE},
+        "calculate_output": "near + 4 * half",
+    }
     (tmp_path / "grader.json").write_text(json.dumps(grader))
 
     models = f"-m {job['id']} -m {job['id']}:best -m fragile"  # its last step is its best
@@ -97,6 +111,7 @@ def test_a_failed_evaluation_goes_on_from_the_models_that_it_has_done(service, j
     assert evaluation["results"][1]["score"] == pytest.approx(
         sum(row["replies"][1]["score"] for row in saved) / 3
     )
+    assert all(2 <= reply["score"] <= 3 for row in saved for reply in row["replies"])
     assert failed["id"] in megatune("evals list").out
 
     stored = service.settings.data_dir / "storage/jobs" / failed["id"]
