@@ -24,7 +24,7 @@ from megatune_engine.models.skeleton import Skeleton, build_skeleton
 from megatune_engine.planning.plan import Plan
 from megatune_engine.planning.planner import Planner
 from megatune_engine.planning.workload import Workload
-from megatune_engine.reports import Message, Report
+from megatune_engine.reports import Message, Progress, Report
 from megatune_engine.spec import Lora, StateLayout
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.engine import Engine
@@ -92,6 +92,7 @@ class Rig:
             build_skeleton(config, compute_dtype(on_gpu=self.machine.has_gpu), lora=lora)
         )
         self.warnings: list[str] = []
+        self.on_layer: Callable[[], None] = lambda: None  # as a step queues a layer's work on a micro-batch
         self.learning_rate, self.losses = 1e-5, list[float]()
         self._on_disk = state_folder is not None
         self.compiled = compiled
@@ -182,6 +183,8 @@ class Rig:
     def _note(self, report: Report) -> None:
         if isinstance(report, Message) and report.level == "warn":
             self.warnings.append(report.text)
+        elif isinstance(report, Progress) and report.unit == "layers":
+            self.on_layer()
 
 
 def wait_for_gpu() -> None:

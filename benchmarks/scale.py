@@ -18,7 +18,7 @@ from benchmarks.disk import disk_bandwidth
 from benchmarks.record import Figures, Results, in_fresh_process
 from benchmarks.rig import DEVICE, ROW, Rig, even_rows
 from benchmarks.speed import LARGE_STEP, SMALL_STEP
-from benchmarks.timeline import profile_step
+from benchmarks.timeline import LayerClock, profile_step
 from megatune_engine.data.examples import Row
 from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.planning.plan import Plan
@@ -77,13 +77,18 @@ def long_row(results: Results, size: Size) -> None:
 
 
 def longest_row(results: Results, size: Size) -> None:
-    """One cold step, since it takes minutes."""
+    """A shorter row warms up the compiler, and leaves an update for the timed step to wait for.
+
+    The timed step still pins the memory that its activations spill to.
+    """
     config, length = size.shape("7b"), size.tokens(_LONGEST_ROW)
     on_disk = _plan_for_one_row(config, length).state_on_disk
     with tempfile.TemporaryDirectory(dir=".") as name:
         rig = Rig(config, "compact", state_folder=Path(name) if on_disk else None)
         rig.prepare(length, longest_row=length)
-        figures = rig.measure([even_rows(config, length, length)], warm_up=0)
+        rig.step(even_rows(config, length // 16, length))
+        rig.on_layer = (clock := LayerClock()).mark
+        figures = rig.measure([even_rows(config, length, length)], warm_up=0) | clock.seconds()
     results.add(f"one row of {length:,} tokens", figures | {"state_on_disk": on_disk})
 
 

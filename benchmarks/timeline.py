@@ -1,7 +1,9 @@
 """Where one step's time goes on the GPU, and whether the three streams overlap, from a profiler trace."""
 
+import itertools
 import json
 import re
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 Spans = list[tuple[float, float]]  # in milliseconds
@@ -19,6 +22,31 @@ _KINDS = {
     "compiled kernels": r"triton|^_add$",
 }
 _SHORTEST_TRANSFER = 2**20  # bytes; smaller copies are token ids and scalars
+
+
+class LayerClock:
+    """The GPU's time in each layer of a step of one micro-batch, for a step with too many kernels to trace."""
+
+    def __init__(self) -> None:
+        self._starts: list[torch.cuda.Event] = []
+
+    def mark(self) -> None:
+        if torch.cuda.is_available():
+            self._starts.append(torch.cuda.Event(enable_timing=True))
+            self._starts[-1].record()
+            print(f"layer pass {len(self._starts)}", file=sys.stderr)
+
+    def seconds(self) -> dict[str, Any]:
+        """Each lasts until the next starts, waits included. So the last backward pass has no figure."""
+        if not self._starts:
+            return {}
+        spans = [round(start.elapsed_time(end) / 1e3, 2) for start, end in itertools.pairwise(self._starts)]
+        depth = len(spans) // 2
+        return {
+            "forward_seconds": spans[:depth],
+            "head_seconds": spans[depth],
+            "backward_seconds": spans[depth + 1 :],
+        }
 
 
 def profile_step(step: Callable[[], None]) -> tuple[dict[str, Any], dict[str, Spans]]:
