@@ -50,6 +50,9 @@ def training_recipe(service: Service, requester: Requester, body: JobRequest) ->
     model = find_model(service, requester, body.model)
     if METHODS[body.method.type].head != "scalar":
         _require_writer(model, "model")
+    teacher = None if (name := body.method.teacher()) is None else find_model(service, requester, name, "teacher")
+    if teacher:
+        _require_writer(teacher, "teacher")
     recipe = TrainingRecipe(
         model=model,
         training_file=body.training_file,
@@ -63,6 +66,8 @@ def training_recipe(service: Service, requester: Requester, body: JobRequest) ->
         columns=body.columns or {},
         grader=grader,
         grader_models={} if grader is None else checked_grader(service, requester, grader)[1],
+        environment=body.method.environment(),
+        teacher=teacher,
         seed=secrets.randbelow(2**31) if body.seed is None else body.seed,
     )
     recipe.check_settings()

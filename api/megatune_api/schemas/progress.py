@@ -52,6 +52,11 @@ class SampleObject(ResponseModel):
     reward: float | None
     reasoning: str = Field("", exclude_if=operator.not_)
     tool_calls: list[dict[str, Any]] = Field(default_factory=list, exclude_if=operator.not_)
+    messages: list[dict[str, Any]] = Field(
+        default_factory=list,
+        exclude_if=operator.not_,
+        description="Of a rollout of several turns: all that followed the prompt, with the tools' results.",
+    )
 
 
 class SamplesOfStep(ResponseModel):
