@@ -15,7 +15,7 @@ from megatune_cli.commands.queued import Detach, Id, Limit
 from megatune_cli.connection import connect
 from megatune_cli.display import evaluations as display
 from megatune_cli.display import jobs
-from megatune_cli.display.console import details_table, note, out, print_json, print_result
+from megatune_cli.display.console import details_table, note, out, print_json
 from megatune_cli.errors import InputError
 from megatune_cli.local_models import model_name, with_model_names
 from megatune_cli.options import AsJson, pairs
@@ -71,19 +71,15 @@ def evaluate(
         "seed": seed,
         "priority": priority,
     }
-    with connect(worker=not detach) as client:
-        if detach:
-            queued.require_lasting_service(client)
+    with queued.connect_to_submit(detach) as client:
         given["models"] = _distinct_names(client, models)
         given["grader"] = config and with_model_names(client, config)
         with uploaded_source(client, file, encoding) as file_id:
             request = {name: value for name, value in given.items() if value is not None}
             evaluation = client.post(EVALUATIONS, request | {"file": file_id})
+        evaluation = queued.detach_or_follow(client, evaluation, "Evaluating", detach, as_json)
         if detach:
-            print_result(evaluation, evaluation["id"], as_json)
             return
-        note(f"Evaluating as {evaluation['id']}", "bold")
-        evaluation = queued.run_to_success(client, evaluation["id"], as_json)
         _save_rows(client, evaluation, output)
         if not as_json:
             _show_results(client, evaluation, shown)

@@ -19,10 +19,8 @@ from megatune_cli.display.console import (
     details_table,
     list_table,
     literal,
-    note,
     out,
     print_json,
-    print_result,
 )
 from megatune_cli.downloads import download_checkpoint
 from megatune_cli.errors import InputError
@@ -71,15 +69,11 @@ def export(
         "push_to_hub": None if push_to_hub is None else {"repo": push_to_hub, "private": not public},
         "priority": priority,
     }
-    with connect(worker=not detach) as client:
-        if detach:
-            queued.require_lasting_service(client)
+    with queued.connect_to_submit(detach) as client:
         job = client.post(checkpoint_path(names.checkpoint_id(client, name, best=best), "exports"), request)
+        job = queued.detach_or_follow(client, job, f"Exporting {job['model']}", detach, as_json)
         if detach:
-            print_result(job, job["id"], as_json)
             return
-        note(f"Exporting {job['model']} as {job['id']}", "bold")
-        job = queued.run_to_success(client, job["id"], as_json)
         if output:
             download_checkpoint(client, job["checkpoint_id"], output)
         if not as_json:

@@ -1,7 +1,8 @@
 """The commands that jobs, evaluations and exports share."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Annotated
 
@@ -40,7 +41,7 @@ Id = Annotated[str, Argument(metavar="ID", help="Its id.", callback=_of_this_gro
 
 def add_shared_commands(app: typer.Typer, show_result: ShowResult) -> None:
     def follow(client: Client, job_id: str, as_json: bool) -> None:
-        job = run_to_success(client, job_id, as_json)
+        job = _run_to_success(client, job_id, as_json)
         if not as_json:
             show_result(client, job)
 
@@ -124,12 +125,24 @@ def print_latest_events(client: Client, job_id: str) -> None:
     out.print("", *map(display.event_line, reversed(events)), sep="\n")
 
 
-def require_lasting_service(client: Client) -> None:
-    if client.embedded:
-        raise InputError("--detach needs a running service. Start `megatune serve`, or set MEGATUNE_URL.")
+@contextmanager
+def connect_to_submit(detach: bool) -> Iterator[Client]:
+    with connect(worker=not detach) as client:
+        if detach and client.embedded:
+            raise InputError("--detach needs a running service. Start `megatune serve`, or set MEGATUNE_URL.")
+        yield client
 
 
-def run_to_success(client: Client, job_id: str, as_json: bool) -> Json:
+def detach_or_follow(client: Client, job: Json, doing: str, detach: bool, as_json: bool) -> Json:
+    """Print a new job's id, or follow it to its success. Returns the job as it then stands."""
+    if detach:
+        print_result(job, job["id"], as_json)
+        return job
+    note(f"{doing} as {job['id']}", "bold")
+    return _run_to_success(client, job["id"], as_json)
+
+
+def _run_to_success(client: Client, job_id: str, as_json: bool) -> Json:
     job = watching.watch(client, job_id)
     if as_json:
         print_json(job)

@@ -7,8 +7,7 @@ from typer import Option
 
 from megatune_cli.client import JOBS, Json
 from megatune_cli.commands import queued
-from megatune_cli.connection import connect
-from megatune_cli.display.console import details_table, note, out, print_result
+from megatune_cli.display.console import details_table, out
 from megatune_cli.downloads import download_checkpoint
 from megatune_cli.errors import InputError
 from megatune_cli.job_request import find_data, job_request
@@ -33,16 +32,12 @@ def train(
     if output:
         output.mkdir(parents=True, exist_ok=True)  # better to fail here than after training
 
-    with connect(worker=not detach) as client:
-        if detach:
-            queued.require_lasting_service(client)
+    with queued.connect_to_submit(detach) as client:
         with job_request(client, job_file, data, keep=True) as request:
             job = client.post(JOBS, request)
+        job = queued.detach_or_follow(client, job, f"Training {job['model']}", detach, as_json)
         if detach:
-            print_result(job, job["id"], as_json)
             return
-        note(f"Training {job['model']} as {job['id']}", "bold")
-        job = queued.run_to_success(client, job["id"], as_json)
         if output:
             download_checkpoint(client, newest_checkpoint(client, job["id"])["id"], output)
         if not as_json:
