@@ -1,18 +1,20 @@
 """Python processes that start as forks of a server which has already done their imports."""
 
 import os
+import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import weakref
 from functools import lru_cache
 from multiprocessing import Pipe
 from pathlib import Path
 
-from testkit.processes import Process, wait_until
+from testkit.processes import ROOT, Process, wait_until
 
 # No import reads these. Any other variable may change what is imported, so it selects the server.
-_SET_AFTER_THE_FORK = ("MEGATUNE_", "PYTEST_CURRENT_TEST")
+_SET_AFTER_THE_FORK = ("MEGATUNE_", "PYTEST_CURRENT_TEST", "ENGINE_SERVER")
 
 
 class ForkedProcess(Process):
@@ -21,8 +23,8 @@ class ForkedProcess(Process):
     def __init__(self, code, log, is_ready, *, env, modules):
         super().__init__([], log, is_ready)
         self._code, self._modules = code, modules
-        self._late = {name: value for name, value in env.items() if name.startswith(_SET_AFTER_THE_FORK)}
-        self._early = frozenset(env.items() - self._late.items())
+        self._early = _read_by_imports(env)
+        self._late = dict(env.items() - self._early)
 
     def start(self):
         self.log.touch()
@@ -53,9 +55,43 @@ class _Server:
 _server = lru_cache(maxsize=3)(_Server)
 
 
+class EngineServer:
+    """It lasts for as long as the cache or a service refers to it."""
+
+    def __init__(self, environment):
+        self._folder = tempfile.TemporaryDirectory(prefix="megatune-engine-")
+        address = f"{self._folder.name}/socket"
+        # Children can connect at once, and wait there for the imports.
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(address)
+            listener.listen()
+            command = [sys.executable, "-m", "testkit.engine_server", str(listener.fileno())]
+            process = subprocess.Popen(
+                command, cwd=ROOT, env=dict(environment), stdin=subprocess.PIPE, pass_fds=[listener.fileno()]
+            )
+        weakref.finalize(self, _end, process)
+        path = filter(None, [str(ROOT / "testkit/relay"), dict(environment).get("PYTHONPATH")])
+        self.variables = {"ENGINE_SERVER": address, "PYTHONPATH": os.pathsep.join(path)}
+
+
+_engine_server = lru_cache(maxsize=2)(EngineServer)
+
+
+def engine_server(environment):
+    """With its `variables` added to `environment`, a service's children need not import torch and transformers.
+
+    A test then sees only their relays among the service's descendants.
+    """
+    return _engine_server(_read_by_imports(environment))
+
+
+def _read_by_imports(environment):
+    return frozenset(item for item in environment.items() if not item[0].startswith(_SET_AFTER_THE_FORK))
+
+
 def _end(process):
-    process.kill()
-    process.wait()
+    with process:
+        process.kill()
 
 
 class _Fork:

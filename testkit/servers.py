@@ -18,7 +18,7 @@ from megatune_core import keys
 from megatune_core.db.database import Database
 from megatune_core.settings import Settings
 from testkit.client import Client
-from testkit.forks import ForkedProcess
+from testkit.forks import ForkedProcess, engine_server
 from testkit.processes import ROOT, Process, free_ports, program, wait_until
 from testkit.terminals import TerminalProcess
 
@@ -173,7 +173,7 @@ def run_s3(folder):
 class RunningService(Client):
     """The API and each worker as a process of its own."""
 
-    def __init__(self, folder, toy, trainer, api_setup, environment, settings, stack):
+    def __init__(self, folder, toy, trainer, api_setup, environment, fresh_children, settings, stack):
         (port,) = free_ports(1)
         super().__init__(f"http://127.0.0.1:{port}", f"test-{secrets.token_hex(16)}")
         self.folder, self.workers = folder, []
@@ -198,6 +198,9 @@ class RunningService(Client):
             "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
             **environment,
         }
+        if "PYTEST_CURRENT_TEST" in self.environment and not (toy or fresh_children):
+            self._engine_server = engine_server(self.environment)
+            self.environment |= self._engine_server.variables
         serve = f"from megatune_cli.embedded import serve; serve(port={port}, worker=False)"
         code = "\n".join([_WITH_THE_TOY_PRECHECK if toy else "", api_setup, serve])
         self.api = self._process(code, "api", lambda: answers(f"{self.url}/healthz"))
@@ -236,10 +239,21 @@ class RunningService(Client):
 
 
 @contextmanager
-def run_service(folder, *, toy=False, trainer=None, workers=1, api_setup="", environment=None, **settings):
+def run_service(
+    folder,
+    *,
+    toy=False,
+    trainer=None,
+    workers=1,
+    api_setup="",
+    environment=None,
+    fresh_children=False,
+    **settings,
+):
     """`settings` are those of `Settings`. With `toy`, jobs take a second and a model is named `toy`.
 
-    `api_setup` is Python that runs in the API's process before it starts.
+    `api_setup` is Python that runs in the API's process before it starts. In a test, the real engine runs in forks of
+    an `engine_server`. One that looks at those processes needs `fresh_children`.
     """
     environment = dict(environment or {})
     folder.mkdir(parents=True, exist_ok=True)
@@ -251,7 +265,9 @@ def run_service(folder, *, toy=False, trainer=None, workers=1, api_setup="", env
             (folder / "models/toy").mkdir(parents=True, exist_ok=True)
             (folder / "models/toy/config.json").write_text("{}")
     with ExitStack() as stack:
-        service = RunningService(folder, toy, trainer, api_setup, environment, settings, stack)
+        service = RunningService(
+            folder, toy, trainer, api_setup, environment, fresh_children, settings, stack
+        )
         stack.callback(service.http.close)
         stack.callback(service.db.close)
         service.api.start().wait_until_ready()

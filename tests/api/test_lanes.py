@@ -25,6 +25,7 @@ def service(tmp_path_factory, tiny_model_folder):
         "models_dir": tiny_model_folder.parent,
         "allow_python_graders": True,
         "api_setup": PATIENT_CHECKS,
+        "fresh_children": True,
     }
     with run_service(
         tmp_path_factory.mktemp("lanes"), workers=0, environment={"HF_HUB_OFFLINE": "1"}, **settings

@@ -1,4 +1,4 @@
-"""The service around the real engine, on a tiny model. Each job costs a fresh import of torch, so they are few."""
+"""The service around the real engine, on a tiny model."""
 
 import shutil
 from pathlib import Path

@@ -17,6 +17,7 @@ from megatune_cli.display.console import literal
 from megatune_engine.graders import run_grader
 from megatune_engine.graders.templates import TextTemplate
 from testkit.client import Client
+from testkit.forks import engine_server
 from testkit.plain_pytorch import random_rows
 from testkit.processes import ROOT, Process, free_ports, program
 from tests.new_method import environment_with_new_method
@@ -66,7 +67,9 @@ def checkout(tmp_path_factory, tiny_model_folder):
 def service(checkout):
     command = [*SERVE.splitlines()[-1].split(), "--port", checkout.port]
     log = checkout.folder / "serve.log"
-    with Process(command, log, lambda: "is ready" in log.read_text(), **checkout.options) as server:
+    engine = engine_server(checkout.environment)
+    options = checkout.options | {"env": checkout.environment | engine.variables}
+    with Process(command, log, lambda: "is ready" in log.read_text(), **options) as server:
         key_file = checkout.folder / ".local/share/megatune/api_key"
         client = Client(f"http://127.0.0.1:{checkout.port}", key_file.read_text().strip())
         client.log = log

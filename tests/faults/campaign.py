@@ -187,6 +187,7 @@ def start_campaign(folder, seed, *, lease_seconds, models_dir=None):
         with run_service(
             folder,
             toy=not models_dir,
+            fresh_children=True,
             workers=0,
             environment=environment,
             lease_seconds=lease_seconds,
