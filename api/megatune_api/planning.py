@@ -50,9 +50,13 @@ def training_recipe(service: Service, requester: Requester, body: JobRequest) ->
     model = find_model(service, requester, body.model)
     if METHODS[body.method.type].head != "scalar":
         _require_writer(model, "model")
-    teacher = None if (name := body.method.teacher()) is None else find_model(service, requester, name, "teacher")
-    if teacher:
+    teacher = None
+    if (name := body.method.teacher()) is not None:
+        teacher = find_model(service, requester, name, "teacher")
         _require_writer(teacher, "teacher")
+    if environment := body.method.environment():
+        allowed = service.settings.allow_python_graders
+        service.forks.call(work.ENVIRONMENT_CHECK, requester, environment, allow_python=allowed)
     recipe = TrainingRecipe(
         model=model,
         training_file=body.training_file,
@@ -66,7 +70,7 @@ def training_recipe(service: Service, requester: Requester, body: JobRequest) ->
         columns=body.columns or {},
         grader=grader,
         grader_models={} if grader is None else checked_grader(service, requester, grader)[1],
-        environment=body.method.environment(),
+        environment=environment,
         teacher=teacher,
         seed=secrets.randbelow(2**31) if body.seed is None else body.seed,
     )

@@ -48,6 +48,9 @@ SAMPLE_PARSE = Work(
     "Reading the sample", "megatune_engine.graders.reply_parts:parse_sample", _MODELS, 300, 2 * _GB
 )
 GRADER_CHECK = Work("Checking the grader", "megatune_core.jobs.data_checks:check_grader", _DATA, 120, _GB)
+ENVIRONMENT_CHECK = Work(
+    "Checking the environment", "megatune_engine.graders.environment:check_environment", _DATA, 120, _GB
+)
 GRADER_TRIAL = Work("The grader", "megatune_engine.graders:run_trial", _GRADERS, 120, _GB)
 # A fork of a process that has imported torch may not be able to start CUDA.
 DETECTION = Work(

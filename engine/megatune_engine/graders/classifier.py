@@ -167,6 +167,7 @@ def _load(files: ModelFiles, dtype: torch.dtype, report: Reporter) -> PreTrained
             dtype=dtype,
             trust_remote_code=files.source.trust_remote_code,
             use_safetensors=True,
+            use_kernels=False,  # transformers would otherwise fetch compiled code from the hub
             **({"num_labels": 1} if adapter else {}),
         )
     except (OSError, RuntimeError, SafetensorError, ValueError) as error:

@@ -162,7 +162,9 @@ def test_a_job_brings_the_student_closer_by_transformers_own_measure(
 ):
     run = run_job(spec_with(max_steps=12, learning_rate=3e-3, temperature=2.0), tmp_path, device=device)
     folders = (teacher, tiny_model_folder, run.last_checkpoint / "model")
-    wanted, *students = map(AutoModelForCausalLM.from_pretrained, folders)
+    wanted, *students = (
+        AutoModelForCausalLM.from_pretrained(folder, use_kernels=False) for folder in folders
+    )
     before, after = (plain_divergence(student, wanted, held_out_rows(), 32, 2).item() for student in students)
     curve = run.curve("valid_teacher_kl")
     assert (curve[0], curve[12]) == pytest.approx((before, after), rel=1e-3 if device == "cpu" else 0.1)

@@ -63,7 +63,9 @@ def expected_labels(model, tokenizer, reply, opening=""):
 
 
 def plain(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", dtype=torch.float32, use_kernels=False
+    )
 
 
 def check_labels(context, model, tokenizer, opening="", **tolerance):
