@@ -65,12 +65,15 @@ class Client:
             "/v1/files", data={"purpose": "fine-tune", **fields}, files={"file": (name, content)}
         )
 
-    def job_body(
-        self, model="toy", *, rows=None, script=None, method="supervised", grader=None, seed=1, **settings
-    ):
-        """`settings` are hyperparameters; `script` is for the toy trainer."""
+    def job_body(self, model="toy", *, rows=None, script=None, method="supervised", seed=1, **settings):
+        """`settings` are hyperparameters, and any grader, environment or teacher; `script` is for the toy trainer."""
         rows = rows or (chat_rows(toy=script) if script else chat_rows())
-        block = {"hyperparameters": settings} | ({"grader": grader} if grader else {})
+        block = {
+            name: value
+            for name in ("grader", "environment", "teacher")
+            if (value := settings.pop(name, None))
+        }
+        block["hyperparameters"] = settings
         file_id = self.upload(rows)["id"]
         return {
             "model": model,

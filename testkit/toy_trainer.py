@@ -28,6 +28,11 @@ from megatune_engine.reports import Message, Metrics, Planned, Progress, Sample,
 from megatune_engine.system.disk_space import lack_of_space
 
 _CALL = {"id": "call_0", "type": "function", "function": {"name": "count", "arguments": "{}"}}
+_ROLLOUT = (
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "tool_call_id": "call_0", "name": "count", "content": "<b>0</b>"},
+    {"role": "assistant", "content": "0!"},
+)
 
 
 def train(spec, *, folder, report, device, resume_from, should_stop, **limits):
@@ -74,7 +79,8 @@ def train(spec, *, folder, report, device, resume_from, should_stop, **limits):
                 report(_save(spec, folder, step, weights, report))
             return False
     report(Metrics(step, {"valid_loss": 0.5}, 10 * step))
-    report(Samples(step, (Sample("Say 0.", "0!", reasoning="It asks for 0.", tool_calls=(_CALL,)),)))
+    sample = Sample("Say 0.", "0!", reasoning="It asks for 0.", tool_calls=(_CALL,))
+    report(Samples(step, (Sample("Say 0.", "0!", messages=_ROLLOUT) if spec.environment else sample,)))
     report(_save(spec, folder, step, weights, report, final=True))
     return True
 

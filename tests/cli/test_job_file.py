@@ -139,11 +139,25 @@ def test_the_later_fields_come_from_the_file_and_flags_take_their_place(write, t
     assert JobFile.read(write("chat_template: '{{ messages }}'")).chat_template == "{{ messages }}"
 
 
+def test_a_teacher_and_an_environment_are_found_beside_the_job_file(write, tmp_path):
+    (tmp_path / "tools.py").write_bytes(b"\xef\xbb\xbfdef call(): ...\r\n")
+    (tmp_path / "other.py").write_text("other")
+    path = write("model: a\ntraining_file: data.jsonl\nmethod: reinforcement\nenvironment: tools.py")
+    for flag, source in [(None, "def call(): ...\n"), (tmp_path / "other.py", "other")]:
+        method = JobFlags(files=[str(path)], environment=flag).job().request()["method"]
+        assert method["reinforcement"]["environment"] == {"source": source}
+
+    path = write("model: a\ntraining_file: data.jsonl\nmethod: distillation\nteacher: ./large")
+    assert JobFlags(files=[str(path)]).job().teacher == str(tmp_path / "large")
+    assert JobFlags(files=[str(path)], teacher="org/b").job().teacher == "org/b"
+
+
 def test_the_job_file_in_the_manual_is_valid(write):
     manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
     job = JobFile.read(write(manual.split("```yaml")[1].split("```")[0]))
     assert job.hyperparameters == {"learning_rate": 1e-5, "lora": {"rank": 16}}
     assert job.grader["input"] == "{{sample.output_text}}"
-    write("").with_name("chat.jinja").write_text("{{ messages }}")
+    for name in ("chat.jinja", "tools.py"):
+        write("").with_name(name).write_text("{{ messages }}")
     job = JobFile.read(write(manual.split("```yaml")[2].split("```")[0]))
     assert job.training_files[1] == TrainingData("hf://datasets/org/chats", 0.25, {"messages": "turns"})

@@ -29,7 +29,7 @@ def browser():
 
 @pytest.fixture(scope="package")
 def service(tmp_path_factory):
-    with run_service(tmp_path_factory.mktemp("dashboard"), toy=True) as service:
+    with run_service(tmp_path_factory.mktemp("dashboard"), toy=True, allow_python_graders=True) as service:
         yield service
 
 

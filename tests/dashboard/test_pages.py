@@ -174,3 +174,31 @@ def test_a_sample_shows_its_calls_and_folds_its_reasoning_away(page, visit, proj
     expect(reply.get_by_text("It asks for 0.")).to_be_hidden()
     reply.get_by_text("Reasoning").click()
     expect(reply.get_by_text("It asks for 0.")).to_be_visible()
+
+
+def start_job(page, visit, tmp_path, method, typed):
+    (tmp_path / "data.jsonl").write_bytes(jsonl(chat_rows(answer="1")))
+    visit("new")
+    page.get_by_label("Base model").fill("toy")
+    page.get_by_label("Method").select_option(method)
+    page.get_by_label("Training file").set_input_files(tmp_path / "data.jsonl")
+    page.get_by_text("More settings").click()
+    for label, text in typed.items():
+        page.get_by_label(label).fill(text)
+    page.get_by_role("button", name="Start training").click()
+
+
+def test_the_form_takes_a_teacher(page, visit, project, tmp_path):
+    start_job(page, visit, tmp_path, "distillation", {"Teacher": "toy"})
+    expect(page.locator(".page-header .badge")).to_have_text("Succeeded")
+    assert project.get(JOBS)["data"][0]["method"]["distillation"]["teacher"] == "toy"
+
+
+def test_the_form_takes_an_environment_and_samples_show_its_results(page, visit, tmp_path):
+    start_job(page, visit, tmp_path, "reinforcement", {"Environment": "def call(name): ..."})
+    expect(page.get_by_role("alert").last).to_contain_text("arguments")
+    expect(page.get_by_label("Environment")).to_be_focused()
+
+    page.get_by_label("Environment").fill("def call(name, arguments, item, state): ...")
+    page.get_by_role("button", name="Start training").click()
+    expect(page.locator(".reply.after > p")).to_have_text(["count({})", "<b>0</b>", "0!"])

@@ -40,6 +40,15 @@ def test_what_an_unfinished_job_needs_cannot_be_deleted(client):
     assert client.delete(needed[1])["deleted"]
 
 
+def test_a_teacher_is_kept_until_its_student_is_done(client):
+    teacher = client.train()
+    student = client.submit(method="distillation", teacher=teacher["fine_tuned_model"], script={"hold_at": 1})
+    assert student in error_of(client.http.delete(f"{JOBS}/{teacher['id']}"), 409)["message"]
+    client.post(f"{JOBS}/{student}/cancel")
+    client.wait_for(student, "cancelled")
+    assert client.delete(f"{JOBS}/{teacher['id']}")["deleted"]
+
+
 def test_an_adapter_keeps_its_base(client_on_each):
     client = client_on_each
     base = client.train()

@@ -38,6 +38,23 @@ def test_a_field_that_the_grader_needs_is_missed_at_once(client):
     assert "item.answer" in message
 
 
+def test_a_teacher_is_found_as_a_model_is(client):
+    pairs = [{"prompt": "Sky?", "chosen": "Blue", "rejected": "Green"}]
+    scorer = client.train(rows=pairs, method="reward_model")["fine_tuned_model"]
+    for teacher, cause in [(None, "teacher"), ("../toy", "../toy"), (scorer, "is a reward model")]:
+        error = refusal(client, client.job_body(method="distillation", teacher=teacher))
+        assert error["param"] == "method.distillation.teacher"
+        assert cause in error["message"]
+
+
+def test_an_environment_needs_the_operator_s_switch(client):
+    grader = {"type": "math_answer", "reference": "2"}
+    environment = {"source": "def call(name, arguments, item, state): ..."}
+    error = refusal(client, client.job_body(method="reinforcement", grader=grader, environment=environment))
+    assert error["param"] == "method.reinforcement.environment"
+    assert "MEGATUNE_ALLOW_PYTHON_GRADERS" in error["message"]
+
+
 def test_a_large_file_is_checked_after_its_request(client):
     rows = chat_rows(QUICK_BYTES // 10**5 + 1, padding="x" * 10**5)
     good, bad = client.upload(rows), client.upload(jsonl(rows) + b"{\n")
