@@ -7,6 +7,7 @@ of the training file's first row scripts it:
 - `hold_at`: from this step on, wait for the file `release`, still reporting progress and obeying a stop
 - `raise_at`, `segfault_at`, `hang_at`, `fill_disk_at`: a step at which to do that, unless `release` exists
 - `hub_is_down`: the model cannot be downloaded, unless `release` exists
+- `judge_is_down`: a judge's server does not answer
 - `check_hangs`: `precheck` waits until `release` exists
 - `needs`: a variable that must be in the environment, or the machine counts as too small
 - `valid_losses`: the validation loss of each step from 1, which that step's checkpoint has too
@@ -24,6 +25,7 @@ import time
 from pathlib import Path
 
 from megatune_engine.errors import CapacityError, DownloadError
+from megatune_engine.graders.judges.base import JudgeUnavailableError
 from megatune_engine.reports import Message, Metrics, Planned, Progress, Sample, Samples, Saved, SavedFile
 from megatune_engine.system.disk_space import lack_of_space
 
@@ -43,6 +45,8 @@ def train(spec, *, folder, report, device, resume_from, should_stop, **limits):
         raise CapacityError(f"The job needs {script['needs']}.")
     if script.get("hub_is_down") and not _is_released(script):
         raise DownloadError("Hugging Face answered 503 when asked for toy.")
+    if script.get("judge_is_down"):
+        raise JudgeUnavailableError("The judge answered 503.")
     if limits:
         report(Message("Limited.", data=limits))
     if "print" in script:

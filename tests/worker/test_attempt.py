@@ -158,3 +158,9 @@ def test_a_job_waits_out_the_hub_while_others_have_its_worker(tmp_path, unbroken
         service.wait_for(job_id, "succeeded")
         assert "to try again in 2 seconds" in service.messages(job_id)
         assert service.outcome(job_id) == unbroken
+
+
+def test_a_job_whose_judge_is_down_waits_in_the_queue(client):
+    job_id = client.submit(script={"judge_is_down": True})
+    client.wait_for_message(job_id, "The judge answered 503. The job is back in the queue")
+    assert client.job(job_id)["error"] is None

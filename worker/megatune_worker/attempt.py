@@ -23,6 +23,7 @@ from megatune_core.processes.children import Child, ChildDiedError, ChildError, 
 from megatune_core.service import Service
 from megatune_core.storage.scratch import require_space
 from megatune_engine.errors import CapacityError, DownloadError, EngineError
+from megatune_engine.graders.judges.base import JudgeUnavailableError
 from megatune_engine.reports import Metrics, Planned, Progress, Saved
 from megatune_engine.system.disk_space import lack_of_space
 from megatune_worker import oom
@@ -211,7 +212,7 @@ class Attempt:
                 return partial(
                     lifecycle.defer, message=message, seconds=_LEASES_FOR_A_RESTART * self._lease.seconds
                 )
-            case ChildError(code=DownloadError.code):
+            case ChildError(code=DownloadError.code | JudgeUnavailableError.code):
                 return partial(self._retry_later, error)
             case ChildError(code=CapacityError.code | DiskFullError.code) | DiskFullError() if (
                 self._is_disk_full()

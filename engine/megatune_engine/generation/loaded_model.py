@@ -102,9 +102,9 @@ class LoadedModel:
         ]
 
 
-def frozen_bytes(files: ModelFiles, dtype: torch.dtype, *, scalar_head: bool = False) -> int:
+def frozen_bytes(files: ModelFiles, dtype: torch.dtype) -> int:
     """The host memory that a model takes once it is loaded, from its configuration alone."""
-    units = group_into_units(frozen_skeleton(files, dtype, scalar_head=scalar_head))
+    units = group_into_units(frozen_skeleton(files, dtype))
     return sum(unit.bytes for unit in units.in_order)
 
 

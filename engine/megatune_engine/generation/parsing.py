@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn, Self
 FinishReason = Literal["stop", "length"]
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 OPEN_CALL, _CLOSE_CALL = "<tool_call>", "</tool_call>"
 _TAGGED = re.compile(rf"{OPEN_CALL}.*?(?:{_CLOSE_CALL}|(?={OPEN_CALL})|\Z)", re.DOTALL)
 
@@ -68,10 +69,21 @@ def openai_calls(functions: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:
     """From each call's name and arguments."""
     calls = []
     for number, (name, given) in enumerate(functions):
-        arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-        function = {"name": name, "arguments": arguments}
+        function = {"name": without_surrogates(name), "arguments": _as_json(given)}
         calls.append({"id": f"call_{number}", "type": "function", "function": function})
     return calls
+
+
+def without_surrogates(text: str) -> str:
+    """A JSON escape can stand for half a surrogate pair, which no tokenizer or chat template takes."""
+    return _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+def _as_json(arguments: Any) -> str:
+    """Text stays as the model wrote it, unless that hides half a surrogate pair."""
+    is_text = isinstance(arguments, str)
+    written = json.dumps(parse_json(arguments) if is_text else arguments, ensure_ascii=False)
+    return without_surrogates(arguments if is_text and not _SURROGATE.search(written) else written)
 
 
 def _refuse(constant: str) -> NoReturn:

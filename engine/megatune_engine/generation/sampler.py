@@ -7,9 +7,10 @@ from functools import partial
 import torch
 
 from megatune_engine.errors import CapacityError
+from megatune_engine.generation.budget import SteadyBudget
 from megatune_engine.generation.decoder import Decoder, PaddedDecoder
 from megatune_engine.generation.inference_model import InferenceModel
-from megatune_engine.generation.placement import USABLE_SHARE, Placement, free_gpu_bytes
+from megatune_engine.generation.placement import Placement
 from megatune_engine.generation.requests import Reply, Request
 from megatune_engine.generation.sampling import Sampling
 from megatune_engine.generation.scheduler import Scheduler
@@ -26,7 +27,7 @@ class Sampler:
 
     def __init__(self, model: InferenceModel, report: Reporter, budget: int | None = None) -> None:
         self._model, self._report, self._budget = model, report, budget
-        self._measured_budget = 0
+        self._free = SteadyBudget(model.device)
         self._slots_passed: dict[bool, bool] = {}  # their check, with a CUDA graph and without
         self._said: set[str] = set()
 
@@ -47,9 +48,8 @@ class Sampler:
         """With room for as many of `requests` at once as is worthwhile, and for `largest` alone."""
         least = max(self._model.memory.answering([each]) for each in (*requests, largest) if each)
         wanted = self._model.memory.answering(requests)
-        return self._model.place(
-            least=least, wanted=wanted, budget=self._steady_budget(), replies=len(requests)
-        )
+        budget = self._free.bytes() if self._budget is None else self._budget
+        return self._model.place(least=least, wanted=wanted, budget=budget, replies=len(requests))
 
     def _generate(self, placement: Placement, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
         waiting = sorted(range(len(requests)), key=lambda index: -requests[index].length)
@@ -76,19 +76,6 @@ class Sampler:
                 largest = size // 2
                 self._say_once(f"Generation ran out of GPU memory, and goes on in batches of {largest}.")
         return [replies[index] for index in range(len(requests))]
-
-    def _steady_budget(self) -> int | None:
-        """The first measurement stands for as long as that much is free.
-
-        Rounding depends on the size of the batch. So that size must not follow the little that earlier steps leave
-        on the GPU, or a resumed job would sample other replies.
-        """
-        if self._budget is not None or self._model.device.type != "cuda":
-            return self._budget
-        usable = free_gpu_bytes(self._model.device)
-        if not 0 < self._measured_budget <= usable / USABLE_SHARE:
-            self._measured_budget = usable
-        return self._measured_budget
 
     def _run(
         self,

@@ -8,14 +8,13 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from megatune_engine.checkpoints.loading import load_frozen
+from megatune_engine.checkpoints.loading import frozen_skeleton, load_frozen
 from megatune_engine.data.messages import ChatMessage
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.errors import ConfigError, DataError, ModelError
 from megatune_engine.generation.budget import SteadyBudget
 from megatune_engine.generation.inference_memory import context_length
 from megatune_engine.generation.inference_model import InferenceModel, forward_only
-from megatune_engine.generation.loaded_model import frozen_bytes
 from megatune_engine.graders.grades import GradingError
 from megatune_engine.models.adapter import Adapter
 from megatune_engine.models.architecture import find_layers, is_reward_model
@@ -122,15 +121,19 @@ def _with_calls_as_text(message: ChatMessage) -> str:
     return "\n".join(filter(None, [message["content"], *calls]))
 
 
-def classifier_bytes(files: ModelFiles, dtype: torch.dtype) -> int:
+def classifier_skeleton(files: ModelFiles, dtype: torch.dtype) -> Skeleton:
     """From its configuration alone."""
     if _needs_our_loader(files):
-        return frozen_bytes(files, dtype, scalar_head=True)
+        return frozen_skeleton(files, dtype, scalar_head=True)
     with torch.device("meta"):
         model = AutoModelForSequenceClassification.from_config(
-            files.config, trust_remote_code=files.source.trust_remote_code
+            files.config, dtype=dtype, trust_remote_code=files.source.trust_remote_code
         )
-    return model.num_parameters() * dtype.itemsize
+    return _skeleton_of(model)
+
+
+def _skeleton_of(model: PreTrainedModel) -> Skeleton:
+    return Skeleton(model, find_layers(model), "", *index_tensors(model.requires_grad_(False)))
 
 
 def _needs_our_loader(files: ModelFiles) -> bool:
@@ -183,7 +186,7 @@ def _load(files: ModelFiles, dtype: torch.dtype, report: Reporter) -> PreTrained
 
 def _move_to_store(model: PreTrainedModel) -> tuple[Skeleton, HostStore]:
     """A tensor at a time, so that the model is never in memory twice."""
-    skeleton = Skeleton(model, find_layers(model), "", *index_tensors(model.requires_grad_(False)))
+    skeleton = _skeleton_of(model)
     store, weights = HostStore(skeleton), model.state_dict()
     model.load_state_dict({name: weight.to("meta") for name, weight in weights.items()}, assign=True)
     for name in skeleton.tensors:

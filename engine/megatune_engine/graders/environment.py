@@ -16,7 +16,7 @@ from multiprocessing.reduction import send_handle
 from typing import Any, NamedTuple
 
 from megatune_engine.errors import ConfigError, TrainingError
-from megatune_engine.generation.parsing import parse_json
+from megatune_engine.generation.parsing import parse_json, without_surrogates
 from megatune_engine.graders import sandbox
 from megatune_engine.graders.python import find_function
 from megatune_engine.spec import Environment
@@ -30,7 +30,7 @@ class ToolResult(NamedTuple):
 
     @classmethod
     def of_error(cls, cause: str) -> "ToolResult":
-        return cls(f"Error: {_as_text(cause)}", failed=True)
+        return cls(f"Error: {without_surrogates(cause)}", failed=True)
 
 
 def check_environment(environment: Environment, *, allow_python: bool) -> None:
@@ -95,14 +95,14 @@ class Session:
         answer = sandbox.receive(self._pipe, sandbox.CALL_SECONDS, "environment")
         if answer.get("lost"):
             self._loss = answer["error"]
-            os.kill(self._pid, signal.SIGKILL)  # its parent never reaps it, so the id is still its own
+            with contextlib.suppress(ProcessLookupError):  # only if the user's code has its parent reap it
+                os.kill(self._pid, signal.SIGKILL)
         return (
             ToolResult.of_error(answer["error"])
             if "error" in answer
-            else ToolResult(_as_text(answer["result"]))
+            else ToolResult(without_surrogates(answer["result"]))
         )
 
-
-def _as_text(text: str) -> str:
-    """Python's strings may hold half a surrogate pair, which no tokenizer takes."""
-    return text.encode(errors="replace").decode()
+    def close(self) -> None:
+        """Its process then ends."""
+        self._pipe.close()

@@ -1,14 +1,21 @@
-"""The models that graders load."""
+"""The models that graders load, as their configurations describe them."""
 
 import torch
 
-from megatune_engine.generation.loaded_model import frozen_bytes
-from megatune_engine.graders.classifier import classifier_bytes, is_classifier
+from megatune_engine.checkpoints.loading import frozen_skeleton
+from megatune_engine.graders.classifier import classifier_skeleton, is_classifier
 from megatune_engine.models.hub import locate
 from megatune_engine.spec import ModelSource
+from megatune_engine.store.units import Units, group_into_units
+
+
+def model_units(source: ModelSource, dtype: torch.dtype) -> Units:
+    """Of a classifier or a judge."""
+    files = locate(source)
+    skeleton_of = classifier_skeleton if is_classifier(files) else frozen_skeleton
+    return group_into_units(skeleton_of(files, dtype))
 
 
 def model_bytes(source: ModelSource, dtype: torch.dtype) -> int:
-    """The host memory that a classifier or a judge takes, from its configuration alone."""
-    files = locate(source)
-    return classifier_bytes(files, dtype) if is_classifier(files) else frozen_bytes(files, dtype)
+    """In host memory."""
+    return sum(unit.bytes for unit in model_units(source, dtype).in_order)

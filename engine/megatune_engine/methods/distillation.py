@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatune_engine.catalog import MethodDescription, Setting
 from megatune_engine.methods.base import Algorithm, TrainingBatch, passes
+from megatune_engine.methods.reference import first_epoch_tokens
 from megatune_engine.methods.replies import report_sample_replies
 from megatune_engine.methods.teacher import Teacher
 from megatune_engine.methods.teacher_file import RECORDS, Distributions, TeacherFile, record_type
@@ -71,10 +72,11 @@ class Distillation(Algorithm):
 
     @classmethod
     def adjust_workload(cls, workload: Workload, inputs: PlanningInputs) -> Workload:
-        settings = inputs.hyperparameters
-        first_epoch = workload.trained_share * workload.typical_tokens * workload.steps / settings.n_epochs
-        records = round(first_epoch) * record_type(settings.own["top_k"]).itemsize
-        return dataclasses.replace(workload, attachment_bytes=records)
+        a_token = workload.trained_share * record_type(inputs.hyperparameters.own["top_k"]).itemsize
+        # A step also holds the student's log-probabilities, which are half a record.
+        in_a_step = {"teacher's tokens": round(1.5 * a_token * workload.tokens_per_step)}
+        records = round(a_token * first_epoch_tokens(workload, inputs))
+        return dataclasses.replace(workload, step_extras=in_a_step, attachment_bytes=records)
 
     @classmethod
     def plan_precomputing(cls, job: PreparedJob, machine: Machine) -> float:

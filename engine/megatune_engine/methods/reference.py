@@ -3,7 +3,6 @@
 They are found once, before the first update, and kept with every checkpoint, so no second model is held.
 """
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -32,13 +31,8 @@ def kept_reference(
 
 def score_first_epoch(algorithm: Algorithm, example_at: Callable[[int], Example]) -> tuple[list[int], Tensor]:
     """The indices of the examples that the job will read, and in that order the log-probability of each row."""
-    job, settings = algorithm.job, algorithm.job.hyperparameters
-    # A job that ends within its first epoch never reads the other examples.
-    steps = min(settings.max_steps, math.ceil(len(job.training) / settings.batch_size))
-    first, rest = (
-        job.examples_at(1),
-        [index for step in range(2, steps + 1) for index in job.examples_at(step)],
-    )
+    first, *later = algorithm.job.first_epoch()
+    rest = [index for batch in later for index in batch]
     # Batched just as the first step will batch them, these round alike, and its rewards are 0 even in bf16.
     rows = [row for index in first for row in example_at(index).rows]
     sums = [row_sums(algorithm.engine.score(rows), rows)]

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import compress, cycle, islice
+from pathlib import Path
 
 import torch
 
@@ -14,8 +15,8 @@ from megatune_engine.data.order import permutation
 from megatune_engine.errors import ConfigError, DataError
 from megatune_engine.generation.responses import ReplyParser
 from megatune_engine.graders import Completion, Grader, GradingContext, GradingError, parse_grader
-from megatune_engine.graders.environment import check_environment
-from megatune_engine.graders.models import model_bytes
+from megatune_engine.graders.environment import check_environment, running
+from megatune_engine.graders.models import model_units
 from megatune_engine.graders.reply_parts import check_parts_readable, think_tag_warning
 from megatune_engine.methods.base import Algorithm, TrainingBatch
 from megatune_engine.methods.groups import Graded, Groups, rollout_curves
@@ -26,9 +27,10 @@ from megatune_engine.methods.rollouts import RolloutSampler, check_tools_usable
 from megatune_engine.planning.job import PreparedJob
 from megatune_engine.planning.rollouts import with_rollouts
 from megatune_engine.planning.workload import PlanningInputs, Workload
-from megatune_engine.reports import Message, Samples
+from megatune_engine.reports import Message, Reporter, Samples
 from megatune_engine.rules import EITHER, FRACTION, NOT_NEGATIVE, POSITIVE, between
 from megatune_engine.store.units import group_into_units
+from megatune_engine.system.machine import Machine
 from megatune_engine.system.seeds import derive_seed
 
 DESCRIPTION = MethodDescription(
@@ -76,15 +78,16 @@ class Reinforcement(Algorithm):
     def adjust_workload(cls, workload: Workload, inputs: PlanningInputs) -> Workload:
         own, units = inputs.hyperparameters.own, group_into_units(inputs.skeleton)
         trained = sum(block.bytes for unit in units.in_order for block in unit.trained_blocks)
+        graders = [model_units(source, units.dtype) for source in inputs.grader_models]
         extras = {
             "reference weights": trained if own["beta"] else 0,
-            "reward models": sum(model_bytes(source, units.dtype) for source in inputs.grader_models),
+            "reward models": sum(unit.bytes for grader in graders for unit in grader.in_order),
         }
         workload = dataclasses.replace(
             workload, host_extras=workload.host_extras | extras, scores_each_step=bool(own["beta"])
         )
         sizes = {name: own[name] for name in ("group_size", "max_new_tokens", "max_turns")}
-        return with_rollouts(workload, inputs, **sizes)
+        return with_rollouts(workload, inputs, graders, **sizes)
 
     @classmethod
     def check(cls, job: PreparedJob) -> None:
@@ -94,6 +97,9 @@ class Reinforcement(Algorithm):
                 "With eval_samples at 0 nothing is validated, so no step is the best.", param="eval_samples"
             )
         grader, parser = _grader_of(job), ReplyParser(job.renderer)
+        grader.check(
+            GradingContext(job.spec.grader_models, "cpu", now=job.renderer.now, judges=job.spec.judges)
+        )
         check_parts_readable(grader.sample_fields, parser, job.files.name)
         if job.spec.environment:
             check_environment(job.spec.environment, allow_python=job.spec.allow_python_graders)
@@ -107,6 +113,14 @@ class Reinforcement(Algorithm):
                         place = f"{source.file.name}, example {number}"
                         message = f"{place}, lacks a field that the grader reads. {error}"
                         raise DataError(message, param=source.param) from None
+
+    @classmethod
+    def precompute(
+        cls, job: PreparedJob, machine: Machine, device: str, report: Reporter, attachments: dict[str, Path]
+    ) -> None:
+        if job.spec.environment:
+            with running(job.spec.environment):  # one that cannot load must not wait for the weights
+                pass
 
     def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         settings, seed = self.job.hyperparameters, derive_seed(self.job.spec.seed, "rollout", step)

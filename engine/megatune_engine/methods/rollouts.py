@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,7 @@ from megatune_engine.system.machine import usable_cores
 from megatune_engine.system.seeds import derive_seed
 
 
-@dataclass
+@dataclass(eq=False)
 class Rollout:
     item: dict[str, Any]
     opening: Request  # of its first turn
@@ -56,8 +56,6 @@ class RolloutSampler:
         self._job, self._policy, self._report = job, policy, report
         self._own, self._environment = job.hyperparameters.own, job.spec.environment
         self._tool_results = job.renderer.tool_results()
-        with self._running():  # so that an environment which cannot load fails the job at once
-            pass
 
     def roll_out(self, prompts: Sequence[Example], seed: int) -> list[Rollout]:
         rollouts = [self._begin(prompt, derive_seed(seed, number)) for number, prompt in enumerate(prompts)]
@@ -66,18 +64,18 @@ class RolloutSampler:
         largest = Request((0,) * (longest - 1), 1) if self._environment else None
         sampling = {name: self._own[name] for name in ("temperature", "top_p")}
         with (
-            self._running() as sessions,
+            running(self._environment) if self._environment else nullcontext() as sessions,
             self._policy.replying(requests, largest=largest, **sampling) as reply,
         ):
             while going:
                 for rollout, request, sampled in zip(going, requests, reply(requests), strict=True):
                     self._add_turn(rollout, request, sampled)
-                going = self._use_tools(going, sessions) if sessions else []
+                before, going = going, self._use_tools(going, sessions) if sessions else []
+                for ended in set(before).difference(going):
+                    if ended.session:
+                        ended.session.close()
                 requests = [self._next_request(rollout) for rollout in going]
         return rollouts
-
-    def _running(self) -> AbstractContextManager[Sessions | None]:
-        return running(self._environment) if self._environment else nullcontext()
 
     def _begin(self, prompt: Example, seed: int) -> Rollout:
         assert prompt.item is not None

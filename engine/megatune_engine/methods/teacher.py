@@ -14,10 +14,9 @@ from megatune_engine.data.examples import Example, Row
 from megatune_engine.data.findings import excerpt
 from megatune_engine.errors import CapacityError, ConfigError, EngineError, ModelError
 from megatune_engine.generation.inference_memory import context_length
+from megatune_engine.graders.classifier import is_classifier
 from megatune_engine.methods.base import TOKENS_A_PASS, passes
 from megatune_engine.methods.teacher_file import Distributions, digest_of, record_type, write_distributions
-from megatune_engine.models.adapter import Adapter
-from megatune_engine.models.architecture import is_reward_model
 from megatune_engine.models.hub import locate
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.planning.job import PreparedJob
@@ -49,15 +48,14 @@ class Teacher:
         self._longest_row = max(each.summary.longest_row for each in (job.training, job.validation) if each)
 
     def check(self) -> None:
-        config, adapter = self._files.config, self._files.source.adapter
-        if Adapter.open(adapter).has_scalar_head if adapter else is_reward_model(config):
+        if is_classifier(self._files):
             raise ModelError(f"{self._name} is a reward model: it predicts no tokens.", param="teacher")
         self._check_vocabulary()
         if self._own["top_k"] >= self._vocabulary:
             raise ConfigError(
                 f"top_k must be below the vocabulary's {self._vocabulary:,} tokens.", param="top_k"
             )
-        if self._longest_row > (positions := context_length(config)):
+        if self._longest_row > (positions := context_length(self._files.config)):
             raise ConfigError(
                 f"The longest row has {self._longest_row:,} tokens, but {self._name} has only {positions:,} "
                 "positions. Lower max_seq_len.",
@@ -125,10 +123,9 @@ class Teacher:
                 done += len(found.scores)
 
     def _rows(self) -> Iterator[Row]:
-        """Each once. A job that ends within its first epoch never reads the rest of its training set."""
-        job, settings, seen = self._job, self._job.hyperparameters, set()
-        steps = min(settings.max_steps, math.ceil(len(job.training) / settings.batch_size))
-        training = (job.training[index] for step in range(1, steps + 1) for index in job.examples_at(step))
+        """Those that the job will read, each once."""
+        job, seen = self._job, set()
+        training = (job.training[index] for batch in job.first_epoch() for index in batch)
         for examples in (training, job.validation or ()):
             for row in (row for example in examples for row in example.rows):
                 if (digest := digest_of(row)) not in seen:
@@ -151,6 +148,7 @@ class Teacher:
             longest_row=self._longest_row,
             steps=math.ceil(self._tokens / a_pass / 3),  # a forward pass is a third of a step's work
             layout="full",
+            step_extras={"teacher's tokens": a_pass * record_type(self._own["top_k"]).itemsize},
             mean_row=math.ceil(self._job.training.summary.tokens / len(self._job.training)),
         )
 

@@ -1,5 +1,7 @@
 """A job made ready to train: its model found, its data tokenized, every `auto` resolved. No weights yet."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,3 +37,10 @@ class PreparedJob:
 
     def examples_at(self, step: int) -> list[int]:
         return examples_at(step, len(self.training), self.hyperparameters.batch_size, self.spec.seed)
+
+    def first_epoch(self) -> Iterator[list[int]]:
+        """Each step's examples. A job that ends within this epoch never reads the others."""
+        steps = min(
+            self.hyperparameters.max_steps, math.ceil(len(self.training) / self.hyperparameters.batch_size)
+        )
+        return map(self.examples_at, range(1, steps + 1))

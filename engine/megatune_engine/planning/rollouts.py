@@ -2,17 +2,24 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 from megatune_engine.generation.inference_memory import CPU_WORKING_BYTES, InferenceMemory
 from megatune_engine.generation.placement import USABLE_SHARE, Placement, weight_bytes
 from megatune_engine.planning.workload import Generation, PlanningInputs, Workload
-from megatune_engine.store.units import group_into_units
+from megatune_engine.store.units import Units, group_into_units
 
 
 def with_rollouts(
-    workload: Workload, inputs: PlanningInputs, *, group_size: int, max_new_tokens: int, max_turns: int
+    workload: Workload,
+    inputs: PlanningInputs,
+    graders: Sequence[Units],
+    *,
+    group_size: int,
+    max_new_tokens: int,
+    max_turns: int,
 ) -> Workload:
-    """`workload` counts the prompts alone. Generation takes turns with training, so only its least counts.
+    """`workload` counts the prompts alone. Generation and `graders` take turns with training: only their least counts.
 
     A step is sized as if each turn's tool results were as long as a reply, but one row may reach `max_seq_len`.
     """
@@ -26,7 +33,7 @@ def with_rollouts(
     last_prompt, last_reply = (prompt, sampled) if max_turns == 1 else (limit - 1, 1)
     memory = InferenceMemory.of(inputs.skeleton.model.config, units.dtype.itemsize)
     one_reply = memory.generating(prompts=1, prompt_length=last_prompt, replies=1, reply_length=last_reply)
-    weights = weight_bytes(units, Placement(streamed_layers=tuple(range(len(units.layers)))))
+    on_gpu = max([_streaming_bytes(units) + one_reply, *map(_streaming_bytes, graders)])
     typical_prompt = min(workload.typical_row, prompt)
     rollouts = Generation(
         prompts=settings.batch_size,
@@ -41,7 +48,7 @@ def with_rollouts(
         tokens_per_step=group_size * min(tokens, settings.batch_size * (prompt + after_prompt)),
         longest_row=last_prompt + last_reply,
         host_extras=workload.host_extras | {"generation": on_host},
-        gpu_between_steps=math.ceil((weights + one_reply) / USABLE_SHARE),
+        gpu_between_steps=math.ceil(on_gpu / USABLE_SHARE),
         mean_tokens=group_size * (workload.typical_tokens + settings.batch_size * after_prompt),
         mean_row=typical_prompt + after_prompt,
         trained_share=sampled / (typical_prompt + after_prompt),
@@ -49,3 +56,7 @@ def with_rollouts(
         rollouts=rollouts,
         sample_replies=None,
     )
+
+
+def _streaming_bytes(units: Units) -> int:
+    return weight_bytes(units, Placement(streamed_layers=tuple(range(len(units.layers)))))

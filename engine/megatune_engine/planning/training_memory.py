@@ -89,6 +89,7 @@ class TrainingMemory:
         return {
             "buffers": arriving + self.units.root.bytes + staging_bytes(plan.update_window or 0),
             "workspace": max(self.workspace(plan, workload)),
+            **workload.step_extras,
         }
 
     def workspace(self, plan: StepPlan, workload: Workload) -> Workspace:

@@ -36,6 +36,7 @@ class Workload:
     can_compile: bool = True
     # What a method holds besides the model, by name.
     host_extras: dict[str, int] = field(default_factory=dict)
+    step_extras: dict[str, int] = field(default_factory=dict)  # on the device, throughout a step
     # The least that a method needs of the GPU between steps, which then caches nothing.
     gpu_between_steps: int = 0
     download_bytes: int = 0  # that will land on the disk of the checkpoints

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from megatune_engine.catalog import METHODS
 from megatune_engine.methods import algorithm_for
 from megatune_engine.methods.replies import SAMPLE_TOKENS
-from megatune_engine.models.hub import ModelFiles
+from megatune_engine.models.hub import ModelFiles, locate
 from megatune_engine.planning.job import PreparedJob
 from megatune_engine.planning.planner import Planner
 from megatune_engine.planning.workload import Generation, PlanningInputs, Workload
@@ -75,7 +75,9 @@ class Sizing:
         batch_size = min(job.hyperparameters.batch_size, summary.examples)
         settings = dataclasses.replace(job.hyperparameters, batch_size=batch_size)
         inputs = PlanningInputs(job.skeleton, settings, job.spec.grader_models.values())
-        download = download_bytes_beside(job.files, job.scratch)
+        others = {*job.spec.grader_models.values(), job.spec.teacher} - {job.spec.model}
+        models = [job.files, *map(locate, filter(None, others))]
+        download = sum(download_bytes_beside(files, job.scratch) for files in models)
         return cls(method=job.spec.method, files=job.files, inputs=inputs, data=data, download_bytes=download)
 
     @property

@@ -56,7 +56,7 @@ def test_random_numbers_follow_the_rollouts_seed(sessions):
 def test_a_failure_is_the_result_and_the_rollout_goes_on(code, text, sessions):
     session = sessions.start({}, 0)
     assert run(session, code) == ToolResult(text, failed=True)
-    assert run(session, "'é' + chr(0xD800)") == ToolResult("é?")
+    assert run(session, "'é' + chr(0xD800)") == ToolResult("é\ufffd")
 
 
 def test_arguments_that_are_no_object_are_not_passed_on(sessions):
@@ -76,6 +76,14 @@ def test_a_call_that_hangs_or_crashes_costs_no_other_rollout(code, cause, sessio
     wait_until(lambda: not is_alive(process), "the lost process to end")
     assert run(lost, "1").text.startswith("Error: An earlier call ended the environment.")
     assert run(other, "state['kept']") == ToolResult("1")
+
+
+def test_a_closed_session_s_process_ends(sessions):
+    session = sessions.start({}, 0)
+    process = psutil.Process(int(run(session, "os.getpid()").text))
+    sessions.start({}, 0)  # a later fork must not hold its pipe open
+    session.close()
+    wait_until(lambda: not is_alive(process), "the rollout's process to end")
 
 
 def test_it_sees_no_secret_and_leaves_nothing_behind(monkeypatch):

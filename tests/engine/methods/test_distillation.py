@@ -19,6 +19,7 @@ from megatune_engine.streaming.objectives import TopK
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.machine import Machine
 from megatune_engine.system.streams import open_streams
+from megatune_engine.training import sizing
 from megatune_engine.training.preview import preview
 from testkit.plain_pytorch import (
     CPU,
@@ -250,3 +251,13 @@ def test_a_teacher_must_fit_in_host_memory_but_not_on_the_gpu(spec_with, teacher
     assert "The teacher, large, does not fit" in cramped["warnings"][0]
     with pytest.raises(CapacityError, match="host memory"):
         run_job(spec_with(large), tmp_path, host_bytes=10**10)
+
+
+def test_the_plan_counts_the_teacher_s_download_and_its_tokens_in_a_step(
+    spec_with, teacher, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sizing, "download_bytes_beside", lambda files, _: 10**9 * (files.folder == teacher))
+    machine = Machine("GPU", gpu_bytes=24 * 10**9, host_bytes=10**11, disk_bytes=10**10, cores=8)
+    few, many = (preview(spec_with(top_k=k), folder=tmp_path, machine=machine)["memory"] for k in (2, 200))
+    assert 10**9 in few["disk"].values()
+    assert many["gpu"]["teacher's tokens"] > 50 * few["gpu"]["teacher's tokens"] > 0

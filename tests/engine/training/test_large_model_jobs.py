@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 from megatune_engine.errors import CheckpointError, ConfigError, ModelError
 from megatune_engine.generation import placement
 from megatune_engine.generation.chat import ChatModel
-from megatune_engine.graders.classifier import Classifier, classifier_bytes
+from megatune_engine.graders.classifier import Classifier
+from megatune_engine.graders.models import model_bytes
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.models.base_precision import expected_packings, packed_as, with_packing
 from megatune_engine.models.conversion import Conversion
@@ -271,7 +272,7 @@ def test_a_reward_model_scores_on_a_packed_base(saved, tmp_path):
     source = ModelSource(location=str(packed), adapter=loaded.save(tmp_path / "step"))
     scores = Classifier(source, "cpu", ignore, None).score(TOKENS.tolist(), None)
     assert scores == pytest.approx([loaded.logits(row[None]).item() for row in TOKENS], abs=1e-5)
-    assert classifier_bytes(source, torch.float32) < 4 * loaded.skeleton.parameters
+    assert model_bytes(source, torch.float32) < 4 * loaded.skeleton.parameters
 
 
 @pytest.mark.usefixtures("stays_packed")

@@ -36,6 +36,7 @@ class Columns:
                 )
             if self.mapped.setdefault(part, field) != field:
                 raise ConfigError(f"columns names two fields for {part}.", param="columns")
+        self._maps_undesirable = "undesirable" in map(normalize_name, columns)
         self._taken = {normalize_name(field) for field in self.mapped.values()}
         # A prompt that the user names is the whole prompt: no other field replaces it or adds to it.
         self._settled = {*self.mapped, *(("messages", "input") if "prompt" in self.mapped else ())}
@@ -62,7 +63,7 @@ class Columns:
             candidates[part] = [name for name in names if fields[name] is not None]
         if candidates.keys() <= _BESIDE_SPEAKERS:
             candidates.update(self._speakers(fields))
-        return Parts(fields, candidates, self.mapped)
+        return Parts(fields, candidates, self.mapped, self._maps_undesirable)
 
     def _speakers(self, fields: dict[str, Any]) -> dict[str, list[str]]:
         """A row that is one turn, as {human, assistant}. Beside other parts, such fields are metadata."""
@@ -78,10 +79,15 @@ class Parts:
     """One row by its parts. It remembers which fields were used, so that the rest can be reported."""
 
     def __init__(
-        self, fields: dict[str, Any], candidates: dict[str, list[str]], mapped: Collection[str]
+        self,
+        fields: dict[str, Any],
+        candidates: dict[str, list[str]],
+        mapped: Collection[str],
+        maps_undesirable: bool,
     ) -> None:
         self.fields = fields
         self.mapped = mapped  # the parts that `columns` names
+        self.maps_undesirable = maps_undesirable  # it names the label by that word, so true means a bad reply
         self._candidates = candidates
         self._part_names = {name for names in candidates.values() for name in names}
         self._used: set[str] = set()

@@ -40,14 +40,16 @@ def _take_label(parts: Parts) -> bool:
         )
     said = {}
     for name, value in fields.items():
-        if (desirable := _is_desirable(name, value)) is None:
+        true_is_bad = parts.maps_undesirable or normalize_name(name) in ("undesirable", "is_undesirable")
+        if (desirable := _is_desirable(value, true_is_bad)) is None:
+            first, second = ("bad", "good") if true_is_bad else ("good", "bad")
             raise DataError(
-                f"{excerpt(name)} must be true for a good reply or false for a bad one, not {excerpt(value)}. "
+                f"{excerpt(name)} must be true for a {first} reply or false for a {second} one, not {excerpt(value)}. "
                 f"If another field holds the label, {_MAP_IT}"
             )
         said[desirable] = name
         # A ClassLabel column numbers its classes in any order, so 0 may be "good".
-        if (by_name := _is_desirable(name, parts.fields.get(f"{name}_name"))) is not None:
+        if (by_name := _is_desirable(parts.fields.get(f"{name}_name"), true_is_bad)) is not None:
             said[by_name] = f"{name}_name"
             parts.mark_used(f"{name}_name")
     if len(said) > 1:
@@ -56,9 +58,9 @@ def _take_label(parts: Parts) -> bool:
     return next(iter(said))
 
 
-def _is_desirable(name: str, value: Any) -> bool | None:
+def _is_desirable(value: Any, true_is_bad: bool) -> bool | None:
     if (flag := as_flag(value)) is not None:
-        return flag != (normalize_name(name) in ("undesirable", "is_undesirable"))
+        return flag != true_is_bad
     if isinstance(value, str) and len(value) <= _LONGEST_WORD:
         return _WORDS.get(normalize_name(value).rstrip(_EMOJI_MODIFIERS))
     return None

@@ -13,6 +13,7 @@ from megatune_engine.data.rendering.encoder import Draft, TextPiece
 from megatune_engine.errors import ConfigError, DataError, ModelError
 from megatune_engine.generation.inference_memory import context_length
 from megatune_engine.generation.loaded_model import LoadedModel
+from megatune_engine.generation.parsing import without_surrogates
 from megatune_engine.generation.renderers import renderer_for
 from megatune_engine.generation.requests import Request
 from megatune_engine.generation.responses import ReplyParser
@@ -32,7 +33,6 @@ _ANSWER_REQUEST = "Answer with {}, and nothing else."
 _REASONING_REQUEST = "The answer must be {}. First think it through, step by step."
 _REASONING_TOKENS = 1024
 _BREAK = "\ufdd3"  # a noncharacter, at which the text is cut before it is tokenized
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class LocalJudge(Judge):
@@ -170,7 +170,7 @@ class LocalJudge(Judge):
 
     def _with_breaks(self, text: str) -> str:
         """After the first character of each added token."""
-        text = _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text)
+        text = without_surrogates(text)
         return self._marker_start.sub(lambda found: found[0] + _BREAK * (len(found[1]) > 1), text)
 
     def _tokens(self, draft: Draft) -> list[int]:

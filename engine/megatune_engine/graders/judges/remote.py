@@ -28,7 +28,8 @@ from megatune_engine.spec import JudgeServer
 
 _ANSWER_REQUEST = 'Answer with JSON alone, as {{"result": ...}}, where the result is {}.'
 _PROBE = (JudgeMessage("user", "This is a test of the connection. Any valid answer will do."),)
-_TRIES, _TRIES_IN_A_TRIAL = 7, 2
+# How many tries a request gets, and the seconds of each. A whole trial may take two minutes.
+_IN_A_JOB, _IN_A_TRIAL = (7, 300), (2, 50)
 _PROGRESS_SECONDS = 1.0
 # The server's tokenizer is not known, so these are the shapes of the usual families' special tokens.
 _MARKER_START = re.compile(
@@ -52,7 +53,7 @@ class RemoteJudge(Judge):
         self, prompts: Sequence[JudgePrompt], question: Question, params: SamplingParams
     ) -> list[Grade]:
         """The requests run on another thread's event loop. Whatever ends this call cancels them."""
-        client = ChatClient(self._name, self._server, _TRIES_IN_A_TRIAL if self._is_trial else _TRIES)
+        client = ChatClient(self._name, self._server, *(_IN_A_TRIAL if self._is_trial else _IN_A_JOB))
         batch = _Batch(self._name, client, question, params, probes=not self._is_trial)
         with start_blocking_portal() as portal, portal.wrap_async_context_manager(client.http):
             futures = [portal.start_task_soon(batch.grade, prompt) for prompt in prompts]

@@ -16,7 +16,7 @@ from megatune_engine.graders.judges.base import JudgeError
 from megatune_engine.spec import JudgeServer
 
 CONCURRENCY = 32
-_TRY_SECONDS, _CONNECT_SECONDS = 300, 10
+_CONNECT_SECONDS = 10
 _RETRYING_SECONDS = 600  # after that, no new try begins
 _BACKOFF = tenacity.wait_exponential(max=30) + tenacity.wait_random(0, 1)
 _LONGEST_PAUSE = 60  # that Retry-After can ask for
@@ -41,8 +41,8 @@ class ServerError(Exception):
 class ChatClient:
     """Its connections belong to one event loop."""
 
-    def __init__(self, name: str, server: JudgeServer, tries: int) -> None:
-        self._server, self._tries = server, tries
+    def __init__(self, name: str, server: JudgeServer, tries: int, seconds_a_try: float) -> None:
+        self._server, self._tries, self._seconds = server, tries, seconds_a_try
         self._key = os.environ.get(server.api_key_env, "").strip() if server.api_key_env else ""
         if server.api_key_env and not self._key:
             raise JudgeError(
@@ -71,10 +71,10 @@ class ChatClient:
 
     async def _try(self, body: str) -> dict[str, Any]:
         try:
-            with anyio.fail_after(_TRY_SECONDS):  # the client's own timeouts start again with each byte
+            with anyio.fail_after(self._seconds):  # the client's own timeouts start again with each byte
                 response = await self.http.post("chat/completions", content=body)
         except TimeoutError:
-            raise ServerError(f"did not answer in {_TRY_SECONDS:g} seconds.", is_passing=True) from None
+            raise ServerError(f"did not answer in {self._seconds:g} seconds.", is_passing=True) from None
         except httpx2.RequestError as error:  # its message may hold the address
             raise ServerError(f"could not be reached ({type(error).__name__}).", is_passing=True) from None
         if not response.is_success:

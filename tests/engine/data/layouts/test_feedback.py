@@ -64,6 +64,12 @@ def test_the_spellings_of_a_label(tmp_path, name, good, bad):
     assert read_entries(tmp_path, [{**ROW, name: good}, {**ROW, name: bad}], "kto") == [GOOD, BAD]
 
 
+@pytest.mark.parametrize("name", ["flagged", "undesirable", "label"])
+def test_true_is_bad_in_a_field_that_is_mapped_as_undesirable(tmp_path, name):
+    rows = [{**ROW, name: False}, {**ROW, name: True}]
+    assert read_entries(tmp_path, rows, "kto", {"undesirable": name}) == [GOOD, BAD]
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [

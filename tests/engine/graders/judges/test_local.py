@@ -16,6 +16,8 @@ from megatune_engine.graders.judges.base import JudgeError, JudgeMessage
 from megatune_engine.graders.models import model_bytes
 from megatune_engine.reports import Saved
 from megatune_engine.spec import ModelSource
+from megatune_engine.system.machine import Machine
+from megatune_engine.training.preview import preview
 from testkit.packed_models import save_packed_model
 from testkit.tiny_models import save_tiny_model, seeded_model, tiny_config, tiny_model, tiny_tokenizer
 from tests.engine.data.toy_tokenizers import byte_tokenizer, sentencepiece_tokenizer, trl_template
@@ -229,6 +231,21 @@ def test_a_judge_that_can_never_answer_is_refused_with_no_weights(tmp_path):
     seeded_model(tiny_config(num_labels=1), AutoModelForSequenceClassification).save_pretrained(tmp_path)
     with pytest.raises(ModelError, match="Use it in a reward_model grader"):
         grader_of(LABEL).check(context_of(tmp_path))
+
+
+def test_a_preview_finds_a_judge_that_cannot_answer_or_cannot_stream(tiny_model_folder, tmp_path):
+    def preview_with(**sizes):
+        tiny_config(**sizes).save_pretrained(tmp_path / "judge")
+        tiny_tokenizer().save_pretrained(tmp_path / "judge")
+        judges = {"judge": ModelSource(location=str(tmp_path / "judge"))}
+        spec = spec_for("reinforcement", tiny_model_folder, tmp_path, grader=SCORE, grader_models=judges)
+        machine = Machine("GPU", gpu_bytes=8 * 10**9, host_bytes=10**11, disk_bytes=10**10, cores=8)
+        return preview(spec, folder=tmp_path, machine=machine)
+
+    assert preview_with()["memory"]
+    assert preview_with(hidden_size=16384, intermediate_size=53248)["memory"] is None
+    with pytest.raises(ConfigError, match="holds 16"):
+        preview_with(max_position_embeddings=16)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.quick])])

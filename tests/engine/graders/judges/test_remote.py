@@ -138,7 +138,7 @@ def test_a_reply_that_always_fails_costs_only_its_own_grade(judge):
 
 
 def test_a_server_that_hangs_times_out(judge, monkeypatch):
-    monkeypatch.setattr(server, "_TRY_SECONDS", 0.02)
+    monkeypatch.setattr(remote, "_IN_A_JOB", (2, 0.02))
     judge.answer = lambda text: judge.released.wait() and result(1)
     with pytest.raises(JudgeUnavailableError, match=r"did not answer in 0\.02 seconds"):
         graded(SCORE, ["a"], context_of(judge))
