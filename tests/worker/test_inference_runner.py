@@ -23,7 +23,7 @@ runner._SECONDS_AHEAD_OF_A_JOB = runner._SECONDS_AHEAD_OF_A_PROJECT = 1
 """
 
 
-def ramble(worker, sources, device):
+def ramble(worker, *arguments):
     worker.recv()
     while True:
         worker.send([{"index": 0, "text": "and so on "}])

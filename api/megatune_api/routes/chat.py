@@ -15,7 +15,6 @@ from megatune_api.lanes import ChatTurn
 from megatune_api.planning import find_model
 from megatune_api.replies import Update
 from megatune_api.schemas.chat import ChatCompletion, ChatMessage, ChatRequest, Choice, FinishReason, Usage
-from megatune_core.db.columns import storable
 from megatune_core.db.tables import Json
 from megatune_core.errors import InvalidRequestError
 
@@ -68,8 +67,7 @@ def _choice(body: ChatRequest, deltas: list[Json]) -> str:
 
 
 def _ending(body: ChatRequest, last_delta: Json) -> tuple[list[Json], FinishReason]:
-    calls = storable(last_delta["tool_calls"])  # a model can write half a surrogate pair as a JSON escape
-    if not calls:
+    if not (calls := last_delta["tool_calls"]):
         return [], last_delta["finish_reason"]
     return calls[:1] if body.parallel_tool_calls is False else calls, "tool_calls"
 

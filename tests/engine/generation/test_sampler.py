@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from megatune_engine.errors import CapacityError
-from megatune_engine.generation import sampler as sampler_module
 from megatune_engine.generation.inference_model import InferenceModel
 from megatune_engine.generation.requests import Request
 from megatune_engine.generation.sampler import Sampler
@@ -145,7 +144,7 @@ def test_the_size_of_a_batch_does_not_follow_small_changes_in_free_memory(monkey
     model = InferenceModel(store_for(tiny_model())[0], CPU)
     model.device = torch.device("cuda")
     free = iter([10**7, 10**7 - 10**5, 10**7 + 10**5, 10**6])
-    monkeypatch.setattr(sampler_module, "free_gpu_bytes", lambda device: next(free))
+    monkeypatch.setattr("megatune_engine.generation.budget.free_gpu_bytes", lambda device: next(free))
     sampler = Sampler(model, ignore)
     first, *later, crowded = (sampler.placement_for(REQUESTS).working_bytes for _ in range(4))
     assert later == [first, first]

@@ -44,9 +44,12 @@ def grade(sample, item):
     return [-1, -3, None, -2][calls - 1]
 """
     advantages = []
-    monkeypatch.setattr(
-        reinforcement, "group_advantages", lambda r: advantages.append(group_advantages(r)) or advantages[-1]
-    )
+
+    def spied(rewards, **options):
+        advantages.append(group_advantages(rewards, **options))
+        return advantages[-1]
+
+    monkeypatch.setattr(reinforcement, "group_advantages", spied)
     grader = {"type": "python", "source": source}
     options = {"max_steps": 1, "batch_size": 1, "validate": False}
     run = run_method("reinforcement", tiny_model_folder, tmp_path, grader=grader, **options)

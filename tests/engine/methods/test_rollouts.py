@@ -1,7 +1,7 @@
 """Rollouts of several turns."""
 
 import dataclasses
-import shutil
+import json
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from megatune_engine.errors import ConfigError
 from megatune_engine.generation.inference_model import InferenceModel
+from megatune_engine.generation.parsing import parse_tool_calls
 from megatune_engine.reports import Planned, Saved
 from megatune_engine.spec import Environment, Lora
 from megatune_engine.streaming.engine import Engine
@@ -139,21 +140,20 @@ def test_a_failing_tool_is_shown_to_the_model_and_reported(job_with, tmp_path):
     assert run.curve("train_tool_error_share")[1] == 1
 
 
-@pytest.mark.parametrize("arguments", [r'{"a": "\ud83d"}', r'"{\"a\": \"\\ud83d\"}"'])
-def test_half_a_surrogate_pair_in_a_call_is_replaced(arguments, job_with, tmp_path):
-    call = CALL.replace("dice", r"d\ud83d").replace("{}", arguments)
-    run = run_job(job_with(f"{call}<|im_end|>", "Done.<|im_end|>"), tmp_path)
+def test_half_a_surrogate_pair_in_a_call_is_replaced(job_with, tmp_path):
+    name, arguments = r"d\ud83d", r'{"a": "\ud83d"}'
+    call = CALL.replace("dice", name)
+    run = run_job(job_with(f"{call.replace('{}', arguments)}<|im_end|>", "Done.<|im_end|>"), tmp_path)
     calling, _, last = samples_of(run)[1][0].messages
     assert calling["tool_calls"][0]["function"] == {"name": "d\ufffd", "arguments": '{"a": "\ufffd"}'}
+    assert parse_tool_calls(call.replace("{}", json.dumps(arguments))) == calling["tool_calls"]
     assert last["content"] == "Done."
 
 
-def test_an_environment_that_cannot_load_fails_before_the_weights_are_read(job_with, qwen, tmp_path):
-    folder = shutil.copytree(qwen[0], tmp_path / "model")
-    (folder / "model.safetensors").write_bytes(b"")
-    spec = job_with(model=(folder, qwen[1]), environment=Environment(f"import absent{DICE.source}"))
+def test_an_environment_that_cannot_load_fails_before_the_weights_do(job_with, tmp_path, monkeypatch):
+    monkeypatch.delattr("megatune_engine.training.load_weights")
     with pytest.raises(ConfigError, match="The environment cannot be loaded"):
-        run_job(spec, tmp_path)
+        run_job(job_with(environment=Environment(f"import absent{DICE.source}")), tmp_path)
 
 
 def test_a_model_that_calls_no_tool_gets_advice(job_with, tmp_path):
