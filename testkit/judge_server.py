@@ -5,6 +5,8 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from testkit.loopback import serving
+
 KEY = "key-of-the-judge"
 
 
@@ -61,10 +63,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def run_judge_server():
-    with JudgeStandIn() as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with serving(JudgeStandIn()) as server:
         try:
             yield server
         finally:
             server.released.set()
-            server.shutdown()

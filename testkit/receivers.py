@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from testkit.loopback import serving
 from testkit.processes import wait_until
 
 
@@ -65,10 +66,8 @@ def hang(handler):
 
 @contextmanager
 def run_receiver():
-    with Receiver() as receiver:
-        threading.Thread(target=receiver.serve_forever, args=[0.02], daemon=True).start()
+    with serving(Receiver()) as receiver:
         try:
             yield receiver
         finally:
             receiver.released.set()
-            receiver.shutdown()

@@ -4,12 +4,12 @@ import base64
 import hashlib
 import json
 import re
-import threading
 import time
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
+
+from testkit.loopback import serving
 
 TOKEN, USER = "hf_may_write", "me"
 _PART_BYTES = 2**20  # a larger file is uploaded in parts
@@ -44,14 +44,8 @@ class WritableHub(ThreadingHTTPServer):
         self.faults = {}  # a route's name, such as "commit", to its status. None drops the connection
 
 
-@contextmanager
 def run_writable_hub():
-    with WritableHub() as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield hub
-        finally:
-            hub.shutdown()
+    return serving(WritableHub())
 
 
 _ROUTES = {

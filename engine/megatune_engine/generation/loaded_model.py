@@ -104,8 +104,7 @@ class LoadedModel:
 
 def frozen_bytes(files: ModelFiles, dtype: torch.dtype) -> int:
     """The host memory that a model takes once it is loaded, from its configuration alone."""
-    units = group_into_units(frozen_skeleton(files, dtype))
-    return sum(unit.bytes for unit in units.in_order)
+    return group_into_units(frozen_skeleton(files, dtype)).bytes
 
 
 def _pieces(row: Row) -> Iterator[Query]:

@@ -18,4 +18,4 @@ def model_units(source: ModelSource, dtype: torch.dtype) -> Units:
 
 def model_bytes(source: ModelSource, dtype: torch.dtype) -> int:
     """In host memory."""
-    return sum(unit.bytes for unit in model_units(source, dtype).in_order)
+    return model_units(source, dtype).bytes

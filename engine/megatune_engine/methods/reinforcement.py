@@ -81,7 +81,7 @@ class Reinforcement(Algorithm):
         graders = [model_units(source, units.dtype) for source in inputs.grader_models]
         extras = {
             "reference weights": trained if own["beta"] else 0,
-            "reward models": sum(unit.bytes for grader in graders for unit in grader.in_order),
+            "reward models": sum(grader.bytes for grader in graders),
         }
         workload = dataclasses.replace(
             workload, host_extras=workload.host_extras | extras, scores_each_step=bool(own["beta"])

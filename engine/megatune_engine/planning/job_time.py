@@ -116,7 +116,7 @@ class JobTime:
         tokens = work.prompts * work.prompt_length + work.replies * work.reply_length
         products = 2 * self._memory.layer.active_parameters * len(units.layers) * tokens / rates.flops
         passes = batches * work.reply_length
-        loading = sum(unit.bytes for unit in units.in_order) / rates.bus_bytes if self._machine.has_gpu else 0
+        loading = units.bytes / rates.bus_bytes if self._machine.has_gpu else 0
         fetching = passes * fetched / rates.bus_bytes
         seconds = loading + products + max(passes * computing, fetching)
         return _GenerationTime(seconds, max(0, fetching - passes * computing), len(streamed), int(fetched))

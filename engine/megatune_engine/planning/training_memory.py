@@ -42,9 +42,7 @@ class TrainingMemory:
         self.parameters, self.has_adapter = skeleton.parameters, skeleton.lora is not None
         self.trainable = sum(tensor.shape.numel() for tensor in skeleton.tensors.values() if tensor.trainable)
         is_quantized = bool(quantization_of(skeleton.model.config))
-        self.file_bytes = (
-            sum(unit.bytes for unit in self.units.in_order) if is_quantized else skeleton.stored_bytes
-        )
+        self.file_bytes = self.units.bytes if is_quantized else skeleton.stored_bytes
         self._adapted_experts = _WITH_ADAPTED_EXPERTS if skeleton.lora and skeleton.lora.experts else 1.0
         self.top_k = top_k_of(config)
         sizes = (measure_layer(unit, self.top_k) for unit in self.units.layers)

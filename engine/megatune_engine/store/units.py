@@ -165,6 +165,10 @@ class Units:
         """Each unit once, in the order that a forward pass needs them."""
         return list(dict.fromkeys([self.root, self.embedding, *self.layers, self.head]))
 
+    @property
+    def bytes(self) -> int:
+        return sum(unit.bytes for unit in self.in_order)
+
     @cached_property
     def dtype(self) -> torch.dtype:
         """The one that the bulk of the model computes in."""
