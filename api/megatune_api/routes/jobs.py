@@ -2,23 +2,28 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import JSONResponse
 
 from megatune_api import planning
 from megatune_api.dependencies import PagingDep, Project, ServiceDep
 from megatune_api.idempotency import Retries
 from megatune_api.lanes import LIST_TURN, JobTurn, PreviewTurn
 from megatune_api.routes.queued import QueuedResource
+from megatune_api.schemas.asked_requests import asked_request
 from megatune_api.schemas.common import Page
 from megatune_api.schemas.job_requests import JobRequest
 from megatune_api.schemas.jobs import JobObject, Preview, job_objects
 from megatune_core.db.columns import storable
+from megatune_core.db.database import find_job
 from megatune_core.db.tables import Kind
 from megatune_core.jobs import actions
 from megatune_core.jobs.lifecycle import Status
 
 router = APIRouter(prefix="/v1/fine_tuning/jobs", tags=["Jobs"])
 _JOBS = QueuedResource(Kind.TRAINING, JobObject, job_objects)
+# As a `response_model`, it would be split into two schemas, which would rename the types of generated clients.
+_A_JOB_REQUEST = {"content": {"application/json": {"schema": {"$ref": "#/components/schemas/JobRequest"}}}}
 
 
 @router.post("")
@@ -62,6 +67,13 @@ def list_jobs(
         if name.startswith("metadata[") and name.endswith("]")
     }
     return _JOBS.page(service, project, paging, status=status, labels=labels, search=search)
+
+
+@router.get("/{job_id}/request", response_class=Response, responses={200: _A_JOB_REQUEST})
+def get_job_request(service: ServiceDep, project: Project, job_id: str) -> Response:
+    """The body that would create the same job again. What was left to `auto` is left out."""
+    with service.db.read() as session:
+        return JSONResponse(asked_request(find_job(session, project, job_id)))
 
 
 router.include_router(_JOBS.router())
