@@ -89,6 +89,7 @@ PREVIEWS = Lane("previews", 1, 3)
 GRADERS = Lane("grader trials", 2, 8)
 JOBS = Lane("requests for a job", 2, 8)
 FILES = Lane("uploads", 2, 8)
+FIELDS = Lane("requests for fields", 2, 8)
 COMPLETIONS = Lane("uploads to complete", 2, 8, outlives_client=True)  # after a timeout it will ask again
 LISTS = Lane("lists", 2, 8)
 BODIES = Lane("large requests", 1, 2)
@@ -96,7 +97,7 @@ CHATS = Lane("chats", 4, 32)
 WEBHOOK_TESTS = Lane("webhook tests", 2, 32)
 STREAMS = Lane("event streams", 256, 4096, most_waiting=0)
 
-ALL = (PREVIEWS, GRADERS, JOBS, FILES, COMPLETIONS, LISTS, BODIES, CHATS, WEBHOOK_TESTS, STREAMS)
+ALL = (PREVIEWS, GRADERS, JOBS, FILES, FIELDS, COMPLETIONS, LISTS, BODIES, CHATS, WEBHOOK_TESTS, STREAMS)
 MOST_THREADS = sum(lane.in_all for lane in ALL if lane is not STREAMS)
 
 # These end with their route's function, so that a client which reads slowly holds no turn.
@@ -104,6 +105,7 @@ PreviewTurn = Annotated[Requester, Depends(PREVIEWS, scope="function")]
 GraderTurn = Annotated[Requester, Depends(GRADERS, scope="function")]
 JobTurn = Annotated[Requester, Depends(JOBS, scope="function")]
 FileTurn = Annotated[Requester, Depends(FILES, scope="function")]
+FieldsTurn = Annotated[Requester, Depends(FIELDS, scope="function")]
 CompletionTurn = Annotated[Requester, Depends(COMPLETIONS, scope="function")]
 LIST_TURN = Depends(LISTS, scope="function")
 WEBHOOK_TEST_TURN = Depends(WEBHOOK_TESTS, scope="function")

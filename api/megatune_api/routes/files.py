@@ -1,5 +1,6 @@
 """`/v1/files`"""
 
+from dataclasses import asdict
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Query, Request, Response, UploadFile
@@ -8,12 +9,15 @@ from sqlalchemy import select
 from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.downloads import BINARY, StoredFile, download
 from megatune_api.forms import SmallFormRoute, chunks_of
-from megatune_api.lanes import LIST_TURN, FileTurn
+from megatune_api.lanes import LIST_TURN, FieldsTurn, FileTurn
 from megatune_api.schemas.common import Deleted, Page, page_of
-from megatune_api.schemas.files import LONGEST_FILENAME, Encoding, FileObject, Lifetime, Sha256
-from megatune_core.data import files
+from megatune_api.schemas.files import LONGEST_FILENAME, Encoding, FileFields, FileObject, Lifetime, Sha256
+from megatune_core.data import fields, files
+from megatune_core.db.columns import storable
 from megatune_core.db.tables import File
 from megatune_core.errors import InvalidRequestError, TooLargeError
+from megatune_engine.catalog import DEFAULT_METHOD
+from megatune_engine.spec import Method
 
 router = APIRouter(prefix="/v1/files", tags=["Files"], route_class=SmallFormRoute)
 
@@ -65,6 +69,14 @@ def list_files(
 @router.get("/{file_id}")
 def get_file(service: ServiceDep, project: Project, file_id: str) -> FileObject:
     return FileObject.model_validate(service.db.find(File, project, file_id))
+
+
+@router.get("/{file_id}/fields")
+def get_file_fields(
+    service: ServiceDep, requester: FieldsTurn, file_id: str, method: Method = DEFAULT_METHOD
+) -> FileFields:
+    """The fields of the file's first rows, and the part that each plays in a job of that method."""
+    return FileFields.model_validate(storable(asdict(fields.of_file(service, requester, file_id, method))))
 
 
 @router.post("/{file_id}/keep")

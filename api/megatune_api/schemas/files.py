@@ -40,6 +40,18 @@ class FileObject(ResponseModel):
     )
 
 
+class FileField(ResponseModel):
+    name: str = Field(description="As `columns` takes it.")
+    example: str = Field(description="Its first value that is not empty, shortened.")
+    part: str | None = Field(description="The part that it plays without `columns`, such as `prompt`.")
+
+
+class FileFields(ResponseModel):
+    object: Literal["file.fields"] = "file.fields"
+    fields: list[FileField]
+    needs_columns: bool = Field(description="Without `columns`, the method cannot read most of these rows.")
+
+
 class Expiry(RequestModel):
     anchor: Literal["created_at"]
     seconds: Lifetime

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 _GB = 10**9
 
 # Each of these sets has a fork server, which has imported it.
-_DATA = ("megatune_core.jobs.data_checks", "megatune_engine.evaluation.cases")
+_FIELD_LIST = "megatune_engine.data.layouts.field_list"
+_DATA = ("megatune_core.jobs.data_checks", "megatune_engine.evaluation.cases", _FIELD_LIST)
 _GRADERS = (
     "megatune_engine.graders",
     "rapidfuzz",
@@ -36,6 +37,8 @@ SYNTAX_CHECK = Work(
 LAYOUT_CHECK = Work(
     "Checking the files", "megatune_core.jobs.data_checks:check_layouts", _DATA, 4 * 3600, 8 * _GB
 )
+HEAD_FIELDS = Work("Reading the file's fields", f"{_FIELD_LIST}:list_fields_of_head", _DATA, 120, _GB)
+FILE_FIELDS = Work("Reading the file's fields", f"{_FIELD_LIST}:list_fields", _DATA, 300, 8 * _GB)
 MODEL_CHECK = Work("Checking the model", "megatune_engine.training.precheck:precheck", _MODELS, 1800, 8 * _GB)
 QUESTIONS_CHECK = Work(
     "Checking the file", "megatune_engine.evaluation.cases:check_questions", _DATA, 4 * 3600, 8 * _GB

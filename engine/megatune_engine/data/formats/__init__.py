@@ -1,6 +1,6 @@
 """From a file in any format to its records. Nothing here imports torch or transformers."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
 
 from megatune_engine.data.findings import Findings
@@ -27,7 +27,7 @@ def open_source(file: DataFile) -> Iterator[Source]:
     findings.raise_errors()
 
 
-def records(source: Source, own_names: Collection[str] = ()) -> Iterator[Record]:
+def records(source: Source, own_names: Collection[str] = ()) -> Generator[Record]:
     """`own_names` are fields that the user has named, which help to find a table's header."""
     empty = True
     for record in read_records(source, {*PART_OF, *map(normalize_name, own_names)}):

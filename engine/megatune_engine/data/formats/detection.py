@@ -36,6 +36,11 @@ def is_compressed(path: Path) -> bool:
         return stream.read(max(map(len, _DECODED))).startswith((GZIP_MAGIC, *_DECODED))
 
 
+def is_binary(start: bytes) -> bool:
+    """Whether the first bytes of a file, once out of any gzip, name a format that is not text."""
+    return start.startswith((*_DECODED, *_UNSUPPORTED))
+
+
 def read_records(source: Source, names: Collection[str]) -> Iterator[Record]:
     """Faults go to `source.findings`. `names` are the normalized field names that mark a table's header."""
     magic = next(source.chunks(), b"")

@@ -65,9 +65,13 @@ class Source:
 
     @cached_property
     def encoding(self) -> str:
-        encoding = self._named_encoding or self._detect_encoding()
+        encoding = self.presumed_encoding()
         self._check_text(encoding)
         return encoding
+
+    def presumed_encoding(self) -> str:
+        """Unlike `encoding`, it is not checked against the file."""
+        return self._named_encoding or self._detect_encoding()
 
     @contextmanager
     def binary(self) -> Iterator[BinaryIO]:

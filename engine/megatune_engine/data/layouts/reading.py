@@ -56,7 +56,7 @@ def entries(source: Source, method: Method, columns: Mapping[str, str]) -> Itera
         note = RowNotes(source.findings, record.place)
         try:
             parts = matcher.parts(flattened(record.fields))
-            entry = _entry(record, parts, method, note)
+            entry = read_entry(record, parts, method, note)
             if others := parts.unused():
                 entry = with_row_marks(entry, parts, note, labelled=labelled)
                 if not labelled:
@@ -75,7 +75,7 @@ def entries(source: Source, method: Method, columns: Mapping[str, str]) -> Itera
         source.findings.warn(f"training does not use {listing(sorted(unused))}.")
 
 
-def _entry(record: Record, parts: Parts, method: Method, note: RowNotes) -> Entry:
+def read_entry(record: Record, parts: Parts, method: Method, note: RowNotes) -> Entry:
     if METHODS[method].data == "prompts":
         return _graded_prompt(parts, record.fields, note)
     if METHODS[method].data == "pairs":
