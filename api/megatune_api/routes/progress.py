@@ -13,7 +13,8 @@ from megatune_api.schemas.common import Page, page_of
 from megatune_api.schemas.progress import MetricRow, SamplesOfStep
 from megatune_core.db.database import find_job
 from megatune_core.db.tables import SampleSet
-from megatune_core.jobs import curves
+from megatune_core.errors import InvalidRequestError
+from megatune_core.jobs import curve_means, curves
 
 router = APIRouter(prefix="/v1/fine_tuning/jobs/{job_id}", tags=["Jobs"])
 
@@ -26,17 +27,26 @@ def list_metrics(
     after_step: StepQuery = None,
     before_step: StepQuery = None,
     max_points: Annotated[int | None, Query(ge=1, le=1_000_000)] = None,
+    mean_of: Annotated[int | None, Query(ge=1)] = None,
 ) -> Response:
-    """One row a step, ascending. `max_points` thins them, and keeps spikes and validation steps."""
+    """One row a step, ascending. `max_points` thins them, and keeps spikes and validation steps.
+
+    `mean_of=N` gives one row of means for steps 1 to N, one for the next N, and so on, each under its last step.
+    """
+    if max_points and mean_of:
+        raise InvalidRequestError("Give max_points or mean_of, not both.", param="mean_of")
     after = -1 if after_step is None else after_step
     with service.db.read() as session:
         find_job(session, project, job_id)
-        if max_points:
+    if mean_of:
+        rows = curve_means.read(service.db, job_id, after=after, before=before_step, mean_of=mean_of)
+    elif max_points:
+        with service.db.read() as session:
             rows = curves.read_thinned(
                 session, job_id, after=after, before=before_step, max_points=max_points
             )
-        else:
-            rows = curves.read(session, job_id, after=after, before=before_step)
+    else:
+        rows = list(curves.read_in_pages(service.db, job_id, after=after, before=before_step))
     return JSONResponse({"object": "list", "data": rows, "has_more": False})  # too many rows to validate each
 
 

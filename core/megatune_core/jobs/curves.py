@@ -8,7 +8,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import ColumnElement, delete, func, insert, select, update
+from pydantic_core import from_json
+from sqlalchemy import ColumnElement, Select, Text, cast, delete, func, insert, select, update
 from sqlalchemy.orm import Session
 
 from megatune_core.db.columns import storable
@@ -117,9 +118,7 @@ def _extremes(points: Sequence[Point]) -> Iterator[int]:
 
 def _outline(session: Session, where: list[ColumnElement[bool]]) -> Sequence[Point]:
     query = select(Metric.step, Metric.loss, Metric.grad_norm, Metric.landmark).where(*where)
-    # Plain tuples from the driver: building result rows would take most of the time.
-    with session.connection().execute(query.order_by(Metric.step)) as result:
-        return result.cursor.fetchall()
+    return _tuples(session, query.order_by(Metric.step))
 
 
 def _pages(steps: list[int]) -> Iterator[list[int]]:
@@ -127,20 +126,19 @@ def _pages(steps: list[int]) -> Iterator[list[int]]:
 
 
 def write_csv(db: Database, job_id: str, path: Path) -> None:
-    names = list(dict.fromkeys(name for row in _all(db, job_id) for name in row)) or ["step"]
+    names = list(dict.fromkeys(name for row in read_in_pages(db, job_id) for name in row)) or ["step"]
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         # A curve can be named after a user's grader, and a spreadsheet runs what starts like a formula.
         writer.writerow(name if name[:1].isalnum() else f"'{name}" for name in names)
-        writer.writerows([row.get(name) for name in names] for row in _all(db, job_id))
+        writer.writerows([row.get(name) for name in names] for row in read_in_pages(db, job_id))
 
 
-def _all(db: Database, job_id: str) -> Iterator[Json]:
+def read_in_pages(db: Database, job_id: str, *, after: int = -1, before: int | None = None) -> Iterator[Json]:
     """In short reads, since on SQLite a long one would hold up every writer."""
-    after = -1
     while True:
         with db.read() as session:
-            page = read(session, job_id, after=after, limit=_PAGE)
+            page = read(session, job_id, after=after, before=before, limit=_PAGE)
         if not page:
             return
         yield from page
@@ -152,5 +150,12 @@ def _between(job_id: str, after: int, before: int | None) -> list[ColumnElement[
 
 
 def _read(session: Session, where: list[ColumnElement[bool]], limit: int | None = None) -> list[Json]:
-    query = select(Metric.step, Metric.values).where(*where).order_by(Metric.step).limit(limit)
-    return [{"step": step, **values} for step, values in session.execute(query).all()]
+    """The values come as text, since this parser is several times as fast as the driver's."""
+    query = select(Metric.step, cast(Metric.values, Text)).where(*where).order_by(Metric.step).limit(limit)
+    return [{"step": step, **from_json(values)} for step, values in _tuples(session, query)]
+
+
+def _tuples(session: Session, query: Select[*tuple[Any, ...]]) -> Sequence[Point]:
+    """Straight from the driver: building result rows would take most of the time."""
+    with session.connection().execute(query) as result:
+        return result.cursor.fetchall()
