@@ -1,9 +1,9 @@
 """What a job, an evaluation and an export all show."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from sqlalchemy.orm import Session
 
 from megatune_api.schemas.common import ResponseModel, Timestamp
@@ -33,6 +33,9 @@ class QueuedObject(ResponseModel):
     created_at: Timestamp
     started_at: Timestamp | None
     finished_at: Timestamp | None
+    running_seconds: Annotated[int, BeforeValidator(round)] = Field(
+        description="The time that it has spent running, in the attempts that have ended."
+    )
     queue_position: int | None
     worker_id: str | None
     progress: JobProgress | None

@@ -5,7 +5,7 @@ import time
 from enum import StrEnum
 from typing import Any
 
-from sqlalchemy import delete
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from megatune_core.db.columns import Now
@@ -57,6 +57,8 @@ def add_event(
 def move(session: Session, job: Job, status: Status, message: str, level: str = "info") -> None:
     if status not in TRANSITIONS[job.status]:
         raise _refusal(f"{job.kind.capitalize()} {job.id} is {job.status}, so it cannot become {status}.")
+    if Status.RUNNING in (job.status, status):
+        _time_the_attempt(session, job, is_starting=status == Status.RUNNING)
     job.status = status
     job.finished_at = time.time() if status in FINISHED else None
     job.worker_id = job.lease_expires_at = job.progress = job.estimated_finish = job.error = None
@@ -144,6 +146,14 @@ def defer(session: Session, job: Job, message: str, seconds: float) -> None:
     """For `seconds`, only a worker that holds a checkpoint of the job in its outbox may start it."""
     move(session, job, Status.QUEUED, message, "warn")
     job.deferred_until = Now() + seconds
+
+
+def _time_the_attempt(session: Session, job: Job, *, is_starting: bool) -> None:
+    """An attempt ends with its lease at the latest, since a dead worker may not be noticed for hours."""
+    now = session.execute(select(Now())).scalar_one()
+    if not is_starting and job.running_since is not None:
+        job.running_seconds += max(0, min(now, job.lease_expires_at or now) - job.running_since)
+    job.running_since = now if is_starting else None
 
 
 def _refusal(message: str) -> InvalidRequestError:
