@@ -34,10 +34,14 @@ def create_export(
 
 @router.get("/exports", dependencies=[LIST_TURN])
 def list_exports(
-    service: ServiceDep, project: Project, paging: PagingDep, status: Status | None = None
+    service: ServiceDep,
+    project: Project,
+    paging: PagingDep,
+    status: Status | None = None,
+    fine_tuning_job_id: str | None = None,
 ) -> Page[ExportObject]:
-    """Newest first."""
-    return _EXPORTS.page(service, project, paging, status=status)
+    """Newest first. `fine_tuning_job_id` keeps the exports of what that job trained."""
+    return _EXPORTS.page(service, project, paging, status=status, training_job_id=fine_tuning_job_id)
 
 
 router.include_router(_EXPORTS.router(), prefix="/exports")

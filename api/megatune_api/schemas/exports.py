@@ -34,6 +34,7 @@ class ShownHubRepo(ResponseModel):
 
 class ExportObject(QueuedObject):
     object: Literal["fine_tuning.export"] = "fine_tuning.export"
+    fine_tuning_job_id: str = Field(description="The job that trained the source.")
     source_checkpoint_id: str
     model: str = Field(description="The name of the checkpoint that is exported.")
     format: ExportFormat
@@ -52,6 +53,7 @@ def export_objects(session: Session, rows: Sequence[Job]) -> list[ExportObject]:
 def _export_object(job: Job, shared: dict[str, Any]) -> ExportObject:
     recipe = ExportRecipe.from_json(job.recipe)
     derived = {
+        "fine_tuning_job_id": recipe.source.training_job_id,
         "source_checkpoint_id": recipe.source.checkpoint_id,
         "model": recipe.source.name,
         "checkpoint_id": recipe.checkpoint_id(job),

@@ -19,13 +19,19 @@ def newest_first(
     status: str | None = None,
     labels: Mapping[str, str] | None = None,
     search: str | None = None,
+    training_job_id: str | None = None,
 ) -> Sequence[Job]:
-    """Each word of `search` must be part of the job's id, its suffix, its model's name or its base model's."""
+    """Each word of `search` must be part of the job's id, its suffix, its model's name or its base model's.
+
+    `training_job_id` is for exports: it keeps those whose source that job trained.
+    """
     query = select(Job).filter_by(project=project, kind=kind).order_by(Job.id.desc())
     if after:
         query = query.where(Job.id < after)
     if status:
         query = query.filter_by(status=status)
+    if training_job_id:
+        query = query.where(Job.recipe["source"]["training_job_id"].as_string() == storable(training_job_id))
     for word in storable(search or "").split():
         places = Job.id, Job.suffix, Job.name, Job.recipe["model"]["name"].as_string()
         query = query.where(or_(*(place.icontains(word, autoescape=True) for place in places)))
