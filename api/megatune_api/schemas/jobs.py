@@ -121,6 +121,9 @@ _AS_STORED = [name for name in JobObject.model_fields if name in Job.__table__.c
 class Segment(ResponseModel):
     text: str
     trained: bool
+    row: int = Field(
+        description="Which sequence of its sample it is in. In a pair, 0 is chosen and 1 rejected."
+    )
 
 
 class PreviewSample(ResponseModel):

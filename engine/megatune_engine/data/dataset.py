@@ -94,7 +94,7 @@ def whole_dataset(corpus: Corpus) -> Dataset:
 def segments(example: Example, tokenizer: Any) -> list[dict[str, Any]]:
     """An example's text, row after row, in runs that carry loss or do not."""
     runs = []
-    for row in example.rows:
+    for index, row in enumerate(example.rows):
         start, before = 0, 0
         for trained, run in groupby(row.trained.tolist()):
             end = start + len(list(run))
@@ -102,9 +102,9 @@ def segments(example: Example, tokenizer: Any) -> list[dict[str, Any]]:
             # character whose bytes straddle the border goes to the later run.
             context = _decode(tokenizer, row.tokens[before:start]).rstrip(_HALF_CHARACTER)
             text = _decode(tokenizer, row.tokens[before:end])[len(context) :]
-            runs.append(
-                {"text": text.rstrip(_HALF_CHARACTER) if end < len(row) else text, "trained": trained}
-            )
+            if end < len(row):
+                text = text.rstrip(_HALF_CHARACTER)
+            runs.append({"text": text, "trained": trained, "row": index})
             start, before = end, start
     return runs
 
