@@ -1,18 +1,14 @@
 """Puts the API together."""
 
-import json
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 from anyio.to_thread import current_default_thread_limiter
-from fastapi import Depends, FastAPI, Response
-from fastapi.responses import FileResponse
+from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
-from fastapi.staticfiles import StaticFiles
 
-from megatune_api import errors, lanes, routes
+from megatune_api import dashboard_routes, errors, lanes, routes
 from megatune_api.job_watcher import JobWatcher
 from megatune_api.monitoring import MetricsCollector, MonitoringMiddleware
 from megatune_api.openapi import MegaTuneApp
@@ -20,9 +16,6 @@ from megatune_api.request_checks import RequestCheckMiddleware
 from megatune_api.schemas.common import ErrorReply
 from megatune_core import housekeeping
 from megatune_core.service import Service
-from megatune_engine.catalog import METHODS
-
-_DASHBOARD = Path(__file__).with_name("dashboard")
 
 
 def create_app(service: Service) -> FastAPI:
@@ -47,27 +40,12 @@ def create_app(service: Service) -> FastAPI:
     for module in routes.NEEDING_A_KEY:
         app.include_router(module.router, dependencies=[bearer])
     app.include_router(routes.system.open_router)
-    app.add_api_route("/", _dashboard_page, include_in_schema=False)
-    app.add_api_route("/dashboard/methods.js", _dashboard_methods, include_in_schema=False)
-    app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
+    dashboard_routes.install(app)
 
     errors.install(app)
     app.add_middleware(RequestCheckMiddleware, service=service)
     app.add_middleware(MonitoringMiddleware, metrics=app.state.metrics)
     return app
-
-
-def _dashboard_page() -> FileResponse:
-    return FileResponse(_DASHBOARD / "index.html")
-
-
-def _dashboard_methods() -> Response:
-    """The training methods as an ES module, the default first. Each hyperparameter maps to its default."""
-    methods = {}
-    for name, method in METHODS.items():
-        defaults = {key: setting.default for key, setting in method.hyperparameters.items()}
-        methods[name] = vars(method) | {"hyperparameters": defaults, "takes_grader": method.takes_grader}
-    return Response(f"export const METHODS = {json.dumps(methods)};", media_type="text/javascript")
 
 
 @asynccontextmanager

@@ -15,6 +15,7 @@ class Rule:
     wanted: str  # completes "beta must be ..."
     holds: Callable[[Any], bool]
     needs: tuple[str, str] | None = None  # another setting, and the value that it must have been given
+    choices: tuple[str, ...] = ()  # where it allows only some words
 
     def only_with(self, name: str, value: str) -> Self:
         return replace(self, needs=(name, value))
@@ -42,7 +43,7 @@ def between(low: int, high: int = LARGEST_COUNT) -> Rule:
 
 
 def one_of(*choices: str) -> Rule:
-    return Rule(f"one of {', '.join(choices)}", lambda value: value in choices)
+    return Rule(f"one of {', '.join(choices)}", lambda value: value in choices, choices=choices)
 
 
 POSITIVE = Rule("above 0", lambda value: 0 < value < math.inf)

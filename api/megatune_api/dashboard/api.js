@@ -1,15 +1,21 @@
 // Calls to the service. Addresses are relative, so the dashboard also works under a proxy's path prefix.
 
-import { apiKey, signOut } from "./session.js";
+import * as json from "./json.js";
+import { apiKey, dropKey } from "./session.js";
 
 export const JOBS = "fine_tuning/jobs";
-export const jobPath = (id, ...rest) => [JOBS, encodeURIComponent(id), ...rest].join("/");
+export const CHECKPOINTS = "fine_tuning/checkpoints";
+export const EXPORTS = "fine_tuning/exports";
+export const EVALUATIONS = "evaluations";
+export const FILES = "files";
+
+export const pathOf = (resource, ...rest) => [resource, ...rest.map(encodeURIComponent)].join("/");
 
 /** `status` is 0 when no answer came. `param` names the request's field at fault. */
 export class ApiError extends Error {
-  constructor(message, status, param) {
+  constructor(message, status, { param, code } = {}) {
     super(message);
-    Object.assign(this, { status, param });
+    Object.assign(this, { status, param, code });
   }
 
   get isTransient() {
@@ -17,15 +23,17 @@ export class ApiError extends Error {
   }
 }
 
-function address(path, params = {}) {
-  const query = new URLSearchParams(Object.entries(params).filter(([, value]) => value != null));
-  return `v1/${path}${query.size ? `?${query}` : ""}`;
-}
+export const get = async (path, params) => json.parse(await getText(path, params));
+export const getText = (path, params) => textOf(send("GET", path, { params }));
+export const getStream = async (path) => (await send("GET", path)).body;
+export const post = async (path, body, headers) =>
+  json.parse(await textOf(send("POST", path, { body, headers })));
+export const remove = (path) => send("DELETE", path);
+export const tryKey = (key) => send("GET", "project", { key });
 
-export const get = async (path, params) => (await send("GET", address(path, params))).json();
-export const post = async (path, body) => (await send("POST", address(path), { body })).json();
-export const remove = async (path) => (await send("DELETE", address(path))).json();
-export const tryKey = (key) => send("GET", address(JOBS, { limit: 1 }), { key });
+/** Something that may have been deleted, or else null. */
+export const getIfPresent = (path) =>
+  get(path).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
 
 /** The newest `count` items of a list, and whether there are more. */
 export async function newest(path, count, params = {}) {
@@ -41,26 +49,34 @@ export async function newest(path, count, params = {}) {
 
 /** Save a file through a signed link, so the browser streams it to disk: 200 GB could never pass through a page. */
 export async function download(path) {
-  const link = await post("links", { path: `/v1/${path}` });
-  Object.assign(document.createElement("a"), { href: `.${link.url}`, download: "" }).click();
+  try {
+    await (await getStream(path)).cancel(); // a page is never told that the link's own request was refused
+    const link = await post("links", { path: `/v1/${path}` });
+    Object.assign(document.createElement("a"), { href: `.${link.url}`, download: "" }).click();
+  } catch (error) {
+    throw new Error(`The download could not start. ${error.message}`);
+  }
 }
 
-async function send(method, url, { body, key } = {}) {
-  const headers = { Authorization: `Bearer ${key ?? apiKey()}` };
+function noAnswer() {
+  throw new ApiError("The service does not answer.", 0);
+}
+
+const textOf = async (response) => (await response).text().catch(noAnswer);
+
+async function send(method, path, { params = {}, body, headers, key = apiKey() } = {}) {
+  const query = new URLSearchParams(Object.entries(params).filter(([, value]) => value != null));
+  headers = { ...headers, Authorization: `Bearer ${key}` };
   if (body && !(body instanceof FormData)) {
     headers["Content-Type"] = "application/json";
-    body = JSON.stringify(body);
+    body = json.stringify(body);
   }
-  const response = await fetch(url, { method, headers, body }).catch(() => {
-    throw new ApiError("The service does not answer.", 0);
-  });
+  const response = await fetch(`v1/${path}${query.size ? `?${query}` : ""}`, { method, headers, body }).catch(
+    noAnswer,
+  );
   if (response.ok) return response;
 
-  if (response.status === 401 && !key && apiKey()) signOut("The service no longer accepts your key.");
+  if (response.status === 401) dropKey(key);
   const { error } = await response.json().catch(() => ({}));
-  throw new ApiError(
-    error?.message ?? `The service answered ${response.status}.`,
-    response.status,
-    error?.param,
-  );
+  throw new ApiError(error?.message ?? `The service answered ${response.status}.`, response.status, error);
 }

@@ -2,13 +2,16 @@
 
 import { ApiError } from "./api.js";
 import { html, nothing, render } from "./html.js";
-import { emptyState } from "./parts/messages.js";
+import { emptyState, notice } from "./parts/messages.js";
+import { currentPlace } from "./place.js";
 
 const SHORTEST_PAUSE_MS = 1000;
 const PAUSE_FACTOR = 4; // times as long as the last update took, so that a slow service is asked less often
 
 export class Page {
+  place = currentPlace();
   #open = true;
+  #shown = false;
   #root = document.createElement("div");
   #wake = () => {};
   #stale = false;
@@ -19,20 +22,32 @@ export class Page {
     render(html`<p class="loading">Loading…</p>`, this.#root);
   }
 
+  get isOpen() {
+    return this.#open;
+  }
+
   show(title, content) {
     if (!this.#open) return;
     document.title = `${title} · MegaTune`;
     render(content, this.#root);
+    if (!this.#shown) scrollTo(0, this.place.scroll);
+    this.#shown = true;
+  }
+
+  /** Go to another page, unless the user has done so meanwhile. */
+  leaveFor(address) {
+    if (this.#open) location.hash = address;
   }
 
   /** Run `update` now and then again and again, through outages, for as long as the page is open. */
-  async poll(update) {
+  async poll(update, { once = false } = {}) {
     while (this.#open) {
       const started = performance.now();
       this.#stale = false;
       try {
-        if (!document.hidden) await update();
+        if (!document.hidden || once) await update();
         this.#showOutage(null);
+        if (once) return;
       } catch (error) {
         if (error instanceof ApiError && error.isTransient) this.#showOutage(error);
         else return this.#fail(error);
@@ -47,8 +62,24 @@ export class Page {
     this.#wake();
   }
 
+  /** Makes `act`, which turns something that the user asks for into an event handler that shows its outcome. */
+  actor(draw) {
+    return (work) => async (event) => {
+      this.#showProblem(null);
+      try {
+        await work(event);
+      } catch (error) {
+        this.#showProblem(error);
+      }
+      draw();
+      this.refresh();
+    };
+  }
+
   close() {
+    if (this.#open && this.#shown) this.place.scroll = scrollY;
     this.#showOutage(null);
+    this.#showProblem(null);
     this.#open = false;
   }
 
@@ -63,6 +94,13 @@ export class Page {
     if (!this.#open) return;
     const banner = error && html`<p class="outage">${error.message} Trying again…</p>`;
     render(banner ?? nothing, document.getElementById("connection"));
+  }
+
+  /** It floats over the page, so it is seen wherever the button was. */
+  #showProblem(error) {
+    if (!this.#open) return;
+    const dismiss = html`<button @click=${() => this.#showProblem(null)}>Dismiss</button>`;
+    render(error ? [notice("error", error.message), dismiss] : nothing, document.getElementById("problem"));
   }
 
   #fail(error) {

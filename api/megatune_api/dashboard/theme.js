@@ -16,4 +16,5 @@ function apply() {
 }
 
 system.addEventListener("change", apply);
+addEventListener("storage", ({ key }) => key === NAME && apply());
 apply();

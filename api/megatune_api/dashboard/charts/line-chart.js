@@ -1,9 +1,11 @@
 // <line-chart>: a uPlot canvas under a legend that reads out the latest values, or those under the pointer.
+// A value that was measured at an earlier step than the legend's says so.
 
 import * as format from "../format.js";
 import { html, nothing, render } from "../html.js";
+import { readingAt } from "./lines.js";
 import { plotOptions } from "./plot-options.js";
-import { smoothed } from "./smoothing.js";
+import { scaleFor } from "./scales.js";
 
 /** `lines` come from `lineOf`, and `view` is the page's `ChartView`. Only a `main` chart takes the log scale. */
 export const lineChart = ({ title, format: formatValue, fromZero, lines, view, main = false }) => html`
@@ -19,7 +21,7 @@ class LineChart extends HTMLElement {
   #model;
   #plot;
   #layout;
-  #hoveredStep = null;
+  #pointedAt = null; // on the axis of steps
   #caption = document.createElement("header");
   #canvas = Object.assign(document.createElement("div"), { className: "canvas" });
   #resizing = new ResizeObserver(() => this.#plot?.setSize(this.#size));
@@ -50,10 +52,12 @@ class LineChart extends HTMLElement {
 
   #draw() {
     const { title, lines, log, formatValue, fromZero, view } = this.#model;
-    const data = uPlot.join(lines.flatMap((line) => tablesOf(line, view.smoothing, log)));
+    const tables = lines.flatMap((line) => [line.measured, line.trend]);
+    const data = uPlot.join(tables.map(({ steps, values }) => [steps, values]));
+    const scale = scaleFor(lines, { log, fromZero });
     const layout = JSON.stringify([
       title,
-      log,
+      scale.name,
       document.documentElement.dataset.theme,
       lines.map((line) => [line.name, line.colour]),
     ]);
@@ -62,13 +66,12 @@ class LineChart extends HTMLElement {
     } else {
       const options = plotOptions({
         lines,
-        log,
+        scale,
         formatValue,
-        fromZero,
-        stepRange: (_plot, _first, last) => view.range ?? [0, Math.max(last, 1)],
-        onZoom: (range) => view.change({ range }),
-        onHover: (step) => {
-          this.#hoveredStep = step;
+        stepRange: () => view.ends,
+        onZoom: (first, last) => view.zoomTo(first, last),
+        onHover: (position) => {
+          this.#pointedAt = position;
           this.#showCaption();
         },
       });
@@ -80,18 +83,22 @@ class LineChart extends HTMLElement {
   }
 
   #showCaption() {
-    const { title, lines, formatValue } = this.#model;
-    const step = this.#hoveredStep;
+    const { title, lines, formatValue, view } = this.#model;
+    const step = nearestStep(lines, this.#pointedAt ?? view.ends[1]);
     const entry = (line) => {
-      const value = valueAt(line, step);
-      const text = value == null ? "–" : formatValue(value);
+      const reading = readingAt(line, step);
+      const text = reading?.value == null ? "–" : formatValue(reading.value);
+      const earlier = reading && reading.step !== step && html`<small>at ${stepName(reading.step)}</small>`;
       return html`<li class=${line.name ? "" : "unnamed"} .style=${`--colour: var(--series-${line.colour})`}>
-        ${line.name} <b>${text}</b>
+        ${line.name} <b>${text}</b> ${earlier || nothing}
       </li>`;
     };
     render(
       html`
-        <h3>${title}${step == null ? nothing : html`<span>step ${format.whole(step)}</span>`}</h3>
+        <h3>${title}</h3>
+        <small .style=${`min-width: ${stepName(view.lastStep).length}ch`}
+          >${step == null ? nothing : stepName(step)}</small
+        >
         <ul class="legend">
           ${lines.map(entry)}
         </ul>
@@ -101,20 +108,13 @@ class LineChart extends HTMLElement {
   }
 }
 
-function tablesOf({ steps, values, noisy }, smoothing, log) {
-  const drawable = log ? values.map((value) => (value > 0 ? value : null)) : values;
-  return [
-    [steps, drawable],
-    [steps, noisy ? smoothed(drawable, smoothing) : drawable],
-  ];
-}
+const stepName = (step) => `step ${format.whole(step)}`;
 
-/** The value nearest to `step`, or the last. A line has none beyond its end. */
-function valueAt({ steps, values }, step) {
-  if (step == null) return values.at(-1);
-  if (step > steps.at(-1)) return null;
-  const distances = steps.map((other) => Math.abs(other - step));
-  return values[distances.indexOf(Math.min(...distances))];
+/** Of the steps at which any line was measured. */
+function nearestStep(lines, position) {
+  const steps = lines.flatMap((line) => line.measured.steps);
+  const isNearer = (step, than) => Math.abs(step - position) < Math.abs(than - position);
+  return steps.reduce((nearest, step) => (isNearer(step, nearest) ? step : nearest), steps[0]);
 }
 
 customElements.define("line-chart", LineChart);

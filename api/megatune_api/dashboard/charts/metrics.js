@@ -33,7 +33,10 @@ const FORMATS = { memory: format.bytes, learning_rate: format.scientific };
 const SPLITS = { train: "Training", valid: "Validation" };
 const MEMORY = { gpu: "GPU", host: "Host" };
 
-/** The charts that `rows` can fill, the most telling first: `{ title, format, fromZero, series: [{ key, name, noisy }] }`. */
+/**
+ * The charts that `rows` can fill, the most telling first: `{ title, format, fromZero, series }`.
+ * A series is `{ key, name, colour }`. A `noisy` one is smoothed, and a `sparse` one has a dot at each measurement.
+ */
 export function chartsFor(rows) {
   const keys = new Set();
   for (const row of rows) for (const key in row) if (row[key] != null) keys.add(key);
@@ -63,13 +66,8 @@ function describe(key) {
       name: SPLITS[first],
       colour: first === "train" ? 0 : 1,
       noisy: first === "train",
+      sparse: first === "valid",
     };
   }
   return { chart: key, name: "", colour: 0, noisy: key !== "learning_rate" };
-}
-
-/** A series' points, for `<line-chart>`. A null, which is a value that was not finite, leaves a gap. */
-export function lineOf(series, rows) {
-  const held = rows.filter((row) => series.key in row);
-  return { ...series, steps: held.map((row) => row.step), values: held.map((row) => row[series.key]) };
 }

@@ -10,8 +10,8 @@ const WHOLE_STEPS = [0, 1, 2, 3, 4, 5, 6, 7, 8].flatMap((power) =>
 
 const colourOf = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
-/** Every line is two series: its raw values, faint, and then its smoothed ones. */
-export function plotOptions({ lines, log, fromZero, formatValue, stepRange, onHover, onZoom }) {
+/** Every line is two series: its measurements, faint, and then its trend. */
+export function plotOptions({ lines, scale, formatValue, stepRange, onHover, onZoom }) {
   const axis = { stroke: colourOf("muted"), font: FONT, ticks: { show: false } };
   return {
     padding: [10, 24, 0, 0],
@@ -19,9 +19,7 @@ export function plotOptions({ lines, log, fromZero, formatValue, stepRange, onHo
     legend: { show: false },
     scales: {
       x: { time: false, range: stepRange },
-      y: log
-        ? { distr: 3, range: logRange }
-        : { range: (_, low, high) => linearRange(fromZero ? 0 : low, high) },
+      y: scale.options,
     },
     axes: [
       {
@@ -38,7 +36,7 @@ export function plotOptions({ lines, log, fromZero, formatValue, stepRange, onHo
         space: 28,
         grid: { stroke: colourOf("grid"), width: 1 },
         values: labels(formatValue),
-        ...(log && { splits: logSplits, filter: (_, splits) => splits }),
+        ...(scale.splits && { splits: scale.splits, filter: (_, splits) => splits }),
       },
     ],
     series: [{}, ...lines.flatMap(seriesPair)],
@@ -46,10 +44,10 @@ export function plotOptions({ lines, log, fromZero, formatValue, stepRange, onHo
       y: false,
       points: { show: false },
       drag: { x: true, setScale: false, dist: 4 },
-      bind: { dblclick: () => () => onZoom(null) },
+      bind: { dblclick: () => () => onZoom() },
     },
     hooks: {
-      setCursor: [(plot) => onHover(plot.cursor.idx == null ? null : plot.data[0][plot.cursor.idx])],
+      setCursor: [(plot) => onHover(plot.cursor.left >= 0 ? plot.posToVal(plot.cursor.left, "x") : null)],
       setSelect: [(plot) => zoomToSelection(plot, onZoom)],
     },
   };
@@ -57,35 +55,21 @@ export function plotOptions({ lines, log, fromZero, formatValue, stepRange, onHo
 
 const labels = (formatValue) => (_, splits) => splits.map(formatValue);
 
-function seriesPair(line) {
-  const colour = colourOf(`series-${line.colour}`);
+function seriesPair({ colour, sparse }) {
+  const stroke = colourOf(`series-${colour}`);
   const hasDots = (plot, index) => {
     const count = plot.data[index].filter((value) => value != null).length;
-    return count === 1 || (line.name === "Validation" && count <= MOST_DOTS);
+    return count === 1 || (sparse && count <= MOST_DOTS);
   };
   return [
-    { stroke: `${colour}40`, width: 1, points: { show: false } },
-    { stroke: colour, width: 2, points: { show: hasDots, size: 6, fill: colour } },
+    { stroke: `${stroke}40`, width: 1, points: { show: hasDots, size: 6, fill: stroke, stroke } },
+    { stroke, width: 2, points: { show: false } },
   ];
-}
-
-function linearRange(low, high) {
-  if (high == null) return [0, 1];
-  const margin = (high - low || Math.abs(high) || 1) * 0.06;
-  return [low >= 0 ? Math.max(low - margin, 0) : low - margin, high + margin];
-}
-
-const logRange = (_, low, high) => (low == null ? [1, 10] : [low / 1.05, high * 1.05]);
-
-// uPlot's own ticks fall on single digits, and a loss that moves from 1.4 to 1.1 would get none.
-function logSplits(_, __, low, high) {
-  const digits = high / low > 3 ? 2 : 3;
-  return [0.1, 0.3, 0.5, 0.7, 0.9].map((share) => Number((low * (high / low) ** share).toPrecision(digits)));
 }
 
 function zoomToSelection(plot, onZoom) {
   const { left, width } = plot.select;
   if (!width) return;
   plot.setSelect({ width: 0, height: 0 }, false);
-  onZoom([Math.max(Math.floor(plot.posToVal(left, "x")), 0), Math.ceil(plot.posToVal(left + width, "x"))]);
+  onZoom(Math.max(Math.floor(plot.posToVal(left, "x")), 0), Math.ceil(plot.posToVal(left + width, "x")));
 }

@@ -1,58 +1,82 @@
-import { download, get } from "../api.js";
+import { CHECKPOINTS, download, FILES, pathOf, remove } from "../api.js";
+import { evaluateCheckpoints } from "../evaluation/request.js";
 import * as format from "../format.js";
 import { html, nothing } from "../html.js";
+import { METHODS } from "../methods.js";
 import { card } from "../parts/card.js";
-import { isActive } from "../parts/job-summary.js";
+import { downloadArchive, fetchFiles, fileList } from "../parts/checkpoint-files.js";
+import { confirmed } from "../parts/confirm.js";
+import { headline } from "../parts/job-summary.js";
+import { button } from "../queued/header.js";
+import { isActive } from "../queued/status.js";
 
-const pathOf = (checkpoint, ...rest) => ["fine_tuning/checkpoints", checkpoint.id, ...rest].join("/");
-
-export const downloadArchive = (checkpoint) => download(pathOf(checkpoint, "archive"));
+/** Evaluate `candidates` beside the base model, and export `checkpoint`. A reward model writes no replies to score. */
+export function shippingButtons(page, job, checkpoint, candidates, act) {
+  const evaluate = act(() => evaluateCheckpoints(page, job, candidates));
+  return html`
+    ${METHODS[job.method.type].head === "scalar" ? nothing : button("Evaluate", evaluate)}
+    <a class="button" href="#/exports/new/${checkpoint.id}">Export</a>
+  `;
+}
 
 /** `files` holds, by checkpoint, the listings that the user has opened. */
-export function checkpointsCard(job, checkpoints, files, act) {
+export function checkpointsCard(page, job, checkpoints, files, act) {
   const results = job.result_files.map(
     (id) =>
-      html`<button class="quiet" @click=${act(() => download(`files/${id}/content`))}>Results CSV</button>`,
+      html`<button class="quiet" @click=${act(() => download(pathOf(FILES, id, "content")))}>
+        Results CSV
+      </button>`,
   );
   const none = isActive(job)
     ? "None yet. The final model appears here, and any checkpoint on the way."
     : "None.";
-  const rows = checkpoints.map((checkpoint) => row(checkpoint, files, act));
-  return card("Checkpoints", rows.length ? rows : html`<p class="muted">${none}</p>`, results);
+  const space = html`<small
+    >With its results and any state for resuming, the job takes ${format.bytes(job.bytes)}.</small
+  >`;
+
+  function row(checkpoint) {
+    const { measure, validation } = headline(job, checkpoint.metrics);
+    const score = validation == null ? "" : ` · validation ${measure} ${format.number(validation)}`;
+    const toggle = async ({ target: details }) => {
+      if (details.open) files[checkpoint.id] = await fetchFiles(checkpoint.id);
+      else delete files[checkpoint.id];
+    };
+    return html`
+      <article class="checkpoint">
+        <div>
+          <h3>
+            ${checkpoint.final ? "Final" : "Saved"} ${checkpoint.kind}
+            ${checkpoint.best ? html`<b class="badge succeeded">Best</b>` : nothing}
+            <span>step ${format.whole(checkpoint.step_number)}${score}</span>
+          </h3>
+          <code class="copyable">${checkpoint.fine_tuned_model_checkpoint}</code>
+        </div>
+        <div class="actions">
+          ${shippingButtons(page, job, checkpoint, [checkpoint], act)}
+          ${button(
+            `Download ${format.bytes(checkpoint.bytes)}`,
+            act(() => downloadArchive(checkpoint.id)),
+          )}
+        </div>
+        <details .open=${checkpoint.id in files} @toggle=${act(toggle)}>
+          <summary>Files</summary>
+          ${fileList(checkpoint.id, files[checkpoint.id] ?? [], act)}
+          <button class="link" @click=${act(() => deleteCheckpoint(checkpoint))}>
+            Delete this checkpoint
+          </button>
+        </details>
+      </article>
+    `;
+  }
+  return card(
+    "Checkpoints",
+    checkpoints.length ? [checkpoints.map(row), space] : html`<p class="muted">${none}</p>`,
+    results,
+  );
 }
 
-function row(checkpoint, files, act) {
-  const toggle = async ({ target: details }) => {
-    if (details.open) files[checkpoint.id] = (await get(pathOf(checkpoint, "files"))).data;
-    else delete files[checkpoint.id];
-  };
-  const fileRow = ({ name, bytes, sha256 }) => html`
-    <li title="SHA-256 ${sha256}">
-      <button class="link" @click=${act(() => download(pathOf(checkpoint, "files", name)))}>${name}</button>
-      <span class="muted">${format.bytes(bytes)}</span>
-    </li>
-  `;
-  return html`
-    <article class="checkpoint">
-      <div>
-        <h3>
-          ${checkpoint.final ? "Final" : "Saved"} ${checkpoint.kind}<span
-            >step ${format.whole(checkpoint.step_number)}</span
-          >
-        </h3>
-        <code class="copyable">${checkpoint.fine_tuned_model_checkpoint}</code>
-      </div>
-      <button @click=${act(() => downloadArchive(checkpoint))}>
-        Download ${format.bytes(checkpoint.bytes)}
-      </button>
-      <details .open=${checkpoint.id in files} @toggle=${act(toggle)}>
-        <summary>Files</summary>
-        <ul>
-          ${files[checkpoint.id]?.map(fileRow) ?? nothing}
-        </ul>
-        <p class="muted">To resume a broken download and check its sums:</p>
-        <pre class="copyable">megatune download ${checkpoint.id}</pre>
-      </details>
-    </article>
-  `;
+async function deleteCheckpoint({ id, step_number, bytes }) {
+  const title = `Delete the checkpoint of step ${format.whole(step_number)}?`;
+  const text = `Its ${format.bytes(bytes)} of weights will be gone for good.`;
+  if (await confirmed({ title, text, verb: "Delete checkpoint" })) await remove(pathOf(CHECKPOINTS, id));
 }

@@ -1,117 +1,160 @@
-// The form's fields, named as the API names them, so that an error's `param` finds its field.
+// Every setting of a job, with the label that it has wherever the dashboard shows it.
 
+import { BASE_PRECISIONS, SCHEDULES, STATE_LAYOUTS } from "../choices.js"; // the service generates this module
 import * as format from "../format.js";
-import { html, nothing } from "../html.js";
+import { labelsOf } from "../forms/form.js";
+import { choice, flag, list, names, number, object, source, whole, word } from "../forms/kinds.js";
+import { FIRST_GRADER, GRADER, PRIORITY } from "../forms/shared-fields.js";
 import { METHODS } from "../methods.js";
-import { notice } from "../parts/messages.js";
 
-const EXAMPLE_GRADER = JSON.stringify(
+// `within` says where in the request a field's value goes: its top, the method's settings, or their hyperparameters.
+const fieldWithin = (within) => (name, label, kind, placeholder, more) => ({
+  within,
+  name,
+  label,
+  kind,
+  placeholder,
+  ...more,
+});
+const [ofJob, ofMethod, tuning] = ["job", "method", "hyperparameters"].map(fieldWithin);
+
+const TITLES = Object.fromEntries(Object.entries(METHODS).map(([type, { title }]) => [type, title]));
+const TRACKERS = {
+  "Weights & Biases": [{ type: "wandb", wandb: { project: "megatune" } }],
+  MLflow: [{ type: "mlflow", mlflow: { experiment: "megatune" } }],
+};
+
+export const MODEL = ofJob("model", "Base model", word, "HuggingFaceTB/SmolLM2-135M-Instruct", {
+  required: true,
+  list: "models",
+  hint: "A Hugging Face id, a local model, or an earlier job's ft: name.",
+});
+export const METHOD = {
+  name: "method",
+  label: "Method",
+  kind: choice(TITLES),
+  initial: Object.keys(METHODS)[0],
+};
+export const SPLIT = ofJob("validation_split", "Or hold out a share of the rows", number, "none; or 0.1");
+export const RANK = tuning("lora.rank", "LoRA rank", whole, "none");
+export const OTHER = {
+  name: "hyperparameters",
+  label: "Other hyperparameters",
+  kind: object,
+  placeholder: '{"learning_rate_multiplier": 2}',
+  hint: "As JSON, under the API's names.",
+};
+const TEACHER = ofMethod("teacher", "Teacher", word, undefined, { required: true, list: "models" });
+const JOB_GRADER = { ...GRADER, within: "method", required: true, initial: FIRST_GRADER };
+export const ENVIRONMENT = ofMethod(
+  "environment.source",
+  "Environment",
+  source,
+  "def call(name, arguments, item, state): …",
   {
-    type: "string_check",
-    name: "exact",
-    operation: "eq",
-    input: "{{sample.output_text}}",
-    reference: "{{item.answer}}",
+    hint: "Python that answers the model's tool calls.",
   },
-  null,
-  2,
 );
 
-const input = (name, label, placeholder) =>
-  html`<label class="field"
-    >${label}<input name=${name} placeholder=${placeholder} autocomplete="off" spellcheck="false"
-  /></label>`;
+export const COMMON = [
+  tuning("n_epochs", "Epochs", whole, "auto"),
+  tuning("batch_size", "Batch size", whole, "auto"),
+  tuning("learning_rate", "Learning rate", number, "auto"),
+  RANK,
+  ofJob("suffix", "Name", word, "optional", { isWide: true }),
+];
+export const LORA = [
+  tuning("lora.alpha", "LoRA alpha", number, "twice the rank"),
+  tuning("lora.dropout", "LoRA dropout", number, "0"),
+  tuning(
+    "lora.base_precision",
+    "Frozen weights",
+    choice(BASE_PRECISIONS.filter((name) => name !== "auto")),
+    "As stored",
+  ),
+  tuning("lora.merge", "Merge at the end", flag, "No"),
+  tuning("lora.experts", "Adapt experts too", flag, "No"),
+  tuning("lora.target_modules", "Adapted modules", names, "all; or q_proj, v_proj"),
+  tuning("lora.train_tokens", "Tokens that train too", list, 'auto; or ["<|im_end|>"]'),
+];
+export const SECTIONS = {
+  Training: [
+    tuning("max_steps", "Most steps", whole, "auto"),
+    tuning("max_seq_len", "Longest row", whole, "auto", { hint: "In tokens." }),
+    tuning("lr_schedule", "Schedule", choice(SCHEDULES), "auto"),
+    tuning("warmup_ratio", "Warm-up share", number, "auto"),
+    tuning("weight_decay", "Weight decay", number, "auto"),
+    tuning("max_grad_norm", "Gradient clipping", number, "auto"),
+    tuning("optimizer_state", "Optimizer state", choice(STATE_LAYOUTS), "auto"),
+    ofJob("seed", "Seed", whole, "random"),
+  ],
+  "Validation and checkpoints": [
+    tuning("keep_best", "Keep the best model", flag, "auto"),
+    tuning("early_stopping_patience", "Stop early after", whole, "never", {
+      hint: "Validations with no new best.",
+    }),
+    tuning("eval_interval", "Steps between validations", whole, "auto"),
+    tuning("eval_samples", "Sample replies", whole, "auto"),
+    tuning("checkpoint_interval", "Steps between checkpoints", whole, "auto"),
+    tuning("resumable", "Can be resumed", flag, "Yes"),
+  ],
+  Tokenizer: [
+    ofJob("chat_template", "Chat template", source, "the model's own; or Jinja"),
+    ofJob("new_tokens", "New tokens", list, '["<search>", "</search>"]'),
+  ],
+  "Queue and records": [
+    { ...PRIORITY, within: "job" },
+    ofJob("integrations", "Trackers", list, "none", { examples: TRACKERS }),
+    ofJob("metadata", "Metadata", object, '{"team": "search"}'),
+  ],
+};
 
-const jsonArea = (name, label, placeholder) =>
-  html`<label class="field"
-    >${label}<textarea name=${name} rows="2" placeholder=${placeholder} spellcheck="false"></textarea>
-  </label>`;
+// A method describes its own hyperparameters. One that is not listed here is labelled by its name.
+const OWN_LABELS = {
+  sft_weight: "Weight of the supervised loss",
+  max_new_tokens: "Longest reply",
+  max_turns: "Most turns",
+  mask_truncated: "Ignore cut-off replies",
+};
+const KINDS = { int: whole, float: number, bool: flag, str: word };
 
-const graderField = html`<label class="field"
-  >Grader<textarea
-    name="grader"
-    rows="8"
-    required
-    spellcheck="false"
-    .defaultValue=${EXAMPLE_GRADER}
-  ></textarea>
-</label>`;
-
-const environmentField = html`<label class="field"
-  >Environment, in Python, to answer tool calls<textarea
-    name="environment"
-    rows="4"
-    placeholder="def call(name, arguments, item, state): …"
-    spellcheck="false"
-  ></textarea>
-</label>`;
-
-const teacherField = html`<label class="field"
-  >Teacher<input name="teacher" list="models" required autocomplete="off" spellcheck="false"
-/></label>`;
-
-const ownFields = ({ hyperparameters }) =>
-  Object.entries(hyperparameters).map(([name, value]) => input(name, format.sentence(name), value));
-
-export const modelFields = (models, method) => html`
-  <label class="field">
-    Base model
-    <input
-      name="model"
-      list="models"
-      required
-      autocomplete="off"
-      spellcheck="false"
-      placeholder="HuggingFaceTB/SmolLM2-135M-Instruct"
-    />
-  </label>
-  <small>A Hugging Face id, a local model, or an earlier job's ft: name.</small>
-  <datalist id="models">${models.map(({ id }) => html`<option value=${id}></option>`)}</datalist>
-  <label class="field">
-    Method
-    <select name="method">
-      ${Object.entries(METHODS).map(([type, { title }]) => html`<option value=${type}>${title}</option>`)}
-    </select>
-  </label>
-  <small>${METHODS[method].summary}</small>
-  ${METHODS[method].takes_grader ? graderField : nothing}
-  ${METHODS[method].takes_teacher ? teacherField : nothing}
-`;
-
-export function fileField(name, label, file, onChoose) {
-  const busy = file && !file.id && !file.problem;
-  return html`
-    <label class="field">${label}<input type="file" name=${name} @change=${onChoose} /></label>
-    ${busy ? html`<progress aria-label="Uploading" value=${file.share ?? nothing}></progress>` : nothing}
-    ${file?.id ? html`<small class="good" role="status">Uploaded ${format.bytes(file.size)}.</small>` : nothing}
-    ${notice("error", file?.problem)}
-  `;
+/** The fields that `method` must be given. */
+export function neededBy(method) {
+  const { takes_grader, takes_teacher } = METHODS[method];
+  return [...(takes_grader ? [JOB_GRADER] : []), ...(takes_teacher ? [TEACHER] : [])];
 }
 
-// Each method has its own slot in the list, so that lit-html never reuses one method's inputs for another's.
-export const settingFields = (method) => html`
-  <div class="field-grid">
-    ${input("n_epochs", "Epochs", "auto")} ${input("batch_size", "Batch size", "auto")}
-    ${input("learning_rate", "Learning rate", "auto")} ${input("rank", "LoRA rank", "none: full")}
-  </div>
-  ${input("suffix", "Name", "optional")}
-  <details>
-    <summary>More settings</summary>
-    <div class="field-grid">
-      ${input("max_steps", "Most steps", "auto")} ${input("max_seq_len", "Longest row", "auto")}
-      ${input("seed", "Seed", "random")}
-      ${Object.keys(METHODS).map((type) => (type === method ? ownFields(METHODS[type]) : nothing))}
-    </div>
-    ${METHODS[method].takes_grader ? environmentField : nothing}
-    ${jsonArea("columns", "Columns, for unusual field names", '{"prompt": "text", "completion": "category"}')}
-    ${jsonArea("hyperparameters", "Other hyperparameters", '{"lr_schedule": "constant", "eval_interval": 50}')}
-  </details>
-`;
-
-/** Put the cursor in the field that `param`, such as `method.TYPE.hyperparameters.batch_size`, points at. */
-export function focusField(form, param) {
-  const names = param?.split(".").reverse() ?? [];
-  const field = names.map((name) => form.elements.namedItem(name)).find(Boolean);
-  field?.closest("details")?.setAttribute("open", "");
-  field?.focus();
+/** Each is kept under its method's name too, since DPO's beta is not KTO's. `setting` is the method's description. */
+export function ownedBy(method) {
+  const own = Object.entries(METHODS[method].hyperparameters).map(([name, setting]) => {
+    const kind = setting.choices.length ? choice(setting.choices) : KINDS[setting.type];
+    return tuning(name, OWN_LABELS[name] ?? format.sentence(name), kind, undefined, {
+      key: `${method}.${name}`,
+      setting,
+    });
+  });
+  return METHODS[method].takes_grader ? [...own, ENVIRONMENT] : own;
 }
+
+/** All that a job of `method` can have, in the order in which they are shown. */
+export const fieldsOf = (method) => [
+  MODEL,
+  ...neededBy(method),
+  SPLIT,
+  ...COMMON,
+  ...ownedBy(method),
+  ...LORA,
+  ...Object.values(SECTIONS).flat(),
+];
+
+/** By the API's names. */
+export const LABELS = {
+  ...labelsOf(Object.keys(METHODS).flatMap(fieldsOf)),
+  method: METHOD.label,
+  model_revision: "Model's commit",
+  training_file: "Training file",
+  validation_file: "Validation file",
+  validation_split: "Share held out",
+  columns: "Columns",
+  learning_rate_multiplier: "Learning rate multiplier",
+};

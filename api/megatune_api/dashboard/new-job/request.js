@@ -1,54 +1,77 @@
-// From the form's fields to the body that both preview and create take.
+// From the form to the body that both preview and create take, and back.
 
-import { METHODS } from "../methods.js";
+import { get, JOBS, pathOf } from "../api.js";
+import { Draft } from "../forms/draft.js";
+import { textsOf } from "../forms/form.js";
+import { fieldPath } from "../forms/wording.js";
+import { setAt, stringify, valueAt } from "../json.js";
+import { fieldsOf, METHOD, OTHER } from "./fields.js";
+import { readFiles, savedFilesOf } from "./files.js";
+import { layoutOf } from "./layout.js";
 
-const NUMBERS = ["n_epochs", "max_steps", "batch_size", "learning_rate", "max_seq_len"];
-const BOOLEANS = { true: true, false: false };
+export const jobDraft = () => Draft.named("job");
 
-/** A mistake that the browser can see for itself. Like an `ApiError`, it names the field in `param`. */
-const mistake = (param, message) => Object.assign(new Error(message), { param });
+const within = (fields, place) => fields.filter((field) => field.within === place);
 
-export function jobRequest(form, files) {
-  const text = (name) => form.elements[name]?.value.trim() || undefined;
-
-  function number(name) {
-    if (text(name) === undefined || text(name) === "auto") return undefined;
-    if (!Number.isFinite(Number(text(name))))
-      throw mistake(name, `${name} must be a number, not ${text(name)}.`);
-    return Number(text(name));
-  }
-
-  function object(name) {
-    try {
-      const value = text(name) && JSON.parse(text(name));
-      if (value === undefined || value?.constructor === Object) return value;
-    } catch (error) {
-      throw mistake(name, `${name} is not JSON: ${error.message}`);
-    }
-    throw mistake(name, `${name} must be a JSON object, in braces.`);
-  }
-
-  for (const [name, file] of Object.entries(files)) {
-    if (file.problem) throw mistake(name, `${file.name} cannot be used. Choose another file.`);
-  }
-  if (!files.training_file) throw mistake("training_file", "Choose a training file.");
-
-  const type = text("method");
-  const hyperparameters = Object.fromEntries(NUMBERS.map((name) => [name, number(name)]));
-  const readers = { number, string: text, boolean: (name) => BOOLEANS[text(name)] ?? text(name) };
-  for (const [name, fallback] of Object.entries(METHODS[type].hyperparameters))
-    hyperparameters[name] = readers[typeof fallback](name);
-  Object.assign(hyperparameters, object("hyperparameters"));
-  if (number("rank") !== undefined) hyperparameters.lora = { ...hyperparameters.lora, rank: number("rank") };
-  const environment = text("environment") && { source: form.elements.environment.value };
-  const settings = { hyperparameters, grader: object("grader"), environment, teacher: text("teacher") };
+export function jobRequest(form) {
+  const { method, hasLora, all: fields } = layoutOf(form);
+  const hyperparameters = readHyperparameters(form, within(fields, "hyperparameters"));
+  if (hasLora) hyperparameters.lora ??= {}; // with a rank of `auto`, nothing else asks for an adapter
+  const settings = { ...form.readAll(within(fields, "method")), hyperparameters };
   return {
-    model: text("model"),
-    training_file: files.training_file.id,
-    validation_file: files.validation_file?.id,
-    method: { type, [type]: settings },
-    columns: object("columns"),
-    suffix: text("suffix"),
-    seed: number("seed"),
+    ...form.readAll(within(fields, "job")),
+    ...readFiles(form),
+    method: { type: method, [method]: settings },
   };
+}
+
+/** The fields' values, added to the JSON's. Where both give one, they must agree. */
+function readHyperparameters(form, fields) {
+  const values = form.read(OTHER) ?? {};
+  for (const field of fields.filter((field) => form.text(field).trim())) {
+    const value = form.read(field);
+    if (form.errorOf(field.name)) continue;
+    const [name, given] = givenAt(values, field.name);
+    if (given === undefined) setAt(values, field.name, value);
+    else if (name !== field.name || stringify(given ?? "auto") !== stringify(value ?? "auto")) {
+      const mine = `${field.label} is ${form.text(field).trim()}`;
+      form.blame(
+        field.name,
+        `${mine}, but “${OTHER.label}” sets ${name} to ${stringify(given)}. Keep one of them.`,
+      );
+    }
+  }
+  return values;
+}
+
+/** `[name, value]` in the JSON. `"lora": null` speaks for `lora.rank` too. */
+function givenAt(values, name) {
+  const [head] = name.split(".");
+  return values[head]?.constructor === Object ? [name, valueAt(values, name)] : [head, values[head]];
+}
+
+/** An error about something that was given only as JSON belongs beside the JSON. */
+export function withPlace(error, form) {
+  const name = fieldPath(error.param).join(".");
+  const hasField = layoutOf(form).all.some((field) => field.name === name && form.text(field).trim());
+  const isInJson = !hasField && name && valueAt(form.read(OTHER), name) !== undefined;
+  return isInJson ? Object.assign(error, { param: OTHER.name }) : error;
+}
+
+/** Fill the form with a job's settings as they were asked for, so that what was `auto` still is. */
+export async function editAgain(page, job) {
+  const request = await get(pathOf(JOBS, job.id, "request"));
+  const { type } = request.method;
+  const { hyperparameters = {}, ...settings } = request.method[type];
+  const fields = fieldsOf(type);
+  const hasField = (name) => fields.some((field) => field.name.split(".")[0] === name);
+  const rest = Object.entries(hyperparameters).filter(([name]) => !hasField(name));
+  const texts = {
+    [METHOD.name]: type,
+    [OTHER.name]: rest.length ? OTHER.kind.write(Object.fromEntries(rest)) : "",
+    ...textsOf(within(fields, "job"), request),
+    ...textsOf(within(fields, "method"), settings),
+    ...textsOf(within(fields, "hyperparameters"), hyperparameters),
+  };
+  if (await jobDraft().replace({ texts, files: savedFilesOf(request) })) page.leaveFor("#/new");
 }

@@ -1,16 +1,26 @@
+import { ApiError } from "../api.js";
 import { History } from "../charts/history.js";
 import { lineChart } from "../charts/line-chart.js";
-import { chartsFor, lineOf } from "../charts/metrics.js";
+import { lineOf } from "../charts/lines.js";
+import { chartsFor } from "../charts/metrics.js";
 import { ChartView } from "../charts/view.js";
+import * as format from "../format.js";
 import { html } from "../html.js";
 import { fetchJob, settingsOf } from "../job/settings.js";
 import { card } from "../parts/card.js";
-import { jobName, statusBadge } from "../parts/job-summary.js";
+import { jobName } from "../parts/job-summary.js";
+import { notice } from "../parts/messages.js";
+import { foldedIfLong } from "../parts/settings.js";
+import { statusBadge } from "../queued/status.js";
 
 export function comparePage(page, ids) {
-  const runs = ids.split(",").map((id, index) => ({ id, colour: index % 8, history: new History() }));
+  const asked = [...new Set(ids.split(",").filter(Boolean))].map((id, index) => ({
+    id,
+    colour: index % 8,
+    history: new History(),
+  }));
   const view = new ChartView({ redraw: draw, refetch: () => page.refresh() });
-  let chosenKey;
+  let runs, chosenKey;
 
   function choose(event) {
     chosenKey = event.target.value;
@@ -29,37 +39,47 @@ export function comparePage(page, ids) {
     if (!metric) return html`<p class="muted">None of these jobs has taken a step yet.</p>`;
 
     const lines = runs.map((run) =>
-      lineOf({ ...metric, name: label(run, runs), colour: run.colour }, run.history.visible),
+      lineOf({ ...metric, name: label(run, runs), colour: run.colour }, run.history, view.smoothing),
     );
+    view.lastStep = Math.max(...runs.map((run) => run.history.whole.at(-1)?.step ?? 0));
     return html`
       <div class="chart-controls">
         <select aria-label="Metric" @change=${choose}>
           ${metrics.map(({ key, title }) => html`<option value=${key} .selected=${key === metric.key}>${title}</option>`)}
         </select>
-        ${view.controls(Math.max(...runs.map((run) => run.job.step ?? 0)))}
+        ${view.controls()}
       </div>
       ${lineChart({ ...metric, lines, view, main: true })}
     `;
   }
 
   function draw() {
+    const gone = asked.filter((run) => run.missing).map((run) => (run.job ? jobName(run.job) : run.id));
     page.show(
       "Compare jobs",
       html`
-        <header class="page-header"><h1>Compare ${runs.length} jobs</h1></header>
+        <header class="page-header"><h1>Compare ${format.counted(runs.length, "job")}</h1></header>
+        ${notice("warning", gone.length > 0 && `Deleted, and so left out: ${gone.join(", ")}.`)}
         <section class="card" aria-label="Curves">${curves()}</section>
         ${card("What differs", differences(runs))}
       `,
     );
   }
 
+  async function update(run) {
+    try {
+      run.job = await fetchJob(run.id);
+      await run.history.update(run.job, view.range);
+    } catch (error) {
+      if (error.status !== 404) throw error;
+      run.missing = true;
+    }
+  }
+
   page.poll(async () => {
-    await Promise.all(
-      runs.map(async (run) => {
-        run.job = await fetchJob(run.id);
-        await run.history.update(run.job, view.range);
-      }),
-    );
+    await Promise.all(asked.filter((run) => !run.missing).map(update));
+    runs = asked.filter((run) => !run.missing);
+    if (!runs.length) throw new ApiError("None of these jobs exists any more.", 404);
     draw();
   });
 }
@@ -72,22 +92,21 @@ function label(run, runs) {
 
 function differences(runs) {
   const settings = runs.map(({ job }) => settingsOf(job));
-  const names = [...new Set(settings.flatMap(Object.keys))].filter((name) =>
-    settings.some((one) => one[name] !== settings[0][name]),
-  );
-  const row = (name, cells) =>
-    html`<tr>
+  const labels = [...new Set(settings.flatMap(Object.keys))];
+  const differing = labels.filter((name) => settings.some((one) => one[name] !== settings[0][name]));
+  const colourOf = (run) => `--colour: var(--series-${run.colour})`;
+  const row = (name, valueOf) => html`
+    <tr>
       <th scope="row">${name}</th>
-      ${cells.map((cell) => html`<td>${cell ?? "–"}</td>`)}
-    </tr>`;
+      ${runs.map((run, index) => html`<td data-heading=${label(run, runs)} .style=${colourOf(run)}><div>${valueOf(run, index)}</div></td>`)}
+    </tr>
+  `;
   const heading = (run) => html`
-    <th class="keyed" .style=${`--colour: var(--series-${run.colour})`}>
-      <a href="#/jobs/${run.id}">${label(run, runs)}</a>
-    </th>
+    <th class="keyed" .style=${colourOf(run)}><a href="#/jobs/${run.id}">${label(run, runs)}</a></th>
   `;
   return html`
     <div class="scrolls" tabindex="0">
-      <table .style=${`--columns: ${runs.length}`}>
+      <table class="stacks compared" .style=${`--columns: ${runs.length}`}>
         <thead>
           <tr>
             <td></td>
@@ -95,16 +114,8 @@ function differences(runs) {
           </tr>
         </thead>
         <tbody>
-          ${row(
-            "Status",
-            runs.map(({ job }) => statusBadge(job)),
-          )}
-          ${names.map((name) =>
-            row(
-              name,
-              settings.map((one) => one[name]),
-            ),
-          )}
+          ${row("Status", ({ job }) => statusBadge(job))}
+          ${differing.map((name) => row(name, (_, index) => foldedIfLong(settings[index][name] ?? "–")))}
         </tbody>
       </table>
     </div>

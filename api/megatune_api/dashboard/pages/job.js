@@ -1,56 +1,48 @@
-import { jobPath, newest } from "../api.js";
+import { EXPORTS, JOBS, newest, pathOf } from "../api.js";
 import { History } from "../charts/history.js";
 import { ChartView } from "../charts/view.js";
+import { exportsTable } from "../export/summary.js";
+import { reworded } from "../forms/wording.js";
 import { html, nothing } from "../html.js";
 import { checkpointsCard } from "../job/checkpoints.js";
 import { curves } from "../job/curves.js";
-import { eventsCard } from "../job/events.js";
 import { jobHeader, overview } from "../job/header.js";
 import { samplesCard, updatedSamples } from "../job/samples.js";
-import { fetchJob, settingsCard } from "../job/settings.js";
+import { fetchJob, jobSettingsCard } from "../job/settings.js";
+import { LABELS } from "../new-job/fields.js";
 import { card } from "../parts/card.js";
-import { isActive, jobName } from "../parts/job-summary.js";
+import { jobName } from "../parts/job-summary.js";
 import { memoryPlan } from "../parts/memory-plan.js";
 import { notice } from "../parts/messages.js";
-
-const EVENTS_AT_A_TIME = 50;
+import { Activity } from "../queued/activity.js";
+import { isActive } from "../queued/status.js";
 
 export function jobPage(page, id) {
+  const act = page.actor(draw);
+  const activity = new Activity(pathOf(JOBS, id), act);
   const history = new History();
   const view = new ChartView({ redraw: draw, refetch: () => page.refresh() });
   const openFiles = {};
-  let eventCount = EVENTS_AT_A_TIME;
   let samples = [];
-  let job, events, checkpoints, sampleStep, problem, fetchedFor;
+  let job, checkpoints, exports, sampleStep, fetchedFor;
 
-  /** Turn something that the user asks for into an event handler that shows its outcome. */
-  const act = (work) => async (event) => {
-    problem = null;
-    try {
-      await work(event);
-    } catch (error) {
-      problem = error.message;
-      scrollTo(0, 0);
-    }
-    draw();
-    page.refresh();
-  };
   const chooseSampleStep = act((event) => (sampleStep = Number(event.target.value)));
-  const showMoreEvents = act(() => (eventCount += EVENTS_AT_A_TIME));
 
   function draw() {
-    const finalCheckpoint = checkpoints.find(({ final }) => final);
     const plan = job.memory ? card("Memory plan", memoryPlan(job.memory)) : nothing;
     page.show(
       jobName(job),
       html`
-        ${jobHeader(job, finalCheckpoint, act)} ${notice("error", problem ?? job.error?.message)}
-        ${overview(job)} ${curves(job, history, view)} ${samplesCard(samples, sampleStep, chooseSampleStep)}
+        ${jobHeader(page, job, checkpoints, act)} ${notice("error", job.error && reworded(job.error, LABELS))}
+        ${overview(job, checkpoints)} ${curves(job, history, view)}
+        ${samplesCard(samples, sampleStep, chooseSampleStep)}
         <div class="columns">
           <div>
-            ${checkpointsCard(job, checkpoints, openFiles, act)} ${eventsCard(events, showMoreEvents)}
+            ${checkpointsCard(page, job, checkpoints, openFiles, act)}
+            ${exports.length ? card("Exports", exportsTable(exports, act, { withModel: false })) : nothing}
+            ${activity.card()}
           </div>
-          <div>${plan} ${settingsCard(job)}</div>
+          <div>${plan} ${jobSettingsCard(job)}</div>
         </div>
       `,
     );
@@ -58,16 +50,16 @@ export function jobPage(page, id) {
 
   page.poll(async () => {
     const current = await fetchJob(id);
-    const wanted = [current.status, current.finished_at, eventCount].join();
-    if (isActive(current) || wanted !== fetchedFor) {
-      [events, { items: checkpoints }, samples] = await Promise.all([
-        newest(jobPath(id, "events"), eventCount, { type: "message" }),
-        newest(jobPath(id, "checkpoints"), Infinity),
+    const state = [current.status, current.finished_at, current.bytes].join();
+    if (isActive(current) || state !== fetchedFor || exports.some(isActive)) {
+      [{ items: checkpoints }, { items: exports }, samples] = await Promise.all([
+        newest(pathOf(JOBS, id, "checkpoints"), Infinity),
+        newest(EXPORTS, Infinity, { fine_tuning_job_id: id }),
         updatedSamples(current, samples),
       ]);
-      fetchedFor = wanted;
+      fetchedFor = state;
     }
-    await history.update(current, view.range);
+    await Promise.all([activity.update(current), history.update(current, view.range)]);
     job = current;
     draw();
   });

@@ -1,64 +1,52 @@
-import { get, JOBS, newest } from "../api.js";
+import { get, JOBS } from "../api.js";
 import * as format from "../format.js";
-import { html, nothing } from "../html.js";
-import {
-  headline,
-  jobName,
-  methodTitle,
-  modelName,
-  progress,
-  statusBadge,
-  timeLeft,
-} from "../parts/job-summary.js";
+import { html, live, nothing } from "../html.js";
+import { headline, jobName, methodTitle, modelName, timeLeft } from "../parts/job-summary.js";
 import { emptyState, notice } from "../parts/messages.js";
-
-const PAGE_SIZE = 25;
+import { Listing } from "../queued/listing.js";
+import { created, standing, statusBadge } from "../queued/status.js";
 
 export function jobsPage(page) {
-  const chosen = new Set();
-  let count = PAGE_SIZE;
-  let jobs, workers;
+  const chosen = (page.place.chosen ??= new Set());
+  const jobs = new Listing(page, JOBS);
+  let workers;
 
   function choose(job) {
     if (!chosen.delete(job.id)) chosen.add(job.id);
     draw();
   }
 
-  function showMore() {
-    count += PAGE_SIZE;
-    page.refresh();
-  }
-
   function draw() {
     const stranded =
       workers.every((worker) => worker.status === "offline") &&
       jobs.items.some((job) => job.status === "queued");
-    const compare = () => (location.hash = `#/compare/${[...chosen]}`);
+    const compare = html`
+      <button
+        ?disabled=${chosen.size < 2}
+        title="Tick two or more jobs"
+        @click=${() => page.leaveFor(`#/compare/${[...chosen]}`)}
+      >
+        Compare${chosen.size ? ` (${chosen.size})` : ""}
+      </button>
+    `;
     page.show(
       "Jobs",
       html`
         <header class="page-header">
           <h1>Jobs</h1>
           <div class="actions">
-            ${
-              jobs.items.length > 1
-                ? html`<button ?disabled=${chosen.size < 2} title="Tick two or more jobs" @click=${compare}>
-                    Compare${chosen.size ? ` (${chosen.size})` : ""}
-                  </button>`
-                : nothing
-            }
+            ${jobs.items.length > 1 || chosen.size ? compare : nothing}
             <a class="button primary" href="#/new">New job</a>
           </div>
         </header>
         ${notice("warning", stranded && html`No worker is running, so queued jobs wait. Start one with <code>megatune worker</code>.`)}
-        ${jobs.items.length ? table(jobs.items, chosen, choose) : welcome()}
-        ${jobs.hasMore ? html`<button class="more" @click=${showMore}>Show older jobs</button>` : nothing}
+        ${jobs.view({ noun: "jobs", table: (items) => table(items, chosen, choose), welcome: welcome(), searchHint: "Search by name, model or id" })}
       `,
     );
   }
 
   page.poll(async () => {
-    [jobs, { data: workers }] = await Promise.all([newest(JOBS, count), get("workers")]);
+    [{ data: workers }] = await Promise.all([get("workers"), jobs.update()]);
     draw();
   });
 }
@@ -78,46 +66,42 @@ function latest(job) {
 }
 
 const table = (jobs, chosen, choose) => html`
-  <div class="card flush">
-    <table class="jobs">
-      <thead>
-        <tr>
-          <th><span class="unseen">Compare</span></th>
-          <th>Job</th>
-          <th>Status</th>
-          <th>Progress</th>
-          <th>Time left</th>
-          <th>Latest</th>
-          <th>Created</th>
-        </tr>
-      </thead>
-      <tbody>
-        ${jobs.map(
-          (job) => html`
-            <tr>
-              <td>
-                <input
-                  type="checkbox"
-                  aria-label="Compare ${job.id}"
-                  .checked=${chosen.has(job.id)}
-                  @change=${() => choose(job)}
-                />
-              </td>
-              <td>
-                <a class="name" href="#/jobs/${job.id}">${jobName(job)}</a>
-                <small>${methodTitle(job)} · ${modelName(job)}</small>
-              </td>
-              <td>${statusBadge(job)}</td>
-              <td>
-                ${job.error ? html`<small class="cause" title=${job.error.message}>${job.error.message}</small>` : progress(job)}
-              </td>
-              <td data-suffix=${timeLeft(job) ? " left" : ""}>${timeLeft(job)}</td>
-              <td>${latest(job)}</td>
-              <td class="muted" title=${format.moment(job.created_at)}>${format.ago(job.created_at)}</td>
-            </tr>
-          `,
-        )}
-      </tbody>
-    </table>
-  </div>
+  <table class="jobs">
+    <thead>
+      <tr>
+        <th><span class="unseen">Compare</span></th>
+        <th>Job</th>
+        <th>Status</th>
+        <th>Progress</th>
+        <th>Time left</th>
+        <th>Latest</th>
+        <th>Created</th>
+      </tr>
+    </thead>
+    <tbody>
+      ${jobs.map(
+        (job) => html`
+          <tr>
+            <td>
+              <input
+                type="checkbox"
+                aria-label="Compare ${job.id}"
+                .checked=${live(chosen.has(job.id))}
+                @change=${() => choose(job)}
+              />
+            </td>
+            <td>
+              <a class="name" href="#/jobs/${job.id}">${jobName(job)}</a>
+              <small>${methodTitle(job)} · ${modelName(job)}</small>
+            </td>
+            <td>${statusBadge(job)}</td>
+            <td>${standing(job)}</td>
+            <td data-suffix=${timeLeft(job) ? " left" : ""}>${timeLeft(job)}</td>
+            <td>${latest(job)}</td>
+            <td>${created(job)}</td>
+          </tr>
+        `,
+      )}
+    </tbody>
+  </table>
 `;

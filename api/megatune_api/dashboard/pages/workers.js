@@ -3,6 +3,7 @@ import * as format from "../format.js";
 import { html } from "../html.js";
 import { card, facts } from "../parts/card.js";
 import { emptyState } from "../parts/messages.js";
+import { addressOf } from "../queued/status.js";
 
 export function workersPage(page) {
   page.poll(async () => {
@@ -35,7 +36,7 @@ function workerCard(worker) {
       "Host memory": format.bytes(worker.host_bytes),
       Disk: format.bytes(worker.disk_bytes),
       Cores: worker.cores,
-      Job: worker.job_id && html`<a href="#/jobs/${worker.job_id}">${worker.job_id}</a>`,
+      Job: worker.job_id && html`<a href=${addressOf(worker.job_id)}>${worker.job_id}</a>`,
       "Loaded for chat": worker.warm_model,
       "Last seen": format.ago(worker.last_seen_at),
     }),

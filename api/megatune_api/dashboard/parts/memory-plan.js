@@ -1,5 +1,6 @@
 import * as format from "../format.js";
 import { html } from "../html.js";
+import { breakdown } from "./breakdown.js";
 import { facts } from "./card.js";
 
 const TIERS = { gpu: "GPU", host: "Host memory", disk: "Disk" };
@@ -22,25 +23,5 @@ export function memoryPlan(plan) {
       "Cached on the GPU": plan.cached_units ? format.counted(plan.cached_units, "unit") : null,
     })}
     ${tiers.map((tier) => breakdown(TIERS[tier], plan[`${tier}_bytes`], plan[tier]))}
-  `;
-}
-
-function breakdown(title, total, sizes) {
-  const parts = Object.entries(sizes)
-    .filter(([, size]) => size > 0)
-    .map(([name, size], index) => ({ name, size, colour: `--colour: var(--series-${index % 8})` }));
-  return html`
-    <div class="tier">
-      <h3>${title}<span>${format.bytes(total)}</span></h3>
-      <div class="stack" aria-hidden="true">
-        ${parts.map(({ size, colour }) => html`<span .style=${`${colour}; flex-grow: ${size}`}></span>`)}
-      </div>
-      <ul class="legend">
-        ${parts.map(
-          ({ name, size, colour }) =>
-            html`<li .style=${colour}>${format.sentence(name)} <b>${format.bytes(size)}</b></li>`,
-        )}
-      </ul>
-    </div>
   `;
 }

@@ -1,18 +1,27 @@
-import { get, post, remove } from "../api.js";
+import { FILES, get, pathOf, post, remove } from "../api.js";
 
 const PART_BYTES = 16 * 2 ** 20;
 const PURPOSE = "fine-tune";
 const POLL_MS = 300;
 
-/** Upload a file and return its id, once the service has found its syntax sound. */
-export async function upload(file, onProgress) {
-  let stored = await (file.size > PART_BYTES ? sendInParts(file, onProgress) : sendWhole(file));
+/** Upload a file and return the service's object for it, once its syntax is found sound. `encoding` may be empty. */
+export async function upload(file, encoding, onProgress) {
+  await file
+    .slice(0, 1)
+    .arrayBuffer()
+    .catch(() => {
+      throw new Error(`${file.name} cannot be read, or has changed since it was chosen. Choose it again.`);
+    });
+  const settings = { purpose: PURPOSE, ...(encoding && { encoding }) };
+  let stored = await (file.size > PART_BYTES
+    ? sendInParts(file, settings, onProgress)
+    : post(FILES, form({ ...settings, file })));
   while (stored.status === "uploaded") {
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-    stored = await get(`files/${stored.id}`);
+    stored = await get(pathOf(FILES, stored.id));
   }
-  if (stored.status !== "error") return stored.id;
-  await remove(`files/${stored.id}`);
+  if (stored.status !== "error") return stored;
+  await remove(pathOf(FILES, stored.id));
   throw new Error(stored.status_details);
 }
 
@@ -22,13 +31,11 @@ function form(fields) {
   return body;
 }
 
-const sendWhole = (file) => post("files", form({ purpose: PURPOSE, file }));
-
-async function sendInParts(file, onProgress) {
+async function sendInParts(file, settings, onProgress) {
   const details = {
+    ...settings,
     filename: file.name,
     bytes: file.size,
-    purpose: PURPOSE,
     mime_type: "application/octet-stream",
   };
   const path = `uploads/${(await post("uploads", details)).id}`;

@@ -1,0 +1,17 @@
+// The service's messages use the API's names for settings. The dashboard shows them under its own labels.
+
+const METHOD_PREFIX = /^method\.\w+\.(hyperparameters\.)?/;
+// Quotations and files' names are the user's own text. They are matched so that they can be left whole.
+const QUOTED_OR_NAME = /"[^"\n]*"|(?<!\w)'[^'\n]*'|[\w/-]+(\.[\w/-]+)*/g;
+
+/** `method.dpo.hyperparameters.lora.rank` is `["lora", "rank"]`. */
+export const fieldPath = (param) => param?.replace(METHOD_PREFIX, "").match(/[^.[\]]+/g) ?? [];
+
+/** `labels` are by the API's names. A name that is also a plain word, such as `seed`, counts only as the subject. */
+export function reworded({ message, param }, labels) {
+  return message.replace(QUOTED_OR_NAME, (found, _, offset) => {
+    const name = found.replace(METHOD_PREFIX, "");
+    const isName = /[._]/.test(found) || (offset === 0 && name === fieldPath(param).join("."));
+    return isName && Object.hasOwn(labels, name) ? `“${labels[name]}”` : found;
+  });
+}

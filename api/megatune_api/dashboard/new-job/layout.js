@@ -1,0 +1,74 @@
+// Which fields the form shows now, and what each says while it is empty. Only those that are shown are sent.
+
+import { valueAt } from "../json.js";
+import { METHODS } from "../methods.js";
+import {
+  COMMON,
+  ENVIRONMENT,
+  LORA,
+  METHOD,
+  MODEL,
+  neededBy,
+  OTHER,
+  ownedBy,
+  RANK,
+  SECTIONS,
+  SPLIT,
+} from "./fields.js";
+import { filesOf } from "./files.js";
+
+export function layoutOf(form) {
+  const method = form.text(METHOD);
+  const other = otherHyperparameters(form);
+  const own = ownedBy(method);
+  const current = (name) => form.text(own.find((field) => field.name === name)) || other[name];
+  const hasLora = Boolean(form.text(RANK).trim() || other.lora);
+
+  const withDefault = (field) => {
+    if (!field.setting) return field;
+    const special = field.setting.default_with.find(([name, value]) => current(name) === value);
+    const isChosenLater = field.name === "max_turns" && form.text(ENVIRONMENT).trim();
+    return {
+      ...field,
+      placeholder: isChosenLater ? "auto" : shown(field, special?.[2] ?? field.setting.default),
+    };
+  };
+  const applies = ({ setting }) => !setting?.needs || current(setting.needs[0]) === setting.needs[1];
+  const withOther = (field) => {
+    const given = field.within === "hyperparameters" ? valueAt(other, field.name) : undefined;
+    return given == null ? field : { ...field, placeholder: `${shown(field, given)}, from the JSON` };
+  };
+  const rank = {
+    ...RANK,
+    ...(hasLora
+      ? { placeholder: "auto", hint: "An adapter trains." }
+      : { hint: "Empty: every weight trains." }),
+  };
+  const sections = {
+    [METHODS[method].title]: own.filter(applies).map(withDefault),
+    LoRA: hasLora ? LORA : [],
+    ...SECTIONS,
+  };
+
+  const layout = {
+    method,
+    hasLora,
+    first: [MODEL, { ...METHOD, hint: METHODS[method].summary }, ...neededBy(method)],
+    split: filesOf(form.draft).validation.isChosen ? [] : [SPLIT],
+    common: COMMON.map((field) => withOther(field === RANK ? rank : field)),
+    sections: Object.entries(sections).map(([title, fields]) => ({ title, fields: fields.map(withOther) })),
+  };
+  const folded = layout.sections.flatMap((section) => section.fields);
+  return { ...layout, folded, all: [...layout.first, ...layout.split, ...layout.common, ...folded] };
+}
+
+const shown = ({ kind }, value) => kind.options?.[value] ?? String(value);
+
+/** While it is being typed it is not yet JSON, and counts as empty. */
+function otherHyperparameters(form) {
+  try {
+    return OTHER.kind.read(form.text(OTHER));
+  } catch {
+    return {};
+  }
+}

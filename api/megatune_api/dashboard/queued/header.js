@@ -1,0 +1,66 @@
+// The top of the page of a job, an evaluation or an export, with the buttons of their shared lifecycle.
+
+import { post, remove } from "../api.js";
+import * as format from "../format.js";
+import { html, nothing } from "../html.js";
+import { confirmed } from "../parts/confirm.js";
+import { isActive, statusBadge } from "./status.js";
+
+// These blame a machine or a server. After any other failure, the same settings would most likely fail the same way.
+const PASSING_FAULTS = [
+  "crashed",
+  "killed",
+  "stalled",
+  "worker_lost",
+  "worker_error",
+  "internal_error",
+  "download_failed",
+  "judge_unavailable",
+  "disk_full",
+  "storage_error",
+];
+
+/** Whether it has failed in a way that calls for other settings, and not for another try. */
+export const needsEditing = (item) => item.status === "failed" && !PASSING_FAULTS.includes(item.error.code);
+
+export const header = (item, { title, subtitle, buttons }) => html`
+  <header class="page-header">
+    <div>
+      <div class="title">
+        <h1>${title}</h1>
+        ${statusBadge(item)}
+      </div>
+      <p class="muted">${subtitle} · <code>${item.id}</code></p>
+    </div>
+    <div class="actions">${buttons}</div>
+  </header>
+`;
+
+export const button = (label, onClick, isMain = false) =>
+  html`<button class=${isMain ? "primary" : ""} @click=${onClick}>${label}</button>`;
+
+/**
+ * Each button keeps its place when its opposite takes over, so that the keyboard's focus stays on it.
+ * `holds` says what deleting would destroy, and `list` is where to go afterwards.
+ */
+export function lifecycleButtons(item, act, { path, noun, holds, list, canPause = true }) {
+  const order = (verb) => act(() => post(`${path}/${verb}`));
+  const cancel = act(async () => {
+    const text = "It cannot be resumed. What it has saved is kept.";
+    if (await confirmed({ title: `Cancel this ${noun}?`, text, verb: `Cancel ${noun}` }))
+      await post(`${path}/cancel`);
+  });
+  const erase = act(async () => {
+    const text = `${holds} will be gone for good. That frees ${format.bytes(item.bytes)}.`;
+    if (!(await confirmed({ title: `Delete this ${noun}?`, text, verb: `Delete ${noun}` }))) return;
+    await remove(path);
+    location.replace(list);
+  });
+  const isStopped = ["paused", "failed"].includes(item.status);
+  const isPausable = isActive(item) && (item.status !== "running" || canPause);
+  const pause = isPausable ? button("Pause", order("pause")) : nothing;
+  return [
+    isStopped ? button("Resume", order("resume"), !needsEditing(item)) : pause,
+    isActive(item) || item.status === "paused" ? button("Cancel", cancel) : button("Delete", erase),
+  ];
+}
