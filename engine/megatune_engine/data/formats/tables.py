@@ -39,7 +39,10 @@ class CsvTable:
 def find_table(head: str, names: Collection[str]) -> CsvTable | None:
     """The delimiter and header row that fit the file's head best. A header is known by holding `names`."""
     tables = [table for delimiter in _DELIMITERS if (table := _table_with(delimiter, head, names))]
-    return max(tables, key=lambda table: (table.known_names, table.regularity), default=None)
+    # With a comma in each row of a TSV file, commas fit as well as tabs, but only if the header is taken for a title.
+    return max(
+        tables, key=lambda table: (table.known_names, table.regularity, -table.header_line), default=None
+    )
 
 
 def read_table(source: Source, table: CsvTable) -> Iterator[Record]:

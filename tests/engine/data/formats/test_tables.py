@@ -162,3 +162,12 @@ def test_a_row_of_many_lines_is_refused_before_it_ends(tmp_path, monkeypatch):
     assert check_syntax(wide_table(tmp_path, [], *['a,"' + "b\n" * 48 + '"'] * 3)) == 3
     with pytest.raises(DataError, match=r"line 3: longer than the limit .* or a quote is never closed"):
         check_syntax(wide_table(tmp_path, [], "a,b", '"\n",' * 30 + '"malformed" end'))
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ";", "|"])
+def test_a_comma_in_every_row_does_not_turn_an_unknown_header_into_a_title(tmp_path, delimiter):
+    text = "ask/say\nWhere?/Here, look\nWhen?/Now, please\n".replace("/", delimiter)
+    assert read_fields(write(tmp_path, "a.csv", text)) == [
+        {"ask": "Where?", "say": "Here, look"},
+        {"ask": "When?", "say": "Now, please"},
+    ]
