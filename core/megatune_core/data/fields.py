@@ -15,6 +15,7 @@ from megatune_engine.spec import DataFile, Method
 def of_file(service: Service, requester: Requester, file_id: str, method: Method) -> FieldList:
     file = service.db.find(File, requester.project, file_id)
     validation.require_usable(file, "file_id")
+    requester = requester.also(lambda: service.db.find(File, file.project, file_id))  # it may be deleted
     with service.scratch() as folder:
         if file.bytes > HEAD_BYTES:
             head = DataFile(folder / "head", file.filename, file.encoding)

@@ -31,7 +31,7 @@ def newest_first(
     if status:
         query = query.filter_by(status=status)
     if training_job_id:
-        query = query.where(Job.recipe["source"]["training_job_id"].as_string() == storable(training_job_id))
+        query = query.where(Job.recipe["source"]["training_job_id"].as_string() == training_job_id)
     for word in storable(search or "").split():
         places = Job.id, Job.suffix, Job.name, Job.recipe["model"]["name"].as_string()
         query = query.where(or_(*(place.icontains(word, autoescape=True) for place in places)))
