@@ -81,10 +81,15 @@ def export(
 
 
 @app.command("list")
-def list_exports(limit: Limit = 20, as_json: AsJson = False) -> None:
+def list_exports(
+    limit: Limit = 20,
+    job: Annotated[str | None, Option(metavar="ID", help="Only those of what this job trained.")] = None,
+    as_json: AsJson = False,
+) -> None:
     """List exports, newest first."""
-    if_empty = "No exports yet. Start one with: megatune export NAME --format gguf"
-    queued.print_list(EXPORTS, limit, _table, if_empty, as_json)
+    none_yet = f"{job} has no exports" if job else "No exports yet"
+    if_empty = f"{none_yet}. Start one with: megatune export {job or 'NAME'} --format gguf"
+    queued.print_list(EXPORTS, limit, _table, if_empty, as_json, fine_tuning_job_id=job)
 
 
 @app.command()
@@ -95,8 +100,14 @@ def show(job_id: Id, as_json: AsJson = False) -> None:
         if as_json:
             print_json(job)
             return
-        details = {"Model": job["model"], "Format": _format(job), "Checkpoint": job["checkpoint_id"]}
-        out.print(details_table(jobs.standing(job) | details | {"Pushed to": job["hub_url"]}))
+        details = {
+            "Model": job["model"],
+            "Trained by": job.get("fine_tuning_job_id"),
+            "Format": _format(job),
+            "Checkpoint": job["checkpoint_id"],
+            "Pushed to": job["hub_url"],
+        }
+        out.print(details_table(jobs.standing(job) | details))
         queued.print_latest_events(client, job_id)
 
 

@@ -11,8 +11,10 @@ from megatune_cli.connection import connect
 from megatune_cli.display import units
 from megatune_cli.display.console import list_table, literal, note, out, print_json
 from megatune_cli.options import AsJson
+from megatune_engine.catalog import DEFAULT_METHOD, METHODS
+from megatune_engine.spec import Method
 
-app = typer.Typer(help="List and delete uploaded files.", no_args_is_help=True)
+app = typer.Typer(help="List, look into and delete uploaded files.", no_args_is_help=True)
 
 
 @app.command("list")
@@ -38,6 +40,30 @@ def list_files(as_json: AsJson = False) -> None:
             units.moment(file["expires_at"]) if file["expires_at"] else "",
         )
     out.print(table, f"\nTotal: {units.size(sum(file['bytes'] for file in files))}")
+
+
+@app.command()
+def fields(
+    file_id: Annotated[str, Argument(metavar="FILE_ID", help="The file's id.")],
+    method: Annotated[Method, Option(metavar="NAME", help=f"One of {', '.join(METHODS)}.")] = DEFAULT_METHOD,
+    as_json: AsJson = False,
+) -> None:
+    """Show the fields of a file's first rows, and the part that each plays in training."""
+    with connect() as client:
+        found = client.get(f"/files/{escaped(file_id)}/fields", method=method)
+    if as_json:
+        print_json(found)
+        return
+    table = list_table("FIELD", "PART", "EXAMPLE")
+    for field in found["fields"]:
+        table.add_row(literal(field["name"]), field["part"], literal(" ".join(field["example"].split())))
+    out.print(table)
+    if found["needs_columns"]:
+        note(
+            f"The method {method} cannot read these rows as they are. Say which field plays which part, as in "
+            "--column prompt=FIELD, or choose another method.",
+            "yellow",
+        )
 
 
 @app.command()

@@ -31,9 +31,18 @@ def list_jobs(
 
 
 @app.command()
-def show(job_id: Id, as_json: AsJson = False) -> None:
+def show(
+    job_id: Id,
+    request: Annotated[
+        bool, Option("--request", help="Print only the JSON body that would create the same job again.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Show a job's settings, curve, checkpoints and latest events."""
     with connect() as client:
+        if request:
+            print_json(client.get(job_path(job_id, "request")))
+            return
         job = client.get(job_path(job_id))
         if as_json:
             print_json(job)

@@ -1,5 +1,7 @@
 """`megatune preview`: what a job would learn, before any GPU time is spent."""
 
+from itertools import groupby
+
 from rich.rule import Rule
 from rich.text import Text
 
@@ -13,6 +15,7 @@ from megatune_cli.names import method_named
 from megatune_cli.options import AsJson, JobFlags, with_flags
 
 _TRAINED_STYLE = "black on green"
+_SIDES = ("Chosen", "Rejected")
 _LABELS = {True: ", desirable", False: ", undesirable", None: ""}
 
 
@@ -32,16 +35,24 @@ def preview(flags: JobFlags, as_json: AsJson = False) -> None:
         return
 
     out.print(Text.assemble("Text that carries loss looks ", _marked("like this"), "."))
-    if method_named(job_file.method).data == "pairs":
-        out.print("Each example shows the chosen reply, then the rejected one.")
+    is_pair = method_named(job_file.method).data == "pairs"
     for number, sample in enumerate(result["samples"], start=1):
         out.print(Rule(f"Example {number}{_LABELS[sample.get('label')]}", align="left", style="dim"))
-        print_verbatim(*map(_segment, sample["segments"]))
+        _print_rows(sample["segments"], is_pair)
     out.print(Rule("Data", align="left", style="dim"), details_table(_counts(result)))
     if result["memory"]:
         out.print(Rule("Memory", align="left", style="dim"), memory_plan(result["memory"]))
     for warning in result["warnings"]:
         out.print(literal(f"Warning: {warning}", "yellow"), soft_wrap=True)
+
+
+def _print_rows(segments: list[Json], is_pair: bool) -> None:
+    """An older service does not number the rows, so its samples are shown as one."""
+    rows = [list(row) for _, row in groupby(segments, lambda segment: segment.get("row"))]
+    for index, row in enumerate(rows):
+        if len(rows) > 1:
+            out.print(_SIDES[index] if is_pair else f"Sequence {index + 1} of {len(rows)}", style="bold")
+        print_verbatim(*map(_segment, row))
 
 
 def _segment(segment: Json) -> Text:

@@ -90,7 +90,14 @@ def standing(job: Json) -> dict[str, str | Text | None]:
         "Status": status(job),
         "Error": job["error"] and literal(job["error"]["message"], "red"),
         "Progress": activity(job),
+        "Ran for": _running_time(job),
     }
+
+
+def _running_time(job: Json) -> str | None:
+    if not (seconds := job.get("running_seconds")):
+        return None
+    return units.duration(seconds) + (" before this attempt" if job["status"] == "running" else "")
 
 
 def job_details(job: Json) -> Table:

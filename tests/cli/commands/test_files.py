@@ -23,3 +23,16 @@ def test_a_mistyped_id_deletes_nothing_and_a_file_in_use_stays(megatune, project
     assert [each["id"] for each in output.json] == [free]
     assert f"needed by job {job['id']}" in output.err
     assert free not in megatune("files list").out
+
+
+def test_a_file_s_fields_are_shown_with_their_parts(megatune, project):
+    file_id = project.upload(b'question,say\n"Where,\n[bold]\x1b?",Here\n', "a.csv")["id"]
+
+    shown = megatune(f"files fields {file_id}")
+
+    assert [line.split() for line in shown.out.splitlines()[1:]] == [
+        ["question", "prompt", "Where,", "[bold]\\x1b?"],
+        ["say", "Here"],
+    ]
+    assert "--column prompt=FIELD" in shown.err
+    assert megatune(f"files fields {file_id} --method reinforcement --json").json["needs_columns"] is False

@@ -3,6 +3,7 @@ import sys
 
 from megatune_cli import client
 from megatune_cli.display import console
+from megatune_core.db.tables import Job
 from testkit.client import JOBS
 
 
@@ -93,3 +94,21 @@ def test_the_best_checkpoint_is_marked_and_downloaded(megatune, project):
     for name in (f"{job['id']} --best", f"{job['id']}:best", f"{job['fine_tuned_model']} --best"):
         assert megatune(f"download {name} --json").json["checkpoint_id"] == best
     assert "--keep-best" in megatune(f"download {project.train(max_steps=1)['id']} --best", exits=2).err
+
+
+def test_a_job_shows_its_request_its_running_time_and_its_exports(megatune, project, toy_service):
+    body = project.job_body(max_steps=1)
+    job_id = project.wait_for(project.post(JOBS, body)["id"], "succeeded")["id"]
+    assert megatune(f"jobs show {job_id} --request").json == body
+
+    with toy_service.db.write() as session:
+        job = session.get(Job, job_id)
+        assert job.running_seconds > 0
+        job.running_seconds = 124.7
+    assert project.job(job_id)["running_seconds"] == 125
+    assert "Ran for 2m 5s" in " ".join(megatune(f"jobs show {job_id}").out.split())
+
+    export_id = megatune(f"export {job_id} --format merged --detach").out.strip()
+    assert [each["id"] for each in megatune(f"exports list --job {job_id} --json").json] == [export_id]
+    assert f"Trained by {job_id}" in " ".join(megatune(f"exports show {export_id}").out.split())
+    assert "ftjob-other has no exports" in megatune("exports list --job ftjob-other").err
