@@ -80,13 +80,13 @@ def test_a_project_sees_nothing_of_another(client):
     paths = [
         *(
             f"{JOBS}/{job['id']}{tail}"
-            for tail in ("", "/events", "/metrics", "/samples", "/stream", "/checkpoints")
+            for tail in ("", "/events", "/metrics", "/samples", "/stream", "/checkpoints", "/request")
         ),
         *(
             f"{CHECKPOINTS}/{checkpoint['id']}{tail}"
             for tail in ("", "/files", "/files/config.json", "/archive")
         ),
-        *(f"/v1/files/{job['training_file']}{tail}" for tail in ("", "/content")),
+        *(f"/v1/files/{job['training_file']}{tail}" for tail in ("", "/content", "/fields")),
         f"/v1/models/{job['fine_tuned_model']}",
     ]
     assert {client.http.get(path).status_code for path in paths} == {200}

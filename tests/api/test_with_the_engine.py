@@ -1,5 +1,6 @@
 """The service around the real engine, on a tiny model."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -104,6 +105,20 @@ def test_a_preview_of_thumbs_shows_each_label(service, tmp_path, monkeypatch, ca
         < shown.index("2, undesirable")
         < shown.index("Green")
     )
+
+
+def test_a_preview_tells_the_rows_of_an_example_apart(service, tmp_path, monkeypatch, capsys):
+    (tmp_path / "pairs.csv").write_text("prompt,chosen,rejected\nSky?,Blue,Green\n")
+    (tmp_path / "long.txt").write_text("A long story. " * 9)
+    megatune = Terminal(tmp_path, monkeypatch, capsys)
+    megatune.set(MEGATUNE_URL=service.url, MEGATUNE_API_KEY=service.api_key)
+    command = "preview pairs.csv --model tiny --method dpo"
+    (sample,) = megatune(f"{command} --json").json["samples"]
+    replies = [(part["row"], part["text"]) for part in sample["segments"] if part["trained"]]
+    assert replies == [(0, "Blue<|im_end|>"), (1, "Green<|im_end|>")]
+    headed = r"\nChosen\n.*Sky\?.*Blue.*\nRejected\n.*Sky\?.*Green"
+    assert re.search(headed, megatune(command).out, re.DOTALL)
+    assert "\nSequence 2 of " in megatune("preview long.txt --model tiny --max-seq-len 16").out
 
 
 def test_a_job_takes_the_worker_from_chat_but_not_from_previews_and_no_damage_is_resumed(service, tuned):

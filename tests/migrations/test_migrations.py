@@ -12,7 +12,10 @@ from alembic.migration import MigrationContext
 from alembic.operations import Operations
 
 from megatune_core.db.schema import alembic_config, migrate
+from megatune_core.db.tables import Event, Job
 from megatune_core.errors import ServiceError
+from megatune_core.jobs import leases
+from megatune_core.jobs.recipes import recipe_of
 from testkit.client import CHECKPOINTS, JOBS, Client
 from testkit.processes import wait_until
 from testkit.servers import run_service
@@ -108,6 +111,38 @@ def test_only_files_that_a_passing_fault_had_refused_are_checked_again(db_of_fir
     assert all(job["is_checked"] for job in rows["jobs"])
 
 
+def test_the_running_time_of_stored_jobs_comes_from_their_events(db_of_first_release):
+    db = db_of_first_release
+    with alembic_config(db) as config:
+        command.upgrade(config, "0006")
+    finished, resumed = sorted(job["id"] for job in all_rows(db)["jobs"])
+    history = [
+        (0, "queued", "Resumed, and waiting for a worker."),
+        (100, "running", "Started on w (attempt 2)."),
+        (130, None, "Saved step 3."),
+        (30_000, "queued", "The lease of w ran out: that worker died, froze or lost the database."),
+        (40_000, "running", "Started on w (attempt 3)."),
+    ]
+    with db.write() as session:
+        for time, status, message in history:
+            data = {"status": status} if status else {}
+            session.add(Event(job_id=resumed, created_at=time, level="info", message=message, data=data))
+            session.flush()
+        still_running = sa.update(Job).filter_by(id=resumed).values(status="running", lease_expires_at=40_500)
+        session.execute(still_running)
+
+    def times():
+        return {
+            job["id"]: (round(job["running_seconds"], 2), job["running_since"])
+            for job in all_rows(db)["jobs"]
+        }
+
+    migrate(db)
+    assert times() == {finished: (0.99, None), resumed: (31.55, 40_000)}
+    leases.reap(db)
+    assert times()[resumed] == (531.55, None)
+
+
 def test_altering_jobs_in_batch_keeps_their_children(db_of_first_release):
     before = row_counts(db_of_first_release)
     with alembic_config(db_of_first_release) as config:
@@ -144,3 +179,7 @@ def test_the_first_release_s_data_is_served_and_its_paused_job_resumes(db_of_fir
         client.wait_for(paused["id"], "succeeded")
         assert "Resuming from step 2." in client.messages(paused["id"])
         assert client.outcome(paused["id"]) == client.outcome(finished["id"])
+        assert (finished["running_seconds"], paused["running_seconds"]) == (1, 2)
+        again = client.post(JOBS, client.get(f"{JOBS}/{finished['id']}/request"))
+        old, new = (recipe_of(service.db.find(Job, "default", job["id"])) for job in (finished, again))
+        assert (new, new.seed, new.hyperparameters.max_steps) == (old, 1, 3)

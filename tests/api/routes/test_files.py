@@ -4,6 +4,7 @@ import pytest
 
 from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.service import Service
+from megatune_engine.data.formats.head import HEAD_BYTES
 from testkit.client import chat_rows, error_of, jsonl
 
 CONTENT = jsonl(chat_rows())
@@ -90,3 +91,42 @@ def test_a_form_s_other_fields_are_limited(client, fields, cause):
 )
 def test_a_malformed_form_is_refused(client, kind, content):
     assert error_of(client.http.post("/v1/files", content=content, headers={"content-type": kind}), 400)
+
+
+def test_the_fields_of_a_file_are_listed_for_a_method(client):
+    file = client.upload(b"text,category\nWhere is my card?,arrival", "a.csv")
+    path = f"/v1/files/{file['id']}/fields"
+    assert client.get(path) == {
+        "object": "file.fields",
+        "fields": [
+            {"name": "text", "example": "Where is my card?", "part": "text"},
+            {"name": "category", "example": "arrival", "part": None},
+        ],
+        "needs_columns": True,
+    }
+    assert client.get(path, method="dpo")["fields"][0]["part"] is None
+    assert error_of(client.http.get(f"{path}?method=sft"), 400)["param"] == "method"
+
+
+def test_the_fields_of_a_large_file_come_from_its_head_before_its_check_ends(client):
+    """Its last byte is not UTF-8, which reading the whole would refuse."""
+    file = client.upload(jsonl(chat_rows(1000)) * 400 + b"\xff", encoding="utf-8")
+    assert file["status"] == "uploaded"
+    found = client.get(f"/v1/files/{file['id']}/fields")
+    assert ([field["part"] for field in found["fields"]], found["needs_columns"]) == (["messages"], False)
+    client.delete(f"/v1/files/{file['id']}")
+
+
+def test_a_first_row_that_is_longer_than_the_head_is_read_from_the_whole_file(client):
+    file = client.upload([{"text": "a" * HEAD_BYTES}])
+    (field,) = client.get(f"/v1/files/{file['id']}/fields")["fields"]
+    assert field == {"name": "text", "example": f"{'a' * 79}…", "part": "text"}
+
+
+def test_results_and_damaged_files_have_no_fields(client):
+    causes = {
+        client.train()["result_files"][0]: "holds a job's results",
+        client.upload(b"{\n")["id"]: "not valid JSON",
+    }
+    for file_id, cause in causes.items():
+        assert cause in error_of(client.http.get(f"/v1/files/{file_id}/fields"), 400)["message"]

@@ -133,3 +133,14 @@ def test_an_export_that_has_its_result_needs_its_source_no_more(tmp_path):
         assert "which was deleted" in error_of(service.http.post(f"{EXPORTS}/{lost}/resume"), 400)["message"]
         assert service.post(f"{EXPORTS}/{kept}/resume")["status"] == "queued"
         assert service.delete(f"{EXPORTS}/{kept}")["deleted"]
+
+
+def test_exports_are_listed_by_the_job_that_trained_their_source(client_on_each):
+    client, exports = client_on_each, {}
+    for job_id in (client.train()["id"], client.train()["id"]):
+        path = f"{CHECKPOINTS}/{client.checkpoints(job_id)[0]['id']}/exports"
+        exports[job_id] = client.post(path, {"format": "merged"})
+    for job_id, export in exports.items():
+        assert export["fine_tuning_job_id"] == job_id
+        assert client.get(EXPORTS, fine_tuning_job_id=job_id)["data"] == [export]
+    assert client.get(EXPORTS, fine_tuning_job_id="ftjob-0")["data"] == []

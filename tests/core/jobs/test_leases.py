@@ -103,3 +103,32 @@ def test_a_job_that_had_the_whole_host_waits_while_it_is_shared_and_previews_pla
     assert load(db, job_id).status == "queued"
     with db.read() as session:
         assert workers.share_of(session, "first").machine.host_bytes == 100
+
+
+def let_pass(db, job_id, seconds):
+    """Moves the attempt's start and the end of its lease into the past."""
+    with db.write() as session:
+        job = session.get(Job, job_id)
+        job.running_since -= seconds
+        job.lease_expires_at -= seconds
+
+
+def test_the_running_time_sums_the_attempts_that_have_ended_and_stops_with_a_lost_lease(db):
+    (job_id,) = queue_jobs(db)
+    lease = claim_next(db, "w", 60)
+    let_pass(db, job_id, 1000)
+    assert load(db, job_id).running_seconds == 0
+    with db.write() as session:
+        lifecycle.fail(session, leases.renew(session, lease), "code", "It failed.")
+    first = load(db, job_id).running_seconds
+    assert 1000 <= first < 1030
+
+    with db.write() as session:
+        lifecycle.resume(session, session.get(Job, job_id))
+    claim_next(db, "w", 500)
+    let_pass(db, job_id, 8 * 3600)
+    assert load(db, job_id).running_seconds == first
+    leases.reap(db)
+    with db.write() as session:
+        lifecycle.cancel(session, session.get(Job, job_id))
+    assert 500 <= round(load(db, job_id).running_seconds - first) < 530

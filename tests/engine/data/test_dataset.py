@@ -60,9 +60,9 @@ def test_examples_keep_their_order_and_the_summary_counts_them(tmp_path, tokeniz
 def test_segments_spell_the_whole_row(tmp_path, tokenizer):
     (example,) = prepared(tmp_path, [{"prompt": "é?", "completion": "😀 ."}], tokenizer)
     assert segments(example, tokenizer) == [
-        {"text": "<|user|>é?<|assistant|>", "trained": False},
-        {"text": "😀 .<|end|>", "trained": True},
-        {"text": "\n", "trained": False},
+        {"text": "<|user|>é?<|assistant|>", "trained": False, "row": 0},
+        {"text": "😀 .<|end|>", "trained": True, "row": 0},
+        {"text": "\n", "trained": False, "row": 0},
     ]
 
 

@@ -19,8 +19,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}a: {% endif %}"
 )
 SEGMENTS = [
-    {"text": "u: tea<|endoftext|>a: ", "trained": False},
-    {"text": "Yes, tea!<|endoftext|>", "trained": True},
+    {"text": "u: tea<|endoftext|>a: ", "trained": False, "row": 0},
+    {"text": "Yes, tea!<|endoftext|>", "trained": True, "row": 0},
 ]
 ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
