@@ -1,7 +1,7 @@
 // The API key. It is kept for this tab alone unless the user asks for more. Signing out ends it in every tab.
 
 const NAME = "megatune-key";
-const ELSEWHERE = "You signed out in another tab.";
+const ELSEWHERE = "You were signed out in another tab.";
 const otherTabs = new BroadcastChannel(NAME);
 
 const storedKey = () => sessionStorage.getItem(NAME) ?? localStorage.getItem(NAME);

@@ -9,7 +9,7 @@ const PARTS = {
   completion: "Reply",
   chosen: "Chosen reply",
   rejected: "Rejected reply",
-  label: "Good or bad",
+  label: "Label (true is good)",
   system: "System message",
   input: "Text after the prompt",
   reasoning: "Reasoning",

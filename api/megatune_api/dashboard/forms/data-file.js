@@ -1,4 +1,4 @@
-import { FILES, get, getIfPresent, pathOf, remove } from "../api.js";
+import { FILES, get, getIfPresent, pathOf } from "../api.js";
 import { upload } from "./upload.js";
 
 /** A form's place for one data file: from choosing it, through its upload, to the fields that it turns out to have. */
@@ -14,7 +14,6 @@ export class DataFile {
   isUploading = false;
   uploaded = null; // a promise
   problem = null;
-  #unused = null; // the upload made here, until a request names it
   #turn = 0; // counts the files chosen, so that a slow answer about an earlier one is ignored
   #describedFor;
   #listeners;
@@ -62,17 +61,11 @@ export class DataFile {
     this.uploaded = upload(local, encoding.trim(), (share) => update({ share })).then(
       (stored) => {
         if (!update({ stored, isUploading: false })) return;
-        this.#dropEarlierVersion(stored);
         this.edit({ id: stored.id });
+        this.#listeners.onUpload(stored);
       },
       (error) => update({ problem: error.message, isUploading: false }),
     );
-  }
-
-  /** The id, for a request. */
-  use() {
-    this.#unused = null;
-    return this.id;
   }
 
   /** It may have been deleted while the form was closed. */
@@ -105,12 +98,5 @@ export class DataFile {
       this.#listeners.onProgress();
       return true;
     };
-  }
-
-  /** Mending a large file and choosing it again must not fill the disk with its drafts. */
-  #dropEarlierVersion(stored) {
-    if (this.#unused?.filename === stored.filename)
-      remove(pathOf(FILES, this.#unused.id)).catch(console.warn);
-    this.#unused = stored;
   }
 }

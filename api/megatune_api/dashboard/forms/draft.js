@@ -1,6 +1,6 @@
 // What has been entered in a form. It stays in the tab, for its project, through reloads and visits to other pages.
 
-import { post } from "../api.js";
+import { FILES, pathOf, post, remove } from "../api.js";
 import { confirmed } from "../parts/confirm.js";
 import { currentSession } from "../session.js";
 import { DataFile } from "./data-file.js";
@@ -15,10 +15,12 @@ const drafts = new Map(); // each stays one object, so that an upload goes on wh
 export class Draft {
   texts; // by field
   files;
+  failure; // the error of the job that it was filled from
   onChange = () => {};
   #storageKey;
   #isUnsent;
   #idempotencyKey;
+  #unusedUploads = new Map(); // by filename: those made here that nothing was started with
 
   static named(name) {
     const key = `megatune-draft/${currentSession().project}/${name}`;
@@ -48,10 +50,14 @@ export class Draft {
   }
 
   newFile(saved) {
-    return new DataFile(saved, { onEdit: () => this.edited(), onProgress: () => this.onChange() });
+    return new DataFile(saved, {
+      onEdit: () => this.edited(),
+      onProgress: () => this.onChange(),
+      onUpload: (stored) => this.#dropEarlierVersion(stored),
+    });
   }
 
-  /** Take `{ texts, files }` for the whole draft. Resolves to false if the user would rather keep theirs. */
+  /** Take `{ texts, files, failure }` for the whole draft. Resolves to false if the user would rather keep theirs. */
   async replace(contents, question = REPLACE) {
     if (this.#isUnsent && !(await confirmed(question))) return false;
     this.#fill(contents);
@@ -62,6 +68,7 @@ export class Draft {
   /** POST `body` so that, however many replies are lost, pressing the button again makes nothing twice. */
   async create(path, body) {
     this.#idempotencyKey ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
+    this.#unusedUploads.clear();
     this.#save();
     try {
       const created = await post(path, body, { "Idempotency-Key": this.#idempotencyKey });
@@ -80,9 +87,17 @@ export class Draft {
     }
   }
 
-  #fill({ texts = {}, files = [], isUnsent = false, idempotencyKey = null }) {
+  /** Mending a large file and choosing it again must not fill the disk with its earlier versions. */
+  #dropEarlierVersion({ id, filename }) {
+    const earlier = this.#unusedUploads.get(filename);
+    if (earlier && !this.files.some((file) => file.id === earlier))
+      remove(pathOf(FILES, earlier)).catch(console.warn);
+    this.#unusedUploads.set(filename, id);
+  }
+
+  #fill({ texts = {}, files = [], failure, isUnsent = false, idempotencyKey = null }) {
     [this.texts, this.files] = [texts, files.map((saved) => this.newFile(saved))];
-    [this.#isUnsent, this.#idempotencyKey] = [isUnsent, idempotencyKey];
+    [this.failure, this.#isUnsent, this.#idempotencyKey] = [failure, isUnsent, idempotencyKey];
   }
 
   #save() {

@@ -69,5 +69,5 @@ function summary({ id, stored, local, isUploading, share }) {
 export function readFile(form, file, name, { required }) {
   if (file.problem) form.blame(name, file.problem);
   else if (required && !file.id) form.blame(name, "Choose a file.");
-  return file.use() ?? undefined;
+  return file.id ?? undefined;
 }

@@ -60,10 +60,22 @@ export class Form {
 
   pardon(name) {
     this.#errors.delete(name);
+    this.#errors.delete(WHOLE_FORM);
   }
 
   errorOf(name) {
     return this.#errors.get(name);
+  }
+
+  /** Once it is drawn: if the job that it was filled from blamed one of its fields, say so there. */
+  showFailure() {
+    const [{ failure }, element] = [this.draft, document.querySelector("form")];
+    const name = placeOf(failure?.param, element);
+    this.draft.failure = null;
+    if (name === WHOLE_FORM) return;
+    this.blame(name, reworded(failure, this.#labels));
+    this.redraw();
+    showFirstError(element);
   }
 
   /** The form's element. On a press, `send` gets what `request` has read, unless that found a mistake. */

@@ -1,14 +1,17 @@
 import { FILES, get } from "../api.js";
 
 /** The project's models and uploaded files, for a form to offer. The form works before they have come. */
-export function suggested(page, redraw) {
+export function suggested(page, draft, redraw) {
   const found = { models: [], files: [] };
-  const load = async () => {
+  let fetchedFor;
+  page.poll(async () => {
+    const chosen = draft.files.map(({ id }) => id).join(); // an upload adds to the files
+    if (chosen === fetchedFor) return;
     const [models, files] = await Promise.all([get("models"), get(FILES, { purpose: "fine-tune" })]);
     found.models = models.data.map(({ id }) => id);
     found.files = files.data.filter(({ status }) => status !== "error");
+    fetchedFor = chosen;
     redraw();
-  };
-  page.poll(load, { once: true });
+  });
   return found;
 }

@@ -43,14 +43,11 @@ export function checkpointsCard(page, job, checkpoints, files, act) {
     };
     return html`
       <article class="checkpoint">
-        <div>
-          <h3>
-            ${checkpoint.final ? "Final" : "Saved"} ${checkpoint.kind}
-            ${checkpoint.best ? html`<b class="badge succeeded">Best</b>` : nothing}
-            <span>step ${format.whole(checkpoint.step_number)}${score}</span>
-          </h3>
-          <code class="copyable">${checkpoint.fine_tuned_model_checkpoint}</code>
-        </div>
+        <h3>
+          ${checkpoint.final ? "Final" : "Saved"} ${checkpoint.kind}
+          ${checkpoint.best ? html`<b class="badge succeeded">Best</b>` : nothing}
+          <span>Step ${format.whole(checkpoint.step_number)}${score}</span>
+        </h3>
         <div class="actions">
           ${shippingButtons(page, job, checkpoint, [checkpoint], act)}
           ${button(
@@ -58,6 +55,7 @@ export function checkpointsCard(page, job, checkpoints, files, act) {
             act(() => downloadArchive(checkpoint.id)),
           )}
         </div>
+        <code class="copyable">${checkpoint.fine_tuned_model_checkpoint}</code>
         <details .open=${checkpoint.id in files} @toggle=${act(toggle)}>
           <summary>Files</summary>
           ${fileList(checkpoint.id, files[checkpoint.id] ?? [], act)}

@@ -42,17 +42,14 @@ export function overview(job, checkpoints) {
   const { measure, training, validation } = headline(job);
   const speed = job.latest_metrics.tokens_per_second;
   const best = checkpoints.find((checkpoint) => checkpoint.best);
-  const bestFigure =
-    best &&
-    html`${format.number(headline(job, best.metrics).validation)}
-      <small>at step ${format.whole(best.step_number)}</small>`;
+  const bestScore = best && format.number(headline(job, best.metrics).validation);
   return html`
     <section class="card overview" aria-label="Overview">
       ${progress(job)}
       ${figures({
         [`Training ${measure}`]: format.number(training),
         [`Validation ${measure}`]: format.number(validation),
-        ...(best && { "Best checkpoint": bestFigure }),
+        ...(best && { [`Best, at step ${format.whole(best.step_number)}`]: bestScore }),
         "Tokens a second": speed && format.whole(speed),
         ...(job.finished_at ? { Took: took(job) } : { "Time left": timeLeft(job) }),
       })}

@@ -35,7 +35,12 @@ export const METHOD = {
   kind: choice(TITLES),
   initial: Object.keys(METHODS)[0],
 };
-export const SPLIT = ofJob("validation_split", "Or hold out a share of the rows", number, "none; or 0.1");
+export const SPLIT = ofJob(
+  "validation_split",
+  "Share held out",
+  number,
+  "none; or 0.1 of the rows, to validate on",
+);
 export const RANK = tuning("lora.rank", "LoRA rank", whole, "none");
 export const OTHER = {
   name: "hyperparameters",
@@ -154,7 +159,6 @@ export const LABELS = {
   model_revision: "Model's commit",
   training_file: "Training file",
   validation_file: "Validation file",
-  validation_split: "Share held out",
   columns: "Columns",
   learning_rate_multiplier: "Learning rate multiplier",
 };

@@ -73,5 +73,6 @@ export async function editAgain(page, job) {
     ...textsOf(within(fields, "method"), settings),
     ...textsOf(within(fields, "hyperparameters"), hyperparameters),
   };
-  if (await jobDraft().replace({ texts, files: savedFilesOf(request) })) page.leaveFor("#/new");
+  if (await jobDraft().replace({ texts, files: savedFilesOf(request), failure: job.error }))
+    page.leaveFor("#/new");
 }

@@ -19,7 +19,7 @@ import { addressOf } from "../queued/status.js";
 export function newEvaluationPage(page) {
   const draft = evaluationDraft();
   const form = new Form(draft, LABELS, draw);
-  const offered = suggested(page, draw);
+  const offered = suggested(page, draft, draw);
   const handlers = {
     label: "New evaluation",
     request: () => evaluationRequest(form),
@@ -28,8 +28,7 @@ export function newEvaluationPage(page) {
   };
 
   function draw() {
-    // With a grader, rows need no reply of their own.
-    const method = form.text(OPTIONAL_GRADER).trim() ? "reinforcement" : "supervised";
+    const method = "supervised"; // an evaluation reads a file's columns as that does
     const fields = html`
       ${form.place(
         ["models"],

@@ -12,7 +12,7 @@ import { jobDraft, jobRequest, withPlace } from "../new-job/request.js";
 export function newJobPage(page) {
   const draft = jobDraft();
   const form = new Form(draft, LABELS, draw);
-  const offered = suggested(page, draw);
+  const offered = suggested(page, draft, draw);
   let preview; // `{ result, method, fingerprint }`
 
   async function showPreview(request) {
@@ -63,4 +63,5 @@ export function newJobPage(page) {
   }
 
   draw();
+  form.showFailure();
 }

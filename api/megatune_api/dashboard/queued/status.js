@@ -39,6 +39,7 @@ export const standing = (item) =>
 
 export function progress(item) {
   const { text, share } = position(item);
+  if (!text) return nothing;
   const bar = html`<progress
     class=${item.status}
     aria-label="Progress"
