@@ -5,6 +5,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from testkit.processes import program
 from testkit.servers import run_service
+from tests.dashboard.forms import FormDriver
 
 CHROMIUM_FLAGS = [
     "--disable-background-networking",
@@ -63,3 +64,11 @@ def visit(page, project):
         expect(page.get_by_role("button", name="Sign out")).to_be_visible()
 
     return visit
+
+
+@pytest.fixture
+def form(page, visit, tmp_path):
+    """The new job's form, with a base model."""
+    visit("new")
+    page.get_by_label("Base model").fill("toy")
+    return FormDriver(page, tmp_path)

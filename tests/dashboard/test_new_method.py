@@ -15,14 +15,11 @@ def service(tmp_path_factory):
         yield service
 
 
-def test_the_form_offers_a_new_method_with_its_own_hyperparameters(page, visit, project, tmp_path):
-    (tmp_path / "data.jsonl").write_bytes(jsonl(ROWS))
-    visit("new")
+def test_the_form_offers_a_new_method_with_its_own_hyperparameters(page, form, project):
     method = page.get_by_label("Method")
     expect(method).to_have_value("supervised")
     expect(page.get_by_label("Grader")).to_have_count(0)
-    page.get_by_label("Base model").fill("toy")
-    page.get_by_label("Training file").set_input_files(tmp_path / "data.jsonl")
+    form.choose(jsonl(ROWS))
     page.get_by_text("More settings").click()
     method.select_option(label="DPO")
     page.get_by_label("Beta").fill("0.5")
@@ -32,10 +29,8 @@ def test_the_form_offers_a_new_method_with_its_own_hyperparameters(page, visit, 
     expect(page.get_by_label("Beta")).to_have_count(0)
     expect(page.get_by_label("Candidates")).to_have_value("")
     expect(page.get_by_label("Candidates")).to_have_attribute("placeholder", "4")
-    typed = {"Grader": json.dumps(GRADER), "Candidates": "6", "Keep ties": "false", "Pick": "median"}
-    for label, text in typed.items():
-        page.get_by_label(label).fill(text)
-    page.get_by_role("button", name="Start training").click()
+    form.fill({"Grader": json.dumps(GRADER), "Candidates": "6", "Keep ties": "No", "Pick": "median"})
+    form.start()
 
     expect(page.locator(".page-header .badge")).to_have_text("Succeeded")
     expect(page.locator(".page-header")).to_contain_text("Best of N")

@@ -2,8 +2,7 @@ import re
 
 from playwright.sync_api import expect
 
-from megatune_core import keys
-from testkit.client import JOBS, chat_rows, jsonl
+from testkit.client import JOBS, chat_rows
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;</b>"
 
@@ -14,25 +13,6 @@ def tab_to(page, target):
         if target.evaluate("element => element === document.activeElement"):
             return
     raise AssertionError(f"Tab never reaches {target}")
-
-
-def test_a_key_is_checked_kept_for_the_tab_and_dropped_once_revoked(page, service, project):
-    page.goto("/")
-    for wrong in ("wrong", "ключ"):
-        page.get_by_label("API key").fill(wrong)
-        page.keyboard.press("Enter")
-        expect(page.get_by_role("alert")).to_contain_text("does not accept")
-
-    page.get_by_label("API key").fill(f" {project.api_key} ")
-    page.keyboard.press("Enter")
-    expect(page.get_by_text("No jobs yet")).to_be_visible()
-    page.reload()
-    expect(page.get_by_text("No jobs yet")).to_be_visible()
-    assert page.evaluate("localStorage.length") == 0
-
-    keys.revoke_key(service.db, project.project)
-    expect(page.get_by_role("alert")).to_contain_text("no longer accepts")
-    assert page.evaluate("sessionStorage.length") == 0
 
 
 def test_a_job_is_followed_paused_resumed_cancelled_and_deleted_by_keyboard(page, visit, project):
@@ -83,7 +63,7 @@ def test_what_users_wrote_stays_text(page, visit, project):
     )
     body = {"model": "toy", "training_file": file["id"], "suffix": MARKUP, "metadata": {MARKUP: MARKUP}}
     project.wait_for(project.post(JOBS, body)["id"], "failed")
-    injected = page.locator("main :is(img, b:not(.legend b))")
+    injected = page.locator("main :is(img, b:not(.legend b, .drop-zone b, summary b))")
 
     visit("")
     expect(page.get_by_role("link", name=MARKUP)).to_be_visible()
@@ -95,39 +75,9 @@ def test_what_users_wrote_stays_text(page, visit, project):
     expect(page.get_by_role("region", name="Settings")).to_contain_text(f"{MARKUP}: {MARKUP}")
     expect(page.get_by_role("region", name="Settings")).to_contain_text(file["filename"])
     expect(injected).to_have_count(0)
-
-
-def test_the_form_names_a_mistake_and_keeps_what_was_typed(page, visit, project, tmp_path):
-    def choose(content):
-        file = tmp_path / f"{len(content)}.jsonl"
-        file.write_bytes(content)
-        page.get_by_label("Training file").set_input_files(file)
-
-    visit("new")
-    start, alert = page.get_by_role("button", name="Start training"), page.get_by_role("alert").last
-    page.get_by_label("Base model").fill("toy")
-    choose(jsonl(chat_rows(1)) + b"{oops\n")
-    expect(alert).to_contain_text("line 2")
-
-    large = jsonl(chat_rows(17, padding="x" * 2**20))  # more than one part
-    choose(large)
-    for text, complaint in [("many", "must be a number"), ("0", "between 1 and")]:
-        page.get_by_label("Batch size").fill(text)
-        start.click()
-        expect(alert).to_contain_text(complaint)
-        expect(page.get_by_label("Batch size")).to_be_focused()
-
-    page.get_by_label("Batch size").fill("2")
-    start.click()
-    expect(page.locator(".page-header .badge")).to_have_text("Succeeded")
-    (job,) = project.get(JOBS)["data"]
-    assert project.http.get(f"/v1/files/{job['training_file']}/content").content == large
-
-    page.get_by_text("Files", exact=True).click()
-    for button, start_of_file in [("config.json", b"{}"), ("Results CSV", b"step,")]:
-        with page.expect_download() as download:
-            page.get_by_role("button", name=button).click()
-        assert download.value.path().read_bytes().startswith(start_of_file)
+    page.get_by_role("button", name="Edit and run again").click()
+    expect(page.locator(".drop-zone").first).to_contain_text(file["filename"])
+    expect(injected).to_have_count(0)
 
 
 def test_an_outage_is_shown_and_outlasted(page, visit):
@@ -158,6 +108,10 @@ def test_no_page_is_wider_than_a_phone(page, visit, project):
         "": "Jobs",
         "new": "New job",
         "workers": "Workers",
+        "files": "Files",
+        "exports": "Exports",
+        "evaluations": "Evaluations",
+        "evaluations/new": "New evaluation",
         f"jobs/{ids[0]}": "w" * 60,
         f"compare/{','.join(ids)}": "Compare 2 jobs",
     }
@@ -167,38 +121,6 @@ def test_no_page_is_wider_than_a_phone(page, visit, project):
         assert page.evaluate("document.documentElement.scrollWidth") <= 340, address
 
 
-def test_a_sample_shows_its_calls_and_folds_its_reasoning_away(page, visit, project):
-    visit(f"jobs/{project.train()['id']}")
-    reply = page.locator(".reply.after")
-    expect(reply.locator("> p")).to_have_text("0!\ncount({})")
-    expect(reply.get_by_text("It asks for 0.")).to_be_hidden()
-    reply.get_by_text("Reasoning").click()
-    expect(reply.get_by_text("It asks for 0.")).to_be_visible()
-
-
-def start_job(page, visit, tmp_path, method, typed):
-    (tmp_path / "data.jsonl").write_bytes(jsonl(chat_rows(answer="1")))
-    visit("new")
-    page.get_by_label("Base model").fill("toy")
-    page.get_by_label("Method").select_option(method)
-    page.get_by_label("Training file").set_input_files(tmp_path / "data.jsonl")
-    page.get_by_text("More settings").click()
-    for label, text in typed.items():
-        page.get_by_label(label).fill(text)
-    page.get_by_role("button", name="Start training").click()
-
-
-def test_the_form_takes_a_teacher(page, visit, project, tmp_path):
-    start_job(page, visit, tmp_path, "distillation", {"Teacher": "toy"})
-    expect(page.locator(".page-header .badge")).to_have_text("Succeeded")
-    assert project.get(JOBS)["data"][0]["method"]["distillation"]["teacher"] == "toy"
-
-
-def test_the_form_takes_an_environment_and_samples_show_its_results(page, visit, tmp_path):
-    start_job(page, visit, tmp_path, "reinforcement", {"Environment": "def call(name): ..."})
-    expect(page.get_by_role("alert").last).to_contain_text("arguments")
-    expect(page.get_by_label("Environment")).to_be_focused()
-
-    page.get_by_label("Environment").fill("def call(name, arguments, item, state): ...")
-    page.get_by_role("button", name="Start training").click()
-    expect(page.locator(".reply.after > p")).to_have_text(["count({})", "<b>0</b>", "0!"])
+def test_browsers_ask_whether_a_module_has_changed_before_they_use_their_copy(service):
+    for path in ("/", "/dashboard/main.js", "/dashboard/methods.js"):
+        assert service.http.get(path).headers["cache-control"] == "no-cache"

@@ -12,6 +12,6 @@ export function reworded({ message, param }, labels) {
   return message.replace(QUOTED_OR_NAME, (found, _, offset) => {
     const name = found.replace(METHOD_PREFIX, "");
     const isName = /[._]/.test(found) || (offset === 0 && name === fieldPath(param).join("."));
-    return isName && Object.hasOwn(labels, name) ? `“${labels[name]}”` : found;
+    return isName && Object.hasOwn(labels, name) ? `“${labels[name]}”` : name;
   });
 }
