@@ -77,7 +77,7 @@ def test_files_of_different_layouts_are_mixed(form, project):
     assert [(use.get("repeat", 1), use["columns"]) for use in uses] == [(1, MAPPED), (0.5, {})]
 
 
-def test_naming_the_encoding_mends_the_text(form, project):
+def test_a_named_encoding_is_stored_with_the_file(form, project):
     content = "prompt,completion\n東京,日本\n".encode("euc_jp")
     form.choose(content, "short.csv")
     form.place("Training file").get_by_text("Columns and encoding").click()

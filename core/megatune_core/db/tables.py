@@ -158,9 +158,7 @@ class Job(Owned, Retried):
     started_at: Mapped[float | None]
     finished_at: Mapped[float | None]
     running_since: Mapped[float | None]  # by the database's clock, as the lease is
-    running_seconds: Mapped[float] = mapped_column(
-        default=0, server_default="0"
-    )  # of attempts that have ended
+    running_seconds: Mapped[float] = mapped_column(default=0, server_default="0")  # of ended attempts
     error: Mapped[Json | None]
 
     # What the work has reported.
