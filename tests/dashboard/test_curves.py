@@ -112,7 +112,7 @@ def test_zooming_between_two_validations_keeps_their_line(page, visit, service, 
     page.get_by_label("Last step").click()
     page.keyboard.type("40\n")
     expect(page.get_by_label("Last step")).to_have_value("40")
-    expect(chart.get_by_role("listitem")).to_have_text(["Training 0.8", NOT_VALIDATED])
+    expect(chart.get_by_role("listitem")).to_have_text(["Training 0.8", "Validation 1.75 at step 25"])
     # The axis runs from 0.8 to 1.7 with a margin of 6% at each end, and the line is at 1.65 at step 35.
     assert heights(chart, series=1)[0] == pytest.approx((0.85 / 0.9 + 0.06) / 1.12, abs=0.02)
 

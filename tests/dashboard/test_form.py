@@ -29,6 +29,16 @@ def test_a_rank_of_auto_trains_an_adapter_and_a_long_seed_keeps_its_digits(page,
     assert hyperparameters(project, job_id) == {"lora": {"rank": 16}}
 
 
+def test_a_placeholder_s_own_word_means_what_it_says(form, project):
+    form.choose()
+    form.fill({"LoRA rank": "none", "Seed": "random", "Stop early after": "Never", "Share held out": "none"})
+    assert hyperparameters(project, form.start()) == {}
+
+    form.page.go_back()
+    form.fill({"LoRA rank": "2", "Adapted modules": "all", "Tokens that train too": "auto"})
+    assert hyperparameters(project, form.start()) == {"lora": {"rank": 2}}
+
+
 def test_a_field_and_the_json_may_not_disagree(form, project):
     form.choose()
     disagreements = [
@@ -112,6 +122,21 @@ def test_a_change_after_a_lost_reply_is_not_started_until_the_user_knows(page, f
     assert project.job(form.start())["suffix"] == "changed"
 
 
+def test_a_refusal_that_comes_after_the_user_has_left_is_still_shown(page, form):
+    held = []
+    page.route(f"**{JOBS}", lambda route: held.append(route), times=1)
+    form.choose()
+    form.fill({"Batch size": "0"})
+    with page.expect_request(f"**{JOBS}"):
+        form.press()
+    page.get_by_role("link", name="Workers").click()
+    expect(page.get_by_role("heading", name="Workers")).to_be_visible()
+    held[0].continue_()
+    expect(page.get_by_role("alert")).to_contain_text("The new job was not started. “Batch size” must be")
+    page.go_back()
+    expect(form.error("Batch size")).to_contain_text("must be between")
+
+
 def test_the_draft_outlasts_a_reload_another_page_and_its_job(page, form):
     typed = {"Name": "kept", "Seed": "7", "Chat template": "  {{ messages }}\n"}
     form.choose()
@@ -150,6 +175,7 @@ def test_errors_are_beside_their_fields_in_view_and_in_the_form_s_words(page, fo
         "LoRA rank": ("0", "“LoRA rank” must be between 1 and"),
         "Stop early after": ("2", "“Stop early after” needs a “Validation file” or a “Share held out”."),
         "New tokens": ('["a", " "]', "is empty or only white space"),
+        "Metadata": ('{"team": 1}', "“Metadata”, at team: Input should be a valid string"),
         "Other hyperparameters": ('{"max_stepz": 1}', "max_stepz is not a known field"),
         "Base model": ("no such model", "no such model"),
     }

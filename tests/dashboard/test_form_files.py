@@ -1,7 +1,6 @@
 from playwright.sync_api import expect
 
 from testkit.client import JOBS, chat_rows, jsonl
-from testkit.processes import wait_until
 
 TICKETS = b"Ticket,Queue,Agent\n" + b"Where is my card?,cards,Sam\n" * 4
 MAPPED = {"prompt": "Ticket", "completion": "Queue"}
@@ -9,10 +8,6 @@ MAPPED = {"prompt": "Ticket", "completion": "Queue"}
 
 def content_of(project, file_id):
     return project.http.get(f"/v1/files/{file_id}/content").content
-
-
-def uploads(project):
-    return [file["id"] for file in project.get("/v1/files", purpose="fine-tune")["data"]]
 
 
 def test_a_file_that_is_edited_and_chosen_again_is_uploaded_again(form, project):
@@ -26,14 +21,10 @@ def test_a_file_that_is_edited_and_chosen_again_is_uploaded_again(form, project)
 
     large = jsonl(chat_rows(17, padding="x" * 2**20))  # more than one part
     form.choose(large)
-    trained = project.job(form.start())["training_file"]
-    assert content_of(project, trained) == large
-    wait_until(lambda: uploads(project) == [trained], "the earlier versions to go")
-
-    form.page.go_back()
-    form.choose(jsonl(chat_rows(3)))
-    newest = project.job(form.start())["training_file"]
-    assert uploads(project) == [newest, trained]  # a version that a job used is kept
+    assert content_of(project, project.job(form.start())["training_file"]) == large
+    assert (
+        len(project.get("/v1/files", purpose="fine-tune")["data"]) == 2
+    )  # an upload is never deleted unasked
 
 
 def test_an_uploaded_file_is_offered_and_missed_once_deleted(page, form, project):
@@ -44,8 +35,9 @@ def test_an_uploaded_file_is_offered_and_missed_once_deleted(page, form, project
     project.delete(f"/v1/files/{deleted}")
     page.reload()
     expect(form.error("Training file")).to_contain_text("has been deleted")
-    form.press("Remove")
+    earlier.focus()
     earlier.select_option(kept)
+    expect(earlier).to_be_focused()
     assert project.job(form.start())["training_file"] == kept
 
 
@@ -77,12 +69,41 @@ def test_files_of_different_layouts_are_mixed(form, project):
     assert [(use.get("repeat", 1), use["columns"]) for use in uses] == [(1, MAPPED), (0.5, {})]
 
 
-def test_a_named_encoding_is_stored_with_the_file(form, project):
+def test_a_named_encoding_stays_when_the_file_is_chosen_again(form, project):
     content = "prompt,completion\n東京,日本\n".encode("euc_jp")
     form.choose(content, "short.csv")
     form.place("Training file").get_by_text("Columns and encoding").click()
     form.place("Training file").get_by_label("Encoding").fill("euc_jp")
     form.page.keyboard.press("Tab")
     expect(form.place("Training file")).to_contain_text("東京")
+    form.choose(content, "short.csv")
     file = project.get(f"/v1/files/{project.job(form.start())['training_file']}")
     assert (file["encoding"], content_of(project, file["id"])) == ("euc_jp", content)
+
+
+def test_columns_stay_for_a_file_that_has_them_and_go_for_one_that_does_not(page, form, project):
+    page.route("**/fields?*", lambda route: route.abort(), times=1)
+    form.choose(TICKETS, "tickets.csv")
+    form.map_columns({"Prompt": "Ticket", "Reply": "Queue"})
+    form.choose(TICKETS + b"Hello,other,Sam\n", "more.csv")
+    assert project.job(form.start())["columns"] == MAPPED
+
+    page.go_back()
+    form.choose()
+    expect(form.place("Training file")).to_contain_text("Found: messages")
+    assert project.job(form.start())["columns"] == {}
+
+
+def test_an_error_goes_when_the_method_or_the_list_of_files_changes(page, form):
+    form.choose()
+    form.fill({"Method": "DPO"})
+    form.press()
+    expect(form.error("Training file")).to_contain_text("chosen")
+    form.fill({"Method": "Supervised"})
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+    form.press("Mix in another file")
+    form.press()
+    expect(form.error("Training file 2")).to_have_text("Choose a file.")
+    form.place("Training file 1").get_by_role("button", name="Remove").click()
+    expect(page.get_by_role("alert")).to_have_count(0)

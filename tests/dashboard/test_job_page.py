@@ -71,7 +71,13 @@ def test_the_best_checkpoint_is_marked_and_goes_to_an_evaluation_with_the_final_
     job = project.train(script={"valid_losses": [0.9, 0.3, 0.6, 0.7, 0.8]}, checkpoint_interval=1)
     (best,) = [checkpoint for checkpoint in project.checkpoints(job["id"]) if checkpoint["best"]]
     visit(f"jobs/{job['id']}")
-    expect(page.get_by_role("region", name="Overview")).to_contain_text(re.compile(r"Best, at step 2\s*0.3"))
+    expect(page.get_by_role("region", name="Overview")).to_contain_text(
+        "step 2, with a validation loss of 0.3"
+    )
+    expect(main_buttons(page)).to_have_text(["Download final model"])
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download the best").click()
+    assert best["id"] in download.value.url
     expect(page.locator(".checkpoint", has_text="Best")).to_contain_text("Step 2 · validation loss 0.3")
 
     page.locator(".page-header").get_by_role("button", name="Evaluate").click()

@@ -64,12 +64,14 @@ def test_from_an_upload_through_the_preview_and_training_to_a_download(page, for
 
 
 def test_a_preview_labels_the_two_sides_of_a_pair(page, form):
-    form.choose(jsonl([{"prompt": "Hi", "chosen": "Hello", "rejected": "Go away"}]))
+    form.choose(jsonl([{"prompt": "Hi", "chosen": "Hello" + "\n." * 60, "rejected": "Go away"}]))
     form.fill({"Base model": "tiny", "Method": "DPO"})
     form.press("Preview")
     sides = page.get_by_role("region", name="Preview").locator("figure")
     expect(sides.locator("figcaption")).to_have_text(["Chosen", "Rejected"])
-    expect(sides.locator("mark")).to_have_text(["Hello<|im_end|>", "Go away<|im_end|>"])
+    expect(sides.locator("mark")).to_have_text([re.compile("^Hello"), "Go away<|im_end|>"])
+    box, reply = (sides.first.locator(part).bounding_box() for part in (".from-its-end", "mark"))
+    assert 0 < reply["y"] - box["y"] < box["height"]  # a long reply opens where it begins
 
 
 def test_a_model_is_evaluated_beside_its_base(page, visit, project, tmp_path):

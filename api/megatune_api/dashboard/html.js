@@ -3,3 +3,5 @@
 export { html, nothing, render } from "./vendor/lit-html/lit-html.js";
 // `.value=${live(text)}` also overwrites what has been typed since the last drawing.
 export { live } from "./vendor/lit-html/directives/live.js";
+// `repeat(items, keyOf, draw)` keeps each item's elements, and so the focus, when a list shifts.
+export { repeat } from "./vendor/lit-html/directives/repeat.js";

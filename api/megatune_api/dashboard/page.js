@@ -2,7 +2,7 @@
 
 import { ApiError } from "./api.js";
 import { html, nothing, render } from "./html.js";
-import { emptyState, notice } from "./parts/messages.js";
+import { emptyState, showProblem } from "./parts/messages.js";
 import { currentPlace } from "./place.js";
 
 const SHORTEST_PAUSE_MS = 1000;
@@ -65,11 +65,11 @@ export class Page {
   /** Makes `act`, which turns something that the user asks for into an event handler that shows its outcome. */
   actor(draw) {
     return (work) => async (event) => {
-      this.#showProblem(null);
+      showProblem(null);
       try {
         await work(event);
       } catch (error) {
-        this.#showProblem(error);
+        showProblem(error.message);
       }
       draw();
       this.refresh();
@@ -79,7 +79,7 @@ export class Page {
   close() {
     if (this.#open && this.#shown) this.place.scroll = scrollY;
     this.#showOutage(null);
-    this.#showProblem(null);
+    showProblem(null);
     this.#open = false;
   }
 
@@ -94,13 +94,6 @@ export class Page {
     if (!this.#open) return;
     const banner = error && html`<p class="outage">${error.message} Trying again…</p>`;
     render(banner ?? nothing, document.getElementById("connection"));
-  }
-
-  /** It floats over the page, so it is seen wherever the button was. */
-  #showProblem(error) {
-    if (!this.#open) return;
-    const dismiss = html`<button @click=${() => this.#showProblem(null)}>Dismiss</button>`;
-    render(error ? [notice("error", error.message), dismiss] : nothing, document.getElementById("problem"));
   }
 
   #fail(error) {

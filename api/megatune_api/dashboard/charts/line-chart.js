@@ -86,9 +86,9 @@ class LineChart extends HTMLElement {
     const { title, lines, formatValue, view } = this.#model;
     const step = nearestStep(lines, this.#pointedAt ?? view.ends[1]);
     const entry = (line) => {
-      const reading = readingAt(line, step);
-      const text = reading?.value == null ? "–" : formatValue(reading.value);
-      const earlier = reading && reading.step !== step && html`<small>at ${stepName(reading.step)}</small>`;
+      const [measuredAt = step, value] = readingAt(line, step) ?? [];
+      const text = value == null ? "–" : formatValue(value);
+      const earlier = measuredAt !== step && html`<small>at ${stepName(measuredAt)}</small>`;
       return html`<li class=${line.name ? "" : "unnamed"} .style=${`--colour: var(--series-${line.colour})`}>
         ${line.name} <b>${text}</b> ${earlier || nothing}
       </li>`;

@@ -5,15 +5,15 @@ import { smoothed } from "./smoothing.js";
 /** A series with its `measured` points, which the legend reads out, and the `trend` that is drawn in bold. */
 export function lineOf(series, history, smoothing) {
   const measured = pointsOf(history.visible, series.key);
-  if (!series.noisy) return { ...series, measured, trend: drawnToTheEdges(measured, history, series.key) };
+  if (!series.noisy) return { ...series, measured, ...drawnToTheEdges(measured, history, series.key) };
   const { steps, values } = history.means ? pointsOf(history.means, series.key) : measured;
   return { ...series, measured, trend: { steps, values: smoothed(values, smoothing) } };
 }
 
-/** The last measurement at or before `step`, as `{ step, value }`. */
-export function readingAt({ measured }, step) {
+/** The last measurement at or before `step`, as `[step, value]`, if there is one. */
+export function readingAt({ measured, before }, step) {
   const index = measured.steps.findLastIndex((other) => other <= step);
-  return index < 0 ? null : { step: measured.steps[index], value: measured.values[index] };
+  return index < 0 ? before : [measured.steps[index], measured.values[index]];
 }
 
 function pointsOf(rows, key) {
@@ -21,9 +21,9 @@ function pointsOf(rows, key) {
   return { steps: held.map((row) => row.step), values: held.map((row) => row[key]) };
 }
 
-/** Validations are far apart, so a zoomed line runs on toward those just outside the range. */
+/** Validations are far apart, so a zoomed line runs on toward those just outside the range, such as `before`. */
 function drawnToTheEdges(measured, { whole, range }, key) {
-  if (!range) return measured;
+  if (!range) return { trend: measured };
   const { first, last = Infinity } = range;
   const outline = pairsOf(pointsOf(whole, key));
   const [before, after] = [outline.findLast(([step]) => step < first), outline.find(([step]) => step > last)];
@@ -33,7 +33,7 @@ function drawnToTheEdges(measured, { whole, range }, key) {
     ...inside,
     ...crossing(last, inside.at(-1) ?? before, after),
   ];
-  return { steps: pairs.map(([step]) => step), values: pairs.map(([, value]) => value) };
+  return { before, trend: { steps: pairs.map(([step]) => step), values: pairs.map(([, value]) => value) } };
 }
 
 const pairsOf = ({ steps, values }) => steps.map((step, index) => [step, values[index]]);

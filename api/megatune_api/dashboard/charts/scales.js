@@ -11,7 +11,8 @@ export function scaleFor(lines, { log, fromZero }) {
 
 function padded(low, high) {
   if (high == null) return [0, 1];
-  const margin = (high - low || Math.abs(high) || 1) * 0.06;
+  // A nearly flat curve gets enough room that its ticks differ in the digits that are shown.
+  const margin = Math.max((high - low) * 0.06, Math.abs(high) * 0.005) || 0.06;
   return [low >= 0 ? Math.max(low - margin, 0) : low - margin, high + margin];
 }
 
@@ -34,7 +35,7 @@ function symmetricLog(values) {
   return {
     name: `symmetric log beyond ${linearWithin}`,
     options: { distr: 4, asinh: linearWithin, range },
-    splits: evenSplits(squeeze, stretch),
+    splits: evenSplits(squeeze, (place) => (Math.abs(place) < 0.2 ? 0 : stretch(place))),
   };
 }
 

@@ -1,3 +1,4 @@
+import * as format from "../format.js";
 import { html, live, nothing } from "../html.js";
 
 const STEP = /^\d{0,9}$/;
@@ -34,6 +35,8 @@ export class ChartView {
     const [first = 0, last] = texts.map((text) => (text ? Number(text) : undefined));
     if (!texts.every((text) => STEP.test(text)))
       this.#mistake = "A step is a whole number of up to 9 digits.";
+    else if (first > this.lastStep)
+      this.#mistake = `There are only ${format.counted(this.lastStep, "step")} so far.`;
     else if (first >= last) this.#mistake = "The first step must come before the last.";
     else [this.#mistake, this.range] = [null, first || last ? { first, last } : null];
     this.#redraw();

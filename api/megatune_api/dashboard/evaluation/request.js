@@ -67,6 +67,7 @@ export async function evaluate(page, settings) {
   const contents = {
     texts: textsOf([...MODELS, ...FIELDS], settings),
     files: [{ id: settings.file, columns: settings.columns }],
+    failure: settings.error,
   };
   if (await evaluationDraft().replace(contents)) page.leaveFor("#/evaluations/new");
 }

@@ -4,7 +4,7 @@ import * as format from "../format.js";
 import { options } from "../forms/controls.js";
 import { html, nothing } from "../html.js";
 import { card } from "../parts/card.js";
-import { exchange, reply, turn } from "../parts/replies.js";
+import { callText, exchange, reply, turn } from "../parts/replies.js";
 import { table } from "../parts/table.js";
 
 const FILTER_TITLES = {
@@ -15,7 +15,8 @@ const FILTER_TITLES = {
 
 export const letterOf = (index) => String.fromCharCode(65 + index);
 
-export const scoreText = (score) => score?.toFixed(3) ?? "–";
+export const scoreText = (score) =>
+  score === 0 || Math.abs(score) >= 0.01 ? score.toFixed(3) : format.number(score);
 
 export const lettered = (name, index) =>
   html`<span class="lettered"
@@ -79,10 +80,12 @@ export function rowsCard(evaluation, { groups }, view, { onFilter, onMore }) {
   return card("Replies", content, isCompared(evaluation) ? chooser : nothing);
 }
 
+const messageText = ({ role, content, tool_calls: calls = [] }) =>
+  `${role}: ${[content, ...calls.map(callText)].filter(Boolean).join("\n")}`;
+
 function rowOf({ place, messages, text, reference, replies }) {
   const prompt =
-    text ??
-    messages.map(({ role, content }) => (messages.length > 1 ? `${role}: ${content}` : content)).join("\n\n");
+    text ?? (messages.length === 1 ? messages[0].content : messages.map(messageText).join("\n\n"));
   const scores = replies.map(({ score }) => score);
   const replyOf = (one, index) => {
     const notes = [

@@ -8,7 +8,13 @@ import { PRIORITY } from "../forms/shared-fields.js";
 import { FORMATS } from "./summary.js";
 
 const TITLES = Object.fromEntries(Object.entries(FORMATS).map(([name, { title }]) => [name, title]));
-const FORMAT = { name: "format", label: "Format", kind: choice(TITLES), initial: "gguf" };
+const FORMAT = {
+  name: "format",
+  label: "Format",
+  kind: choice(TITLES),
+  initial: "gguf",
+  decidesOthers: true,
+};
 const QUANTIZATION = {
   name: "quantization",
   label: "Quantization",
@@ -20,7 +26,8 @@ const REPO = {
   name: "push_to_hub.repo",
   label: "Push to Hugging Face",
   kind: word,
-  placeholder: "no; or my-org/my-model",
+  placeholder: "my-org/my-model",
+  hint: "The repository. Leave it empty to push nothing.",
   aliases: ["push_to_hub"],
 };
 const PRIVATE = { name: "push_to_hub.private", label: "Private repository", kind: flag, initial: "true" };
@@ -37,13 +44,13 @@ export function exportFields(form) {
     { ...FORMAT, hint: FORMATS[format].purpose },
     ...(format === "gguf" ? [QUANTIZATION] : []),
     { ...REPO, required: format === "as_is" },
-    ...(form.text(REPO).trim() ? [PRIVATE] : []),
+    ...(form.isSet(REPO) ? [PRIVATE] : []),
     PRIORITY,
   ];
 }
 
 export async function exportAgain(page, earlier) {
   const id = earlier.source_checkpoint_id;
-  if (await exportDraft(id).replace({ texts: textsOf(FIELDS, earlier) }))
+  if (await exportDraft(id).replace({ texts: textsOf(FIELDS, earlier), failure: earlier.error }))
     page.leaveFor(`#/exports/new/${id}`);
 }

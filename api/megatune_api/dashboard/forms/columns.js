@@ -33,12 +33,8 @@ const PARTS_OF = {
   prompts: [["prompt"], CONTEXT],
 };
 
-/** Whether `file` has every field that `columns` names. Until its fields are known, it is taken to. */
-export const hasColumns = ({ layout }, columns) =>
-  !layout || Object.values(columns).every((name) => layout.fields.some((field) => field.name === name));
-
 /** It opens by itself when the file cannot be read without it. */
-export function columnPicker(file, { method, columns, isBlamed, onChange }) {
+export function columnPicker(file, { method, columns, hasError, onChange }) {
   const mapped = Object.keys(columns);
   const [needed, optional] = PARTS_OF[METHODS[method].data];
   const main = [...new Set([...needed, ...mapped.filter((part) => !optional.includes(part))])];
@@ -52,6 +48,7 @@ export function columnPicker(file, { method, columns, isBlamed, onChange }) {
     return partSelect(part, columns[part], file.layout, choose);
   };
   const parts = html`
+    ${file.layout || file.problem ? nothing : html`<small>Reading its columns…</small>`}
     ${isNeeded ? html`<small>Say which of the file's columns is which.</small>` : nothing}
     <div class="field-grid">${main.map(partField)}</div>
     <details ?open=${optional.some((part) => part in columns)}>
@@ -60,7 +57,7 @@ export function columnPicker(file, { method, columns, isBlamed, onChange }) {
     </details>
   `;
   return html`
-    <details class="column-picker" ?open=${isNeeded || isBlamed || mapped.length > 0}>
+    <details class="column-picker" ?open=${isNeeded || hasError || mapped.length > 0}>
       <summary>Columns and encoding</summary>
       ${file.id ? parts : nothing} ${encodingField(file, onChange)}
     </details>
@@ -96,7 +93,7 @@ function encodingField(file, onChange) {
     return html`<small
       >Encoding: ${encoding ?? "detected"}. To name one, choose the file from your disk again.</small
     >`;
-  const reupload = onChange((input) => file.upload(file.local, input.value));
+  const reupload = onChange(() => file.upload(file.local));
   return html`
     <label class="field">
       Encoding, if the text looks wrong

@@ -12,7 +12,7 @@ export function control(form, field) {
     <label class="field" for=${name}>${label}</label>
     ${draw(field, {
       text: form.text(field),
-      isWrong: Boolean(form.errorOf(name)),
+      isWrong: Boolean(form.errors.get(name)),
       onInput: (event) => form.write(field, event.target.value),
     })}
     ${hint ? html`<small>${hint}</small>` : nothing} ${examples ? exampleButtons(form, field) : nothing}
@@ -26,7 +26,7 @@ export const grid = (form, fields) =>
 
 /** Folded away, but never silently: the summary counts what is set in it. */
 export function moreSettings(form, fields, content) {
-  const count = fields.filter((field) => form.text(field).trim()).length;
+  const count = fields.filter((field) => form.isSet(field)).length;
   return html`
     <details class="more-settings">
       <summary>More settings${count ? html` <b>${count} set</b>` : nothing}</summary>
@@ -86,7 +86,7 @@ function exampleButtons(form, field) {
     verb: "Replace it",
   };
   const use = (text) => async () => {
-    const isOwnWork = form.text(field).trim() && !texts.includes(form.text(field));
+    const isOwnWork = form.isSet(field) && !texts.includes(form.text(field));
     if (!isOwnWork || (await confirmed(question))) form.write(field, text);
   };
   const button = (title, index) =>

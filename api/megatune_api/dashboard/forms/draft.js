@@ -1,6 +1,6 @@
 // What has been entered in a form. It stays in the tab, for its project, through reloads and visits to other pages.
 
-import { FILES, pathOf, post, remove } from "../api.js";
+import { post } from "../api.js";
 import { confirmed } from "../parts/confirm.js";
 import { currentSession } from "../session.js";
 import { DataFile } from "./data-file.js";
@@ -15,12 +15,11 @@ const drafts = new Map(); // each stays one object, so that an upload goes on wh
 export class Draft {
   texts; // by field
   files;
-  failure; // the error of the job that it was filled from
+  failure; // an error to show beside its field when the form is next drawn
   onChange = () => {};
   #storageKey;
   #isUnsent;
   #idempotencyKey;
-  #unusedUploads = new Map(); // by filename: those made here that nothing was started with
 
   static named(name) {
     const key = `megatune-draft/${currentSession().project}/${name}`;
@@ -50,11 +49,7 @@ export class Draft {
   }
 
   newFile(saved) {
-    return new DataFile(saved, {
-      onEdit: () => this.edited(),
-      onProgress: () => this.onChange(),
-      onUpload: (stored) => this.#dropEarlierVersion(stored),
-    });
+    return new DataFile(saved, { onEdit: () => this.edited(), onProgress: () => this.onChange() });
   }
 
   /** Take `{ texts, files, failure }` for the whole draft. Resolves to false if the user would rather keep theirs. */
@@ -68,7 +63,6 @@ export class Draft {
   /** POST `body` so that, however many replies are lost, pressing the button again makes nothing twice. */
   async create(path, body) {
     this.#idempotencyKey ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
-    this.#unusedUploads.clear();
     this.#save();
     try {
       const created = await post(path, body, { "Idempotency-Key": this.#idempotencyKey });
@@ -85,14 +79,6 @@ export class Draft {
     } finally {
       this.#save();
     }
-  }
-
-  /** Mending a large file and choosing it again must not fill the disk with its earlier versions. */
-  #dropEarlierVersion({ id, filename }) {
-    const earlier = this.#unusedUploads.get(filename);
-    if (earlier && !this.files.some((file) => file.id === earlier))
-      remove(pathOf(FILES, earlier)).catch(console.warn);
-    this.#unusedUploads.set(filename, id);
   }
 
   #fill({ texts = {}, files = [], failure, isUnsent = false, idempotencyKey = null }) {

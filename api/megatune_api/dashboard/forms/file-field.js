@@ -12,7 +12,7 @@ import { options } from "./controls.js";
 export function fileField(form, file, { names, label, uploads, method, columns, extra, onRemove }) {
   file.describe(method);
   const change = (work) => (event) => {
-    form.pardon(names[0]);
+    form.errors.clearAround(names[0]);
     work(event.target);
   };
   const choose = change((input) => {
@@ -27,7 +27,7 @@ export function fileField(form, file, { names, label, uploads, method, columns, 
   const picker = columnPicker(file, {
     method,
     columns: columns ?? file.columns ?? {},
-    isBlamed: Boolean(form.errorOf(names[0])),
+    hasError: Boolean(form.errors.get(names[0])),
     onChange: change,
   });
   const content = html`
@@ -40,17 +40,17 @@ export function fileField(form, file, { names, label, uploads, method, columns, 
       ${file.isChosen ? summary(file) : html`<span><b>Choose a file</b> or drop it here</span>`}
     </div>
     ${
-      earlier.length && !file.isChosen
+      earlier.length && !file.local
         ? html`<select
-            class="unset"
+            class=${file.id ? "" : "unset"}
             aria-label="Or an uploaded file"
-            @change=${change((select) => file.pick(select.value))}
+            @change=${change((select) => file.pick(select.value || null))}
           >
-            ${options([["", "Or one that you have uploaded"], ...earlier], "")}
+            ${options([["", "Or one that you have uploaded"], ...earlier], file.id ?? "")}
           </select>`
         : nothing
     }
-    ${file.problem && !form.errorOf(names[0]) ? html`<p class="mistake" role="alert">${file.problem}</p>` : nothing}
+    ${file.problem && !form.errors.get(names[0]) ? html`<p class="mistake" role="alert">${file.problem}</p>` : nothing}
     ${file.isChosen ? [picker, extra] : nothing}
   `;
   return form.place(names, content);
@@ -67,7 +67,7 @@ function summary({ id, stored, local, isUploading, share }) {
 
 /** The file's id. `name` is where a mistake goes. */
 export function readFile(form, file, name, { required }) {
-  if (file.problem) form.blame(name, file.problem);
-  else if (required && !file.id) form.blame(name, "Choose a file.");
+  if (file.problem) form.errors.set(name, file.problem);
+  else if (required && !file.id) form.errors.set(name, "Choose a file.");
   return file.id ?? undefined;
 }

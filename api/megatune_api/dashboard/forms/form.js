@@ -1,26 +1,23 @@
-// One visit to a form: reading its draft, sending it, and putting each error beside its field.
+// One visit to a form: reading its draft, sending it, and showing what is wrong.
 //
-// A field is `{ name, label, kind }`, and may have a `placeholder`, a `hint`, an `initial` text, `examples`, the id of
-// a `list` of suggestions, `required`, `isWide`, and a `key` to be kept under in place of its name. `name` is the
-// API's, and so are any `aliases` whose errors it shows too.
+// A field is `{ name, label, kind }`, where `name` is the API's. It may also have:
+// - `placeholder`, `hint`, `examples`, `list` (the id of its suggestions) and `isWide`, for how it is drawn;
+// - `initial` text, `required`, and a `key` to be kept under in place of its name;
+// - `aliases`, other names whose errors it shows; and `decidesOthers`, if its value changes which fields apply.
 
 import { html, nothing } from "../html.js";
 import { setAt, valueAt } from "../json.js";
-import { notice } from "../parts/messages.js";
-import { fieldPath, reworded } from "./wording.js";
+import { notice, showProblem } from "../parts/messages.js";
+import { FormErrors, placeOf, showFirstError, WHOLE_FORM } from "./errors.js";
 
-const WHOLE_FORM = "form";
 const CLEAR = { title: "Clear the form?", text: "Files that you have uploaded are kept.", verb: "Clear it" };
+const WORD_FOR_EMPTY = /^(none|never|random|all)\b/; // as a placeholder has it
 
 export class Form {
   busy = null; // the value of the button that was pressed
-  #errors = new Map();
-  #labels;
 
-  /** `labels` are by the API's names, for the service's errors. */
   constructor(draft, labels, redraw) {
-    Object.assign(this, { draft, redraw });
-    this.#labels = labels;
+    Object.assign(this, { draft, redraw, errors: new FormErrors(labels) });
     draft.onChange = redraw;
     for (const file of draft.files) file.forgetDetails();
   }
@@ -29,18 +26,25 @@ export class Form {
     return this.draft.texts[field.key ?? field.name] ?? field.initial ?? "";
   }
 
+  /** Typing a placeholder's own word, such as "none", is the same as typing nothing. */
+  isSet(field, text = this.text(field)) {
+    return !["", WORD_FOR_EMPTY.exec(field.placeholder)?.[0]].includes(text.trim().toLowerCase());
+  }
+
   write(field, text) {
-    this.pardon(field.name);
+    if (field.decidesOthers) this.errors.clear();
+    else this.errors.clearAround(field.name);
     this.draft.set(field.key ?? field.name, text);
   }
 
   /** A field's value. A mistake in it is noted, so that the user sees all of them at once. */
   read(field, text = this.text(field)) {
     try {
-      if (text.trim()) return field.kind.read(text);
-      if (field.required) throw new Error("is needed.");
+      const value = this.isSet(field, text) ? field.kind.read(text) : undefined;
+      if (value === undefined && field.required) throw new Error("is needed.");
+      return value;
     } catch (error) {
-      this.blame(field.name, `${field.label} ${error.message}`);
+      this.errors.set(field.name, `${field.label} ${error.message}`);
     }
   }
 
@@ -54,62 +58,28 @@ export class Form {
     return values;
   }
 
-  blame(name, message) {
-    this.#errors.set(name, message);
-  }
-
-  pardon(name) {
-    this.#errors.delete(name);
-    this.#errors.delete(WHOLE_FORM);
-  }
-
-  errorOf(name) {
-    return this.#errors.get(name);
-  }
-
-  /** Once it is drawn: if the job that it was filled from blamed one of its fields, say so there. */
-  showFailure() {
-    const [{ failure }, element] = [this.draft, document.querySelector("form")];
-    const name = placeOf(failure?.param, element);
-    this.draft.failure = null;
-    if (name === WHOLE_FORM) return;
-    this.blame(name, reworded(failure, this.#labels));
-    this.redraw();
-    showFirstError(element);
-  }
-
   /** The form's element. On a press, `send` gets what `request` has read, unless that found a mistake. */
   view({ label, request, send, buttons }, content) {
-    const submit = async (event) => {
-      event.preventDefault();
-      if (this.busy) return;
-      this.busy = event.submitter.value;
-      this.#errors.clear();
-      this.redraw();
-      try {
-        await Promise.all(this.draft.files.map((file) => file.uploaded));
-        const body = request();
-        if (!this.#errors.size) await send(body, this.busy);
-      } catch (error) {
-        this.blame(placeOf(error.param, event.target), reworded(error, this.#labels));
-      }
-      this.busy = null;
-      this.redraw();
-      showFirstError(event.target);
-    };
-    const button = ([value, text], index, all) =>
-      html`<button
+    if (this.draft.failure) queueMicrotask(() => this.#showFailure(label)); // once this has been drawn
+    const button = ([value, text], index, all) => html`
+      <button
         value=${value}
         class=${index === all.length - 1 ? "primary" : ""}
         aria-disabled=${Boolean(this.busy)}
       >
         ${text}
-      </button>`;
+      </button>
+    `;
     return html`
-      <form class="card" aria-label=${label} novalidate @submit=${submit}>
+      <form
+        class="card"
+        aria-label=${label}
+        novalidate
+        @submit=${(event) => this.#submit(event, request, send)}
+      >
         ${content}
         <footer>
-          ${notice("error", this.errorOf(WHOLE_FORM))}
+          ${notice("error", this.errors.get(WHOLE_FORM))}
           <div class="actions">
             <button type="button" class="quiet" @click=${() => this.#clear()}>Clear</button>
             ${Object.entries(buttons).map(button)}
@@ -121,7 +91,7 @@ export class Form {
 
   /** Wraps whatever answers for these of the API's `names`. Its error is kept under the first. */
   place(names, content, kind = "") {
-    const error = this.errorOf(names[0]);
+    const error = this.errors.get(names[0]);
     return html`
       <div class="place ${kind}" data-names=${names.join(" ")}>
         ${content} ${error ? html`<p class="mistake" role="alert">${error}</p>` : nothing}
@@ -129,8 +99,46 @@ export class Form {
     `;
   }
 
+  async #submit(event, request, send) {
+    event.preventDefault();
+    if (this.busy) return;
+    const element = event.target;
+    this.busy = event.submitter.value;
+    this.errors.clear();
+    this.redraw();
+    try {
+      await Promise.all(this.draft.files.map((file) => file.settled()));
+      const body = request();
+      if (!this.errors.size) await send(body, this.busy);
+    } catch (error) {
+      this.errors.report(placeOf(error.param, element), error);
+    }
+    this.busy = null;
+    this.redraw();
+    if (element.isConnected) showFirstError(element);
+    else if (this.errors.size) this.#tellElsewhere(element.ariaLabel);
+  }
+
+  /** The user left while the form was being sent, and would otherwise believe that it had worked. */
+  #tellElsewhere(label) {
+    const [[param, message]] = this.errors;
+    this.draft.failure = { param, message };
+    showProblem(`The ${label.toLowerCase()} was not started. ${message}`);
+  }
+
+  #showFailure(label) {
+    const [{ failure }, element] = [this.draft, document.querySelector("form")];
+    if (!failure || element?.ariaLabel !== label) return;
+    this.draft.failure = null;
+    const place = placeOf(failure.param, element);
+    if (place === WHOLE_FORM) return;
+    this.errors.report(place, failure);
+    this.redraw();
+    showFirstError(element);
+  }
+
   async #clear() {
-    if (await this.draft.replace({}, CLEAR)) this.#errors.clear();
+    if (await this.draft.replace({}, CLEAR)) this.errors.clear();
     this.redraw();
   }
 }
@@ -143,21 +151,4 @@ export function textsOf(fields, values) {
   return Object.fromEntries(
     given.map(({ key, name, kind }) => [key ?? name, kind.write(valueAt(values, name))]),
   );
-}
-
-/** The nearest place on the form to `param`: `grader.input` is the grader's. */
-function placeOf(param, element) {
-  const places = [...element.querySelectorAll(".place")].map((place) => place.dataset.names.split(" "));
-  for (const steps = fieldPath(param); steps.length; steps.pop()) {
-    const names = places.find((names) => names.includes(steps.join(".")));
-    if (names) return names[0];
-  }
-  return WHOLE_FORM;
-}
-
-function showFirstError(element) {
-  const places = [...element.querySelectorAll(".place:has(> .mistake)")];
-  for (const place of places) place.closest("details")?.setAttribute("open", "");
-  places[0]?.querySelector("input, select, textarea").focus({ preventScroll: true });
-  places[0]?.querySelector(":scope > .mistake").scrollIntoView({ block: "center" });
 }

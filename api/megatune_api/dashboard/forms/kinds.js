@@ -5,9 +5,11 @@ import * as json from "../json.js";
 
 const DECIMAL = /^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i;
 
+const isAuto = (text) => text.trim().toLowerCase() === "auto";
+
 function readNumber(typed) {
   const text = typed.trim();
-  if (text.toLowerCase() === "auto") return undefined;
+  if (isAuto(text)) return undefined;
   if (DECIMAL.test(text) && Number.isFinite(Number(text))) return Number(text);
   // "1,500" is a thousand and a half in some countries, and one and a half in others.
   throw new Error(`must be a number${text.includes(",") ? " with no comma" : ""}, not "${text}".`);
@@ -24,6 +26,7 @@ const jsonKind = (type, wanted) => ({
   isLong: true,
   write: (value) => json.stringify(value, 2),
   read(text) {
+    if (isAuto(text)) return undefined;
     let value;
     try {
       value = json.parse(text);
@@ -47,7 +50,7 @@ export const number = { read: readNumber, write: String };
 export const whole = { read: readWhole, write: String };
 export const flag = { ...choice({ true: "Yes", false: "No" }), read: (text) => text === "true" };
 export const names = {
-  read: (text) => text.split(/[\s,]+/).filter(Boolean),
+  read: (text) => (isAuto(text) ? undefined : text.split(/[\s,]+/).filter(Boolean)),
   write: (value) => value.join(", "),
 };
 export const source = { isLong: true, read: String, write: String };

@@ -11,7 +11,9 @@ export const fieldPath = (param) => param?.replace(METHOD_PREFIX, "").match(/[^.
 export function reworded({ message, param }, labels) {
   return message.replace(QUOTED_OR_NAME, (found, _, offset) => {
     const name = found.replace(METHOD_PREFIX, "");
-    const isName = /[._]/.test(found) || (offset === 0 && name === fieldPath(param).join("."));
-    return isName && Object.hasOwn(labels, name) ? `“${labels[name]}”` : name;
+    const isSubject = offset === 0 && name === fieldPath(param).join(".");
+    if (Object.hasOwn(labels, name) && (isSubject || /[._]/.test(found))) return `“${labels[name]}”`;
+    const [head, ...inner] = name.split(".");
+    return isSubject && Object.hasOwn(labels, head) ? `“${labels[head]}”, at ${inner.join(".")}` : name;
   });
 }

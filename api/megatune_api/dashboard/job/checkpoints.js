@@ -1,7 +1,7 @@
 import { CHECKPOINTS, download, FILES, pathOf, remove } from "../api.js";
 import { evaluateCheckpoints } from "../evaluation/request.js";
 import * as format from "../format.js";
-import { html, nothing } from "../html.js";
+import { html, nothing, repeat } from "../html.js";
 import { METHODS } from "../methods.js";
 import { card } from "../parts/card.js";
 import { downloadArchive, fetchFiles, fileList } from "../parts/checkpoint-files.js";
@@ -68,13 +68,16 @@ export function checkpointsCard(page, job, checkpoints, files, act) {
   }
   return card(
     "Checkpoints",
-    checkpoints.length ? [checkpoints.map(row), space] : html`<p class="muted">${none}</p>`,
+    checkpoints.length
+      ? [repeat(checkpoints, ({ id }) => id, row), space]
+      : html`<p class="muted">${none}</p>`,
     results,
   );
 }
 
-async function deleteCheckpoint({ id, step_number, bytes }) {
+async function deleteCheckpoint({ id, step_number, bytes, final, best }) {
   const title = `Delete the checkpoint of step ${format.whole(step_number)}?`;
-  const text = `Its ${format.bytes(bytes)} of weights will be gone for good.`;
+  const role = final ? "It is the job's final model. " : best ? "It is the job's best. " : "";
+  const text = `${role}Its ${format.bytes(bytes)} will be gone for good, and its ft: name will stop working.`;
   if (await confirmed({ title, text, verb: "Delete checkpoint" })) await remove(pathOf(CHECKPOINTS, id));
 }

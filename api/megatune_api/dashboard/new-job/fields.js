@@ -34,6 +34,7 @@ export const METHOD = {
   label: "Method",
   kind: choice(TITLES),
   initial: Object.keys(METHODS)[0],
+  decidesOthers: true,
 };
 export const SPLIT = ofJob(
   "validation_split",

@@ -1,6 +1,5 @@
 // A job's data files. A draft holds the validation file first, and then the training files.
 
-import { hasColumns } from "../forms/columns.js";
 import { fileField, readFile } from "../forms/file-field.js";
 import { number } from "../forms/kinds.js";
 import { html, live, nothing } from "../html.js";
@@ -13,7 +12,7 @@ export function filesOf(draft) {
   const [validation, ...training] = draft.files;
   const first = training[0].columns ?? {};
   // A file that the user has not mapped is read as the first one is, if it has those columns.
-  const columnsOf = (file) => file.columns ?? (hasColumns(file, first) ? first : {});
+  const columnsOf = (file) => file.columns ?? (file.hasColumns(first) ? first : {});
   const differ = validation.isChosen && JSON.stringify(columnsOf(validation)) !== JSON.stringify(first);
   const isMixture = training.length > 1 || Boolean(training[0].repeat) || differ;
   const namesOf = (file) => {
@@ -37,12 +36,13 @@ export function fileFields(form, method, uploads) {
     });
   const replaceFiles = (files) => {
     draft.files = files;
+    form.errors.clear(); // they go by the files' positions
     draft.edited();
   };
   const several = training.length > 1;
   const trainingField = (file, index) =>
     field(file, several ? `Training file ${index + 1}` : "Training file", {
-      extra: several || file.repeat ? repeatField(file) : nothing,
+      extra: several || file.repeat !== null ? repeatField(file) : nothing,
       onRemove: several ? () => replaceFiles(draft.files.filter((other) => other !== file)) : null,
     });
   const add = () => replaceFiles([...draft.files, draft.newFile()]);
@@ -59,7 +59,7 @@ const repeatField = (file) => html`
     <input
       placeholder="1"
       autocomplete="off"
-      .value=${live(file.repeat)}
+      .value=${live(file.repeat ?? "")}
       @input=${(event) => file.edit({ repeat: event.target.value })}
     />
   </label>
@@ -70,7 +70,7 @@ export function readFiles(form) {
   const { validation, training, isMixture, columnsOf, namesOf } = filesOf(form.draft);
   const entries = training.map((file) => {
     const [name] = namesOf(file);
-    const repeat = form.read({ name, label: REPEAT, kind: number }, file.repeat);
+    const repeat = form.read({ name, label: REPEAT, kind: number }, file.repeat ?? "");
     return { file: readFile(form, file, name, { required: true }), repeat, columns: columnsOf(file) };
   });
   const validation_file = readFile(form, validation, "validation_file", { required: false });
@@ -83,7 +83,7 @@ export function savedFilesOf({ training_file, training_files, validation_file, c
   const training = (training_files ?? [{ file: training_file }]).map((entry) => ({
     id: entry.file,
     columns: entry.columns ?? columns,
-    repeat: (entry.repeat ?? 1) === 1 ? "" : String(entry.repeat),
+    repeat: (entry.repeat ?? 1) === 1 ? null : String(entry.repeat),
   }));
   return [
     { id: validation_file ?? null, columns: validation_file && training_files ? columns : null },

@@ -22,12 +22,12 @@ export function layoutOf(form) {
   const other = otherHyperparameters(form);
   const own = ownedBy(method);
   const current = (name) => form.text(own.find((field) => field.name === name)) || other[name];
-  const hasLora = Boolean(form.text(RANK).trim() || other.lora);
+  const hasLora = Boolean(form.isSet(RANK) || other.lora);
 
   const withDefault = (field) => {
     if (!field.setting) return field;
     const special = field.setting.default_with.find(([name, value]) => current(name) === value);
-    const isChosenLater = field.name === "max_turns" && form.text(ENVIRONMENT).trim();
+    const isChosenLater = field.name === "max_turns" && form.isSet(ENVIRONMENT);
     return {
       ...field,
       placeholder: isChosenLater ? "auto" : shown(field, special?.[2] ?? field.setting.default),
@@ -67,7 +67,7 @@ const shown = ({ kind }, value) => kind.options?.[value] ?? String(value);
 /** While it is being typed it is not yet JSON, and counts as empty. */
 function otherHyperparameters(form) {
   try {
-    return OTHER.kind.read(form.text(OTHER));
+    return OTHER.kind.read(form.text(OTHER)) ?? {};
   } catch {
     return {};
   }

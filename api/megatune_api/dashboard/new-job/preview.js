@@ -44,6 +44,16 @@ export const previewCards = ({ result: preview, method }, { stale }) => html`
   ${preview.memory ? card("Memory plan", memoryPlan(preview.memory)) : nothing}
 `;
 
+const CONTEXT_PIXELS = 100;
+
+/** Once drawn: scroll each long example to the end of its prompt, which is what there is to check. */
+export function showWhereLossBegins() {
+  for (const box of document.querySelectorAll("#preview .from-its-end:has(mark)")) {
+    const [top, marked] = [box, box.querySelector("mark")].map((part) => part.getBoundingClientRect().top);
+    box.scrollTop += marked - top - CONTEXT_PIXELS;
+  }
+}
+
 const VERDICTS = { true: "Desirable", false: "Undesirable" };
 const PAIR = ["Chosen", "Rejected"];
 

@@ -28,14 +28,14 @@ export function jobRequest(form) {
 /** The fields' values, added to the JSON's. Where both give one, they must agree. */
 function readHyperparameters(form, fields) {
   const values = form.read(OTHER) ?? {};
-  for (const field of fields.filter((field) => form.text(field).trim())) {
+  for (const field of fields.filter((field) => form.isSet(field))) {
     const value = form.read(field);
-    if (form.errorOf(field.name)) continue;
+    if (form.errors.get(field.name)) continue;
     const [name, given] = givenAt(values, field.name);
     if (given === undefined) setAt(values, field.name, value);
     else if (name !== field.name || stringify(given ?? "auto") !== stringify(value ?? "auto")) {
       const mine = `${field.label} is ${form.text(field).trim()}`;
-      form.blame(
+      form.errors.set(
         field.name,
         `${mine}, but “${OTHER.label}” sets ${name} to ${stringify(given)}. Keep one of them.`,
       );
@@ -53,7 +53,7 @@ function givenAt(values, name) {
 /** An error about something that was given only as JSON belongs beside the JSON. */
 export function withPlace(error, form) {
   const name = fieldPath(error.param).join(".");
-  const hasField = layoutOf(form).all.some((field) => field.name === name && form.text(field).trim());
+  const hasField = layoutOf(form).all.some((field) => field.name === name && form.isSet(field));
   const isInJson = !hasField && name && valueAt(form.read(OTHER), name) !== undefined;
   return isInJson ? Object.assign(error, { param: OTHER.name }) : error;
 }

@@ -5,7 +5,7 @@ import { lineOf } from "../charts/lines.js";
 import { chartsFor } from "../charts/metrics.js";
 import { ChartView } from "../charts/view.js";
 import * as format from "../format.js";
-import { html } from "../html.js";
+import { html, nothing } from "../html.js";
 import { fetchJob, settingsOf } from "../job/settings.js";
 import { card } from "../parts/card.js";
 import { jobName } from "../parts/job-summary.js";
@@ -119,5 +119,6 @@ function differences(runs) {
         </tbody>
       </table>
     </div>
+    ${differing.length || runs.length < 2 ? nothing : html`<p class="muted">Their settings are the same.</p>`}
   `;
 }

@@ -29,8 +29,7 @@ export function filesPage(page) {
 
   const change = (work) =>
     act(async () => {
-      await work();
-      isStale = true;
+      await work().finally(() => (isStale = true));
     });
 
   function actions(file) {

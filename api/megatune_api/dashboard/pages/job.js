@@ -6,7 +6,8 @@ import { reworded } from "../forms/wording.js";
 import { html, nothing } from "../html.js";
 import { checkpointsCard } from "../job/checkpoints.js";
 import { curves } from "../job/curves.js";
-import { jobHeader, overview } from "../job/header.js";
+import { jobHeader } from "../job/header.js";
+import { overview } from "../job/overview.js";
 import { samplesCard, updatedSamples } from "../job/samples.js";
 import { fetchJob, jobSettingsCard } from "../job/settings.js";
 import { LABELS } from "../new-job/fields.js";
@@ -34,7 +35,7 @@ export function jobPage(page, id) {
       jobName(job),
       html`
         ${jobHeader(page, job, checkpoints, act)} ${notice("error", job.error && reworded(job.error, LABELS))}
-        ${overview(job, checkpoints)} ${curves(job, history, view)}
+        ${overview(job, checkpoints, act)} ${curves(job, history, view)}
         ${samplesCard(samples, sampleStep, chooseSampleStep)}
         <div class="columns">
           <div>
@@ -51,15 +52,18 @@ export function jobPage(page, id) {
   page.poll(async () => {
     const current = await fetchJob(id);
     const state = [current.status, current.finished_at, current.bytes].join();
-    if (isActive(current) || state !== fetchedFor || exports.some(isActive)) {
-      [{ items: checkpoints }, { items: exports }, samples] = await Promise.all([
+    if (isActive(current) || state !== fetchedFor) {
+      [{ items: checkpoints }, samples] = await Promise.all([
         newest(pathOf(JOBS, id, "checkpoints"), Infinity),
-        newest(EXPORTS, Infinity, { fine_tuning_job_id: id }),
         updatedSamples(current, samples),
       ]);
       fetchedFor = state;
     }
-    await Promise.all([activity.update(current), history.update(current, view.range)]);
+    [{ items: exports }] = await Promise.all([
+      newest(EXPORTS, Infinity, { fine_tuning_job_id: id }),
+      activity.update(current),
+      history.update(current, view.range),
+    ]);
     job = current;
     draw();
   });

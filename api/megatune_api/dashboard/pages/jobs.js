@@ -1,6 +1,6 @@
 import { get, JOBS } from "../api.js";
 import * as format from "../format.js";
-import { html, live, nothing } from "../html.js";
+import { html, live, nothing, repeat } from "../html.js";
 import { headline, jobName, methodTitle, modelName, timeLeft } from "../parts/job-summary.js";
 import { emptyState, notice } from "../parts/messages.js";
 import { Listing } from "../queued/listing.js";
@@ -13,6 +13,11 @@ export function jobsPage(page) {
 
   function choose(job) {
     if (!chosen.delete(job.id)) chosen.add(job.id);
+    draw();
+  }
+
+  function untickAll() {
+    chosen.clear();
     draw();
   }
 
@@ -35,6 +40,7 @@ export function jobsPage(page) {
         <header class="page-header">
           <h1>Jobs</h1>
           <div class="actions">
+            ${chosen.size ? html`<button class="quiet" @click=${untickAll}>Untick all</button>` : nothing}
             ${jobs.items.length > 1 || chosen.size ? compare : nothing}
             <a class="button primary" href="#/new">New job</a>
           </div>
@@ -79,7 +85,9 @@ const table = (jobs, chosen, choose) => html`
       </tr>
     </thead>
     <tbody>
-      ${jobs.map(
+      ${repeat(
+        jobs,
+        ({ id }) => id,
         (job) => html`
           <tr>
             <td>

@@ -6,7 +6,7 @@ import { html, nothing } from "../html.js";
 import { LABELS, OTHER } from "../new-job/fields.js";
 import { fileFields } from "../new-job/files.js";
 import { layoutOf } from "../new-job/layout.js";
-import { noPreview, previewCards } from "../new-job/preview.js";
+import { noPreview, previewCards, showWhereLossBegins } from "../new-job/preview.js";
 import { jobDraft, jobRequest, withPlace } from "../new-job/request.js";
 
 export function newJobPage(page) {
@@ -21,6 +21,8 @@ export function newJobPage(page) {
     draw();
     document.getElementById("preview")?.scrollIntoView({ block: "nearest" }); // on a narrow screen it lies below
     preview = { result: await post(`${JOBS}/preview`, request), method: request.method.type, fingerprint };
+    draw();
+    showWhereLossBegins();
   }
 
   async function send(request, button) {
@@ -63,5 +65,4 @@ export function newJobPage(page) {
   }
 
   draw();
-  form.showFailure();
 }

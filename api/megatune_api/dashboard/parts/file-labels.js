@@ -3,7 +3,9 @@
 import { FILES, getIfPresent, pathOf } from "../api.js";
 import * as format from "../format.js";
 
-const files = new Map(); // by id, with null for a deleted one. A stored file never changes
+const files = new Map(); // by id, with null for a deleted one
+
+addEventListener("hashchange", () => files.clear()); // a stored file never changes, but it may be deleted
 
 export async function fetchFileDetails(ids) {
   for (const id of ids) {

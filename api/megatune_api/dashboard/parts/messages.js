@@ -1,4 +1,4 @@
-import { html, nothing } from "../html.js";
+import { html, nothing, render } from "../html.js";
 
 /** `kind` is "error" or "warning". With no `content`, nothing is shown. */
 export const notice = (kind, content) =>
@@ -13,3 +13,9 @@ export const emptyState = (title, text, action) => html`
     ${action}
   </div>
 `;
+
+/** An error that floats over the page, so it is seen wherever the user is. Null takes it away. */
+export function showProblem(message) {
+  const dismiss = html`<button @click=${() => showProblem(null)}>Dismiss</button>`;
+  render(message ? [notice("error", message), dismiss] : nothing, document.getElementById("problem"));
+}

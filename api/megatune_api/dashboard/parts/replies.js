@@ -33,9 +33,10 @@ export function turn({ role, content, reasoning_content: reasoning, tool_calls: 
   return [
     reasoning ? folded : nothing,
     content ? html`<p>${content}</p>` : nothing,
-    calls.map((call) => html`<p class="tool-call">${call.function.name}(${argumentsOf(call.function)})</p>`),
+    calls.map((call) => html`<p class="tool-call">${callText(call)}</p>`),
     saysNothing ? html`<p class="muted">No answer.</p>` : nothing,
   ];
 }
 
-const argumentsOf = ({ arguments: given }) => (typeof given === "string" ? given : stringify(given));
+export const callText = ({ function: { name, arguments: given } }) =>
+  `${name}(${typeof given === "string" ? given : stringify(given)})`;

@@ -1,4 +1,4 @@
-import { html, nothing } from "../html.js";
+import { html, nothing, repeat } from "../html.js";
 
 /**
  * `columns` maps each heading to what a row shows under it, and the first names the row. On a phone each row
@@ -16,7 +16,9 @@ export function table(rows, columns) {
         </tr>
       </thead>
       <tbody>
-        ${rows.map(
+        ${repeat(
+          rows,
+          (row, index) => row.id ?? index,
           (row) =>
             html`<tr>
               <th scope="row">${nameOf(row)}</th>
