@@ -81,11 +81,12 @@ def test_each_method_keeps_what_was_written_for_it_and_sends_only_its_own(page, 
     assert asked(project, form.start())["method"]["dpo"] == {"hyperparameters": {"loss": "ipo"}}
 
 
-def test_every_example_of_a_grader_but_the_hub_s_judge_is_accepted(page, form, project):
+def test_every_example_of_a_grader_is_accepted(form, project):
     form.fill({"Method": "Reinforcement"})
-    for title in ("Similarity", "Maths", "Python", "Exact match"):
+    for title in ("Similarity", "Maths", "Judge", "Python", "Exact match"):
         form.press(title)
         grader = json.loads(form.field("Grader").input_value())
+        grader |= {"model": "toy"} if "model" in grader else {}  # the hub is out of reach
         project.post("/v1/fine_tuning/alpha/graders/validate", {"grader": grader})
 
 
