@@ -139,7 +139,9 @@ def _project(results: Results, size: Size, name: str, plan: Plan, steps: Steps, 
 def _under_plan(config: PreTrainedConfig, plan: Plan, steps: Steps, warm_up: int) -> Figures:
     """Nothing is cached or kept, which only a few of the whole model's layers could be."""
     rig = Rig(config, plan.layout)
-    step = dataclasses.replace(plan.step, cached_units=0, layers_keeping_projections=0, activation_bytes=0)
+    step = dataclasses.replace(
+        plan.step, cached_units=0, layers_keeping_projections=0, activation_bytes=0, attention_bytes=0
+    )
     rig.replan(dataclasses.replace(plan, step=step))
     return rig.measure(steps, warm_up)
 

@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from megatune_engine.layers.batches import MicroBatch
 from megatune_engine.layers.kernels import fused_attention
+from megatune_engine.layers.kernels.attention_results import AttentionResults
 
 # The names of two attention implementations. The plain one is only matrix products and a softmax.
 FUSED, PLAIN = "megatune", "megatune_plain"
@@ -46,6 +47,7 @@ class RowMask:
     boundaries: Tensor  # the running sum of `lengths`
     layout: Tensor  # a `RowLayout`
     equal_rows: int  # how many there are if they form a rectangle with no window, and otherwise 0
+    results: AttentionResults | None = None  # for one layer's call, if they are to be kept or have been
 
     @classmethod
     def of(cls, batch: MicroBatch, span: AttentionSpan) -> Self:
@@ -107,6 +109,7 @@ def _attend(
             scale=scale,
             softcap=softcap,
             sinks=s_aux,
+            results=mask.results,
         )
     elif fused and softcap is None and s_aux is None and mask.equal_rows:
         query, key, value = (

@@ -2,6 +2,7 @@
 
 First a large enough micro-batch, then the activations. What is left can cache units, so that a step waits less for
 their updates, or keep projections, so that it recomputes less. Every split of it is timed, and the fastest is taken.
+Rows that run in tiles keep attention's results in place of projections, and may use the host's spare memory for them.
 """
 
 import itertools
@@ -21,6 +22,8 @@ from megatune_engine.streaming.plan import StepPlan
 _UPDATE_WINDOW = 2**23
 _GAIN_WORTH_PINNING = 1.01  # state must be pinned before the GPU can share its update
 _GAIN_WORTH_DEFERRING = 1.005  # a second pass over the state is more work for the host
+# The GPU keeps the page tables of pinned memory: 1.4 GB of them for DeepSeek-V3.
+PINNED_A_BYTE_OF_PAGE_TABLE = 512
 
 Allocation = tuple[StepPlan, dict[str, int]]
 
@@ -34,9 +37,13 @@ def allocate_gpu_memory(
     *,
     on_disk: bool,
     kept_free: int = 0,
+    host_room: int = 0,
 ) -> Allocation:
-    """`kept_free` bytes of the budget go to activations before any goes to a larger micro-batch."""
-    division, time = _Division(memory, workload, layout, budget), StepTime(memory, workload, cores)
+    """`kept_free` bytes of the budget go to activations before any goes to a larger micro-batch.
+
+    Attention's results are kept only while all that spills stays within `host_room` bytes.
+    """
+    division, time = _Division(memory, workload, layout, budget, host_room), StepTime(memory, workload, cores)
     # The buffers of a shared update stay on the GPU between steps.
     can_share = not on_disk and workload.gpu_between_steps + staging_bytes(_UPDATE_WINDOW) <= budget
     found: list[Allocation] = []
@@ -63,8 +70,11 @@ def allocate_gpu_memory(
 class _Division:
     """The backward pass frees activations and projections as it goes, and cached units' gradients take their place."""
 
-    def __init__(self, memory: TrainingMemory, workload: Workload, layout: StateLayout, budget: int) -> None:
+    def __init__(
+        self, memory: TrainingMemory, workload: Workload, layout: StateLayout, budget: int, host_room: int
+    ) -> None:
         self._memory, self._workload, self._budget, self._units = memory, workload, budget, memory.units
+        self._host_room = host_room
         self._activations = memory.activation_bytes(workload.tokens_per_step)
         self._state = {
             unit: sum(memory.unit_bytes(unit, layout).values()) - memory.gradient_bytes[unit]
@@ -73,6 +83,8 @@ class _Division:
 
     def ways_to_fill(self, step: StepPlan) -> Iterator[Allocation]:
         yield self._with_projections(step) or self._spilling(step)
+        if keepable := self._keepable_attention(step):
+            yield self._spilling(step, keepable)
         cacheable = 0 if self._workload.gpu_between_steps else len(self._state)
         for spread in (False, True):
             steps = (replace(step, cached_units=count + 1, spread_cache=spread) for count in range(cacheable))
@@ -85,10 +97,18 @@ class _Division:
         sizes = itertools.accumulate(self._state[unit] for unit in whole.cached(self._units))
         return sum(size <= self._budget for size in sizes)
 
-    def _spilling(self, step: StepPlan) -> Allocation:
+    def _keepable_attention(self, step: StepPlan) -> int:
+        if not step.tile_tokens or not self._memory.trainable:
+            return 0
+        return sum(self._memory.attention_bytes) * self._workload.tokens_per_step
+
+    def _spilling(self, step: StepPlan, attention: int = 0) -> Allocation:
+        """`step` with up to `attention` bytes of attention's results, as far as the two memories have room."""
         needs = self._memory.transient_bytes(step, self._workload)
-        spare = max(0, self._budget - sum(needs.values()))
-        return replace(step, activation_bytes=spare), needs | {"activations": min(spare, self._activations)}
+        spare = max(0, self._budget - sum(needs.values()) - attention // PINNED_A_BYTE_OF_PAGE_TABLE)
+        attention = min(attention, max(0, spare + self._host_room - self._activations))
+        step = replace(step, activation_bytes=spare, attention_bytes=attention)
+        return step, needs | {"activations": min(spare, self._activations + attention)}
 
     def _with_projections(self, step: StepPlan) -> Allocation | None:
         """`step` with as many projections as fit, unless it leaves no room for all of the activations."""
@@ -105,10 +125,13 @@ class _Division:
         keeping = int(((self._budget - in_use) // a_layer + depth - layers_left).min()) if a_layer else 0
         keeping = min(keeping, depth)
         peak = int((in_use + a_layer * np.maximum(layers_left - (depth - keeping), 0)).max())
-        needs |= {"activations": self._activations, "projections": keeping * a_layer}
+        attention = min(self._keepable_attention(step), self._budget - peak)
+        needs |= {"activations": self._activations + attention, "projections": keeping * a_layer}
         room = self._budget - int(in_use[:2].max()) + self._activations
-        step = replace(step, layers_keeping_projections=keeping, activation_bytes=room)
-        return step, needs | {"cache": max(0, peak - sum(needs.values()))}
+        step = replace(
+            step, layers_keeping_projections=keeping, activation_bytes=room, attention_bytes=attention
+        )
+        return step, needs | {"cache": max(0, peak + attention - sum(needs.values()))}
 
     def _changing_bytes(self, step: StepPlan, layers_left: np.ndarray) -> np.ndarray:
         """The workspace, activations and cached gradients at each stage of the backward pass."""

@@ -16,9 +16,28 @@ class LayerSize:
     values: int  # that one token's matrix products read and write, halved
 
 
+@dataclass(frozen=True)
+class AttentionSize:
+    heads: int
+    width: int  # of all the heads together
+    window: int | None
+
+
 def top_k_of(config: Any) -> int:
     stated = (getattr(config, name, None) for name in _NAMES_OF_TOP_K)
     return next((count for count in stated if isinstance(count, int) and count > 0), 1)
+
+
+def measure_attention(model_config: Any, layer: int) -> AttentionSize | None:
+    """None for a layer that has no softmax attention."""
+    config = model_config.per_layer_config[layer]
+    kind = (getattr(model_config, "layer_types", None) or {layer: ""})[layer]
+    heads = getattr(config, "num_attention_heads", None)
+    if not heads or "linear" in kind or "mamba" in kind:
+        return None
+    head_size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+    window = getattr(config, "sliding_window", None) if "sliding" in kind else None
+    return AttentionSize(heads, heads * head_size if head_size else config.hidden_size, window)
 
 
 def measure_layer(unit: Unit, top_k: int) -> LayerSize:

@@ -1,11 +1,11 @@
 """How long the device works on each unit in a step. The constants come from the benchmarks' profiles."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatune_engine.planning.layer_size import LayerSize, measure_layer
+from megatune_engine.planning.layer_size import LayerSize, measure_attention, measure_layer
 from megatune_engine.planning.training_memory import TrainingMemory
 from megatune_engine.planning.workload import Workload
 from megatune_engine.store.units import Unit
@@ -33,6 +33,7 @@ class UnitTimes(NamedTuple):
     forward: NDArray[np.float64]
     backward: NDArray[np.float64]
     recomputing: NDArray[np.float64]  # the part of the backward pass that keeping projections saves
+    attending: NDArray[np.float64]  # and the part that keeping attention's results saves
     head: float
 
 
@@ -40,10 +41,10 @@ def unit_times(memory: TrainingMemory, workload: Workload, plan: StepPlan, rates
     timer = _Timer(memory, workload, plan, rates)
     layers = {unit: n for n, unit in enumerate(memory.units.layers)}
     times = [
-        timer.layer(unit, layers[unit]) if unit in layers else (0, 0, 0) for unit in memory.units.in_order
+        timer.layer(unit, layers[unit]) if unit in layers else (0, 0, 0, 0) for unit in memory.units.in_order
     ]
-    forward, backward, recomputing = np.array(times, dtype=np.float64).T
-    return UnitTimes(forward, backward, recomputing, timer.head())
+    forward, backward, recomputing, attending = np.array(times, dtype=np.float64).T
+    return UnitTimes(forward, backward, recomputing, attending, timer.head())
 
 
 class _Timer:
@@ -51,9 +52,9 @@ class _Timer:
         self._memory, self._workload, self._plan, self._rates = memory, workload, plan, rates
         self._tokens, self._itemsize = workload.tokens_per_step, memory.units.dtype.itemsize
         self._batches = -(-self._tokens // max(plan.micro_batch_tokens, workload.typical_row))
-        self._compiled = plan.compiled and workload.typical_row <= (plan.tile_tokens or workload.typical_row)
+        self._compiled = plan.compiled and not plan.tiles(workload.typical_row)
 
-    def layer(self, unit: Unit, index: int) -> tuple[float, float, float]:
+    def layer(self, unit: Unit, index: int) -> tuple[float, float, float, float]:
         memory = self._memory
         rates = self._rates
         is_grouped = bool(self._plan.expert_group and unit.expert_count)
@@ -77,7 +78,9 @@ class _Timer:
             routing = 2 * rest.active_parameters * self._tokens / rates.flops
             forward += moving
             backward += 1.3 * moving + routing + attention + self._between_products(rest)
-        return max(forward, launching) + decoding, max(backward, 3 * launching) + decoding, recomputing
+        forward, backward = max(forward, launching) + decoding, max(backward, 3 * launching) + decoding
+        can_keep = self._plan.tiles(self._workload.typical_row) and memory.attention_bytes[index]
+        return forward, backward, recomputing, attention if can_keep else 0.0
 
     def head(self) -> float:
         memory, rates = self._memory, self._rates
@@ -92,13 +95,8 @@ class _Timer:
         return passes * size.values * self._itemsize * self._tokens / self._rates.memory_bytes
 
     def _attention(self, index: int) -> float:
-        config: Any = self._memory.config.per_layer_config[index]
-        kind = (getattr(self._memory.config, "layer_types", None) or {index: ""})[index]
-        heads, row = getattr(config, "num_attention_heads", None), self._workload.typical_row
-        if not heads or "linear" in kind or "mamba" in kind:
+        if not (size := measure_attention(self._memory.config, index)):
             return 0.0
-        head_size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
-        window = getattr(config, "sliding_window", None) if "sliding" in kind else None
-        keys = min(row / 2, window or row) + _OVERHEAD_IN_KEYS
-        width = heads * head_size if head_size else config.hidden_size
-        return 4 * width * keys * self._tokens / (_ATTENTION_SPEED * self._rates.flops)
+        row = self._workload.typical_row
+        keys = min(row / 2, size.window or row) + _OVERHEAD_IN_KEYS
+        return 4 * size.width * keys * self._tokens / (_ATTENTION_SPEED * self._rates.flops)

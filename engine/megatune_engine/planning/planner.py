@@ -8,7 +8,7 @@ from megatune_engine.checkpoints.saving import checkpoint_bytes
 from megatune_engine.errors import CapacityError
 from megatune_engine.models.base_precision import packed_as
 from megatune_engine.models.skeleton import Skeleton
-from megatune_engine.planning.gpu_budget import allocate_gpu_memory
+from megatune_engine.planning.gpu_budget import PINNED_A_BYTE_OF_PAGE_TABLE, allocate_gpu_memory
 from megatune_engine.planning.job_time import JobTime
 from megatune_engine.planning.plan import Plan, Shortfall, missing_bytes, needs_in_words
 from megatune_engine.planning.training_memory import TrainingMemory
@@ -22,8 +22,8 @@ from megatune_engine.system.wording import gigabytes
 
 _GPU_MEMORY = "GPU memory"
 _GPU_RESERVE = 0.04  # for library workspaces and the allocator's slack
-# The GPU keeps the page tables of pinned memory: 1.4 GB of them for DeepSeek-V3.
-_PINNED_A_BYTE_OF_PAGE_TABLE, _PINNED_WITHIN_THE_RESERVE = 512, 64 * 2**30
+_PINNED_WITHIN_THE_RESERVE = 64 * 2**30  # the GPU's reserve has room for the page tables of this much
+_HOST_RESERVE = 0.1  # which a job may need, but never takes only to be faster
 _PROCESS_BYTES = {True: 2 * 2**30, False: 2**28}  # what it may still grow by: with a GPU, and without
 
 
@@ -132,17 +132,26 @@ class Planner:
         if self._on_gpu:
             pinned = host["weights"] + host["gradients"] + activations
             budget = (
-                self._gpu_budget - max(0, pinned - _PINNED_WITHIN_THE_RESERVE) // _PINNED_A_BYTE_OF_PAGE_TABLE
+                self._gpu_budget - max(0, pinned - _PINNED_WITHIN_THE_RESERVE) // PINNED_A_BYTE_OF_PAGE_TABLE
             )
+            host_room = max(0, int(machine.host_bytes * (1 - _HOST_RESERVE)) - sum(host.values()))
             if machine.unified_memory:  # the GPU has what the host's arrays leave
+                host_room = 0
                 budget = min(budget, int((machine.host_bytes - sum(host.values())) * (1 - _GPU_RESERVE)))
             too_many = (
                 max(0, activations - max(0, machine.host_bytes - sum(host.values()))) if sparing_host else 0
             )
             step, gpu = allocate_gpu_memory(
-                memory, workload, layout, budget, machine.cores, on_disk=on_disk, kept_free=too_many
+                memory,
+                workload,
+                layout,
+                budget,
+                machine.cores,
+                on_disk=on_disk,
+                kept_free=too_many,
+                host_room=host_room,
             )
-            host["activations"] = activations - gpu["activations"]
+            host["activations"] = activations + step.attention_bytes - gpu["activations"]
             gpu["start-up check"] = max(0, memory.check_bytes(step) - sum(gpu.values()))
             gpu["generation"] = max(0, workload.gpu_between_steps - sum(gpu.values()))
         else:

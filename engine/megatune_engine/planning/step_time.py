@@ -106,9 +106,11 @@ class StepTime:
     def _backward(self, plan: StepPlan, transfers: np.ndarray) -> float:
         """A streamed unit travels while the layers since the last streamed one run."""
         running = self._layers_backward(plan)
-        needed = self._memory.activation_bytes(self._workload.tokens_per_step)
+        needed = self._memory.activation_bytes(self._workload.tokens_per_step) + plan.attention_bytes
         spilled = max(0, needed - (needed if plan.activation_bytes is None else plan.activation_bytes))
-        transfers = transfers + self._is_layer * spilled / self._is_layer.sum() / self._rates.bus_bytes
+        # Nothing hides the two trips of attention's results, if they spill.
+        running = running + self._each_layer(2 * min(spilled, plan.attention_bytes) / self._rates.bus_bytes)
+        transfers = transfers + self._each_layer(spilled / self._rates.bus_bytes)
         if not (streamed := np.flatnonzero(transfers)).size:
             return running.sum()
         hiding = np.add.reduceat(running, streamed) * (0.5 if plan.expert_group else 1)
@@ -117,7 +119,15 @@ class StepTime:
 
     def _layers_backward(self, plan: StepPlan) -> np.ndarray:
         times = self._unit_times(plan)
-        return times.backward - times.recomputing * plan.layers_keeping_projections / len(self._units.layers)
+        saved = times.recomputing * plan.layers_keeping_projections / len(self._units.layers)
+        if plan.attention_bytes:
+            everything = sum(self._memory.attention_bytes) * self._workload.tokens_per_step
+            saved = saved + times.attending * plan.attention_bytes / everything
+        return times.backward - saved
+
+    def _each_layer(self, seconds: float) -> np.ndarray:
+        """`seconds`, spread evenly over the layers."""
+        return self._is_layer * seconds / self._is_layer.sum()
 
     def _updates_a_second(self, plan: StepPlan) -> float:
         if not plan.update_window:

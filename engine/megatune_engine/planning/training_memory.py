@@ -7,7 +7,7 @@ from megatune_engine.layers.projections import costly_projections
 from megatune_engine.models.quantization import quantization_of
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.optimizer.staging import staging_bytes
-from megatune_engine.planning.layer_size import measure_layer, top_k_of
+from megatune_engine.planning.layer_size import measure_attention, measure_layer, top_k_of
 from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import StateLayout
 from megatune_engine.store.host_store import STATE_ARRAYS, array_dtypes, block_layout
@@ -77,6 +77,13 @@ class TrainingMemory:
     def activation_bytes(self, tokens: int) -> int:
         """Each layer's input, and the last one's output. A frozen model holds only those of one layer."""
         return tokens * self.hidden_bytes * ((len(self.units.layers) if self.trainable else 1) + 1)
+
+    @functools.cached_property
+    def attention_bytes(self) -> list[int]:
+        """Of one token in each layer, if attention's output and its fp32 denominators are kept."""
+        sizes = (measure_attention(self.config, layer) for layer in range(len(self.units.layers)))
+        itemsize = self.units.dtype.itemsize
+        return [size.width * itemsize + 4 * size.heads if size and not size.window else 0 for size in sizes]
 
     def transient_bytes(self, plan: StepPlan, workload: Workload) -> dict[str, int]:
         """What the device needs besides kept activations and cached units."""

@@ -16,6 +16,7 @@ class StepPlan:
     activation_bytes: int | None = None  # kept on the GPU; the rest spills to the host. None keeps all
     layers_keeping_projections: int = 0  # the last ones; it saves time only when compiled
     tile_tokens: int | None = None  # longer rows run uncompiled, and in tiles where they can
+    attention_bytes: int = 0  # of the results of those rows' attention, kept among the activations
     compiled: bool = False
     expert_group: int | None = (
         None  # the experts that travel at once. None sends each layer whole, as tiles need
@@ -46,6 +47,9 @@ class StepPlan:
     def copies_at_once(self, top_k: int) -> int:
         """Of tokens, in a group of experts. This many take about half the memory of a micro-batch's."""
         return self.micro_batch_tokens * max(1, top_k // 2)
+
+    def tiles(self, length: int) -> bool:
+        return self.tile_tokens is not None and length > self.tile_tokens
 
     def keeps_projections(self, layer: int, depth: int) -> bool:
         return layer >= depth - self.layers_keeping_projections

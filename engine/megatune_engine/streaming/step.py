@@ -17,7 +17,7 @@ from torch import Tensor
 
 from megatune_engine.data.batching import batched_by_size
 from megatune_engine.layers.batches import MicroBatch
-from megatune_engine.layers.templates import LayerOutputs, OutputGradients
+from megatune_engine.layers.templates import LayerInputs, LayerOutputs, OutputGradients
 from megatune_engine.layers.tiles import in_tiles
 from megatune_engine.layers.trace import EMBEDDING
 from megatune_engine.store.units import Weights
@@ -25,6 +25,7 @@ from megatune_engine.streaming.activations import Activations
 from megatune_engine.streaming.gradient_drain import GradientDrain
 from megatune_engine.streaming.grouped_layer import Group, GroupedLayer
 from megatune_engine.streaming.head import Head, HeadPass
+from megatune_engine.streaming.kept_attention import KeptAttention
 from megatune_engine.streaming.micro_batch_state import MicroBatchState
 from megatune_engine.streaming.objectives import (
     Objective,
@@ -87,6 +88,7 @@ class Step:
         self._layers = [self.plan.first_to_travel(unit) for unit in self._units.layers]
         self._outer_model.set_dropout(self.dropout_seed is not None)
         self._root = self.feed.hold(self._units.root)
+        self._attention = KeptAttention(self.activations, self.plan.attention_bytes)
 
     @torch.no_grad()
     def predict(self, shortlist: Shortlist | TopK | None = None) -> Predictions:
@@ -135,7 +137,7 @@ class Step:
     @torch.no_grad()
     def _forward(self, layer: int, weights: Weights, training: bool) -> None:
         keeps = training and self.plan.keeps_projections(layer, self._depth)
-        for state, found in self._outputs(layer, weights):
+        for state, found in self._outputs(layer, weights, training):
             if not training:
                 state.drop_inputs(layer, going_back=False)
             if keeps:
@@ -145,7 +147,9 @@ class Step:
             if (load := found.router_load) is not None:
                 self.router_load = load if self.router_load is None else self.router_load + load
 
-    def _outputs(self, layer: int, weights: Weights) -> Iterator[tuple[MicroBatchState, LayerOutputs]]:
+    def _outputs(
+        self, layer: int, weights: Weights, training: bool
+    ) -> Iterator[tuple[MicroBatchState, LayerOutputs]]:
         if grouped := self._grouped(layer, weights, next_layer=layer + 1):
             for states in self._rounds():
                 yield from zip(states, grouped.forward(states), strict=True)
@@ -153,7 +157,10 @@ class Step:
         template = self._outer_model.layers[layer]
         for state in self._states:
             call = state.call(layer, state.inputs(layer))
-            with self._running(state, layer, next_layer=layer + 1) as compiler:
+            keeping: contextlib.AbstractContextManager[LayerInputs] = contextlib.nullcontext(call)
+            if training and self.plan.tiles(state.batch.tokens.shape[1]):
+                keeping = self._attention.recording((state, layer), call)
+            with keeping as call, self._running(state, layer, next_layer=layer + 1) as compiler:
                 # If any layer keeps them, all return them: that is free, and one compiled graph serves all.
                 returns = self.plan.layers_keeping_projections and compiler is self.compiler
                 found = template.forward(compiler, weights, call, template.projections if returns else ())
@@ -226,7 +233,7 @@ class Step:
                 slot: each.requires_grad_() for slot, each in inputs.items() if each.is_floating_point()
             }
             saved = state.take_projections(layer, template.projections)
-            call = state.call(layer, inputs, experts_output)
+            call = self._attention.replaying((state, layer), state.call(layer, inputs, experts_output))
             with self._running(state, layer, next_layer=max(0, layer - 1)) as compiler:
                 wanted = [*trained.values(), *flowing.values()]
                 found = template.backward(compiler, weights, call, saved, output_gradients, wanted)
@@ -293,9 +300,11 @@ class Step:
         following = self._states[(state.number + 1) % len(self._states)]
         following.prefetch(layer if following.number else next_layer)
         self._seed(state.number, layer)
-        if self.plan.tile_tokens is None or state.batch.tokens.shape[1] <= self.plan.tile_tokens:
+        if not self.plan.tiles(state.batch.tokens.shape[1]):
             yield self.compiler
-        elif layer == self._depth:
+            return
+        assert self.plan.tile_tokens
+        if layer == self._depth:
             with in_tiles(self._outer_model.decoder, self.plan.tile_tokens):
                 yield UNCOMPILED
         else:

@@ -113,6 +113,19 @@ def test_a_step_is_estimated_within_30_percent_of_the_recorded_one(run):
     assert 0.7 < estimate_over_measured(*run) < 1.3
 
 
+def test_so_is_a_tiled_row_and_what_keeping_its_attention_saves():
+    run, on = recorded("524k", "one row of 524,288 tokens")
+    planner = Planner(seven_b(), Workload(tokens_per_step=2**19, longest_row=2**19, steps=1000), on)
+    keeping, recomputing = (
+        planner.time(Plan("compact", False, StepPlan(**run["plan"] | change), {}, {}, {})).step_seconds
+        for change in ({}, {"attention_bytes": 0})
+    )
+    assert keeping == pytest.approx(run["step_seconds"][0], rel=0.3)
+    layers = run["plan"]["attention_bytes"] / (2**19 * 3584 * 2)
+    a_layer = max(run["backward_seconds"]) - min(run["backward_seconds"])
+    assert recomputing - keeping == pytest.approx(layers * a_layer, rel=0.3)
+
+
 def rollout_work(reply_length):
     rollouts = Generation(prompts=16, prompt_length=140, replies=128, reply_length=reply_length)
     tokens = 128 * (140 + reply_length)

@@ -119,6 +119,28 @@ def test_rows_are_tiled_only_when_they_would_not_fit_whole():
     assert tiled.step.tile_tokens is not None
 
 
+def test_tiled_rows_keep_attention_in_the_memory_that_is_spare_and_the_plan_counts_it():
+    row, a_layer = 2**19, 2**19 * 3584 * 2
+    plans = [
+        planner(gpu=141, host=host, tokens=row, row=row, layout="compact").plan() for host in (108, 135, 500)
+    ]
+    none, some, everything = (plan.step.attention_bytes for plan in plans)
+    assert 0 == none < some < everything == 28 * (a_layer + row * 28 * 4)
+    assert sum(plans[1].host.values()) <= 0.9 * 135 * GB
+    for plan in plans:
+        assert plan.gpu["activations"] + plan.host["activations"] == 29 * a_layer + plan.step.attention_bytes
+        assert plan.gpu["activations"] == plan.step.activation_bytes
+        assert sum(plan.gpu.values()) <= 0.96 * 141 * GB
+
+
+def test_a_shallow_model_keeps_attention_on_the_gpu_and_rows_that_run_whole_keep_none():
+    shallow = planner(layers=4, gpu=141, tokens=2**19, row=2**19).plan()
+    assert shallow.step.attention_bytes > 4 * 2**19 * 3584 * 2
+    assert "activations" not in shallow.host
+    assert sum(shallow.gpu.values()) <= 0.96 * 141 * GB
+    assert planner(gpu=141, host=500, tokens=2**17, row=2**17).plan().step.attention_bytes == 0
+
+
 def test_once_compiling_has_failed_every_plan_is_sized_for_uncompiled_layers():
     subject = planner(gpu=141, host=500)
     compiled = subject.plan()

@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, Qwen2Config
 
+from megatune_engine.layers import attention
+from megatune_engine.layers.kernels import fused_attention
 from megatune_engine.methods.dpo import dpo_objective
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.optimizer import overlapped
@@ -238,6 +240,14 @@ class DelayedStreams(CudaStreams):
 )
 def test_training_is_within_bf16_error(wide, plan):
     assert wide.worst_excess(plan) < 1
+
+
+@pytest.mark.parametrize("slow", [None, "up", "down"])
+def test_long_rows_that_attend_in_blocks_and_keep_the_results_are_within_bf16_error(wide, monkeypatch, slow):
+    monkeypatch.setattr(attention, "_LONG_ROW", 256)
+    monkeypatch.setattr(fused_attention, "_LONGEST_CUDNN_BLOCK", 256)
+    plan = StepPlan(micro_batch_tokens=256, tile_tokens=256, attention_bytes=2**25, activation_bytes=2**24)
+    assert wide.worst_excess(plan, DelayedStreams(slow)) < 1
 
 
 PLANS = [pytest.param(STREAMED, id="streamed", marks=pytest.mark.quick), pytest.param(CACHED, id="cached")]

@@ -4,6 +4,7 @@ The kernel is chosen inside a custom operator, which the compiler does not look 
 rows of any number and length, with a window or without.
 """
 
+import functools
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 
+from megatune_engine.layers.kernels.attention_results import AttentionResults
+from megatune_engine.layers.kernels.blockwise import attend_in_blocks
+
 _WIDEST_FLASH, _WIDEST = 256, 512  # heads
+# On longer rows cuDNN's forward kernel draws more power for the same work, and the GPU lowers its clock by up to a
+# fifth. Its backward kernel is as fast at any length.
+_LONGEST_CUDNN_BLOCK = 2**16
 
 aten = torch.ops.aten
 
@@ -40,14 +47,15 @@ def attend(
     scale: float,
     softcap: float | None,
     sinks: Tensor | None,
+    results: AttentionResults | None,
 ) -> Tensor:
     """Takes and returns (tokens, heads, width). Heads are filled with zeros up to a width that the kernel has."""
     value_width = value.shape[-1]
     width = max(query.shape[-1], value_width)
     width = max(16, 1 << (width - 1).bit_length()) if _needs_triton(width, softcap) else -(-width // 8) * 8
     query, key, value = (_widened(part, width) for part in (query, key, value))
-    compiled = torch.compiler.is_compiling()
-    output = _Attention.apply(query, key, value, sinks, boundaries, layout, scale, softcap or 0.0, compiled)
+    softcap, compiled = softcap or 0.0, torch.compiler.is_compiling()
+    output = _Attention.apply(query, key, value, sinks, boundaries, layout, scale, softcap, compiled, results)
     return output[..., :value_width]
 
 
@@ -100,8 +108,10 @@ class _Attention(torch.autograd.Function):
         scale: float,
         softcap: float,
         compiled: bool,
+        results: AttentionResults | None,
     ) -> Tensor:
-        output, normalizer = _forward(query, key, value, boundaries, layout, scale, softcap, compiled)
+        arguments = query, key, value, boundaries, layout, scale, softcap, compiled
+        output, normalizer = _forward(*arguments) if results is None else results.call(_forward, *arguments)
         if sinks is not None:
             with_sinks = torch.logaddexp(normalizer, sinks.float()[:, None])
             kept = (normalizer - with_sinks).exp()
@@ -121,7 +131,7 @@ class _Attention(torch.autograd.Function):
         if sinks is not None and ctx.needs_input_grad[3]:
             shares = (sinks.float()[:, None] - normalizer).exp()
             of_sinks = -(shares.T * (gradient.float() * output).sum(-1)).sum(0).to(sinks.dtype)
-        return of_query, of_key, of_value, of_sinks, None, None, None, None, None
+        return of_query, of_key, of_value, of_sinks, None, None, None, None, None, None
 
 
 @torch.library.custom_op("megatune::attention", mutates_args=())
@@ -141,9 +151,9 @@ def _forward(
     if kernel == "triton":
         return _triton().forward(query, key, value, boundaries, rows.longest, rows.window, scale, softcap)
     if kernel == "cudnn":
-        output, normalizer, *_ = aten._scaled_dot_product_cudnn_attention(
-            *_rectangles(rows, query, key, value), None, compute_log_sumexp=True, is_causal=True, scale=scale
-        )
+        queries, keys, values = _rectangles(rows, query, key, value)
+        cudnn = functools.partial(_cudnn_forward, scale=scale)
+        output, normalizer = attend_in_blocks(cudnn, queries, keys, values, _LONGEST_CUDNN_BLOCK)
         return _packed(output), normalizer.transpose(0, 1).reshape(query.shape[1], -1).contiguous()
     output, normalizer, *_ = aten._flash_attention_forward(
         query, key, value, return_debug_mask=False, scale=scale, **_flash_arguments(boundaries, rows)
@@ -213,6 +223,15 @@ def _backward_shapes(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any
 ) -> tuple[Tensor, ...]:
     return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
+
+
+def _cudnn_forward(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, *, scale: float
+) -> tuple[Tensor, Tensor]:
+    output, normalizer, *_ = aten._scaled_dot_product_cudnn_attention(
+        query, key, value, None, compute_log_sumexp=True, is_causal=is_causal, scale=scale
+    )
+    return output, normalizer.view(*query.shape[:3], 1)
 
 
 def _flash_arguments(boundaries: Tensor, rows: RowLayout) -> dict[str, Any]:

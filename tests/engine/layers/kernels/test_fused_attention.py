@@ -63,6 +63,36 @@ def test_the_blocks_for_smaller_cards_give_the_same(monkeypatch, width):
     check(monkeypatch, RAGGED, 70, width, width, 2.0, False)
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(("width", "has_sinks"), [(128, False), (64, True)])
+def test_equal_rows_in_blocks_give_the_same(monkeypatch, width, has_sinks):
+    monkeypatch.setattr(fused_attention, "_LONGEST_CUDNN_BLOCK", 70)
+    monkeypatch.delattr(fused_attention, "_flash_arguments")
+    check(monkeypatch, EQUAL, None, width, width, None, has_sinks)
+
+
+def test_a_row_of_several_real_blocks_is_within_bf16_error():
+    """Only a few queries get a gradient, so that the definition has room for their scores."""
+    torch.manual_seed(0)
+    length = 2 * fused_attention._LONGEST_CUDNN_BLOCK + 1001
+    inputs = [torch.randn(length, heads, 128, device=GPU).bfloat16().requires_grad_() for heads in (4, 2, 2)]
+    exact = query, key, value = [each.detach().float().requires_grad_() for each in inputs]
+    chosen = torch.linspace(length // 10, length - 1, 500, device=GPU).long()
+    found = fused_attention.attend(
+        *inputs,
+        boundaries=torch.tensor([0, length], dtype=torch.int32, device=GPU),
+        layout=torch.tensor(fused_attention.RowLayout(length, window=0, equal_rows=1)),
+        scale=0.25,
+        softcap=None,
+        sinks=None,
+        results=None,
+    )[chosen]
+    scores = 0.25 * torch.einsum("qhw,khw->hqk", query[chosen], key.repeat_interleave(2, dim=1))
+    shares = scores.masked_fill(chosen[:, None] < torch.arange(length, device=GPU), -torch.inf).softmax(-1)
+    expected = torch.einsum("hqk,khw->qhw", shares, value.repeat_interleave(2, dim=1))
+    assert_within_bf16_error(found, inputs, expected, exact)
+
+
 def check(monkeypatch, lengths, window, width, value_width, softcap, has_sinks):
     monkeypatch.delattr(attention, "_row_by_row")  # so that only a fused kernel can answer
     monkeypatch.delattr(attention, "_causal")
@@ -78,6 +108,10 @@ def check(monkeypatch, lengths, window, width, value_width, softcap, has_sinks):
     attend = AttentionInterface()[attention.FUSED]
     found, _ = attend(None, *inputs[:3], mask, softcap=softcap, s_aux=inputs[3] if has_sinks else None)
     expected = defined(*exact[:3], exact[3] if has_sinks else None, lengths, window, softcap)
+    assert_within_bf16_error(found, inputs, expected, exact)
+
+
+def assert_within_bf16_error(found, inputs, expected, exact):
     gradient = torch.randn_like(found)
     for ours, true in zip(
         (found, *torch.autograd.grad(found, inputs, gradient)),
