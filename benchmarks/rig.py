@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 import resource
 import statistics
 import sys
@@ -197,6 +198,17 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     result = work()
     wait_for_gpu()
     return result, time.perf_counter() - began
+
+
+def host_figures() -> Figures:
+    """What tells apart two machines with the same GPU. The copy is on every core, and counts bytes read and written."""
+    source, target = torch.ones(2**29), torch.ones(2**29)
+    seconds = [timed(lambda: target.copy_(source))[1] for _ in range(9)]
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return {
+        "cpu": model and model[1],
+        "copy_gb_a_second": round(2 * source.nbytes / statistics.median(seconds) / 1e9),
+    }
 
 
 def time_steps(

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from benchmarks.record import Figures, Results
-from benchmarks.rig import ROW, Rig, time_steps, timed
+from benchmarks.rig import ROW, Rig, host_figures, time_steps, timed
 from megatune_engine.data.examples import Example, Row
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.methods.dpo import dpo_objective, pair_sums
@@ -172,6 +172,7 @@ def main() -> None:
     parser.add_argument("--shape", default="7b")
     parser.add_argument("--only", nargs="+", choices=FIGURES, help="keeps the other figures")
     options = parser.parse_args()
+    host = host_figures()
     results, bench = Results(f"rlhf-{options.shape}", update=bool(options.only)), Bench(options.shape)
     for name in options.only or FIGURES:
         try:
@@ -180,7 +181,7 @@ def main() -> None:
         except Exception as error:
             traceback.print_exc()
             figures = {"failed": repr(error)[:500]}
-        results.add(name, figures | {"messages": bench.messages})
+        results.add(name, figures | {"host": host, "messages": bench.messages})
         bench.messages = []
 
 
