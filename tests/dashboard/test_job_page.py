@@ -32,6 +32,18 @@ def test_a_failed_job_leads_to_resuming_only_if_that_could_help(page, visit, ser
     expect(page.get_by_role("alert")).to_have_text(advice)
 
 
+def test_the_time_left_is_the_plan_s_until_the_speed_is_known(page, visit, service, project):
+    job_id = project.submit(script={"hold_at": 1})
+    project.wait_for(job_id, "running", step=1)
+    with service.db.write() as session:
+        session.get_one(Job, job_id).memory = {"device": "cpu", "step_seconds": 30}
+    visit(f"jobs/{job_id}")
+    expect(page.get_by_role("region", name="Overview")).to_contain_text(
+        re.compile(r"Time left\s*about 2m 0s")
+    )
+    project.post(f"{JOBS}/{job_id}/cancel")
+
+
 def test_took_leaves_out_the_time_spent_paused(page, visit, service, project, tmp_path):
     job_id = project.submit(script={"hold_at": 2, "release": str(tmp_path / "release")})
     project.wait_for(job_id, "running", step=2)

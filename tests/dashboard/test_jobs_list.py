@@ -50,3 +50,5 @@ def test_back_finds_the_list_as_it_was_left(page, visit, service, project):
     expect(page.locator("tbody tr")).to_have_count(40)
     assert page.evaluate("scrollY") == scrolled
     expect(page.get_by_role("checkbox").first).to_be_checked()
+    page.get_by_role("button", name="Untick all").click()
+    expect(page.get_by_role("checkbox").first).not_to_be_checked()

@@ -74,6 +74,14 @@ def test_a_preview_labels_the_two_sides_of_a_pair(page, form):
     assert 0 < reply["y"] - box["y"] < box["height"]  # a long reply opens where it begins
 
 
+def test_a_preview_says_which_replies_are_desirable(page, form):
+    form.choose(b"prompt,completion,Liked\nHi,Hello,true\nHi,Go away,false\n", "votes.csv")
+    form.fill({"Base model": "tiny", "Method": "KTO"})
+    form.map_columns({"Label (true is good)": "Liked"})
+    form.press("Preview")
+    expect(page.locator("#preview figcaption")).to_have_text(["Desirable", "Undesirable"])
+
+
 def test_a_model_is_evaluated_beside_its_base(page, visit, project, tmp_path):
     rows = [{"prompt": "Who?", "completion": "Me."}]
     job = project.train("tiny", rows=rows * 4, max_steps=40, learning_rate=1e-2, eval_samples=0)
