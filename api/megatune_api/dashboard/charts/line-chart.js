@@ -3,6 +3,7 @@
 
 import * as format from "../format.js";
 import { html, nothing, render } from "../html.js";
+import { colourStyle } from "../parts/colours.js";
 import { readingAt } from "./lines.js";
 import { plotOptions } from "./plot-options.js";
 import { scaleFor } from "./scales.js";
@@ -89,7 +90,7 @@ class LineChart extends HTMLElement {
       const [measuredAt = step, value] = readingAt(line, step) ?? [];
       const text = value == null ? "–" : formatValue(value);
       const earlier = measuredAt !== step && html`<small>at ${stepName(measuredAt)}</small>`;
-      return html`<li class=${line.name ? "" : "unnamed"} .style=${`--colour: var(--series-${line.colour})`}>
+      return html`<li class=${line.name ? "" : "unnamed"} .style=${colourStyle(line.colour)}>
         ${line.name} <b>${text}</b> ${earlier || nothing}
       </li>`;
     };

@@ -1,6 +1,7 @@
 // What uPlot is told. A canvas cannot follow CSS, so the theme's colours are read here.
 
 import * as format from "../format.js";
+import { seriesColour } from "../parts/colours.js";
 
 const FONT = "11px Inter, system-ui, sans-serif";
 const MOST_DOTS = 60;
@@ -8,11 +9,11 @@ const WHOLE_STEPS = [0, 1, 2, 3, 4, 5, 6, 7, 8].flatMap((power) =>
   [1, 2, 5].map((digit) => digit * 10 ** power),
 );
 
-const colourOf = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const colourOf = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
 /** Every line is two series: its measurements, faint, and then its trend. */
 export function plotOptions({ lines, scale, formatValue, stepRange, onHover, onZoom }) {
-  const axis = { stroke: colourOf("muted"), font: FONT, ticks: { show: false } };
+  const axis = { stroke: colourOf("--muted"), font: FONT, ticks: { show: false } };
   return {
     padding: [10, 24, 0, 0],
     pxAlign: false,
@@ -34,7 +35,7 @@ export function plotOptions({ lines, scale, formatValue, stepRange, onHover, onZ
         ...axis,
         size: (_, texts) => 14 + 6.6 * Math.max(...(texts ?? [""]).map((text) => text.length)),
         space: 28,
-        grid: { stroke: colourOf("grid"), width: 1 },
+        grid: { stroke: colourOf("--grid"), width: 1 },
         values: labels(formatValue),
         ...(scale.splits && { splits: scale.splits, filter: (_, splits) => splits }),
       },
@@ -56,7 +57,7 @@ export function plotOptions({ lines, scale, formatValue, stepRange, onHover, onZ
 const labels = (formatValue) => (_, splits) => splits.map(formatValue);
 
 function seriesPair({ colour, sparse }) {
-  const stroke = colourOf(`series-${colour}`);
+  const stroke = colourOf(seriesColour(colour));
   const hasDots = (plot, index) => {
     const count = plot.data[index].filter((value) => value != null).length;
     return count === 1 || (sparse && count <= MOST_DOTS);

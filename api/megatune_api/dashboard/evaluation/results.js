@@ -4,6 +4,7 @@ import * as format from "../format.js";
 import { options } from "../forms/controls.js";
 import { html, nothing } from "../html.js";
 import { card } from "../parts/card.js";
+import { colourStyle } from "../parts/colours.js";
 import { callText, exchange, reply, turn } from "../parts/replies.js";
 import { table } from "../parts/table.js";
 
@@ -13,6 +14,8 @@ const FILTER_TITLES = {
   all: "All rows",
 };
 
+export const evaluationName = ({ id }) => `Evaluation ${id.slice(-10)}`;
+
 export const letterOf = (index) => String.fromCharCode(65 + index);
 
 export const scoreText = (score) =>
@@ -20,7 +23,7 @@ export const scoreText = (score) =>
 
 export const lettered = (name, index) =>
   html`<span class="lettered"
-    ><b .style=${`--colour: var(--series-${index % 8})`}>${letterOf(index)}</b><span>${name}</span></span
+    ><b .style=${colourStyle(index)}>${letterOf(index)}</b><span>${name}</span></span
   >`;
 
 export const isCompared = ({ results }) => results.length > 1 && results[0].score != null;
@@ -54,7 +57,7 @@ export function resultsCard(evaluation, rows) {
 function interval({ score, score_low: low, score_high: high, index }, [start, end]) {
   if (low == null) return "–";
   const at = (value) => `${(100 * (value - start)) / (end - start)}%`;
-  const style = `--low: ${at(low)}; --score: ${at(score)}; --high: ${at(high)}; --colour: var(--series-${index % 8})`;
+  const style = `--low: ${at(low)}; --score: ${at(score)}; --high: ${at(high)}; ${colourStyle(index)}`;
   return html`${scoreText(low)} to ${scoreText(high)}
     <div class="interval" aria-hidden="true" .style=${style}></div>`;
 }

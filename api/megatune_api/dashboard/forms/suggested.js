@@ -7,8 +7,8 @@ export function suggested(page, draft, redraw) {
   page.poll(async () => {
     const chosen = draft.files.map(({ id }) => id).join(); // an upload adds to the files
     if (chosen === fetchedFor) return;
-    const [models, files] = await Promise.all([get("models"), get(FILES, { purpose: "fine-tune" })]);
-    found.models = models.data.map(({ id }) => id);
+    if (fetchedFor === undefined) found.models = (await get("models")).data.map(({ id }) => id);
+    const files = await get(FILES, { purpose: "fine-tune" });
     found.files = files.data.filter(({ status }) => status !== "error");
     fetchedFor = chosen;
     redraw();

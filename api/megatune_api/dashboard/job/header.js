@@ -3,7 +3,7 @@ import { nothing } from "../html.js";
 import { editAgain } from "../new-job/request.js";
 import { downloadArchive } from "../parts/checkpoint-files.js";
 import { jobName, methodTitle } from "../parts/job-summary.js";
-import { button, header, lifecycleButtons, needsEditing } from "../queued/header.js";
+import { button, header, lifecycleButtons } from "../queued/header.js";
 import { shippingButtons } from "./checkpoints.js";
 
 export function jobHeader(page, job, checkpoints, act) {
@@ -14,14 +14,13 @@ export function jobHeader(page, job, checkpoints, act) {
     noun: "job",
     holds: "Its curves, checkpoints and model",
     list: "#/",
+    editAgain: () => editAgain(page, job),
     canPause: job.method[job.method.type].hyperparameters.resumable !== false,
   });
-  const edit = act(() => editAgain(page, job));
   const save = act(() => downloadArchive(final.id));
   const which = finalAndBest.length > 1 ? "final " : "";
   const buttons = [
     lifecycle,
-    button("Edit and run again", edit, needsEditing(job)),
     final
       ? [
           shippingButtons(page, job, final, finalAndBest, act),

@@ -2,6 +2,7 @@
 
 import { get, JOBS, pathOf } from "../api.js";
 import * as format from "../format.js";
+import { options } from "../forms/controls.js";
 import { html, nothing } from "../html.js";
 import { card } from "../parts/card.js";
 import { exchange, reply, turn } from "../parts/replies.js";
@@ -28,9 +29,10 @@ export function samplesCard(sets, chosenStep, choose) {
   const repliesTo = (prompt) =>
     [...before, ...after].filter((sample) => sample.prompt === prompt).map(sampleReply);
   const exchanges = [...prompts].map((prompt) => exchange(prompt, repliesTo(prompt)));
+  const names = steps.map((one) => [one, stepName(one)]);
   const chooser = html`
     <select aria-label="Step of the replies" @change=${choose}>
-      ${steps.map((one) => html`<option value=${one} .selected=${one === step}>${stepName(one)}</option>`)}
+      ${options(names, step)}
     </select>
   `;
   return card("Sample replies", exchanges, steps.length > 2 ? chooser : nothing);

@@ -5,18 +5,20 @@ import { lineOf } from "../charts/lines.js";
 import { chartsFor } from "../charts/metrics.js";
 import { ChartView } from "../charts/view.js";
 import * as format from "../format.js";
+import { options } from "../forms/controls.js";
 import { html, nothing } from "../html.js";
 import { fetchJob, settingsOf } from "../job/settings.js";
 import { card } from "../parts/card.js";
+import { colourStyle } from "../parts/colours.js";
 import { jobName } from "../parts/job-summary.js";
 import { notice } from "../parts/messages.js";
 import { foldedIfLong } from "../parts/settings.js";
-import { statusBadge } from "../queued/status.js";
+import { addressOf, statusBadge } from "../queued/status.js";
 
 export function comparePage(page, ids) {
   const asked = [...new Set(ids.split(",").filter(Boolean))].map((id, index) => ({
     id,
-    colour: index % 8,
+    colour: index,
     history: new History(),
   }));
   const view = new ChartView({ redraw: draw, refetch: () => page.refresh() });
@@ -41,11 +43,12 @@ export function comparePage(page, ids) {
     const lines = runs.map((run) =>
       lineOf({ ...metric, name: label(run, runs), colour: run.colour }, run.history, view.smoothing),
     );
+    const titles = metrics.map(({ key, title }) => [key, title]);
     view.lastStep = Math.max(...runs.map((run) => run.history.whole.at(-1)?.step ?? 0));
     return html`
       <div class="chart-controls">
         <select aria-label="Metric" @change=${choose}>
-          ${metrics.map(({ key, title }) => html`<option value=${key} .selected=${key === metric.key}>${title}</option>`)}
+          ${options(titles, metric.key)}
         </select>
         ${view.controls()}
       </div>
@@ -94,15 +97,16 @@ function differences(runs) {
   const settings = runs.map(({ job }) => settingsOf(job));
   const labels = [...new Set(settings.flatMap(Object.keys))];
   const differing = labels.filter((name) => settings.some((one) => one[name] !== settings[0][name]));
-  const colourOf = (run) => `--colour: var(--series-${run.colour})`;
   const row = (name, valueOf) => html`
     <tr>
       <th scope="row">${name}</th>
-      ${runs.map((run, index) => html`<td data-heading=${label(run, runs)} .style=${colourOf(run)}><div>${valueOf(run, index)}</div></td>`)}
+      ${runs.map((run, index) => html`<td data-heading=${label(run, runs)} .style=${colourStyle(run.colour)}><div>${valueOf(run, index)}</div></td>`)}
     </tr>
   `;
   const heading = (run) => html`
-    <th class="keyed" .style=${colourOf(run)}><a href="#/jobs/${run.id}">${label(run, runs)}</a></th>
+    <th class="keyed" .style=${colourStyle(run.colour)}>
+      <a href=${addressOf(run.id)}>${label(run, runs)}</a>
+    </th>
   `;
   return html`
     <div class="scrolls" tabindex="0">

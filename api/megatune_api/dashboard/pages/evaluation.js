@@ -1,6 +1,6 @@
 import { download, EVALUATIONS, FILES, get, pathOf } from "../api.js";
 import { evaluate, FIELDS, LABELS } from "../evaluation/request.js";
-import { isCompared, lettered, resultsCard, rowsCard } from "../evaluation/results.js";
+import { evaluationName, isCompared, lettered, resultsCard, rowsCard } from "../evaluation/results.js";
 import { readRows } from "../evaluation/rows.js";
 import { reworded } from "../forms/wording.js";
 import { html, nothing } from "../html.js";
@@ -9,7 +9,7 @@ import { fetchFileDetails, fileLabel, fileName } from "../parts/file-labels.js";
 import { notice } from "../parts/messages.js";
 import { settingsCard } from "../parts/settings.js";
 import { Activity } from "../queued/activity.js";
-import { button, header, lifecycleButtons, needsEditing } from "../queued/header.js";
+import { button, header, lifecycleButtons } from "../queued/header.js";
 import { progress, took } from "../queued/status.js";
 
 const ROWS_AT_A_TIME = 20;
@@ -33,12 +33,8 @@ export function evaluationPage(page, id) {
         noun: "evaluation",
         holds: "Its scores and replies",
         list: "#/evaluations",
+        editAgain: () => evaluate(page, evaluation),
       }),
-      button(
-        "Edit and run again",
-        act(() => evaluate(page, evaluation)),
-        needsEditing(evaluation),
-      ),
       evaluation.result_file ? button("Download every row", saveRows, true) : nothing,
     ];
   }
@@ -58,7 +54,7 @@ export function evaluationPage(page, id) {
   }
 
   function draw() {
-    const title = `Evaluation ${id.slice(-10)}`;
+    const title = evaluationName(evaluation);
     const settings = Object.fromEntries(FIELDS.map(({ name, label }) => [label, evaluation[name]]));
     page.show(
       title,

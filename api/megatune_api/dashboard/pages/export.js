@@ -8,7 +8,7 @@ import { card, facts } from "../parts/card.js";
 import { downloadArchive, fetchFiles, fileList } from "../parts/checkpoint-files.js";
 import { notice } from "../parts/messages.js";
 import { Activity } from "../queued/activity.js";
-import { button, header, lifecycleButtons, needsEditing } from "../queued/header.js";
+import { button, header, lifecycleButtons } from "../queued/header.js";
 import { addressOf, progress, took } from "../queued/status.js";
 
 export function exportPage(page, id) {
@@ -23,12 +23,8 @@ export function exportPage(page, id) {
       noun: "export",
       holds: "The files that it made here",
       list: "#/exports",
+      editAgain: () => exportAgain(page, shown),
     }),
-    button(
-      "Edit and run again",
-      act(() => exportAgain(page, shown)),
-      needsEditing(shown),
-    ),
     result
       ? button(
           `Download ${format.bytes(result.bytes)}`,

@@ -1,6 +1,7 @@
 // The project's uploads, and what else takes its space.
 
 import { download, EVALUATIONS, EXPORTS, FILES, JOBS, newest, pathOf, post, remove } from "../api.js";
+import { evaluationName } from "../evaluation/results.js";
 import { exportName } from "../export/summary.js";
 import * as format from "../format.js";
 import { html, nothing } from "../html.js";
@@ -17,7 +18,7 @@ const LARGEST_SHOWN = 10;
 const KINDS = {
   jobs: { path: JOBS, nameOf: jobName },
   exports: { path: EXPORTS, nameOf: (one) => `${exportName(one)} of ${one.model}` },
-  evaluations: { path: EVALUATIONS, nameOf: (one) => `Evaluation ${one.id.slice(-10)}` },
+  evaluations: { path: EVALUATIONS, nameOf: evaluationName },
 };
 
 const totalBytes = (items) => items.reduce((total, item) => total + item.bytes, 0);
@@ -27,10 +28,7 @@ export function filesPage(page) {
   let count = FILES_AT_A_TIME;
   let uploads, others, isStale;
 
-  const change = (work) =>
-    act(async () => {
-      await work().finally(() => (isStale = true));
-    });
+  const change = (work) => act(() => work().finally(() => (isStale = true)));
 
   function actions(file) {
     const path = pathOf(FILES, file.id);

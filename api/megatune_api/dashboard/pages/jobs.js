@@ -4,7 +4,7 @@ import { html, live, nothing, repeat } from "../html.js";
 import { headline, jobName, methodTitle, modelName, timeLeft } from "../parts/job-summary.js";
 import { emptyState, notice } from "../parts/messages.js";
 import { Listing } from "../queued/listing.js";
-import { created, standing, statusBadge } from "../queued/status.js";
+import { addressOf, created, standing, statusBadge } from "../queued/status.js";
 
 export function jobsPage(page) {
   const chosen = (page.place.chosen ??= new Set());
@@ -99,7 +99,7 @@ const table = (jobs, chosen, choose) => html`
               />
             </td>
             <td>
-              <a class="name" href="#/jobs/${job.id}">${jobName(job)}</a>
+              <a class="name" href=${addressOf(job.id)}>${jobName(job)}</a>
               <small>${methodTitle(job)} · ${modelName(job)}</small>
             </td>
             <td>${statusBadge(job)}</td>

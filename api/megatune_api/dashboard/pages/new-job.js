@@ -8,6 +8,7 @@ import { fileFields } from "../new-job/files.js";
 import { layoutOf } from "../new-job/layout.js";
 import { noPreview, previewCards, showWhereLossBegins } from "../new-job/preview.js";
 import { jobDraft, jobRequest, withPlace } from "../new-job/request.js";
+import { addressOf } from "../queued/status.js";
 
 export function newJobPage(page) {
   const draft = jobDraft();
@@ -28,7 +29,7 @@ export function newJobPage(page) {
   async function send(request, button) {
     try {
       if (button === "preview") await showPreview(request);
-      else page.leaveFor(`#/jobs/${(await draft.create(JOBS, request)).id}`);
+      else page.leaveFor(addressOf((await draft.create(JOBS, request)).id));
     } catch (error) {
       throw withPlace(error, form);
     }

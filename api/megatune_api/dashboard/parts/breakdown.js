@@ -1,11 +1,12 @@
 import * as format from "../format.js";
 import { html } from "../html.js";
+import { colourStyle } from "./colours.js";
 
 /** A bar that shows how `total` bytes divide into `sizes`, which are by name. */
 export function breakdown(title, total, sizes) {
   const parts = Object.entries(sizes)
     .filter(([, size]) => size > 0)
-    .map(([name, size], index) => ({ name, size, colour: `--colour: var(--series-${index % 8})` }));
+    .map(([name, size], index) => ({ name, size, colour: colourStyle(index) }));
   return html`
     <div class="tier">
       <h3>${title}<span>${format.bytes(total)}</span></h3>

@@ -21,7 +21,7 @@ const PASSING_FAULTS = [
 ];
 
 /** Whether it has failed in a way that calls for other settings, and not for another try. */
-export const needsEditing = (item) => item.status === "failed" && !PASSING_FAULTS.includes(item.error.code);
+const needsEditing = (item) => item.status === "failed" && !PASSING_FAULTS.includes(item.error.code);
 
 export const header = (item, { title, subtitle, buttons }) => html`
   <header class="page-header">
@@ -41,9 +41,9 @@ export const button = (label, onClick, isMain = false) =>
 
 /**
  * Each button keeps its place when its opposite takes over, so that the keyboard's focus stays on it.
- * `holds` says what deleting would destroy, and `list` is where to go afterwards.
+ * `holds` says what deleting would destroy, `list` is where to go afterwards, and `editAgain` fills its form.
  */
-export function lifecycleButtons(item, act, { path, noun, holds, list, canPause = true }) {
+export function lifecycleButtons(item, act, { path, noun, holds, list, editAgain, canPause = true }) {
   const order = (verb) => act(() => post(`${path}/${verb}`));
   const cancel = act(async () => {
     const text = "It cannot be resumed. What it has saved is kept.";
@@ -62,5 +62,6 @@ export function lifecycleButtons(item, act, { path, noun, holds, list, canPause 
   return [
     isStopped ? button("Resume", order("resume"), !needsEditing(item)) : pause,
     isActive(item) || item.status === "paused" ? button("Cancel", cancel) : button("Delete", erase),
+    button("Edit and run again", act(editAgain), needsEditing(item)),
   ];
 }
