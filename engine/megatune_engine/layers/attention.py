@@ -58,7 +58,7 @@ class RowMask:
             )
         longest = max(lengths)
         window = span.window if span.window and span.window < longest else None
-        # Rows are padded for want of packing, and then seldom have the same shape twice.
+        # cuDNN plans anew for each shape, so it gets only shapes that are likely to recur, or very long rows.
         repeats = batch.packed and (len(lengths) > 1 or longest >= _LONG_ROW)
         equal_rows = len(lengths) if min(lengths) == longest and not window else 0
         layout = fused_attention.RowLayout(longest, window or 0, equal_rows if repeats else 0)
@@ -93,9 +93,8 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, tokens, width) and returns (batch, tokens, heads, width), as transformers wants."""
-    if (
-        not torch.compiler.is_compiling()
-    ):  # it would make a graph for each value of `others`, such as each window
+    # Reading `others` while compiling would make a graph for each of their values, such as each window.
+    if not torch.compiler.is_compiling():
         refuse_tensors(others)
     mask, scale, batch_size = attention_mask, scaling or query.shape[-1] ** -0.5, query.shape[0]
     query, key, value = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
@@ -170,7 +169,7 @@ def _row_by_row(
 def _attend_tile(
     query: Tensor, key: Tensor, value: Tensor, scoring: _Scoring, window: int | None, sinks: Tensor | None
 ) -> Tensor:
-    """The definition, for queries that are the last of the keys."""
+    """Attention as matrix products and a softmax. The queries are those of the last positions among the keys."""
     (heads, queries, _), (groups, keys, _) = query.shape, key.shape
     products = query.reshape(groups, -1, query.shape[-1]) @ key.mT
     scores = products.view(heads, queries, keys).float() * scoring.scale

@@ -38,7 +38,10 @@ class Copies:
         )
 
     def add_to(self, total: Tensor, values: Tensor) -> None:
-        """An expert has one output for a token. So an expert at a time, the GPU's additions have only one order."""
+        """Add each copy's value to its token's row of `total`.
+
+        One expert never has a token twice, so adding an expert at a time makes the GPU's sums deterministic.
+        """
         for tokens, piece in zip(self.tokens.split(self.counts), values.split(self.counts), strict=True):
             total.index_add_(0, tokens, piece.to(total.dtype))
 
@@ -60,7 +63,7 @@ class Dispatch:
         self.groups = in_groups(experts, group_size)
 
     def copies(self, group: Sequence[int], most: int) -> Iterator[Copies]:
-        """The group's, in even pieces of at most so many."""
+        """The group's copies, in pieces of about equal size, none larger than `most`."""
         first, end = self._starts[group[0]], self._starts[group[-1] + 1]
         pieces = -(-(end - first) // most)
         cuts = [first + (end - first) * piece // pieces for piece in range(pieces)]

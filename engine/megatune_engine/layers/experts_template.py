@@ -10,13 +10,13 @@ from torch.func import functional_call
 
 from megatune_engine.layers.expert_groups import Routed, as_group
 from megatune_engine.layers.injection import InjectGradient
-from megatune_engine.store.units import Weights
+from megatune_engine.store.units import Weights, relative_to
 from megatune_engine.system.compiler import UNCOMPILED, Compiler
 
 
 class ExpertsTemplate:
     def __init__(self, module: Any, path: str) -> None:
-        self.module, self.count, self.prefix = module, module.num_experts, f"{path}."
+        self.module, self.count, self._path = module, module.num_experts, path
         # Not a hook: each hook has its own id, so every layer would be compiled separately.
         module.__class__ = _skippable(module.__class__)
         self.reset()
@@ -25,38 +25,35 @@ class ExpertsTemplate:
         self.module.given_output = self.module.routed = None
 
     def forward(self, compiler: Compiler, group: Weights, copies: Routed) -> Tensor:
-        """Each copy's share of its token's output."""
+        """The output of a group of experts for each copy of a token, times that copy's routing weight."""
+        compiler = _compiler_for(copies, compiler)
         with as_group(self.module, _size_of(group)):
-            return _for(copies, compiler).run(_forward, self.module, self._own(group), copies)
+            return compiler.run(_forward, self.module, relative_to(self._path, group), copies)
 
     def backward(
         self, compiler: Compiler, group: Weights, copies: Routed, gradient: Tensor, wanted: Sequence[Tensor]
     ) -> Sequence[Tensor]:
+        """Recompute `forward`, and return the gradients of `wanted`, given the `gradient` of its output."""
         zero = torch.zeros(1, device=gradient.device, requires_grad=True)
-        compiler = _for(copies, compiler)
+        compiler = _compiler_for(copies, compiler)
         with as_group(self.module, _size_of(group)):
             return compiler.run(
                 _recompute,
-                *(
-                    self.module,
-                    self._own(group),
-                    copies,
-                    compiler.mark_dynamic(gradient, len(gradient)),
-                    zero,
-                ),
+                self.module,
+                relative_to(self._path, group),
+                copies,
+                compiler.mark_dynamic(gradient, len(gradient)),
+                zero,
                 then=lambda surrogate: torch.autograd.grad(surrogate, wanted, materialize_grads=True),
             )
-
-    def _own(self, group: Weights) -> Weights:
-        return {name.removeprefix(self.prefix): weight for name, weight in group.items()}
 
 
 def _size_of(group: Weights) -> int:
     return len(next(iter(group.values())))
 
 
-def _for(copies: Routed, compiler: Compiler) -> Compiler:
-    """One copy alone would get a graph of its own."""
+def _compiler_for(copies: Routed, compiler: Compiler) -> Compiler:
+    """A single copy runs uncompiled, since the compiler would make a separate graph for a size of 1."""
     for tensor in copies:
         compiler.mark_dynamic(tensor, len(tensor))
     return compiler if len(copies.hidden) > 1 else UNCOMPILED

@@ -45,7 +45,10 @@ def working_copy(skeleton: Skeleton, attention: str | None, device: torch.device
 
 
 def _stop_sharing_unread_keys(model: PreTrainedModel) -> None:
-    """Some layers hand on their keys and values even if no layer reuses them. Each would need graphs of its own."""
+    """Some layers store their keys and values for later layers even if none reads them.
+
+    Turning that off lets them share the other layers' compiled graphs.
+    """
     sharing = [module for module in model.modules() if hasattr(module, "is_kv_shared_layer")]
     if not any(module.is_kv_shared_layer for module in sharing):
         for module in sharing:

@@ -10,13 +10,16 @@ from torch import Tensor, nn
 
 
 def costly_projections(layer: nn.Module, width: int) -> dict[str, nn.Linear]:
-    """A saved value spares as much work as its projection has inputs, so those with few are not worth the memory."""
+    """The linear modules whose outputs are worth saving: those with at least half as many inputs as the model is wide.
+
+    Saving one output value spares a multiplication for each input, so a narrow projection repays too little.
+    """
     linear = {path: module for path, module in layer.named_modules() if type(module) is nn.Linear}
     return {path: each for path, each in linear.items() if 2 * each.in_features >= width}
 
 
 class SavingLinear(nn.Linear):
-    """Both attributes concern the next call alone, and hold nothing between a layer's calls."""
+    """Its next call appends its output to `save_to`, or returns `saved` in its place. Each call clears both."""
 
     save_to: list[Tensor] | None
     saved: Tensor | None

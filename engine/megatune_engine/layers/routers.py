@@ -23,7 +23,7 @@ class Routing:
 
     @classmethod
     def of(cls, model: PreTrainedModel, coefficient: float) -> Self | None:
-        """What the model says of its own routers."""
+        """Finds the routers where transformers declares them, for recording their logits. None if it does not."""
         top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
         for module in model.modules():
             said: Any = (getattr(module, "_can_record_outputs", None) or {}).get("router_logits")

@@ -43,7 +43,10 @@ def attend_plainly(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """The definition. Queries and the result are (rows, heads, width), and the others (rows, groups, keys, width)."""
+    """Attention as matrix products and a softmax, which the Triton kernel is tested against.
+
+    The queries and the result are (rows, heads, width). The keys and values are (rows, groups, keys, width).
+    """
     (rows, heads, _), groups, longest = query.shape, key.shape[1], int(counts.max())
     key, value = key[:, :, :longest], value[:, :, :longest]
     scores = (query.unflatten(1, (groups, -1)) @ key.mT).flatten(1, 2).float() * scale

@@ -17,7 +17,7 @@ from megatune_engine.layers.projections import SavingLinear, costly_projections
 from megatune_engine.layers.routers import Routing
 from megatune_engine.layers.trees import leaves, map_leaves
 from megatune_engine.models.experts import separable_experts
-from megatune_engine.store.units import Weights
+from megatune_engine.store.units import Weights, relative_to
 from megatune_engine.system.compiler import Compiler
 
 Arguments = dict[int | str, Any]  # of one call, by position or by keyword
@@ -25,7 +25,7 @@ Arguments = dict[int | str, Any]  # of one call, by position or by keyword
 
 @dataclass(frozen=True)
 class OutputSpec:
-    """What a layer hands on, with `True` for each tensor."""
+    """The structure of what a layer returns, with `True` in the place of each tensor."""
 
     output: Any
     # It may also put tensors in a mapping that it was given, for later layers: (argument, key) to value.
@@ -39,7 +39,7 @@ def gather_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
 
 
 def tensor_flags(tree: Any) -> Any:
-    """`tree` as an `OutputSpec` holds it."""
+    """`tree` with `True` for each tensor and None for any other leaf, as in an `OutputSpec`."""
     return map_leaves(lambda leaf: True if isinstance(leaf, Tensor) else None, tree)
 
 
@@ -76,7 +76,7 @@ class LayerTemplate:
         fused: bool,
     ) -> None:
         self.module, self.output_spec = module, output_spec
-        self._prefix = f"{path}."
+        self._path = path
         self.routers = routing.install(module) if routing else ()
         takes_positions = fused and linear_attention.install(module)
         experts = separable_experts(module)
@@ -92,8 +92,10 @@ class LayerTemplate:
     def forward(
         self, compiler: Compiler, weights: Weights, call: LayerInputs, keep: tuple[str, ...]
     ) -> LayerOutputs:
+        """Run the layer. It also returns the outputs of the projections whose paths are in `keep`."""
+        own = relative_to(self._path, weights)
         with self._reset_on_failure():
-            found: Any = compiler.run(_forward, self.module, self._parts, self._own(weights), call, keep)
+            found: Any = compiler.run(_forward, self.module, self._parts, own, call, keep)
         outputs, load, projections, routed = found
         return LayerOutputs(outputs, load, projections, routed and Routed(*routed))
 
@@ -111,7 +113,13 @@ class LayerTemplate:
         with self._reset_on_failure():
             return compiler.run(
                 _recompute,
-                *(self.module, self._parts, self._own(weights), call, saved, output_gradients, zero),
+                self.module,
+                self._parts,
+                relative_to(self._path, weights),
+                call,
+                saved,
+                output_gradients,
+                zero,
                 then=lambda surrogate: torch.autograd.grad(surrogate, wanted, allow_unused=True),
             )
 
@@ -127,13 +135,10 @@ class LayerTemplate:
                 self.experts.reset()
             raise
 
-    def _own(self, weights: Weights) -> Weights:
-        return {name.removeprefix(self._prefix): weight for name, weight in weights.items()}
-
 
 @dataclass(frozen=True)
 class _Parts:
-    """The same for like layers, so that one compiled graph serves them all."""
+    """What compiled code must know of a layer. It is equal for layers of one kind, so they share a graph."""
 
     writes: tuple[tuple[int | str, Hashable], ...]
     routers: tuple[str, ...]
@@ -161,9 +166,10 @@ def _recompute(
     output_gradients: OutputGradients,
     zero: Tensor,
 ) -> Any:
-    """Compiled, all of the work lands in the forward graph, since the output's gradients are known beforehand.
+    """Run the layer again, and return a surrogate loss whose backward pass gives its outputs `output_gradients`.
 
-    PyTorch never finds a function in its cache if the backward graph is empty, so `zero` puts one view there.
+    Those gradients are known beforehand, so the compiler puts all of the work into the forward graph. PyTorch never
+    finds a function in its cache if the backward graph is empty, so `zero` puts one view there.
     """
     for path, output in saved.items():
         module.get_submodule(path).saved = output
@@ -205,12 +211,14 @@ def _inject_into_routed(routed: Routed, gradients: Routed) -> Tensor:
     """Another graph may list a token's experts in another order, so the weights' gradients are matched by expert."""
     is_same = _numbered(routed.chosen)[:, :, None] == _numbered(gradients.chosen)[:, None, :]
     of_weights = (is_same * gradients.weights[:, None, :]).sum(-1)
-    return InjectGradient.apply(routed.hidden, gradients.hidden) + InjectGradient.apply(
-        routed.weights, of_weights
-    )
+    into_hidden = InjectGradient.apply(routed.hidden, gradients.hidden)
+    return into_hidden + InjectGradient.apply(routed.weights, of_weights)
 
 
 def _numbered(chosen: Tensor) -> Tensor:
-    """Tells apart a token's repeated choices. LongCat names a real expert, with no weight, for each idle one."""
+    """A number for each of a token's choices, which differs even where it chose one expert twice.
+
+    LongCat does that: for each of its experts that compute nothing, it names a real one, with a weight of 0.
+    """
     repeats = (chosen[:, :, None] == chosen[:, None, :]).tril(-1).sum(-1)
     return chosen * chosen.shape[1] + repeats

@@ -1,4 +1,4 @@
-"""One AdamW update, as what the host's kernel and the GPU's share."""
+"""What the AdamW kernels of the host and of the GPU share: their constants and their signature."""
 
 from enum import Flag, auto
 from typing import NamedTuple, Protocol, Self
@@ -15,7 +15,7 @@ HASH_MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
 
 class AdamWConstants(NamedTuple):
     gradient_scale: np.float32  # clipping
-    decay: np.float32  # what is left of a weight
+    decay: np.float32  # what weight decay multiplies a weight by
     step_size: np.float32
     variance_correction: np.float32
 

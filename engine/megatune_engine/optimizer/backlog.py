@@ -1,4 +1,4 @@
-"""What one pass of an update has still to do in host memory. Two threads may take from it, each as fast as it works."""
+"""The work queue of one pass of an update: the windows of host memory that are left. Two threads may take from it."""
 
 import threading
 from collections import deque

@@ -35,7 +35,7 @@ from megatune_engine.system.seeds import derive_seed
 from megatune_engine.system.streams import Streams
 
 _DEVICE_WINDOW = 2**30  # elements updated at once on the GPU, whose kernel numbers them in 32 bits
-_HOST_WINDOWS = 4  # of the GPU's, taken at once: the host's cores need longer runs to stay busy
+_HOST_WINDOWS = 4  # the host's window is this many of the GPU's: its cores need longer runs to stay busy
 
 
 class Optimizer:
@@ -171,7 +171,7 @@ class Optimizer:
     def _apply(
         self, kernel: Kernel, update: AdamWConstants, block: Block, elements: slice, arrays: Arrays
     ) -> None:
-        """To `arrays`, which hold these `elements` of the block: first to those that decay, then to the rest."""
+        """Run `kernel` on `arrays`, which hold these `elements` of the block. Only its matrices get weight decay."""
         key = derive_seed(self._seed, "rounding", self.steps, next(iter(block.places))) + elements.start
         length, compact = len(arrays.weight), self._store.layouts[block] == "compact"
         decayed = min(max(block.decayed - elements.start, 0), length)

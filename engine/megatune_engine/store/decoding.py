@@ -47,7 +47,7 @@ class WeightDecoder:
 
 
 def _require_plain_bits(packing: Packing, parts: PackedParts, out: Tensor) -> None:
-    """On a corner of the last matrix, since the plain kernel takes several times the memory of its result."""
+    """Compares only a corner of the last matrix, since the plain kernel takes several times its result's memory."""
     last, rows, columns = (-1,) * (out.ndim - 2), _CHECKED_ROWS, _CHECKED_VALUES_OF_ONE_ROW
     found = out[last][:rows, :columns]
     codes = parts.codes[last][:rows, : columns * packing.bits // 8]

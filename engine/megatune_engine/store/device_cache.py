@@ -36,13 +36,10 @@ class DeviceCache:
         self.dirty = False
 
     def _fetch(self, block: Block, fresh: bool) -> Arrays:
-        device = self._streams.device
-        return Arrays(
-            **{
-                part: torch.zeros_like(array, device=device)
-                if fresh and part in ("mean", "variance")
-                else array.to(device, copy=True)
-                for part, array in self._store.arrays[block].present.items()
-                if part != "gradient"
-            }
-        )
+        device, parts = self._streams.device, {}
+        for part, array in self._store.arrays[block].present.items():
+            if fresh and part in ("mean", "variance"):
+                parts[part] = torch.zeros_like(array, device=device)
+            elif part != "gradient":
+                parts[part] = array.to(device, copy=True)
+        return Arrays(**parts)

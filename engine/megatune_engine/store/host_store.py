@@ -17,7 +17,7 @@ from megatune_engine.store.units import Block, Units, group_into_units
 from megatune_engine.system import host_memory
 
 FrozenWeights = dict[Block, Tensor]
-STATE_ARRAYS = ("residual", "mean", "variance")  # no step moves these over the bus, so they may live on disk
+STATE_ARRAYS = ("residual", "mean", "variance")  # only the optimizer reads these, so they may live on disk
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
-"""How a model's tensors are grouped for the trip: units that travel together, made of contiguous blocks."""
+"""How a model's tensors are grouped for copying to the GPU.
+
+A unit is what the GPU needs at one time, such as a layer. It is made of blocks, each of which is one flat array.
+"""
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -54,7 +57,7 @@ class Block:
 
     @cached_property
     def decayed(self) -> int:
-        """Matrices come first and end here: weight decay spares biases and norms."""
+        """How many of its first elements get weight decay. Those are its matrices; biases and norms follow."""
         return sum(_room(spec) for spec in self.tensors.values() if len(spec.shape) >= 2)
 
     @property
@@ -63,7 +66,7 @@ class Block:
 
     @cached_property
     def unpacked_bytes(self) -> int:
-        """What decoding its packed tensors takes."""
+        """The memory that its packed tensors take once they are decoded."""
         return sum(unpacked_room(spec) for spec in self.tensors.values() if spec.packing)
 
     @property
@@ -78,7 +81,10 @@ class Block:
         return Block(tensors, of_experts=True, selected_from=self, experts=experts)
 
     def spans(self, own: Tensor, stored: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """The stretches of a flat array of this block, each with its counterpart in one of `in_store`."""
+        """Pairs of views to copy between: a piece of `own`, and the same elements in `stored`.
+
+        `own` is a flat array laid out as this block, and `stored` is one laid out as `in_store`.
+        """
         if self.selected_from is None:
             return [(own, stored)]
         pairs: list[tuple[Tensor, Tensor]] = []
@@ -101,7 +107,7 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """What travels at once: a whole layer, say, or one part of it."""
+    """What is copied to the GPU at one time: the embedding, the head, a layer, or a part of a layer."""
 
     blocks: tuple[Block, ...]
     part_of: "Unit | None" = None
@@ -117,7 +123,7 @@ class Unit:
 
     @cached_property
     def decoded_bytes(self) -> int:
-        """With nothing packed."""
+        """Its size once every packed tensor is decoded."""
         return sum(block.unpacked_bytes or block.bytes for block in self.blocks)
 
     @cached_property
@@ -138,7 +144,7 @@ class Unit:
 
     @cached_property
     def expert_count(self) -> int:
-        """Of those that can travel in groups."""
+        """How many experts it has, or 0 if it has none that can travel in groups."""
         stacks = (spec for block in self.blocks if block.of_experts for spec in block.tensors.values())
         return next((spec.shape[0] for spec in stacks), 0)
 
@@ -148,7 +154,7 @@ class Unit:
         return Unit(rest, self) if self.expert_count else self
 
     def expert_group(self, experts: Iterable[int]) -> "Unit":
-        """`experts` ascend."""
+        """The part of this layer that holds these experts, whose numbers must be in ascending order."""
         chosen = tuple(experts)
         return Unit(tuple(block.select(chosen) for block in self.blocks if block.of_experts), self, chosen)
 
@@ -171,7 +177,7 @@ class Units:
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        """The one that the bulk of the model computes in."""
+        """The dtype that most of the layers' parameters have."""
         counts: Counter[torch.dtype] = Counter()
         for block in (block for unit in self.layers for block in unit.blocks):
             for spec in block.tensors.values():
@@ -213,6 +219,15 @@ def group_into_units(skeleton: Skeleton) -> Units:
     return Units(unit("root"), embedding, layers, embedding if tied else unit("head"))
 
 
+def trained_weights(weights: Mapping[str, Tensor]) -> Weights:
+    return {name: weight for name, weight in weights.items() if weight.requires_grad}
+
+
+def relative_to(path: str, weights: Weights) -> Weights:
+    """The weights under the names that the module at `path` has for them."""
+    return {name.removeprefix(f"{path}."): weight for name, weight in weights.items()}
+
+
 def runs_of(experts: Sequence[int]) -> list[slice]:
     """Ascending numbers, as the fewest slices."""
     runs: list[slice] = []
@@ -223,7 +238,7 @@ def runs_of(experts: Sequence[int]) -> list[slice]:
 
 
 def unpacked_room(spec: TensorSpec) -> int:
-    """In bytes."""
+    """The bytes that a packed tensor needs when it is decoded."""
     return _aligned(spec.shape.numel()) * spec.dtype.itemsize
 
 

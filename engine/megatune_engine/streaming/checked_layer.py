@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megatune_engine.layers.expert_groups import as_group
 from megatune_engine.layers.templates import LayerOutputs, OutputGradients
-from megatune_engine.store.units import Weights
+from megatune_engine.store.units import Weights, trained_weights
 from megatune_engine.streaming.grouped_layer import Group, GroupedLayer
 from megatune_engine.streaming.micro_batch_state import MicroBatchState
 from megatune_engine.streaming.plan import StepPlan
@@ -65,7 +65,7 @@ class CheckedLayer:
         """The gradients of experts that travel in groups, and then what `GroupedLayer.backward` yields."""
         if not self._is_grouped:
             return {}, None, given
-        trained = {name: each for name, each in self._first(self._distinct).items() if each.requires_grad}
+        trained = trained_weights(self._first(self._distinct))
         sums = {name: torch.zeros_like(each, dtype=torch.float32) for name, each in trained.items()}
 
         def add(_group: Group, gradients: Weights, _last: bool) -> None:
@@ -76,7 +76,7 @@ class CheckedLayer:
         return sums, experts_output, gradients
 
     def folded(self, gradients: Weights) -> Weights:
-        """With each stack's summed over the experts that have the same weights."""
+        """The `gradients`, with those of experts that have the same weights added together."""
 
         def fold(stack: Tensor) -> Tensor:
             sums = (

@@ -49,10 +49,12 @@ _FASTEST_FIRST = [
 class Engine:
     """Between calls, the host may still be updating `store`, and the GPU may hold newer weights than it does.
 
-    Each verb waits for what it needs, so read the weights only through `lend_weights` or `save`. `shrink` gives
-    the plan to go on with after the GPU runs out of memory, or raises, and `without_compiler` the one after compiling
-    fails. `dropout` says whether steps will have a dropout seed, so that the graphs which are checked are theirs.
-    The host's update uses at most `cores`.
+    Each method waits for what it needs, so read the weights only through `lend_weights` or `save`.
+
+    - `shrink` gives the plan to go on with after the GPU runs out of memory, or raises if there is none.
+    - `without_compiler` gives the plan to go on with after compiling fails.
+    - `dropout` says whether steps will have a dropout seed, so that the kernel check compiles the same graphs.
+    - `cores` is the most that the host's update may use.
     """
 
     def __init__(
@@ -118,7 +120,7 @@ class Engine:
     def score(
         self, rows: Sequence[Row], *, temperature: float = 1.0, frozen: FrozenWeights | None = None
     ) -> Tensor:
-        """The rows' scores on the CPU, under today's weights or under `frozen` ones."""
+        """The rows' scores on the CPU, under the current weights or under `frozen` ones."""
         return self.predict(rows, temperature=temperature, frozen=frozen).scores
 
     def predict(
@@ -135,13 +137,13 @@ class Engine:
         )
 
     def frozen_copy(self) -> FrozenWeights:
-        """Today's weights, to score under later: a reference model."""
+        """A copy of the current weights, which `score` can use later as a reference model."""
         self._flush()
         return self.store.frozen_copy()
 
     @contextlib.contextmanager
     def lend_weights(self, *, overlapped: bool = False) -> Iterator[WeightFeed]:
-        """A feed of today's weights, and the whole GPU, for work between steps such as generation.
+        """A feed of the current weights, and the whole GPU, for work between steps such as generation.
 
         `overlapped` does not wait for the update, unless the GPU caches units. The feed then sends each unit as soon
         as it has its new weights, and its store must not be read directly. The update keeps its buffers on the GPU.
@@ -196,7 +198,7 @@ class Engine:
         return check_streaming(self._skeleton, feed, self.plan, self._report, fused=self._fused)
 
     def _check_kernels(self) -> None:
-        """Once for each plan. A mismatch costs first the compiler, then the fused kernels, and then the job."""
+        """Once for each plan. On a mismatch, stop compiling. If it stays, drop the fused kernels, and then fail."""
         if self._checked_plan == self.plan or not kernel_check.applies_to(self.device):
             return
         mismatch = kernel_check.find_mismatch(
@@ -253,13 +255,13 @@ class Engine:
         )
 
     def _flush(self) -> None:
-        """Afterwards the store is whole and up to date, and may be read."""
+        """Finish the update and copy the GPU's cached weights back, so that the store may be read."""
         self._optimizer.wait()
         if self._cache:
             self._cache.write_back()
 
     def _free_device(self) -> None:
-        """Afterwards the store may be written too, since the GPU has no copy."""
+        """Flush, and empty the GPU. The store may then be written too, since no other copy exists."""
         self._flush()
         self._optimizer.leave_gpu()
         self._cache = None
@@ -277,7 +279,7 @@ class Engine:
         return self._cache
 
     def _within_memory(self, work: Callable[[], Result]) -> Result:
-        """`work` changes no weight, so it can simply be done again."""
+        """Do `work`, and do it again under a smaller plan if the GPU runs out of memory. It must change no weight."""
         while True:
             if self.plan.compiled and not self._compiler.enabled:
                 self.replan(self._without_compiler(self.plan))

@@ -8,7 +8,7 @@ from torch import Tensor
 from megatune_engine.optimizer.overlapped import Optimizer
 from megatune_engine.store.device_cache import DeviceCache
 from megatune_engine.store.host_store import HostStore
-from megatune_engine.store.units import ALIGNMENT, Block, Unit
+from megatune_engine.store.units import ALIGNMENT, Block, Unit, trained_weights
 from megatune_engine.streaming.gradient_sum import GradientSum, choose_add
 from megatune_engine.system.compiler import Compiler
 from megatune_engine.system.streams import StreamEvent, Streams
@@ -29,7 +29,7 @@ class GradientDrain:
     def add(
         self, gradients: Mapping[str, Tensor | None], *, last: bool = False, experts: tuple[int, ...] = ()
     ) -> None:
-        """After the `last` gradients of some weights, no more may be added to those."""
+        """Add to these weights' sums. `last` promises that nothing more will be added to them in this step."""
         for name, gradient in gradients.items():
             if gradient is None:
                 continue
@@ -46,13 +46,13 @@ class GradientDrain:
         inputs: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
         """A backward pass that adds the gradients of `weights` here, and returns those of `inputs`."""
-        trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        trained = trained_weights(weights)
         found = torch.autograd.grad(outputs, [*trained.values(), *inputs], gradients, allow_unused=True)
         self.add(dict(zip(trained, found, strict=False)))
         return found[len(trained) :]
 
     def send(self, unit: Unit) -> None:
-        """Nothing more will be added to this unit, or part of one, in this step."""
+        """Start to download a unit's finished gradients. Those of a cached unit stay on the GPU, in `cached`."""
         if unit.whole in self._cache:
             for block in unit.trained_blocks:
                 self._keep(block, self._gather(block))

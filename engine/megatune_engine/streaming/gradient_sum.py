@@ -8,7 +8,7 @@ from torch import Tensor
 from megatune_engine.system.compiler import Compiler
 from megatune_engine.system.failures import first_line
 
-Add = Callable[[Tensor, Tensor, Tensor], None]  # the first two, into the third
+Add = Callable[[Tensor, Tensor, Tensor], None]  # writes the sum of the first two into the third
 
 
 def choose_add(device: torch.device, compiler: Compiler) -> Add:
@@ -36,7 +36,10 @@ def add_plainly(first: Tensor, second: Tensor, out: Tensor) -> None:
 
 
 class GradientSum:
-    """The first term waits for the second, and the last for `write_to`, which saves two passes over the sum."""
+    """The first term is not copied but added to the second, and the last is added only in `write_to`.
+
+    That saves two passes over the fp32 sum.
+    """
 
     def __init__(self, first: Tensor, add: Add) -> None:
         self._add = add

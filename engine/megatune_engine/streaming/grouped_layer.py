@@ -17,13 +17,14 @@ from torch import Tensor
 
 from megatune_engine.layers.expert_groups import Dispatch, Routed, in_groups
 from megatune_engine.layers.templates import LayerOutputs, LayerTemplate, OutputGradients
-from megatune_engine.store.units import Weights
+from megatune_engine.store.units import Weights, trained_weights
 from megatune_engine.streaming.micro_batch_state import MicroBatchState
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.compiler import Compiler
 
 Group = tuple[int, ...]
-# The group, its weights' gradients from some of its tokens, and whether those were its last. They may be none.
+# Takes a group, its weights' gradients from some of its tokens, and whether those were its last tokens.
+# The gradients are empty if no token chose the group.
 OnGradients = Callable[[Group, dict[str, Tensor], bool], None]
 
 
@@ -39,7 +40,7 @@ class GroupedLayer:
 
     @torch.no_grad()
     def forward(self, states: Sequence[MicroBatchState]) -> Iterator[LayerOutputs]:
-        """Each micro-batch's, in turn."""
+        """Yields the layer's outputs for each micro-batch, in turn."""
         arrivals, adds = self.stream(self._groups), self.template.output_spec.adds_experts
         tokens, unfinished = _Tokens(states), []
         for state in states:
@@ -134,10 +135,9 @@ class GroupedLayer:
         for group in dispatch.groups:
             weights = next(arrivals)
             for copies in dispatch.copies(group, most):
-                copies.add_to(
-                    tokens.total,
-                    self.template.experts.forward(self.compiler, weights, copies.of(tokens.routed)),
-                )
+                outputs = self.template.experts.forward(self.compiler, weights, copies.of(tokens.routed))
+                copies.add_to(tokens.total, outputs)
+                del outputs  # before the next piece's are made
 
     def _back_through_groups(
         self, tokens: "_Tokens", arrivals: Iterator[Weights], of_outputs: Tensor, on_gradients: OnGradients
@@ -149,7 +149,7 @@ class GroupedLayer:
         tokens.total.zero_()
         for group in dispatch.groups:
             weights, pieces = next(arrivals), list(dispatch.copies(group, most))
-            trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
+            trained = trained_weights(weights)
             for copies in pieces:
                 routed, gradient = copies.of(tokens.routed), of_outputs.index_select(0, copies.tokens)
                 wanted = [routed.hidden.requires_grad_(), routed.weights.requires_grad_(), *trained.values()]

@@ -113,7 +113,7 @@ class HeadPass:
     def _read(
         self, output: Tensor, batch: MicroBatch, chunk: slice
     ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """Keeps the scores in the head's output. Returns them, and the way from their gradient to the output's."""
+        """Record a chunk's scores. Returns them, and a function from their gradient to that of the head's `output`."""
         targets, index = batch.targets[chunk], batch.order[chunk]
         if self.head.kind == "scalar":
             scores = self.scores[index] = output.detach()[:, 0].float()
@@ -125,7 +125,7 @@ class HeadPass:
         return scores, lambda gradient: run(_logit_gradient, output, targets, normalizer, gradient)
 
     def _read_shortlist(self, logits: Tensor, index: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """Likewise. It returns the listed tokens' logits, and one that stands for all the others."""
+        """As `_read`, for the shortlist: the listed tokens' logits, and one more that stands for all the others."""
         assert self.shortlist
         if isinstance(self.shortlist, TopK):
             likeliest = logits[:, : self.shortlist.vocabulary].topk(self.shortlist.k)
@@ -151,7 +151,7 @@ def _log_probabilities(logits: Tensor, targets: Tensor, temperature: float) -> t
 def _logit_gradient(
     logits: Tensor, targets: Tensor, normalizer: Tensor, gradient: Tensor, temperature: float
 ) -> Tensor:
-    """Written out, it compiles to one pass over the logits with no fp32 copy of them."""
+    """The gradient of `_log_probabilities`, by hand: it compiles to one pass over the logits, with no fp32 copy."""
     probabilities = (logits.float() / temperature - normalizer[:, None]).exp()
     is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[:, None]
     slope = torch.where(is_target, 1 - probabilities, -probabilities)
@@ -159,7 +159,7 @@ def _logit_gradient(
 
 
 def _pooled_logits(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    """The others are summed by themselves. One minus the listed probabilities would round to zero."""
+    """The unlisted tokens get a log-sum-exp of their own, since one minus the listed probabilities may round to 0."""
     others = (logits.scatter(-1, tokens, -torch.inf).float() / temperature).logsumexp(-1, keepdim=True)
     return torch.cat([logits.gather(-1, tokens).float() / temperature, others], -1)
 

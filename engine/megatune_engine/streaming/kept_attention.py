@@ -3,9 +3,9 @@
 They take about as much memory as the layer's input, and on such a row they are nearly all of its forward pass. They
 join the step's activations, and so may wait in host memory.
 
-Only uncompiled layers may do this. The backward pass divides by the kept denominators, so its queries and keys must be
-the forward pass's to the bit: where scores are large, one rounding moves a share many times over. Two compiled graphs
-may round differently.
+Only uncompiled layers may do this. The backward pass divides by the kept softmax denominators, so its queries and keys
+must equal the forward pass's bit for bit: where scores are large, one rounding changes a probability several times
+over. Two compiled graphs may round differently.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from megatune_engine.streaming.activations import Activations
 
 
 class KeptAttention:
-    """Those of one step, first come first served, up to `budget` bytes. A key names a micro-batch in a layer."""
+    """One step's kept results, until they fill `budget` bytes. A key names one micro-batch in one layer."""
 
     def __init__(self, activations: Activations, budget: int) -> None:
         self._activations, self._room = activations, budget

@@ -62,7 +62,7 @@ Objective = TokenObjective | ShortlistObjective | RowObjective
 
 
 class TokenWeights(TokenObjective):
-    """A row objective once its scores are known: to first order, a weight for each token."""
+    """Has the gradient of a `RowObjective`: each score is weighted by that loss's derivative with respect to it."""
 
     def __init__(self, weights: Tensor) -> None:
         self._weights = weights

@@ -1,4 +1,8 @@
-"""How a step spends the GPU's memory. No choice here changes what it computes, beyond rounding."""
+"""How a step spends the GPU's memory.
+
+Without dropout, every plan gives the same gradients, up to rounding. With dropout, the random masks depend on how rows
+are cut into micro-batches, tiles and groups of experts, so another plan draws other masks, as another seed would.
+"""
 
 from dataclasses import dataclass
 
@@ -18,17 +22,17 @@ class StepPlan:
     tile_tokens: int | None = None  # longer rows run uncompiled, and in tiles where they can
     attention_bytes: int = 0  # of the results of those rows' attention, kept among the activations
     compiled: bool = False
-    expert_group: int | None = (
-        None  # the experts that travel at once. None sends each layer whole, as tiles need
-    )
+    # How many experts travel at once. None sends each layer whole, which tiles need.
+    expert_group: int | None = None
     # Tokens that a group serves in one trip, in whole micro-batches. A longer step sends the groups again.
     routed_tokens: int | None = None
 
     def cached(self, units: Units) -> list[Unit]:
-        """The first units gain most from the cache, since no forward pass comes before them to hide their update.
+        """The units that stay on the GPU.
 
-        In a small step a layer also takes longer to travel than to run. A spread cache holds the units around the
-        layers and every few layers, so that the others travel while those run.
+        The first gain most, since no forward pass comes before them to hide their update. In a small step a layer
+        also takes longer to travel than to run. So a spread cache holds the root, the embedding, the head and every
+        few layers, and the others travel while those run.
         """
         if not self.spread_cache:
             return units.in_order[: self.cached_units]
@@ -37,18 +41,19 @@ class StepPlan:
         return around[: self.cached_units] + [units.layers[index * depth // count] for index in range(count)]
 
     def first_to_travel(self, layer: Unit) -> Unit:
-        """All of a layer, or all but its experts."""
+        """What is sent when a layer's turn comes: all of it, or all but the experts that follow in groups."""
         return layer.without_experts if self.expert_group else layer
 
     def expert_trips(self, tokens: int) -> int:
-        """Of each group, each way, in a step of this size."""
+        """How often each group of experts is sent in one pass, forward or backward, over a step of this size."""
         return -(-tokens // (self.routed_tokens or tokens))
 
     def copies_at_once(self, top_k: int) -> int:
-        """Of tokens, in a group of experts. This many take about half the memory of a micro-batch's."""
+        """How many copies of tokens a group of experts takes in one call: about half of what a micro-batch makes."""
         return self.micro_batch_tokens * max(1, top_k // 2)
 
     def tiles(self, length: int) -> bool:
+        """Whether a row of this length runs in tiles."""
         return self.tile_tokens is not None and length > self.tile_tokens
 
     def keeps_projections(self, layer: int, depth: int) -> bool:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +21,7 @@ from megatune_engine.layers.trees import map_leaves
 from megatune_engine.store.units import Weights
 from megatune_engine.streaming.activations import Activations
 from megatune_engine.streaming.micro_batch_state import MicroBatchState
-from megatune_engine.streaming.self_check import StreamingMode
+from megatune_engine.streaming.self_check import StreamingMode, random_rows
 from megatune_engine.system.compiler import UNCOMPILED, Compiler
 
 _COMPARED_ROWS = 3
@@ -58,11 +57,7 @@ class Probe:
         """`lengths` has the longest first, and `weights` are those before the layers."""
         device = next(iter(weights.values())).device
         vocabulary = mode.head.skeleton.model.config.get_text_config().vocab_size
-        draw = np.random.default_rng(seed).integers
-        rows = [
-            Row(draw(vocabulary // 4, vocabulary // 2, size, np.int32), np.arange(size) > 0)
-            for size in lengths
-        ]
+        rows = random_rows(lengths, vocabulary, seed)
 
         def batch_of(members: Sequence[Row]) -> MicroBatch:
             capacity = len(members) * lengths[0]

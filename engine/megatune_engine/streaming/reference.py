@@ -1,4 +1,4 @@
-"""The model's own forward pass, untouched but for weights that arrive as each layer is reached."""
+"""The reference for the self-check: the model's own forward pass, with each layer's weights loaded as it is reached."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from megatune_engine.layers.outer_model import call_model, working_copy
 from megatune_engine.layers.templates import OutputSpec, gather_arguments, tensor_flags
 from megatune_engine.layers.trees import MAPPINGS, leaves, map_leaves
 from megatune_engine.models.skeleton import Skeleton
-from megatune_engine.store.units import Unit
+from megatune_engine.store.units import Unit, relative_to
 from megatune_engine.streaming.experts_on_demand import experts_on_demand
 from megatune_engine.streaming.head import HeadKind
 from megatune_engine.streaming.weight_feed import WeightFeed
@@ -87,7 +87,7 @@ def run_reference(skeleton: Skeleton, feed: WeightFeed, row: Row) -> ReferenceOu
 
 
 class _OuterWeights:
-    """The tensors around the layers. The embedding and the head are zeros that take no memory, but for their turn."""
+    """The weights outside the layers. Until its turn comes, the embedding or the head is zeros that take no memory."""
 
     def __init__(self, feed: WeightFeed) -> None:
         self._feed, units = feed, feed.store.units
@@ -107,8 +107,7 @@ def _with_weights(
     layer: nn.Module, path: str, unit: Unit, feed: WeightFeed, call: Callable[[], Any]
 ) -> tuple[Any, bool]:
     """The result of `call`, and whether the layer only adds its experts' output to it."""
-    weights = feed.hold(unit.without_experts)
-    own = {name.removeprefix(f"{path}."): weight for name, weight in weights.items()}
+    own = relative_to(path, feed.hold(unit.without_experts))
     empty = {name: tensor for name, tensor in layer.state_dict().items() if name in own}
     layer.requires_grad_(False).load_state_dict(own, strict=False, assign=True)
     try:

@@ -65,6 +65,13 @@ def check_streaming(
         feed.streams.synchronize()
 
 
+def random_rows(lengths: Sequence[int], vocabulary: int, seed: int) -> list[Row]:
+    """Their tokens are from the second quarter of the vocabulary, away from the special ones at either end."""
+    draw = np.random.default_rng(seed).integers
+    low, high = vocabulary // 4, vocabulary // 2
+    return [Row(draw(low, high, length, np.int32), np.arange(length) > 0) for length in lengths]
+
+
 def _decide(check: "_Check", warn: Callable[[str], None], fused: bool) -> StreamingMode:
     plain = attention.PLAIN
     implementation: str | None = attention.FUSED if fused else plain
@@ -132,9 +139,7 @@ class _Check:
         raise NotImplementedError("this model does not define it the usual way")
 
     def _rows(self, seed: int) -> list[Row]:
-        random = np.random.default_rng(seed)
-        low, high = self._config.vocab_size // 4, self._config.vocab_size // 2  # away from special tokens
-        return [Row(random.integers(low, high, size, np.int32), np.arange(size) > 0) for size in _LENGTHS]
+        return random_rows(_LENGTHS, self._config.vocab_size, seed)
 
     def _run_reference(self, seed: int) -> list[ReferenceOutput]:
         return [run_reference(self._skeleton, self._feed, row) for row in self._rows(seed)]
@@ -187,7 +192,7 @@ class _ArangeDetector(TorchFunctionMode):
 
 
 def _failure_of(require: Callable[[str | None], None], implementation: str | None) -> str | None:
-    """Whatever a model's code raises when it is run in a way that it was not written for counts as one."""
+    """Why `require` fails, if it does. A model's code may raise anything when it is run in an unexpected way."""
     try:
         require(implementation)
     except torch.OutOfMemoryError:

@@ -20,7 +20,7 @@ from megatune_engine.layers.batches import MicroBatch
 from megatune_engine.layers.templates import LayerInputs, LayerOutputs, OutputGradients
 from megatune_engine.layers.tiles import in_tiles
 from megatune_engine.layers.trace import EMBEDDING
-from megatune_engine.store.units import Weights
+from megatune_engine.store.units import Weights, trained_weights
 from megatune_engine.streaming.activations import Activations
 from megatune_engine.streaming.gradient_drain import GradientDrain
 from megatune_engine.streaming.grouped_layer import Group, GroupedLayer
@@ -40,10 +40,11 @@ from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.compiler import UNCOMPILED, Compiler
 from megatune_engine.system.seeds import derive_seed
+from megatune_engine.system.streams import default_generator
 
 
 class Predictions(NamedTuple):
-    """One value of each for every token that is scored."""
+    """Each field has one entry for every token that is scored."""
 
     scores: Tensor
     is_top: Tensor  # whether the token is the model's first choice
@@ -224,10 +225,9 @@ class Step:
         self, layer: int, weights: Weights, load_gradient: Tensor | None, drain: GradientDrain
     ) -> None:
         template = self._outer_model.layers[layer]
-        trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
-        for state, (experts_output, output_gradients) in self._gradients(
-            layer, weights, load_gradient, drain
-        ):
+        trained = trained_weights(weights)
+        recomputations = self._gradients(layer, weights, load_gradient, drain)
+        for state, (experts_output, output_gradients) in recomputations:
             inputs = state.inputs(layer)
             flowing = {
                 slot: each.requires_grad_() for slot, each in inputs.items() if each.is_floating_point()
@@ -295,7 +295,10 @@ class Step:
 
     @contextlib.contextmanager
     def _running(self, state: MicroBatchState, layer: int, next_layer: int) -> Iterator[Compiler]:
-        """Around one micro-batch's work on one layer, whichever way the step is going."""
+        """Wraps one micro-batch's work on one layer, forward or backward, and yields the compiler to use for it.
+
+        It reports progress, prefetches the next work's activations, seeds dropout, and tiles a very long row.
+        """
         self.on_layer()
         following = self._states[(state.number + 1) % len(self._states)]
         following.prefetch(layer if following.number else next_layer)
@@ -315,7 +318,5 @@ class Step:
     def _seed(self, number: int, stage: int) -> None:
         """Each stage of each micro-batch has its own random numbers, so a recompute draws the same dropout."""
         if self.dropout_seed is not None:
-            device = self.feed.streams.device
-            on_gpu = device.type == "cuda"
-            generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+            generator = default_generator(self.feed.streams.device)
             generator.manual_seed(derive_seed(self.dropout_seed, number, stage))

@@ -63,7 +63,7 @@ class WeightFeed:
     def stream(self, units: Sequence[Unit], *, repeat: bool = False) -> Generator[Weights, None, None]:
         """Each unit's weights in turn, valid until the next are asked for. Generation goes round with `repeat`.
 
-        The first unit sets out at once.
+        The first upload starts before anything is asked for.
         """
         buffers = self._buffers(units, 2)
         decoded = self._allocate(max((unit.unpacked_bytes for unit in units), default=0))
@@ -71,7 +71,7 @@ class WeightFeed:
         to_travel = itertools.cycle(travelling) if repeat else iter(travelling)
 
         def early(unit: Unit | None) -> _Upload | None:
-            """If the optimizer is still on the unit, other work should be queued before blocking on it."""
+            """Start the upload now, unless that would block on the optimizer before this layer's work is queued."""
             is_ready = unit and (not self.optimizer or self.optimizer.has_new_weights(unit.whole))
             return self._request(unit, buffers) if unit and is_ready else None
 
@@ -144,7 +144,10 @@ class WeightFeed:
 
 
 class Fp32Feed(WeightFeed):
-    """For the check at the start of a job. It holds one unit at a time, which in fp32 is as large as two buffers."""
+    """Widens weights to fp32, for the self-check.
+
+    It does not prefetch, since one unit in fp32 already takes the memory of two buffers in bf16.
+    """
 
     def hold(self, unit: Unit) -> Weights:
         weights: Weights = {}

@@ -76,7 +76,7 @@ UNCOMPILED = Compiler(False, lambda report: None)
 
 @contextlib.contextmanager
 def warming_up_compiler(enabled: bool) -> Iterator[None]:
-    """The compiler's imports and its worker processes take seconds to start, which other work can hide.
+    """Start the compiler's imports and worker processes, which take seconds, on a thread beside the enclosed work.
 
     A failure is left for `Compiler.run` to meet again and report.
     """

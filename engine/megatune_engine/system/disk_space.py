@@ -19,15 +19,13 @@ def nearest_existing(folder: Path) -> Path:
 
 
 def free_bytes(folder: Path) -> int:
-    """On the disk that `folder` is on, or will be."""
+    """The free space of the disk that `folder` is on, or will be on once it exists."""
     return shutil.disk_usage(nearest_existing(folder)).free
 
 
 def lack_of_space(folder: Path, size: int) -> str | None:
-    """If writing `size` bytes would not leave the spare ones: what that needs, and what is free."""
+    """None if `size` bytes fit with `SPARE_BYTES` left over. Otherwise a clause that says what is needed and free."""
     needed, free = size + SPARE_BYTES, free_bytes(folder)
-    return (
-        f"it needs {gigabytes(needed, rounded_up=True)}, and {gigabytes(free)} is free"
-        if needed > free
-        else None
-    )
+    if needed <= free:
+        return None
+    return f"it needs {gigabytes(needed, rounded_up=True)}, and {gigabytes(free)} is free"

@@ -17,7 +17,7 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def memory_limits() -> dict[str, int]:
-    """The bytes that each leaves free."""
+    """The bytes that each limit leaves free, by the limit's name."""
     by_cgroup = cgroup_headroom(_CGROUPS, _own_cgroup("memory"))
     return {_host(): psutil.virtual_memory().available} | {_name(group): free for group, free in by_cgroup}
 

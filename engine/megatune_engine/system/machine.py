@@ -37,7 +37,7 @@ class Machine:
 
     @classmethod
     def detect(cls, device: str = "auto", folder: Path = Path()) -> Self:
-        """The disk is the one that `folder` is on, or will be."""
+        """This machine as it is now. Its disk is the one that `folder` is on, or will be on."""
         gpu_name, gpu_bytes, unified, memory = None, 0, False, memory_limits()
         host_bytes = min(memory.values())
         problem = _gpu_problem() if device == "auto" else None
@@ -72,7 +72,7 @@ class Machine:
         )
 
     def within(self, host_bytes: int | None, cores: int | None) -> Self:
-        """With at most so much of the host."""
+        """The same machine, with its memory and cores capped at these, where they are given."""
         host_bytes = min(self.host_bytes, host_bytes or self.host_bytes)
         gpu_bytes = min(self.gpu_bytes, host_bytes) if self.unified_memory else self.gpu_bytes
         return replace(

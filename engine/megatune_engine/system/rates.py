@@ -12,7 +12,7 @@ _SUSTAINED = 0.85  # of a short burst of matrix products, after which a GPU reac
 
 @dataclass(frozen=True)
 class Rates:
-    """All a second."""
+    """Each is per second."""
 
     flops: float  # of large matrix products, sustained
     memory_bytes: float  # read and written on the device
@@ -66,7 +66,7 @@ def card_of_size(gpu_bytes: int) -> Card:
 
 @functools.cache
 def measure_rates(device: str) -> Rates | None:
-    """It takes a fraction of a second. None if the GPU is too full."""
+    """Measuring takes a fraction of a second. None if the GPU is too full for it."""
     return _measure_cpu() if device == "cpu" else _measure_gpu(device)
 
 

@@ -47,7 +47,7 @@ class Streams:
         """Block the calling thread until the device is idle."""
 
     def another(self) -> "Streams":
-        """Three more streams, for urgent work that another thread does within their `computing`."""
+        """A second set of three streams, with a higher priority, for another thread to use within `computing`."""
         return Streams(self.device)
 
     def computing(self) -> AbstractContextManager[object]:
@@ -116,11 +116,8 @@ class CudaStreams(Streams):
             with contextlib.suppress(RuntimeError):
                 torch.ones(1, device=self.device)
             if not self._refused:
-                self._report(
-                    Message(
-                        _unpinned_warning(sum(each.nbytes for each in self._pinned.values()), error), "warn"
-                    )
-                )
+                pinned_bytes = sum(each.nbytes for each in self._pinned.values())
+                self._report(Message(_unpinned_warning(pinned_bytes, error), "warn"))
             self._refused.add(tensor.data_ptr())
             return False
         self._pinned[tensor.data_ptr()] = tensor
@@ -138,9 +135,8 @@ class CudaStreams(Streams):
                 stream.wait_event(event)
         with torch.cuda.stream(stream):
             _copy(copies)
-        return stream.record_event(
-            torch.cuda.Event(blocking=True)
-        )  # so that a thread which waits for it sleeps
+        # A thread that waits for a blocking event sleeps, where it would otherwise spin.
+        return stream.record_event(torch.cuda.Event(blocking=True))
 
 
 def open_streams(name: str, report: Reporter = lambda report: None) -> Streams:
@@ -150,12 +146,17 @@ def open_streams(name: str, report: Reporter = lambda report: None) -> Streams:
 
 
 def use_expandable_segments() -> None:
-    """Rows of many lengths fragment a heap of fixed segments. It has no effect once CUDA has started.
+    """Let PyTorch's allocator grow its segments, since rows of many lengths would fragment fixed ones.
 
-    An operator's own setting stands, under either of its names.
+    Call it before CUDA starts. It does nothing if the operator has configured the allocator.
     """
     if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    """The generator that dropout draws from on this device."""
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
 def compute_dtype(*, on_gpu: bool) -> torch.dtype:

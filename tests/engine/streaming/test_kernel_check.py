@@ -15,7 +15,7 @@ from megatune_engine.layers.kernels import experts, fused_attention, recurrence
 from megatune_engine.layers.trees import map_leaves
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.spec import Lora
-from megatune_engine.streaming import kernel_check
+from megatune_engine.streaming import kernel_check, layer_comparison
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system import compiler
@@ -194,9 +194,9 @@ def test_a_wrong_gradient_of_the_sinks_is_caught(monkeypatch):
 
 
 def test_both_factors_of_a_new_adapter_are_compared_and_the_stored_ones_stay(device, monkeypatch, tmp_path):
-    compared, comparison = [], kernel_check.Comparison
+    compared, comparison = [], layer_comparison.Comparison
     monkeypatch.setattr(
-        kernel_check, "Comparison", lambda *parts: compared.append(comparison(*parts)) or compared[-1]
+        layer_comparison, "Comparison", lambda *parts: compared.append(comparison(*parts)) or compared[-1]
     )
     loaded = load(save_tiny_model(tmp_path, "llama", torch.bfloat16), torch.bfloat16, lora=Lora(rank=4))
     Engine(loaded.skeleton, loaded.store, open_streams(device), PLAN).close()

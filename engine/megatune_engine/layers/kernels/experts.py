@@ -19,7 +19,7 @@ _RANK_MULTIPLE = 8  # the grouped product takes only rows of a multiple of 16 by
 
 
 def install(model: PreTrainedModel) -> None:
-    """Wherever transformers would have trained the experts with grouped products of its own."""
+    """Use this implementation wherever transformers would have used its own grouped products."""
     config = model.config.get_text_config()
     if config._experts_implementation in ("auto", "grouped_mm"):
         config._experts_implementation = FUSED_EXPERTS

@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 
 class RowLayout(NamedTuple):
-    """It travels as a tensor on the CPU, since the compiler would make a graph for each value of an integer."""
+    """The shape of a micro-batch's rows. It is passed as a CPU tensor: each value of an int would be compiled anew."""
 
     longest: int
     window: int  # 0 if every token sees all of its row so far

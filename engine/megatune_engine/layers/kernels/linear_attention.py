@@ -24,7 +24,7 @@ _DELTA_RULE_STEP = "torch_recurrent_gated_delta_rule"
 
 
 def install(layer: nn.Module) -> bool:
-    """Whether the layer has this kind of attention, and so takes these keywords."""
+    """Redirect the layer's calls to this module's functions. Returns whether it has linear attention at all."""
     forwards = [inspect.unwrap(type(module).forward) for module in layer.modules()]
     homes = {
         each.__module__ for each in forwards if {_DELTA_RULE, _CONVOLUTION} <= set(each.__code__.co_names)
@@ -40,9 +40,8 @@ def _redirect(home: str) -> None:
     setattr(module, _DELTA_RULE, _on_packed_rows(_delta_rule, getattr(module, _DELTA_RULE)))
     setattr(module, _CONVOLUTION, _on_packed_rows(_convolve, getattr(module, _CONVOLUTION)))
     if hasattr(module, _DELTA_RULE_STEP):
-        setattr(
-            module, _DELTA_RULE_STEP, functools.partial(_delta_rule_step, getattr(module, _DELTA_RULE_STEP))
-        )
+        theirs = getattr(module, _DELTA_RULE_STEP)
+        setattr(module, _DELTA_RULE_STEP, functools.partial(_delta_rule_step, theirs))
 
 
 def _on_packed_rows(ours: Callable, theirs: Callable) -> Callable:
