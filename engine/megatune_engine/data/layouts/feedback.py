@@ -8,7 +8,7 @@ from megatune_engine.data.findings import Note, excerpt
 from megatune_engine.data.flags import as_flag
 from megatune_engine.data.layouts.columns import Parts, listing
 from megatune_engine.data.loss_marks import quoted
-from megatune_engine.data.messages import is_reply
+from megatune_engine.data.messages import as_context, is_reply
 from megatune_engine.data.names import normalize_name
 from megatune_engine.errors import DataError
 
@@ -71,7 +71,7 @@ def _last_turn(conversation: Conversation, note: Note) -> Conversation:
     messages = conversation.messages
     last_reply = max(at for at, message in enumerate(messages) if is_reply(message))
     question = max((at for at in range(last_reply) if messages[at]["role"] == "user"), default=0)
-    context = [{**message, "weight": 0} if is_reply(message) else message for message in messages[:question]]
+    context = as_context(messages[:question])
     if context != messages[:question]:
         note("the label is taken to be about the last turn, so earlier replies carry no loss")
     return Conversation(context + messages[question:], conversation.tools)

@@ -12,15 +12,21 @@ from megatune_engine.data.messages import ChatMessage, link_tool_results, read_m
 
 def read_prompt(parts: Parts, note: RowNotes) -> list[ChatMessage]:
     """All that comes before the reply; for a chat layout, the whole conversation."""
+    history, messages = read_history_and_messages(parts, note)
+    return with_system(parts, history + messages, note)
+
+
+def read_history_and_messages(parts: Parts, note: RowNotes) -> tuple[list[ChatMessage], list[ChatMessage]]:
+    """The prompt without the row's `system`: the messages of Alpaca's `history`, and those that follow them."""
     if "messages" in parts:
-        return with_system(parts, read_messages(parts.take("messages"), "messages", note), note)
+        return [], read_messages(parts.take("messages"), "messages", note)
     if "prompt" not in parts and "input" not in parts:
-        return []
-    first, *more = [part for part in ("prompt", "input") if part in parts]
-    turns = as_messages(parts.take(first), "user", first, note)
-    if more and (addition := input_text(parts.take("input"), note)).strip():
-        turns[-1]["content"] = "\n\n".join(filter(None, [turns[-1]["content"], addition]))
-    return with_system(parts, _history(parts.take("history"), note) + turns, note)
+        return [], []
+    first = "prompt" if "prompt" in parts else "input"
+    messages = as_messages(parts.take(first), "user", first, note)
+    if first == "prompt" and "input" in parts and (addition := input_text(parts.take("input"), note)).strip():
+        messages[-1]["content"] = "\n\n".join(filter(None, [messages[-1]["content"], addition]))
+    return _history(parts.take("history"), note), messages
 
 
 def with_system(parts: Parts, messages: list[ChatMessage], note: RowNotes) -> list[ChatMessage]:
@@ -41,6 +47,7 @@ def _history(value: Any, note: RowNotes) -> list[ChatMessage]:
     if isinstance(value, str) and value.strip():
         value = decode_embedded(value, "history")
     if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
-        roles = ("user", "assistant")
-        value = [{"role": r, "content": text} for pair in value for r, text in zip(roles, pair, strict=True)]
+        pairs, value = value, []
+        for prompt, reply in pairs:
+            value += [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
     return read_messages(value, "history", note)

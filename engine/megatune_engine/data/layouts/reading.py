@@ -17,10 +17,15 @@ from megatune_engine.data.layouts.feedback import with_label
 from megatune_engine.data.layouts.implicit_prompts import split_messages, split_texts
 from megatune_engine.data.layouts.labels import Labels
 from megatune_engine.data.layouts.nested_pairs import flattened
-from megatune_engine.data.layouts.prompts import read_prompt, with_system, with_tools
+from megatune_engine.data.layouts.prompts import (
+    read_history_and_messages,
+    read_prompt,
+    with_system,
+    with_tools,
+)
 from megatune_engine.data.layouts.row_marks import with_row_marks
 from megatune_engine.data.layouts.text_fields import as_messages, reasoning_text
-from megatune_engine.data.messages import ChatMessage, is_reply, link_tool_results
+from megatune_engine.data.messages import ChatMessage, as_context, is_reply, link_tool_results
 from megatune_engine.data.messages.content import literal_text
 from megatune_engine.data.names import LABEL_NAMES, PART_OF, normalize_name
 from megatune_engine.errors import DataError
@@ -97,9 +102,9 @@ def _is_raw_text(parts: Parts) -> bool:
 
 
 def _conversation(parts: Parts, note: RowNotes, *, labelled: bool) -> Conversation:
-    messages = read_prompt(parts, note)
+    history, messages = read_history_and_messages(parts, note)
     if messages and "completion" in parts and ("messages" not in parts or not is_reply(messages[-1])):
-        messages = _completed(messages, parts, note)
+        messages = _completed(history, messages, parts, note)
     elif "chosen" in parts and not any(map(is_reply, messages[-1:])):
         instead = (
             "give each reply a row of its own, with a label"
@@ -113,19 +118,19 @@ def _conversation(parts: Parts, note: RowNotes, *, labelled: bool) -> Conversati
         raise DataError("the conversation has no assistant message, so there is nothing to learn")
     if not is_reply(messages[-1]):
         note("the messages after the last reply are not used")
-    return with_tools(parts, messages, note)
+    return with_tools(parts, with_system(parts, messages, note), note)
 
 
-def _completed(prompt: list[ChatMessage], parts: Parts, note: RowNotes) -> list[ChatMessage]:
-    """Replies inside the prompt carry no loss, except in Alpaca's `history`, which is there to be learned."""
+def _completed(
+    history: list[ChatMessage], prompt: list[ChatMessage], parts: Parts, note: RowNotes
+) -> list[ChatMessage]:
+    """Replies inside the prompt carry no loss, but those of Alpaca's `history` do."""
     completion = as_messages(parts.take("completion"), "assistant", "completion", note)
     if reasoning := parts.take("reasoning"):
         completion[-1]["reasoning_content"] = reasoning_text(reasoning, note)
     if not is_reply(completion[0]) and prompt[-1] in completion:  # it repeats the prompt
-        return with_system(parts, completion, note)
-    if "history" not in parts:
-        prompt = [{**message, "weight": 0} if is_reply(message) else message for message in prompt]
-    return prompt + completion
+        return completion
+    return history + as_context(prompt) + completion
 
 
 def _preference(parts: Parts, note: RowNotes, *, scored_whole: bool) -> Preference | Excluded:
@@ -144,6 +149,7 @@ def _preference(parts: Parts, note: RowNotes, *, scored_whole: bool) -> Preferen
         if "weight" in chosen[0] or "weight" in rejected[0]:
             return _MASKED_PAIR
         prompt, chosen, rejected = split_texts(chosen[0]["content"], rejected[0]["content"], note)
+        prompt = with_system(parts, prompt, note)
     elif is_reply(prompt[-1]):
         raise DataError("the prompt of a preference pair must not end with an assistant message")
     if not prompt or not all(is_reply(side[0]) and is_reply(side[-1]) for side in (chosen, rejected)):

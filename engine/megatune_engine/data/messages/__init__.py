@@ -4,9 +4,17 @@ A message has `role` and `content` (text, perhaps empty). It may have `name`, `r
 `tool_calls` (whose arguments are objects), `tool_call_id`, and `weight`, which is then 0.
 """
 
-from megatune_engine.data.messages.form import ChatMessage, Tool, is_reply
+from megatune_engine.data.messages.form import ChatMessage, Tool, as_context, is_reply
 from megatune_engine.data.messages.reading import read_messages
 from megatune_engine.data.messages.tool_calls import link_tool_results
 from megatune_engine.data.messages.tools import read_tools
 
-__all__ = ["ChatMessage", "Tool", "is_reply", "link_tool_results", "read_messages", "read_tools"]
+__all__ = [
+    "ChatMessage",
+    "Tool",
+    "as_context",
+    "is_reply",
+    "link_tool_results",
+    "read_messages",
+    "read_tools",
+]

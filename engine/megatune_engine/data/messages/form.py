@@ -26,3 +26,8 @@ def role_named(name: Any) -> str | None:
 
 def is_reply(message: ChatMessage) -> bool:
     return bool(message["role"] == "assistant")
+
+
+def as_context(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """The same messages, with no loss on their replies."""
+    return [{**message, "weight": 0} if is_reply(message) else message for message in messages]

@@ -33,6 +33,15 @@ HUMAN, GPT = {"from": "human", "value": "Sky?"}, {"from": "gpt", "value": "Blue"
         ({"instruction": "Sky?", "input": "", "output": "Blue", "text": "all of it"}, [Q, GOOD]),
         ({"instruction": "Sky?", "input": "At noon", "output": "Blue"}, [user("Sky?\n\nAt noon"), GOOD]),
         ({"instruction": "Sky?", "output": "Blue", "history": [["Sky?", "Green"]]}, [Q, BAD, Q, GOOD]),
+        (
+            {"prompt": [Q, BAD, Q], "completion": "Blue", "history": []},
+            [Q, {**BAD, "weight": 0}, Q, GOOD],
+        ),
+        (
+            {"prompt": [Q, BAD, Q], "completion": "Blue", "history": [["Sky?", "Blue"]]},
+            [Q, GOOD, Q, {**BAD, "weight": 0}, Q, GOOD],
+        ),
+        ({"messages": [Q, BAD, Q], "completion": "Blue", "history": ""}, [Q, {**BAD, "weight": 0}, Q, GOOD]),
         ({"prompt": "Sky?", "completion": {"role": "pilot"}}, [Q, assistant('{"role": "pilot"}')]),
     ],
 )
@@ -60,6 +69,19 @@ def test_each_preference_layout_is_detected(tmp_path, row):
 def test_two_texts_share_their_opening_words_as_the_prompt(tmp_path):
     (pair,) = read_entries(tmp_path, [{"chosen": "It is blue", "rejected": "It is black"}], "dpo")
     assert pair == Preference(Conversation([user("It is")]), [assistant(" blue")], [assistant(" black")])
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rejected"),
+    [
+        ([Q, GOOD], [Q, BAD]),
+        ("\n\nHuman: Sky?\n\nAssistant: Blue", "\n\nHuman: Sky?\n\nAssistant: Green"),
+        ("Sky? Blue", "Sky? Green"),
+    ],
+)
+def test_an_implicit_prompt_gets_the_rows_system_message(tmp_path, chosen, rejected):
+    (pair,) = read_entries(tmp_path, [{"system": "Be brief.", "chosen": chosen, "rejected": rejected}], "dpo")
+    assert pair.prompt == Conversation([system("Be brief."), Q])
 
 
 def test_a_preference_row_keeps_its_tools(tmp_path):
