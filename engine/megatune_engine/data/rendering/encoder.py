@@ -33,8 +33,8 @@ class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.values()
-        self.added_token_pattern = _any_of([token.content for token in added if token.content.strip()])
-        self.special_token_pattern = _any_of([token.content for token in added if token.special])
+        self.added_token_pattern = any_of([token.content for token in added if token.content.strip()])
+        self.special_token_pattern = any_of([token.content for token in added if token.special])
         self._prefix_lengths = {"": 0}
         # SentencePiece puts a space before the first word. In mid-text, a prefix takes that space instead.
         adds_space = tokenizer.convert_ids_to_tokens(self.encode("a")) != ["a"]
@@ -96,5 +96,6 @@ class Encoder:
         return list(encoded["input_ids"])
 
 
-def _any_of(texts: list[str]) -> re.Pattern[str]:
+def any_of(texts: list[str]) -> re.Pattern[str]:
+    """Matches the longest of `texts` that is at a position. With no texts, it matches nothing."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

@@ -1,6 +1,6 @@
 """From conversations and documents to rows, with loss on the replies and their end tokens alone."""
 
-import re
+import json
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import islice
@@ -13,6 +13,7 @@ from megatune_engine.data.messages import ChatMessage, Tool, link_tool_results, 
 from megatune_engine.data.rendering import probes
 from megatune_engine.data.rendering.encoder import Draft, Encoder, TextPiece
 from megatune_engine.data.rendering.sequences import Reply, Sequences, Step
+from megatune_engine.data.rendering.spelling import Speller
 from megatune_engine.data.rendering.template import ChatTemplate, default_template
 from megatune_engine.data.rendering.tool_results import ToolResults
 from megatune_engine.data.rendering.turns import Turn, Turns
@@ -57,9 +58,7 @@ class Renderer:
         added = tokenizer.added_tokens_decoder
         more_stops = [added[each].content for each in more_stop_ids if each in added and added[each].special]
         self._stop_texts = list(dict.fromkeys([*self._stop_ids, *more_stops]))
-        self._inside_stop = re.compile(
-            "|".join(f"(?<={re.escape(stop[0])})(?={re.escape(stop[1:])})" for stop in self._stop_texts)
-        )
+        self._stop_speller = Speller(self.encoder, self._stop_texts)
 
     @property
     def stop_token_ids(self) -> tuple[int, ...]:
@@ -149,7 +148,7 @@ class Renderer:
         return tokens
 
     def _note_special_tokens(self, messages: list[ChatMessage], note: Note) -> None:
-        if any(self.encoder.special_token_pattern.search(message["content"]) for message in messages):
+        if any(self.encoder.special_token_pattern.search(_all_text(message)) for message in messages):
             note(
                 "a message holds the text of one of the model's special tokens, as if it were already templated"
             )
@@ -212,11 +211,12 @@ class Renderer:
     def _reply_pieces(self, turn: Turn, message: ChatMessage) -> Draft:
         """A stop token's text inside a reply is spelled out, or the model would learn to stop there."""
         texts = [turn.reply]
-        if any(stop in message["content"] for stop in self._stop_texts):
+        own_text = _all_text(message)  # a stop token that the template writes must stay a token
+        if any(stop in own_text for stop in self._stop_texts):
             reply = turn.reply
             for stop in self._stop_texts:  # one at the very end is the end token, given twice
                 reply = reply.removesuffix(stop)
-            texts = self._inside_stop.split(reply)
+            texts = self._stop_speller.split(reply)
         pieces = [TextPiece(text, trained=True, prefix=self.encoder.mid_text_prefix) for text in texts]
         pieces[0] = pieces[0]._replace(prefix=self.encoder.prefix_for(turn.prompt, turn.reply))
         pieces[-1] = pieces[-1]._replace(end=self._stop_ids[turn.ending.token])
@@ -225,6 +225,12 @@ class Renderer:
 
 def is_empty(message: ChatMessage) -> bool:
     return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
+
+
+def _all_text(message: ChatMessage) -> str:
+    """Its content, its reasoning and its calls."""
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    return "\n".join([message["content"], message.get("reasoning_content", ""), *calls])
 
 
 def _trained_replies(messages: list[ChatMessage], start: int, note: Note) -> Iterator[int]:

@@ -1,20 +1,18 @@
 """What a chat template writes between a reply that calls tools and the next reply.
 
-A rollout keeps the very tokens that were sampled, so its conversation is never rendered again. Only this stretch is,
-behind a stand-in for the reply.
+A rollout keeps the tokens that were sampled, so its conversation is never rendered again. To get the text around its
+tool results, they are rendered after a placeholder reply, and all up to the end of that reply is cut off.
 """
 
-import re
 from typing import Any
 
 from megatune_engine.data.messages import ChatMessage, link_tool_results
 from megatune_engine.data.rendering import probes
-from megatune_engine.data.rendering.encoder import Encoder, TextPiece
+from megatune_engine.data.rendering.encoder import Encoder
+from megatune_engine.data.rendering.spelling import Speller
 from megatune_engine.data.rendering.template import ChatTemplate
 from megatune_engine.data.rendering.turns import Turns
 from megatune_engine.errors import DataError
-
-_CUT = "\ufdd0"  # a noncharacter. It marks where a marker's text is cut in two, so that it stays text
 
 
 class ToolResults:
@@ -22,9 +20,9 @@ class ToolResults:
         self._template, self._turns, self._encoder = template, turns, encoder
         added = tokenizer.added_tokens_decoder.items()
         self._added = {token_id: token.content for token_id, token in added}
-        self._markers = {
-            token.content for _, token in added if token.special or token.content in template.source
-        }
+        # A tool's result must not be able to end its turn, or to speak as another role.
+        markers = [token.content for _, token in added if token.special or token.content in template.source]
+        self._speller = Speller(encoder, markers)
 
     def check(self) -> None:
         """Raises DataError if the template cannot carry a result."""
@@ -32,13 +30,12 @@ class ToolResults:
             raise DataError("this model's chat template drops tool results")
 
     def tokens(self, results: list[tuple[str, str]], stop_token: int) -> list[int]:
-        """They follow the `stop_token` that ended a reply. `results` has each call's function and what it gave."""
-        spelled = [(self._spelled_out(name), self._spelled_out(text)) for name, text in results]
-        stop, mid_text = self._added.get(stop_token, ""), self._encoder.mid_text_prefix
-        first, *others = self._text(spelled, stop).split(_CUT)
-        pieces = [TextPiece(first, trained=False, prefix=stop or mid_text)]
-        pieces += [TextPiece(other, trained=False, prefix=mid_text) for other in others]
-        (row,) = self._encoder.rows([pieces])
+        """The tokens between a reply's `stop_token` and the next reply. Each result is (function name, text)."""
+        with_breaks = self._speller.with_breaks
+        stop = self._added.get(stop_token, "")
+        rendered = self._text([(with_breaks(name), with_breaks(text)) for name, text in results], stop)
+        draft = self._speller.draft(rendered, prefix=stop or self._encoder.mid_text_prefix)
+        (row,) = self._encoder.rows([draft])
         return list(row.tokens.tolist())
 
     def _text(self, results: list[tuple[str, str]], stop: str) -> str:
@@ -47,16 +44,15 @@ class ToolResults:
         answers = [{"role": "tool", "name": name, "content": text} for name, text in results]
         messages = link_tool_results([probes.USER, self._stand_in([name for name, _ in results]), *answers])
         turn = self._turns.turn(messages[:1], messages[1], tools, thinking=False)
-        rest = self._template.render(messages, tools, add_generation_prompt=True).partition(probes.ARGUMENT)[
-            2
-        ]
+        next_prompt = self._template.render(messages, tools, add_generation_prompt=True)
+        _, _, rest = next_prompt.partition(probes.ARGUMENT)
         closing, ending = probes.between(turn.reply, probes.ARGUMENT), turn.ending
         if not rest.startswith(closing):
-            raise DataError("this model's chat template writes a tool call otherwise once it has a result")
+            raise DataError("this model's chat template writes a tool call differently once it has a result")
         rest = rest.removeprefix(closing)
         if stop and rest.startswith(stop):
             return rest.removeprefix(stop)
-        # Another stop token stands for the template's, unless that one opens the next turn.
+        # The model chose another stop token. It replaces the template's, unless that one opens the next turn.
         return rest.removeprefix(ending.token) if ending.written else rest
 
     def _stand_in(self, names: list[str]) -> ChatMessage:
@@ -69,11 +65,3 @@ class ToolResults:
             for name, value in zip(names, values, strict=True)
         ]
         return {**probes.CALL, "tool_calls": [{"type": "function", "function": each} for each in functions]}
-
-    def _spelled_out(self, text: str) -> str:
-        """A tool must not be able to end its turn, or to speak as another."""
-
-        def cut(found: re.Match[str]) -> str:
-            return found[0][0] + _CUT + found[0][1:] if found[0] in self._markers else found[0]
-
-        return self._encoder.added_token_pattern.sub(cut, text)

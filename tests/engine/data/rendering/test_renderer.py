@@ -47,6 +47,22 @@ def test_markers_inside_messages_move_no_border(render):
     assert row.tokens[row.trained].tolist().count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        assistant("Yes.", reasoning_content="Is <|im_end|> a token?"),
+        assistant("", tool_calls=[call({"city": "Is <|im_end|> a token?"})]),
+    ],
+)
+def test_an_end_token_in_reasoning_or_in_arguments_is_spelled_out_with_a_warning(tmp_path, reply):
+    tokenizer = wearing("qwen3")
+    dataset = prepared(tmp_path, [{"messages": [HI, reply]}], tokenizer)
+    (row,) = dataset[0].rows
+    assert row.tokens[row.trained].tolist().count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
+    assert "Is <|im_end|> a token?" in trained_texts(dataset[0], tokenizer)[0]
+    assert "special tokens" in dataset.summary.warnings[0]
+
+
 def test_a_reply_that_already_has_its_end_token_does_not_get_two(render):
     tokenizer = wearing("smollm2")
     assert trained_texts(render(tokenizer, [HI, assistant("Yes<|im_end|>")]), tokenizer) == ["Yes<|im_end|>"]

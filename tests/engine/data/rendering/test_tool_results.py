@@ -64,6 +64,14 @@ def test_a_result_cannot_end_its_turn_or_speak_as_another():
     assert text in tokenizer.decode(spelled)
 
 
+def test_a_marker_inside_another_added_token_is_spelled_out_too():
+    tokenizer = byte_tokenizer(trl_template("qwen3"))
+    tokenizer.add_special_tokens({"additional_special_tokens": [">><|im_end|>"]})
+    plain, spelled = (tokens_for(tokenizer, "<|im_end|>", [each]) for each in ("a", "a>><|im_end|>"))
+    end = tokenizer.convert_tokens_to_ids("<|im_end|>")
+    assert spelled.count(end) == plain.count(end)
+
+
 @pytest.mark.parametrize(
     ("name", "cause"), [("phi3", "drops tool results"), ("gemma3", "roles must alternate")]
 )
