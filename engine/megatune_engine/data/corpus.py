@@ -8,16 +8,15 @@ from functools import partial
 from pathlib import Path
 
 from megatune_engine.data.entries import Entry
-from megatune_engine.data.entry_batches import EntryBatch, entry_batches
 from megatune_engine.data.example_file import ExampleFile
-from megatune_engine.data.findings import Findings, blame_file
+from megatune_engine.data.findings import Findings, blame_file, warnings_of
 from megatune_engine.data.formats import Record, Source
 from megatune_engine.data.layouts import entries
 from megatune_engine.data.parallel import tokenize_batches
 from megatune_engine.data.rendering import Renderer
-from megatune_engine.data.representatives import Novelty
-from megatune_engine.data.tokenizing import TokenizedBatch, tokenize
-from megatune_engine.data.warnings import warnings_of
+from megatune_engine.data.tokenizing.entry_batches import EntryBatch, entry_batches
+from megatune_engine.data.tokenizing.pipeline import TokenizedBatch, tokenize
+from megatune_engine.data.tokenizing.representatives import SeenShapes
 from megatune_engine.errors import EngineError
 from megatune_engine.reports import Progress, Reporter
 from megatune_engine.spec import DataFile, Method
@@ -31,8 +30,9 @@ class CorpusFile:
     def __init__(self, file: DataFile, columns: Mapping[str, str], param: str | None = None) -> None:
         self.file, self.columns, self.param = file, columns, param
         self.sha256 = ""
-        self.examples = self.truncated = self.dropped = self.passed_over = 0
-        # Apart, since reading runs ahead of tokenizing by an amount that depends on the cores.
+        self.examples = self.truncated = self.dropped = 0
+        self.passed_over = 0  # rows that a `sampled` reading did not tokenize
+        # Reading runs ahead of tokenizing, so in one `Findings` their order would depend on the number of cores.
         self.of_reading, self.of_tokenizing = Findings(file.name), Findings(file.name)
 
 
@@ -43,7 +43,7 @@ class Corpus:
 
     @property
     def sha256(self) -> str:
-        """That of the one file, or of the files' own, a line each."""
+        """The file's checksum. For several files, the checksum of their checksums, written one a line."""
         if len(self.files) == 1:
             return self.files[0].sha256
         return hashlib.sha256("".join(f"{file.sha256}\n" for file in self.files).encode()).hexdigest()
@@ -66,7 +66,7 @@ def read_corpus(
 ) -> Corpus:
     """The result is the same for any number of `cores`.
 
-    If `sampled`, it holds the first examples, and of the later ones only those that are of a new kind.
+    `sampled` is for a quick check: it tokenizes the first rows, and then only those with a new kind of message.
     """
     corpus = Corpus(files, ExampleFile(folder))
     sizes = [file.file.path.stat().st_size for file in files]
@@ -94,11 +94,11 @@ def read_corpus(
 
 
 def _batches(corpus: Corpus, method: Method, sampled: bool) -> Generator[EntryBatch, None, None]:
-    novelty = Novelty()
+    seen = SeenShapes()
 
     def sample(rows: Iterable[tuple[Record, Entry]], file: CorpusFile) -> Iterator[tuple[Record, Entry]]:
         for record, entry in rows:
-            if novelty.is_new(entry) or len(corpus.examples) < _SAMPLED_EXAMPLES:
+            if seen.is_new(entry) or len(corpus.examples) < _SAMPLED_EXAMPLES:
                 yield record, entry
             else:
                 file.passed_over += 1

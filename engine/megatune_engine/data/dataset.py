@@ -26,14 +26,14 @@ class DatasetSummary:
     passed_over: int  # rows that a sample leaves out
     longest_row: int
     longest_example: int  # the tokens of all its rows
-    # These are of the files, in which each row counts once, held out or not.
+    # These count the files' rows: each one once, whether it is repeated or held out.
     truncated: int  # examples that were kept, but lost trained tokens to max_seq_len
     dropped: int
     warnings: tuple[str, ...]
 
 
 class Dataset(Sequence[Example]):
-    """The examples of `corpus` that `numbers` lists, in that order. Listing one again copies no token."""
+    """The examples of `corpus` that `numbers` lists, in that order. A repeated example is stored only once."""
 
     def __init__(self, corpus: Corpus, numbers: NDArray[np.int64], passed_over: int) -> None:
         self._corpus, self._numbers = corpus, numbers
@@ -88,6 +88,7 @@ class Dataset(Sequence[Example]):
 
 
 def whole_dataset(corpus: Corpus) -> Dataset:
+    """Each example once, with none held out."""
     return Dataset(corpus, np.arange(len(corpus.examples)), sum(file.passed_over for file in corpus.files))
 
 
@@ -98,8 +99,8 @@ def segments(example: Example, tokenizer: Any) -> list[dict[str, Any]]:
         start, before = 0, 0
         for trained, run in groupby(row.trained.tolist()):
             end = start + len(list(run))
-            # Decoded behind the run before it, since some tokenizers strip a space from the start. A
-            # character whose bytes straddle the border goes to the later run.
+            # Some tokenizers strip a leading space, so each run is decoded together with the one before it.
+            # A character whose bytes straddle the border goes to the later run.
             context = _decode(tokenizer, row.tokens[before:start]).rstrip(_HALF_CHARACTER)
             text = _decode(tokenizer, row.tokens[before:end])[len(context) :]
             if end < len(row):

@@ -22,7 +22,7 @@ class Document:
 
 @dataclass(frozen=True)
 class Labelled:
-    """A reply or a text with a thumb up or down."""
+    """A reply or a text that is labelled good or bad, as KTO takes it."""
 
     content: Conversation | Document
     desirable: bool
@@ -54,7 +54,10 @@ Entry = Conversation | Document | Labelled | Preference | GradedPrompt | Exclude
 
 
 def content_hash(entry: Entry) -> int:
-    """The same for rows that say the same, in any format or layout. A job's split follows it, so it must not change."""
+    """Equal for rows with the same content, in any format or layout.
+
+    It decides which rows `validation_split` holds out, so changing it would change the data of a paused job.
+    """
     if isinstance(entry, Labelled):  # one reply that two people judged stays on one side of the split
         return content_hash(entry.content)
     content = entry.prompt if isinstance(entry, GradedPrompt) else entry  # an item may hold the row's id

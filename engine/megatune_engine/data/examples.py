@@ -22,6 +22,8 @@ class Row:
 class Example:
     """What one row of the user's file became; `batch_size` counts these.
 
+    By the kind of data that the method takes:
+
     - demonstrations: one row, or several where the template rewrites history or a document is long.
     - labelled: the same, and in `desirable` the label.
     - pairs: the chosen row, then the rejected one.

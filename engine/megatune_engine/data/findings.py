@@ -1,7 +1,7 @@
 """What is wrong with a file, or worth knowing about it, gathered so that the user hears of it all at once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 from megatune_engine.errors import DataError, EngineError
@@ -13,6 +13,7 @@ Note = Callable[[str], None]
 _MAX_ERRORS = 10
 _PLACES_SHOWN = 3
 _MAX_UNREAD_FIELDS = 10
+_MAX_WARNINGS = 12  # about several files, and as many about their rows
 
 
 class Fault(NamedTuple):
@@ -22,6 +23,8 @@ class Fault(NamedTuple):
 
 
 class Findings:
+    """The errors and warnings of one file. A `place` is where in it, such as "line 12"."""
+
     def __init__(self, file_name: str) -> None:
         self.file_name = file_name
         self.faults: list[Fault] = []
@@ -54,6 +57,7 @@ class Findings:
         self.file_warnings.append(text)
 
     def note(self, place: str, remark: str) -> None:
+        """Record a remark on a row. It counts once for that row, however often it is made."""
         places = self._remark_places[remark]
         if place in places[-1:]:
             return
@@ -68,12 +72,12 @@ class Findings:
         self.note(place, f"training does not use {what} of a message")
 
     def places_of(self, remark: str) -> list[str]:
-        """The first few."""
+        """The first few rows that have this remark."""
         return self._remark_places[remark][:_PLACES_SHOWN]
 
     def warnings(self) -> tuple[str, ...]:
         of_rows = [
-            counted(remark, count, self.places_of(remark)) for remark, count in self.remark_counts.items()
+            _counted(remark, count, self.places_of(remark)) for remark, count in self.remark_counts.items()
         ]
         return tuple(f"{self.file_name}: {text}" for text in (*self.file_warnings, *of_rows))
 
@@ -105,14 +109,58 @@ class RowNotes:
 
 
 def blame_file(error: EngineError, file: DataFile, param: str | None) -> None:
-    """`error` came from reading `file`, which the job's field `param` names. One of several has its own columns."""
+    """Point an error from reading `file` at `param`, the job's field that names the file.
+
+    Each of `training_files` may have its own `columns`, so an error about those names the file too.
+    """
     if error.param == "columns" and param and param.startswith("training_files"):
         error.args, error.param = (f"{file.name}: {error}",), param
     elif isinstance(error, DataError):
         error.param = error.param or param
 
 
-def counted(remark: str, count: int, places: list[str]) -> str:
+def warnings_of(files: Sequence[Findings]) -> tuple[str, ...]:
+    """The warnings about several files. One that holds for a thousand shards is given once."""
+    if len(files) == 1:
+        return files[0].warnings()
+    with_text, with_remark = defaultdict(list), defaultdict(list)
+    for file in files:
+        for text in file.file_warnings:
+            with_text[text].append(file)
+        for remark in file.remark_counts:
+            with_remark[remark].append(file)
+    about_files = [f"{_file_names(group)}: {text}" for text, group in with_text.items()]
+    about_rows = [
+        f"{_file_names(group)}: {_counted_over_files(remark, group)}" for remark, group in with_remark.items()
+    ]
+    return (*_first_few(about_files, "files"), *_first_few(about_rows, "rows"))
+
+
+def _counted_over_files(remark: str, files: Sequence[Findings]) -> str:
+    places = [
+        f"{file.file_name} {place}" if len(files) > 1 else place
+        for file in files
+        for place in file.places_of(remark)
+    ]
+    return _counted(remark, sum(file.remark_counts[remark] for file in files), places)
+
+
+def _file_names(files: Sequence[Findings]) -> str:
+    if len(files) <= 2:
+        return " and ".join(file.file_name for file in files)
+    return f"{files[0].file_name} and {len(files) - 1:,} more files"
+
+
+def _first_few(warnings: list[str], subject: str) -> list[str]:
+    if (hidden := len(warnings) - _MAX_WARNINGS) <= 1:
+        return warnings
+    more = (
+        f"{hidden:,} more warnings about {subject} are not shown. Preview a file alone to see all of its own."
+    )
+    return [*warnings[:_MAX_WARNINGS], more]
+
+
+def _counted(remark: str, count: int, places: list[str]) -> str:
     more = " and on" if count > _PLACES_SHOWN else ""
     return f"{remark}: {count:,} {'row' if count == 1 else 'rows'}, at {', '.join(places[:_PLACES_SHOWN])}{more}."
 

@@ -1,4 +1,4 @@
-"""Fits an entry's rows into `max_seq_len`. What is cut is never given an end token: it did not end."""
+"""Fits an entry's rows into `max_seq_len`. A cut reply gets no end token, which would teach the model to stop early."""
 
 from typing import Any, NamedTuple
 

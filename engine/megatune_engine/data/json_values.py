@@ -1,4 +1,4 @@
-"""JSON as training data needs it: nothing in it is lost or changed unseen."""
+"""Decodes JSON for training: numbers keep their spelling, and what `json` would silently lose is an error."""
 
 import json
 import math
@@ -79,7 +79,9 @@ def nests_deeper(value: Any, levels: int) -> bool:
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return False
-        level = [item for box in containers for item in (box.values() if isinstance(box, dict) else box)]
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
     return True
 
 

@@ -5,7 +5,7 @@ MAX_NESTING = 64
 MAX_MESSAGES = 2_000
 MAX_RENDERED_CHARS = 4 * MAX_ROW_CHARS  # a template that rewrites history repeats it for each reply
 RENDERING_BYTES = 2**30  # of memory, for a chat template to render one conversation
-MAX_BLANK_LINES = 1_000_000  # in a row
+MAX_BLANK_LINES = 1_000_000  # one after another
 MAX_COLUMNS = 16_384  # as many as Excel has
 MAX_COLUMN_NAME_CHARS = 4_000  # a table writes a name once, and every row carries it
 MAX_REPEATED_EXAMPLES = 50_000_000  # what repeats may add to an epoch. Each takes about 24 bytes of memory
@@ -24,7 +24,7 @@ _MAX_MEMORY_RATIO = 10
 
 
 def rendering_seconds(messages: int) -> float:
-    """Of CPU time. A real template takes under a thousandth of it, unless it compares every pair of messages."""
+    """The CPU time for one conversation. A real template takes under a thousandth of it, unless it is quadratic."""
     return 2 + messages / 50
 
 
@@ -37,7 +37,7 @@ def workbook_limit(packed_bytes: int) -> int:
 
 
 def decoding_memory_limit(packed_bytes: int, group_bytes: int) -> int:
-    """What reading may take, given the largest row group. One page may hold all of it, and is unpacked whole."""
+    """The memory for decoding a file. Its largest row group may be one Parquet page, which is unpacked whole."""
     page_bytes = max(0, min(group_bytes, _MAX_PAGE_RATIO * packed_bytes))  # the footer may claim any size
     ceiling = max(_ALWAYS_UNPACKED_BYTES, _MAX_MEMORY_RATIO * packed_bytes)
     return min(_LEAST_DECODING_MEMORY + _PAGE_COPIES * page_bytes, ceiling)

@@ -16,14 +16,12 @@ def mix(
     corpus: Corpus, repeats: Sequence[float], validation_split: float | None, seed: int
 ) -> tuple[Dataset, Dataset | None]:
     """`repeats` has a number for each file. Rows are held out first, so no repeat brings one into training."""
-    # Rows that a sample passed over are numbered after the examples, so the counts come out as the job's will.
+    # A sampled corpus lacks most rows. Numbering them after its examples keeps the counts right.
     kept = len(corpus.examples)
     passed_over = np.arange(kept, kept + sum(file.passed_over for file in corpus.files))
-    of_files = zip(
-        _parts(np.arange(kept), [file.examples for file in corpus.files]),
-        _parts(passed_over, [file.passed_over for file in corpus.files]),
-        strict=True,
-    )
+    kept_by_file = _split(np.arange(kept), [file.examples for file in corpus.files])
+    passed_over_by_file = _split(passed_over, [file.passed_over for file in corpus.files])
+    by_file = [np.concatenate(both) for both in zip(kept_by_file, passed_over_by_file, strict=True)]
 
     def dataset(numbers: Positions) -> Dataset:
         return Dataset(corpus, numbers[numbers < kept], passed_over=int((numbers >= kept).sum()))
@@ -32,8 +30,9 @@ def mix(
     if validation_split:
         hashes = np.concatenate([np.asarray(corpus.examples.content_hashes), passed_over.astype(np.uint64)])
         held = held_out(hashes, validation_split, seed)
-        validation, is_held[held] = dataset(held), True
-    left = [numbers[~is_held[numbers]] for numbers in map(np.concatenate, of_files)]
+        is_held[held] = True
+        validation = dataset(held)
+    left = [numbers[~is_held[numbers]] for numbers in by_file]
     _check_repeats(corpus, [len(numbers) for numbers in left], repeats)
     parts = [
         repeated(numbers, repeats[index], derive_seed(seed, "repeat", index))
@@ -42,7 +41,7 @@ def mix(
     return dataset(np.concatenate(parts)), validation
 
 
-def _parts(numbers: Positions, sizes: list[int]) -> list[Positions]:
+def _split(numbers: Positions, sizes: list[int]) -> list[Positions]:
     return np.split(numbers, np.cumsum(sizes)[:-1])
 
 

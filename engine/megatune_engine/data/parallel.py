@@ -3,14 +3,14 @@
 from collections.abc import Callable, Generator, Iterator
 from itertools import chain
 
-from megatune_engine.data.entry_batches import EntryBatch
-from megatune_engine.data.exact_pickle import pickle_exactly
-from megatune_engine.data.tokenizing import TokenizedBatch
+from megatune_engine.data.tokenizing.entry_batches import EntryBatch
+from megatune_engine.data.tokenizing.exact_pickle import pickle_exactly
+from megatune_engine.data.tokenizing.pipeline import TokenizedBatch
 from megatune_engine.reports import Message, Reporter
 from megatune_engine.system.machine import free_host_bytes
 from megatune_engine.system.process_pool import map_in_processes
 
-_LARGE_BYTES = 8 * 10**6  # of entries. Less than this is done too soon to repay the start of the helpers
+_LARGE_BYTES = 8 * 10**6  # of entries. For less, starting the helpers takes longer than they save
 _MAX_HELPERS = 32  # one process reads the file, and cannot feed more
 # A helper's memory, estimated on the high side: Python and a batch, and a multiple of the pickled tokenizer.
 _HELPER_BYTES = 200 * 10**6

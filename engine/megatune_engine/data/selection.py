@@ -13,7 +13,7 @@ Positions = NDArray[np.int64]
 def held_out(content_hashes: NDArray[np.uint64], share: float, seed: int) -> Positions:
     """The positions of `share` of the rows, shuffled. Identical rows stay together, and each side gets some.
 
-    A row's turn depends on the seed and its content alone, so jobs on other models, or on the same rows in
+    A row's rank depends on the seed and its content alone, so jobs on other models, or on the same rows in
     another order, hold out the same ones.
     """
     rows = len(content_hashes)
@@ -24,8 +24,8 @@ def held_out(content_hashes: NDArray[np.uint64], share: float, seed: int) -> Pos
             f"validation_split needs at least two different rows, and the training data has {has}.",
             param="validation_split",
         )
-    turns = np.fromiter((derive_seed(seed, "split", int(each)) for each in distinct), np.int64)
-    groups = np.argsort(turns, kind="stable")
+    ranks = np.fromiter((derive_seed(seed, "split", int(each)) for each in distinct), np.int64)
+    groups = np.argsort(ranks, kind="stable")
     room = min(max(1, round(share * rows)), rows - 1)
     is_held = np.zeros(len(distinct), np.bool_)
     for group in groups:

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
 
+from megatune_engine.data.fields.names import PART_OF, normalize_name
 from megatune_engine.data.findings import Findings
 from megatune_engine.data.formats.detection import is_compressed, read_records
 from megatune_engine.data.formats.source import Record, Source, codec_name
-from megatune_engine.data.names import PART_OF, normalize_name
 from megatune_engine.spec import DataFile
 
 __all__ = ["Record", "Source", "check_syntax", "codec_name", "is_compressed", "open_source", "records"]

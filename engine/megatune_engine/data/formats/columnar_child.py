@@ -17,7 +17,7 @@ from megatune_engine.data.formats.source import Record
 from megatune_engine.data.json_values import decode_embedded
 
 _BATCH_ROWS = 64
-_CATEGORICAL_BATCHES = 16  # to a row group
+_CATEGORICAL_BATCHES = 16  # in each row group that has a categorical column
 _BUFFER_BYTES = 2**20
 _ARROW_FILE_MAGIC = b"ARROW1"
 _ARROW_RATIO = 10  # a batch does not say how large it unpacks. Text compresses by less than this
@@ -34,7 +34,7 @@ class _ColumnarDecoder(Decoder):
         }
 
     def records(self, decode: Callable[[int], Iterator[_Fields]], batch_rows: int) -> Iterator[Record]:
-        """If a batch is too large, the rest is read a row at a time, so that only a row can pass the limit."""
+        """If a batch runs out of memory, the rest is read row by row. So only a single row can exceed the limit."""
         before = self._sent
         with suppress(MemoryError):
             yield from map(self._record, decode(batch_rows))
@@ -54,13 +54,13 @@ class _ColumnarDecoder(Decoder):
 
 
 class ParquetDecoder(_ColumnarDecoder):
-    memory_cure = "Shorten the row, or write the file with smaller row groups"
+    memory_advice = "Shorten the row, or write the file with smaller row groups"
 
     def decode(self) -> Iterator[Record]:
         self.limit_memory(self.packed_bytes)
         file = pyarrow.parquet.ParquetFile(self.stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         self.start(file.schema_arrow)
-        self.count_memory_from_here()  # the footer stays
+        self.count_memory_from_here()  # the footer stays in memory, and does not count against the rows
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
         values = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
         self.converter.check_declared(values, sum(group.total_byte_size for group in groups))
@@ -78,7 +78,7 @@ class ParquetDecoder(_ColumnarDecoder):
 
 
 class ArrowDecoder(_ColumnarDecoder):
-    memory_cure = "Shorten the row, or write the file with smaller batches"
+    memory_advice = "Shorten the row, or write the file with smaller batches"
 
     def decode(self) -> Iterator[Record]:
         self.limit_memory(_ARROW_RATIO * self.packed_bytes)

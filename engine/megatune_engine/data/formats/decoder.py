@@ -1,4 +1,4 @@
-"""What each process that decodes a file does. Its stdin is the file, and it writes its replies to stdout, pickled.
+"""The child's end of `child_process.py`. Its stdin is the file, and it writes its replies to stdout, pickled.
 
 Its arguments are the format's name, the size of the upload, and the names that mark a header, as JSON.
 """
@@ -22,22 +22,22 @@ from megatune_engine.data.formats.source import Record
 from megatune_engine.data.limits import decoding_memory_limit, unpacked_limit
 from megatune_engine.errors import DataError
 
-Reply = Record | Fault | str  # the last is a warning. None follows them all
+Reply = Record | Fault | str  # text is a warning. The last reply is a fatal Fault, or else None
 
 
 class Decoder(ABC):
-    memory_cure: ClassVar[str]
+    memory_advice: ClassVar[str]
 
     def __init__(self, stream: BinaryIO, packed_bytes: int, names: set[str]) -> None:
         self.stream, self.packed_bytes, self.names = stream, packed_bytes, names
         self.converter = RowConverter(unpacked_limit(packed_bytes))
-        self.place: str | None = None  # at which an error would be
+        self.place: str | None = None  # where an error would be reported
         self._memory_refusal = ""  # written beforehand, as there may be no memory to write it in
         self.count_memory_from_here()
 
     @abstractmethod
     def decode(self) -> Iterator[Reply]:
-        """A DataError gives the cause of a refusal."""
+        """To refuse the file, raise a DataError with the cause. The parent adds the file's name."""
 
     def replies(self, kind: str) -> Iterator[bytes]:
         cause = None
@@ -49,9 +49,8 @@ class Decoder(ABC):
             cause = self._memory_refusal
         except Exception as error:  # on a damaged file, these libraries raise nearly anything
             cause = f"the {kind} data is damaged or cut short ({str(error)[:300]})"
-        set_limit(
-            resource.RLIMIT_DATA, resource.getrlimit(resource.RLIMIT_DATA)[1]
-        )  # room for the last reply
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
+        set_limit(resource.RLIMIT_DATA, hard_limit)  # makes room for the last reply
         yield pickle.dumps(cause and Fault(self.place, cause, fatal=True))
 
     def count_memory_from_here(self) -> None:
@@ -61,7 +60,7 @@ class Decoder(ABC):
         """`largest_part` is the most bytes that must be unpacked in one piece."""
         limit = decoding_memory_limit(self.packed_bytes, largest_part)
         self._memory_refusal = (
-            f"unpacking it takes more than the limit of {limit:,} bytes of memory. {self.memory_cure}"
+            f"unpacking it takes more than the limit of {limit:,} bytes of memory. {self.memory_advice}"
         )
         set_limit(resource.RLIMIT_DATA, self._idle_bytes + limit)
 

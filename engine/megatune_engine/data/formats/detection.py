@@ -1,4 +1,4 @@
-"""Which format a file is in. Its content decides; its extension only settles what content leaves open."""
+"""Which format a file is in. Binary formats are known by their first bytes, and text by content and extension."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from megatune_engine.data.formats.decoding import read_in_child
+from megatune_engine.data.formats.child_process import read_in_child
 from megatune_engine.data.formats.json_rows import read_json_document, read_json_lines
 from megatune_engine.data.formats.plain_text import read_plain_text
 from megatune_engine.data.formats.source import BLANK, GZIP_MAGIC, Record, Source
@@ -14,7 +14,7 @@ from megatune_engine.data.formats.tables import CsvTable, find_table, read_table
 
 _HEAD_CHARS = 2**18
 # An Arrow stream has no name at its start, only the mark that opens each of its messages.
-_DECODED = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow", b"PK\x03\x04": "xlsx"}
+_READ_IN_CHILD = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow", b"PK\x03\x04": "xlsx"}
 _JSON_EXTENSIONS = {"json", "jsonl", "ndjson"}
 _TABLE_EXTENSIONS = {"csv", "tsv", "tab"}
 _TEXT_EXTENSIONS = {"txt", "text", "md"}
@@ -33,18 +33,18 @@ _UNSUPPORTED = {
 def is_compressed(path: Path) -> bool:
     """Whether the file's size says little of how much it holds."""
     with path.open("rb") as stream:
-        return stream.read(max(map(len, _DECODED))).startswith((GZIP_MAGIC, *_DECODED))
+        return stream.read(max(map(len, _READ_IN_CHILD))).startswith((GZIP_MAGIC, *_READ_IN_CHILD))
 
 
 def is_binary(start: bytes) -> bool:
     """Whether the first bytes of a file, once out of any gzip, name a format that is not text."""
-    return start.startswith((*_DECODED, *_UNSUPPORTED))
+    return start.startswith((*_READ_IN_CHILD, *_UNSUPPORTED))
 
 
 def read_records(source: Source, names: Collection[str]) -> Iterator[Record]:
     """Faults go to `source.findings`. `names` are the normalized field names that mark a table's header."""
     magic = next(source.chunks(), b"")
-    for signature, kind in _DECODED.items():
+    for signature, kind in _READ_IN_CHILD.items():
         if magic.startswith(signature):
             return read_in_child(source, kind, names)
     for signature, kind in _UNSUPPORTED.items():
@@ -69,7 +69,7 @@ def _is_table(table: CsvTable, extension: str) -> bool:
 
 
 def _is_json_lines(content: str) -> bool:
-    """A damaged first row must not make it a document, whose reading stops at the first error."""
+    """JSON Lines, or one JSON document? A damaged first row counts as JSON Lines, whose reader lists every error."""
     first, _, rest = content.partition("\n")
     if first.startswith("["):
         return rest.lstrip().startswith("[")

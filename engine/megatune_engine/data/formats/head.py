@@ -23,6 +23,7 @@ def open_head(head: DataFile) -> Source | None:
     encoding = Source(head, io.BytesIO(start), Findings(head.name)).presumed_encoding()
     text = start.decode(encoding, errors="replace")  # the cut may run through a character
     # A line that is cut short would make a regular table look ragged. A JSON array may have only one line.
-    end = max(text.rfind(line_end, len(text) // 2) for line_end in "\n\r") + 1 or len(text)
+    last_line_end = max(text.rfind(line_end, len(text) // 2) for line_end in "\n\r")
+    end = last_line_end + 1 if last_line_end >= 0 else len(text)
     as_utf8 = DataFile(head.path, head.name, "utf-8")
     return Source(as_utf8, io.BytesIO(text[:end].encode(errors="replace")), Findings(head.name))

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Collection
 from itertools import islice
 
+from megatune_engine.data.fields.names import SPEAKERS, normalize_name
 from megatune_engine.data.findings import excerpt
 from megatune_engine.data.formats.source import BLANK
 from megatune_engine.data.limits import MAX_COLUMN_NAME_CHARS, MAX_COLUMNS
-from megatune_engine.data.names import SPEAKERS, normalize_name
 from megatune_engine.errors import DataError
 
 SAMPLE_ROWS = 200
@@ -21,7 +21,10 @@ class HeaderError(DataError):
 
 
 def header_row(rows: dict[int, list[str]], names: Collection[str]) -> int:
-    """Of the first rows that are not blank, by number. A title above it names no field, and leaves cells empty."""
+    """The number of the header among `rows`, which are the table's first that are not blank.
+
+    A title may stand above it, which shows by naming no known field and by leaving cells empty.
+    """
     width = Counter(map(len, rows.values())).most_common(1)[0][0]
     known = {line: _count_known(rows[line], names) for line in islice(rows, _MAX_TITLE_ROWS)}
     if max(known.values()) > 1:

@@ -10,7 +10,7 @@ _VALUE_CHARS = 3  # what any value counts for beside its text, as a digit and a 
 
 
 class RowConverter:
-    """One for each file. `limit` is on the file's unpacked size, by each of three measures."""
+    """One for each file. `limit` is on its unpacked size: as declared, as decoded bytes, and as characters."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -19,7 +19,7 @@ class RowConverter:
         self._row_chars = 0
 
     def check_declared(self, values: int, unpacked_bytes: int) -> None:
-        """By what the file says of itself. That refuses at once, but the file may be wrong."""
+        """Refuses a file at once by the sizes in its metadata. Those may be false, so the rows are counted too."""
         self._check_total(max(_VALUE_CHARS * values, unpacked_bytes))
 
     def count_decoded(self, batch_bytes: int) -> None:
@@ -39,7 +39,7 @@ class RowConverter:
             raise DataError(f"the file unpacks to more than the limit of {self._limit:,} bytes")
 
     def _json_value(self, value: Any, depth: int) -> Any:
-        """A struct has every key of every row, so its null keys were never written."""
+        """A struct has the keys of all rows, with null for those that this row lacked. They are left out."""
         if isinstance(value, dict):
             present = {str(key): item for key, item in value.items() if item is not None}
             self._count(_VALUE_CHARS * len(value) + sum(map(len, present)), depth)

@@ -25,7 +25,7 @@ _CHUNK_BYTES = 2**13  # small, since chardet scores only the first 16 kB of a sa
 _SAMPLE_CHUNKS = 32
 _NON_ASCII_TEXT = re.compile(r".{0,15}[^\x00-\x7f].{0,25}")
 _ESCAPING_CODECS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape"}  # no file is saved in these
-_CURE = "If the encoding is wrong, name the right one with `encoding`, or save the file as UTF-8."
+_ADVICE = "If the encoding is wrong, name the right one with `encoding`, or save the file as UTF-8."
 
 
 def codec_name(encoding: str) -> str:
@@ -148,10 +148,12 @@ class Source:
                 text, nul, _ = newlines.decode(decoded).partition("\0")
                 line += text.count("\n")
                 if nul:
-                    self.findings.fail(f"line {line}", f"a NUL byte: the file is binary or damaged. {_CURE}")
+                    self.findings.fail(
+                        f"line {line}", f"a NUL byte: the file is binary or damaged. {_ADVICE}"
+                    )
                 if needs_warning and not text.isascii():
                     quote = excerpt(_NON_ASCII_TEXT.findall(text)[0])
-                    self.findings.warn(f"read as {name}, which gives {quote}. {_CURE}")
+                    self.findings.warn(f"read as {name}, which gives {quote}. {_ADVICE}")
                     needs_warning = False
         except UnicodeDecodeError as error:
             before = error.object[: error.start].decode(error.encoding, errors="replace")
@@ -159,7 +161,7 @@ class Source:
             self.findings.fail(
                 f"line {line}",
                 f"byte 0x{error.object[error.start]:02X} is not valid {name}: the file is damaged, mixes "
-                f"encodings, or is in another one. {_CURE}",
+                f"encodings, or is in another one. {_ADVICE}",
             )
         except UnicodeError as error:  # UTF-16 or UTF-32 with no byte-order mark
-            self.findings.fail(f"line {line}", f"not valid {name} ({error}). {_CURE}")
+            self.findings.fail(f"line {line}", f"not valid {name} ({error}). {_ADVICE}")

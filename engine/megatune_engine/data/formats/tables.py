@@ -143,7 +143,7 @@ def _table_with(delimiter: str, head: str, names: Collection[str]) -> CsvTable |
 
 
 def _quotes_are_text(source: Source, table: CsvTable) -> bool:
-    """Spreadsheets quote the cells of a TSV file and most programs do not. Only one reading tends to fit."""
+    """Spreadsheets quote the cells of a TSV file and most programs do not. True if it is regular only unquoted."""
 
     def fits(reading: CsvTable) -> bool:
         with suppress(csv.Error):

@@ -28,7 +28,7 @@ class Cell(NamedTuple):
 
 
 class WorkbookReader(ExcelReader):
-    """Leaves the escapes in shared strings. openpyxl undoes one kind, after which text can look like another."""
+    """Leaves shared strings escaped. openpyxl undoes only _x005F_, after which plain text can look like an escape."""
 
     def read_strings(self) -> None:
         if (part := self.package.find(SHARED_STRINGS)) is None:
@@ -41,9 +41,9 @@ class WorkbookReader(ExcelReader):
 
 
 class SheetRows(WorkSheetParser):
-    """openpyxl's own parser, which is why its version is pinned.
+    """Extends openpyxl's private parser, which is why its version is pinned.
 
-    Its public `iter_rows` makes up every empty cell, and a sheet has 17 billion. Nor does it tell an empty cell from
+    The public `iter_rows` yields every empty cell, and a sheet has 17 billion. Nor does it tell an empty cell from
     a formula that has no result.
     """
 
@@ -71,7 +71,7 @@ class SheetRows(WorkSheetParser):
         parsed = super().parse_cell(element)
         column, value = parsed["column"] - 1, parsed["value"]
         if value is None:
-            # A formula whose result is the empty string says that it is one.
+            # A formula whose result is the empty string has the type "str".
             has_no_result = element.find(FORMULA_TAG) is not None and element.get("t") != "str"
             return column, Cell("", _NO_RESULT) if has_no_result else None
         if parsed["data_type"] == "e":

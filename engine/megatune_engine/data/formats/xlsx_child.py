@@ -10,19 +10,20 @@ from typing import Any, NamedTuple
 
 from openpyxl.utils import get_column_letter
 
+from megatune_engine.data.fields.names import normalize_name
 from megatune_engine.data.findings import Fault, excerpt
 from megatune_engine.data.formats.decoder import Decoder, Reply, serve, set_limit
 from megatune_engine.data.formats.headers import SAMPLE_ROWS, column_names, header_row, header_score
 from megatune_engine.data.formats.source import BLANK, Record
 from megatune_engine.data.formats.xlsx_cells import Cell, SheetRows, WorkbookReader
 from megatune_engine.data.limits import MAX_COLUMNS, workbook_limit
-from megatune_engine.data.names import normalize_name
 from megatune_engine.errors import DataError
 
 _SLOWEST_BYTES_A_SECOND = 100_000  # of XML, which is about a twentieth of the usual speed
 _LEAST_SECONDS = 20
 _BYTES_A_CELL = 8  # what an empty cell counts for against the limit on the unpacked size
 _SHEETS_SHOWN = 5
+_DEFECT_ADVICE = "Mend it, or open the workbook in a spreadsheet program and save it again"
 _OTHER_ARCHIVES = {
     "content.xml": "an OpenDocument file, such as .ods. Save it as .xlsx or CSV",
     "xl/workbook.bin": "a binary Excel workbook (.xlsb). Save it as .xlsx or CSV",
@@ -38,7 +39,7 @@ class _Table(NamedTuple):
 
 
 class XlsxDecoder(Decoder):
-    memory_cure = "Save the sheet as CSV"
+    memory_advice = "Save the sheet as CSV"
 
     def decode(self) -> Iterator[Reply]:
         warnings.simplefilter("ignore")  # openpyxl's are about what it would lose on saving
@@ -48,6 +49,7 @@ class XlsxDecoder(Decoder):
         visible = [sheet for sheet in reader.wb.worksheets if sheet.sheet_state == "visible"]
         if not (tables := [table for table in map(self._find_table, visible) if table]):
             return
+        # Two known names are enough, so a later sheet does not win by having more.
         table = max(tables, key=lambda table: min(2, header_score(table.header, self.names)))
         if others := [excerpt(each.sheet.title) for each in tables if each is not table]:
             listed = ", ".join(others[:_SHEETS_SHOWN]) + (", ..." if len(others) > _SHEETS_SHOWN else "")
@@ -60,7 +62,7 @@ class XlsxDecoder(Decoder):
         yield from self._records(table, f"sheet {excerpt(table.sheet.title)} row" if others else "row")
 
     def _check_archive(self) -> None:
-        """zipfile reads no more of a member than its stated size."""
+        """Sets the limits on memory and time. The stated sizes can be trusted, as zipfile reads no further."""
         self.limit_memory(self.packed_bytes)
         with zipfile.ZipFile(self.stream) as archive:
             members, unpacked = set(archive.namelist()), sum(each.file_size for each in archive.infolist())
@@ -72,19 +74,18 @@ class XlsxDecoder(Decoder):
             )
         if unpacked > (limit := workbook_limit(self.packed_bytes)):
             raise DataError(
-                f"the workbook unpacks to more than the limit of {limit:,} bytes. {self.memory_cure}"
+                f"the workbook unpacks to more than the limit of {limit:,} bytes. {self.memory_advice}"
             )
         self.limit_memory(unpacked)
         # Any number of sheets can name one and the same member, which is then parsed for each.
-        set_limit(
-            resource.RLIMIT_CPU,
-            int(time.process_time() + _LEAST_SECONDS + unpacked / _SLOWEST_BYTES_A_SECOND),
-        )
+        seconds = _LEAST_SECONDS + unpacked / _SLOWEST_BYTES_A_SECOND
+        set_limit(resource.RLIMIT_CPU, int(time.process_time() + seconds))
 
     def _find_table(self, sheet: Any) -> _Table | None:
         if not (head := dict(islice(SheetRows(sheet), SAMPLE_ROWS))):
             return None
-        width = min(max(map(max, head.values())), MAX_COLUMNS) + 1
+        last_column = max(max(cells) for cells in head.values())
+        width = min(last_column, MAX_COLUMNS) + 1
         rows = {
             number: [cells[at].text if at in cells else "" for at in range(width)]
             for number, cells in head.items()
@@ -102,7 +103,8 @@ class XlsxDecoder(Decoder):
             if number <= table.header_row:
                 continue
             self.place = f"{row_word} {number}"
-            if (empty_cells_left := empty_cells_left - max(0, len(names) - len(cells))) < 0:
+            empty_cells_left -= max(0, len(names) - len(cells))
+            if empty_cells_left < 0:
                 raise DataError(
                     f"the table has {len(names):,} columns, and nearly all of its cells are empty"
                 )
@@ -110,10 +112,8 @@ class XlsxDecoder(Decoder):
             for column, cell in cells.items():
                 name, address = names.get(column), f"{get_column_letter(column + 1)}{number}"
                 if name and cell.defect and normalize_name(name) in self.names:
-                    cure = "Mend it, or open the workbook in a spreadsheet program and save it again"
-                    faults.append(
-                        Fault(self.place, f"the column {excerpt(name)} holds {cell.defect}. {cure}")
-                    )
+                    cause = f"the column {excerpt(name)} holds {cell.defect}. {_DEFECT_ADVICE}"
+                    faults.append(Fault(self.place, cause))
                 if remark := _remark(name, cell):
                     remarks.setdefault(remark, f"{address}, {excerpt(cell.defect or cell.text)}")
                 if name:

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from megatune_engine.catalog import methods_for
-from megatune_engine.data.fields import decoded, normalized
+from megatune_engine.data.fields.names import LABEL_NAMES, PART_OF, PARTS, SPEAKERS, normalize_name
+from megatune_engine.data.fields.objects import decoded, normalized
 from megatune_engine.data.findings import excerpt
-from megatune_engine.data.names import LABEL_NAMES, PART_OF, PARTS, SPEAKERS, normalize_name
 from megatune_engine.errors import ConfigError, DataError
 
 _OPTIONAL = {"system", "history", "input", "reasoning", "tools"}
@@ -49,17 +49,14 @@ class Columns:
     def parts(self, fields: dict[str, Any]) -> "Parts":
         candidates: dict[str, list[str]] = {}
         for name, value in fields.items():
-            part = self._part_of.get(normal := normalize_name(name)) or _part_by_shape(normal, value)
+            normal = normalize_name(name)
+            part = self._part_of.get(normal) or _part_by_shape(normal, value)
             if part and value is not None and part not in self._settled and normal not in self._taken:
                 candidates.setdefault(part, []).append(name)
         for part, field in self.mapped.items():
-            wanted = normalize_name(field)
-            names = (
-                [field] if field in fields else [name for name in fields if normalize_name(name) == wanted]
-            )
+            names = _spellings_of(field, fields)
             if not names and part not in _OPTIONAL:
-                source = excerpt(field)
-                raise DataError(f"columns takes {part} from {source}; the row has {listing(fields)}")
+                raise DataError(f"columns takes {part} from {excerpt(field)}; the row has {listing(fields)}")
             candidates[part] = [name for name in names if fields[name] is not None]
         if candidates.keys() <= _BESIDE_SPEAKERS:
             candidates.update(self._speakers(fields))
@@ -87,7 +84,7 @@ class Parts:
     ) -> None:
         self.fields = fields
         self.mapped = mapped  # the parts that `columns` names
-        self.maps_undesirable = maps_undesirable  # it names the label by that word, so true means a bad reply
+        self.maps_undesirable = maps_undesirable  # as in {"undesirable": "flagged"}, where true is bad
         self._candidates = candidates
         self._part_names = {name for names in candidates.values() for name in names}
         self._used: set[str] = set()
@@ -128,6 +125,14 @@ def listing(fields: Collection[str]) -> str:
     more = ", ..." if len(names) > _FIELDS_SHOWN else ""
     label = "the field" if len(names) == 1 else "the fields"
     return f"{label} {', '.join(names[:_FIELDS_SHOWN])}{more}" if names else "no fields"
+
+
+def _spellings_of(field: str, names: Collection[str]) -> list[str]:
+    """The exact name if the row has it. Otherwise those that differ from it only in case or spacing."""
+    if field in names:
+        return [field]
+    wanted = normalize_name(field)
+    return [name for name in names if normalize_name(name) == wanted]
 
 
 def _part_by_shape(name: str, value: Any) -> str | None:

@@ -3,13 +3,13 @@
 from typing import Any
 
 from megatune_engine.data.entries import Conversation, Document, Labelled
-from megatune_engine.data.fields import is_blank
+from megatune_engine.data.fields.flags import as_flag
+from megatune_engine.data.fields.loss_marks import quoted
+from megatune_engine.data.fields.names import normalize_name
+from megatune_engine.data.fields.objects import is_blank
 from megatune_engine.data.findings import Note, excerpt
-from megatune_engine.data.flags import as_flag
 from megatune_engine.data.layouts.columns import Parts, listing
-from megatune_engine.data.loss_marks import quoted
 from megatune_engine.data.messages import as_context, is_reply
-from megatune_engine.data.names import normalize_name
 from megatune_engine.errors import DataError
 
 _UP = ("desirable", "good", "positive", "up", "thumbs_up", "👍")
@@ -38,7 +38,7 @@ def _take_label(parts: Parts) -> bool:
             f"the row has no label, only {listing(filled)}. Give it a label of true for a good reply or false "
             f"for a bad one. If another field holds that, {_MAP_IT}"
         )
-    said = {}
+    said = {}  # desirable or not: the field that says so
     for name, value in fields.items():
         true_is_bad = parts.maps_undesirable or normalize_name(name) in ("undesirable", "is_undesirable")
         if (desirable := _is_desirable(value, true_is_bad)) is None:
@@ -67,7 +67,7 @@ def _is_desirable(value: Any, true_is_bad: bool) -> bool | None:
 
 
 def _last_turn(conversation: Conversation, note: Note) -> Conversation:
-    """A thumb is given to the answer to one question, with any tool calls on the way. Earlier replies are context."""
+    """A label is about the answer to the last question, with its tool calls. Earlier replies become context."""
     messages = conversation.messages
     last_reply = max(at for at, message in enumerate(messages) if is_reply(message))
     question = max((at for at in range(last_reply) if messages[at]["role"] == "user"), default=0)

@@ -9,7 +9,8 @@ from typing import Any
 
 from megatune_engine.catalog import METHODS
 from megatune_engine.data.entries import Conversation, Document
-from megatune_engine.data.fields import is_blank
+from megatune_engine.data.fields.names import PARTS
+from megatune_engine.data.fields.objects import is_blank
 from megatune_engine.data.findings import Findings, RowNotes
 from megatune_engine.data.formats import Record, Source, open_source, records
 from megatune_engine.data.formats.head import open_head
@@ -18,7 +19,6 @@ from megatune_engine.data.layouts.feedback import with_label
 from megatune_engine.data.layouts.nested_pairs import flattened
 from megatune_engine.data.layouts.reading import read_entry
 from megatune_engine.data.limits import MAX_COLUMN_NAME_CHARS
-from megatune_engine.data.names import PARTS
 from megatune_engine.errors import DataError
 from megatune_engine.spec import DataFile, Method
 
@@ -61,7 +61,7 @@ def list_fields_of_head(head: DataFile, method: Method) -> FieldList | None:
         return None
     with suppress(DataError):
         survey.read(source)
-    # The row that the cut runs through is damaged only here.
+    # An error at the head's end is only the row that was cut in two. One before it is the file's own.
     is_sound = not source.findings.faults or source.position == source.size
     return survey.result() if survey.rows and is_sound else None
 
@@ -83,7 +83,7 @@ class _Survey:
                 self._add(record)
 
     def result(self) -> FieldList:
-        """`columns` apply to every row, so they are no cure for a few bad rows among good ones."""
+        """`needs_columns` only if most rows are unreadable, since `columns` would change the good rows too."""
         by_importance = sorted(self._fields.values(), key=lambda field: field.part is None)
         kept = {field.name for field in by_importance[:MAX_FIELDS]}
         fields = [field for field in self._fields.values() if field.name in kept]
@@ -113,10 +113,10 @@ class _Survey:
                 yield from ((name, part) for name in parts.fields_of(part))
 
     def _require_readable(self, record: Record, parts: Parts) -> None:
-        unheard = RowNotes(Findings(""), record.place)
-        entry = read_entry(record, parts, self._method, unheard)
+        ignored_notes = RowNotes(Findings(""), record.place)
+        entry = read_entry(record, parts, self._method, ignored_notes)
         if self._data == "labelled" and isinstance(entry, Conversation | Document):
-            with_label(entry, parts, unheard)
+            with_label(entry, parts, ignored_notes)
 
 
 def _example(value: Any) -> str:

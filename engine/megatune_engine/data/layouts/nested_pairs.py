@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from megatune_engine.data.fields import Fields, decoded, listed, named, normalized, take
+from megatune_engine.data.fields.flags import as_bit
+from megatune_engine.data.fields.names import normalize_name
+from megatune_engine.data.fields.objects import Fields, decoded, listed, named, normalized, take
 from megatune_engine.data.findings import excerpt
-from megatune_engine.data.flags import as_bit
 from megatune_engine.data.messages.form import role_named
-from megatune_engine.data.names import normalize_name
 from megatune_engine.errors import DataError
 
 _PREFERENCE_LABELS = {"preferred": True, "non_preferred": False}
 
 
 def flattened(row: Fields) -> Fields:
-    """Any other row is returned as it is."""
+    """A provider's preference row as `messages`, `chosen` and `rejected`. Any other row is returned as it is."""
     for name, value in row.items():
         normal = normalize_name(name)
         if normal == "input" and "messages" in normalized(_cell(value, '"messages"')):

@@ -1,4 +1,4 @@
-"""Reads each row as a conversation, a document, either with a label, a preference pair or a prompt to grade.
+"""Reads each row as an `Entry`: a conversation, a document, a preference pair or a prompt to grade.
 
 A layout is a way to give the prompt, joined to a way to give the reply. Each row is read by itself, so a
 file may mix layouts.
@@ -9,13 +9,13 @@ from typing import Any
 
 from megatune_engine.catalog import METHODS, methods_for
 from megatune_engine.data.entries import Conversation, Document, Entry, Excluded, GradedPrompt, Preference
+from megatune_engine.data.fields.flags import as_flag
+from megatune_engine.data.fields.names import LABEL_NAMES, PART_OF, normalize_name
 from megatune_engine.data.findings import RowNotes
-from megatune_engine.data.flags import as_flag
 from megatune_engine.data.formats import Record, Source, open_source, records
 from megatune_engine.data.layouts.columns import Columns, Parts, listing
 from megatune_engine.data.layouts.feedback import with_label
 from megatune_engine.data.layouts.implicit_prompts import split_messages, split_texts
-from megatune_engine.data.layouts.labels import Labels
 from megatune_engine.data.layouts.nested_pairs import flattened
 from megatune_engine.data.layouts.prompts import (
     read_history_and_messages,
@@ -24,15 +24,16 @@ from megatune_engine.data.layouts.prompts import (
     with_tools,
 )
 from megatune_engine.data.layouts.row_marks import with_row_marks
+from megatune_engine.data.layouts.stray_labels import StrayLabels
 from megatune_engine.data.layouts.text_fields import as_messages, reasoning_text
 from megatune_engine.data.messages import ChatMessage, as_context, is_reply, link_tool_results
 from megatune_engine.data.messages.content import literal_text
-from megatune_engine.data.names import LABEL_NAMES, PART_OF, normalize_name
 from megatune_engine.errors import DataError
 from megatune_engine.spec import DataFile, Method
 
-# A row with `text` and one of these is a labelled example. As raw text, its label would never be learned.
-_LABELS = {"label", "labels", "label_text", "category", "class", "intent", "sentiment", "summary", "target"}
+# A row with `text` and one of these is an input with its target. As raw text, the target would never be learned.
+_TARGETS = {"label", "labels", "label_text", "category", "class", "intent", "sentiment", "summary", "target"}
+# A JSON file may hold all its rows in one such field.
 _WRAPPERS = {"data", "rows", "records", "examples", "items", "train"}
 _SETTINGS = {"parallel_tool_calls", "tool_choice", "schema_version", "tool_config"}  # they change no text
 _MAX_UNUSED_FIELDS = 100
@@ -52,10 +53,10 @@ def check_layout(file: DataFile, method: Method, columns: Mapping[str, str]) -> 
 
 
 def entries(source: Source, method: Method, columns: Mapping[str, str]) -> Iterator[tuple[Record, Entry]]:
-    """The rows that make sense. The others go to `source.findings`."""
+    """The rows that `method` can use. The others become errors in `source.findings`."""
     labelled = METHODS[method].data == "labelled"
     matcher = Columns(columns, labelled=labelled)
-    labels = Labels()
+    stray_labels = StrayLabels()
     unused: set[str] = set()
     for record in records(source, matcher.known_fields):
         note = RowNotes(source.findings, record.place)
@@ -65,7 +66,7 @@ def entries(source: Source, method: Method, columns: Mapping[str, str]) -> Itera
             if others := parts.unused():
                 entry = with_row_marks(entry, parts, note, labelled=labelled)
                 if not labelled:
-                    labels.check_row(record.place, entry, parts)
+                    stray_labels.check_row(record.place, entry, parts)
             if labelled and isinstance(entry, Conversation | Document):
                 entry = with_label(entry, parts, note)
         except DataError as error:
@@ -75,7 +76,7 @@ def entries(source: Source, method: Method, columns: Mapping[str, str]) -> Itera
         if others and not isinstance(entry, GradedPrompt | Excluded) and len(unused) < _MAX_UNUSED_FIELDS:
             unused.update(parts.unused())
         yield record, entry
-    labels.check_file(source.findings)
+    stray_labels.check_file(source.findings)
     if unused := {name for name in unused if normalize_name(name) not in _SETTINGS}:
         source.findings.warn(f"training does not use {listing(sorted(unused))}.")
 
@@ -95,10 +96,8 @@ def _is_raw_text(parts: Parts) -> bool:
         return True
     if "text" not in parts:
         return False
-    others = {normalize_name(name) for name in parts.unused() if name not in parts.fields_of("label")} - {
-        "text"
-    }
-    return not any(name in _LABELS or name in PART_OF for name in others)
+    others = {normalize_name(name) for name in parts.unused() if name not in parts.fields_of("label")}
+    return not any(name in _TARGETS or name in PART_OF for name in others - {"text"})
 
 
 def _conversation(parts: Parts, note: RowNotes, *, labelled: bool) -> Conversation:

@@ -4,18 +4,18 @@ from typing import Any
 
 from megatune_engine.catalog import methods_for
 from megatune_engine.data.entries import Entry, Excluded, GradedPrompt
-from megatune_engine.data.fields import Fields, decoded, is_blank
+from megatune_engine.data.fields.flags import as_boolean, as_flag, as_number
+from megatune_engine.data.fields.loss_marks import MARKS, VERDICTS, WEIGHTS, is_trained, may_mask, quoted
+from megatune_engine.data.fields.names import LABEL_NAMES, normalize_name
+from megatune_engine.data.fields.objects import Fields, decoded, is_blank
 from megatune_engine.data.findings import Note, excerpt
-from megatune_engine.data.flags import as_boolean, as_flag, as_number
 from megatune_engine.data.layouts.columns import Parts
-from megatune_engine.data.loss_marks import MARKS, VERDICTS, WEIGHTS, is_trained, may_mask, quoted
 from megatune_engine.data.messages.form import role_named
-from megatune_engine.data.names import LABEL_NAMES, normalize_name
 from megatune_engine.errors import DataError
 
 _ROW_MARKS = MARKS - {"loss"}  # a row's `loss` of 0 may be a measurement, so only true and false count
 _ALWAYS_MARKS = VERDICTS | {"trainable", "loss_mask"}  # the others are everyday words, such as `train`
-_RANGES = {
+_RANGES = {  # as a list, these mask characters, tokens or turns, which is refused
     *("mask", "masks", "mask_ranges", "turns_to_mask", "loss_mask", "loss_masks", "loss_weights"),
     *("completion_mask", "assistant_masks", "train_detail", "training_detail"),
 }

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from megatune_engine.data.fields import decoded, normalized, take
+from megatune_engine.data.fields.objects import decoded, normalized, take
 from megatune_engine.data.findings import RowNotes
 from megatune_engine.data.messages import ChatMessage, read_messages
 from megatune_engine.data.messages.content import literal_text
@@ -20,7 +20,7 @@ def as_messages(value: Any, role: str, what: str, note: RowNotes) -> list[ChatMe
     """A field that holds either messages, or the content of one message in `role`."""
     if _holds_messages(value):
         return read_messages(value, what, note)
-    if _is_message(_spelled(value), role):
+    if _is_message(_embedded_json(value), role):
         if what in ("chosen", "rejected"):  # ShareGPT's pairs have one message a side, which a cell may hold
             return read_messages(value, what, note)
         note(f"{what} is text that spells a message in JSON, and is trained as written")
@@ -37,9 +37,8 @@ def input_text(value: Any, note: RowNotes) -> str:
 
 
 def reasoning_text(value: Any, note: RowNotes) -> str:
-    (reply,) = read_messages(
-        {"role": "assistant", "reasoning_content": value, "content": ""}, "reasoning", note
-    )
+    message = {"role": "assistant", "reasoning_content": value, "content": ""}
+    (reply,) = read_messages(message, "reasoning", note)
     if "weight" in reply:
         raise DataError(
             "the reasoning is marked not to be learned, and a reply is trained whole or not at all"
@@ -78,18 +77,20 @@ def _parts_in(value: Any, role: str) -> list[Any]:
 
 
 def _holds_messages(value: Any) -> bool:
-    """Whether the value is messages, sound or not."""
+    """Whether the value is meant as messages. Faulty ones count, so that they are refused and not trained as text."""
     if isinstance(value, str):
         if _MESSAGES_AS_TEXT.match(value):
             return True
-        entries = _spelled(value)
+        entries = _embedded_json(value)
         return isinstance(entries, list) and all(map(_role_of, entries)) and _has_content(entries[0])
     first = value[0] if isinstance(value, list) and value else value
-    return _role_of(first) is not None or (first is not value and set(normalized(first)) in _MESSAGE_SHAPES)
+    if _role_of(first) is not None:
+        return True
+    return isinstance(value, list) and set(normalized(first)) in _MESSAGE_SHAPES
 
 
-def _spelled(value: Any) -> Any:
-    """The JSON that a text spells, if it may be messages, as a table's cell holds them. Otherwise None."""
+def _embedded_json(value: Any) -> Any:
+    """Decodes text that may be messages written as JSON, as a table's cell holds them. Otherwise None."""
     return decoded(value) if isinstance(value, str) and _JSON_WITH_ROLE.match(value) else None
 
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from megatune_engine.data.fields import Fields, decoded, is_blank, named, normalized, take
+from megatune_engine.data.fields.flags import as_flag
+from megatune_engine.data.fields.loss_marks import take_marks
+from megatune_engine.data.fields.objects import Fields, decoded, is_blank, named, normalized, take
 from megatune_engine.data.findings import RowNotes, excerpt
-from megatune_engine.data.flags import as_flag
 from megatune_engine.data.json_values import as_text
-from megatune_engine.data.loss_marks import take_marks
 from megatune_engine.data.messages import part_kinds
 from megatune_engine.data.messages.form import ChatMessage
 from megatune_engine.data.messages.tool_calls import CALL_ID_FIELDS, take_call
@@ -21,7 +21,7 @@ class Content:
         self.reasoning: list[str] = []
         self.calls: list[dict[str, Any]] = []
         self.results: list[ChatMessage] = []
-        self.marks: list[Fields] = []  # of each piece that is not empty; most have none
+        self.marks: list[Fields] = []  # the loss marks of each text or call that is not empty
         self._note = note
 
     def add_body(self, body: Any, role: str | None) -> None:
@@ -56,7 +56,7 @@ class Content:
         kind = part_kinds.kind_of_part(fields)
         if fields and fields.keys() <= part_kinds.NO_TEXT:
             return
-        is_keyed = fields.pop("type", None) is None
+        is_keyed = fields.pop("type", None) is None  # Bedrock's and Gemini's form
         if is_keyed and kind != "text" and "text" in fields:
             self._add_text(self.texts, fields.pop("text"), {})
         if kind in part_kinds.CALLS:
@@ -153,7 +153,7 @@ def note_unread(fields: Fields, note: RowNotes) -> None:
 def _is_parts(body: Any, role: str | None) -> bool:
     if isinstance(body, list) and role != "tool":
         return True
-    # A tool neither reasons nor calls, and a reply that does has a list. So these only look like parts.
+    # This is a lone object or a tool's result. Real reasoning and calls come in a reply's list, so it is data.
     if part_kinds.has_reasoning_or_calls(body):
         return False
     return part_kinds.holds_parts(body, bare_text=role in ("system", "user"))

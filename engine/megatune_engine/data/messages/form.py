@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatune_engine.data.names import normalize_name
+from megatune_engine.data.fields.names import normalize_name
 
 ChatMessage = dict[str, Any]
 Tool = dict[str, Any]

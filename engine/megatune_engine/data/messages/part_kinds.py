@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from megatune_engine.data.fields import Fields, normalized
+from megatune_engine.data.fields.loss_marks import MARKS
+from megatune_engine.data.fields.names import normalize_name
+from megatune_engine.data.fields.objects import Fields, normalized
 from megatune_engine.data.json_values import as_text
-from megatune_engine.data.loss_marks import MARKS
-from megatune_engine.data.names import normalize_name
 
 # OpenAI and Anthropic name a part's kind in `type`. Bedrock and Gemini use it as the part's one key.
 TEXT = {"text", "input_text", "output_text", "refusal", "guard_content"}

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from megatune_engine.data.fields import Fields, is_blank, listed, named, take
+from megatune_engine.data.fields.loss_marks import is_masked, is_reply_trained, take_marks
+from megatune_engine.data.fields.objects import Fields, is_blank, listed, named, take
 from megatune_engine.data.findings import Findings, RowNotes, excerpt
 from megatune_engine.data.json_values import as_text
 from megatune_engine.data.limits import MAX_MESSAGES
-from megatune_engine.data.loss_marks import is_masked, is_reply_trained, take_marks
 from megatune_engine.data.messages.content import Content, note_unread
 from megatune_engine.data.messages.form import CONTENT_FIELDS, ROLE_FIELDS, ChatMessage, role_named
 from megatune_engine.errors import DataError

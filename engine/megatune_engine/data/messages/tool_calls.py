@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatune_engine.data.fields import Fields, named, take
+from megatune_engine.data.fields.objects import Fields, named, take
 from megatune_engine.data.findings import excerpt
 from megatune_engine.data.json_values import as_text, decode_embedded, kind_of
 from megatune_engine.data.messages.form import ChatMessage
@@ -34,7 +34,7 @@ def take_call(fields: Fields) -> dict[str, Any]:
 def link_tool_results(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Give each call an id, and each result its call's id and name, as some templates need."""
     linked = []
-    waiting: dict[str, str] = {}
+    waiting: dict[str, str] = {}  # the function of each call that has no result yet, by id
     for number, message in enumerate(messages):
         if "tool_calls" in message:
             # Nine letters and digits, which the strictest templates demand.
@@ -42,8 +42,9 @@ def link_tool_results(messages: list[ChatMessage]) -> list[ChatMessage]:
             waiting = {call["id"]: call["function"]["name"] for call in calls}
             message = {**message, "tool_calls": calls}
         elif message["role"] == "tool" and waiting:
-            named = (call_id for call_id, name in waiting.items() if name == message.get("name"))
-            call_id = message.get("tool_call_id") or next(named, next(iter(waiting)))
+            # A result with no id answers the first open call to its function, or else the first of all.
+            same_name = (call_id for call_id, name in waiting.items() if name == message.get("name"))
+            call_id = message.get("tool_call_id") or next(same_name, next(iter(waiting)))
             if call_id in waiting:
                 message = {"name": waiting.pop(call_id), **message, "tool_call_id": call_id}
         linked.append(message)

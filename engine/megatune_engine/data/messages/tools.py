@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from megatune_engine.data.fields import Fields, decoded, listed, named, normalized
+from megatune_engine.data.fields.objects import Fields, decoded, listed, named, normalized
 from megatune_engine.data.findings import excerpt
 from megatune_engine.data.messages.form import Tool
 from megatune_engine.errors import DataError

@@ -17,7 +17,10 @@ _LONGEST_ADDED_TOKEN = 128
 
 
 class TextPiece(NamedTuple):
-    """`prefix` is tokenized ahead of `text` and then discarded; `end` is a token that follows it."""
+    """A stretch of a row that is tokenized by itself. `end` is the id of a token to put after it.
+
+    `prefix` is tokenized ahead of `text` and then discarded, so that `text` gets the tokens that it has in mid-text.
+    """
 
     text: str
     trained: bool
@@ -44,7 +47,7 @@ class Encoder:
         return self._encode_all([text])[0]
 
     def prefix_for(self, prompt: str, reply: str) -> str:
-        """Some tokenizers start anew after an added token, so one that ends the prompt is the prefix."""
+        """An added token that ends the prompt is the reply's prefix, since SentencePiece may put a space after it."""
         if self.mid_text_prefix and not reply[:1].isspace():
             tail = prompt[-_LONGEST_ADDED_TOKEN:]
             for added_token in self.added_token_pattern.finditer(tail):

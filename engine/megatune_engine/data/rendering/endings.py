@@ -23,6 +23,7 @@ class EndToken:
 
 
 def reply_ending(template: ChatTemplate, encoder: Encoder, eos_token: str | None) -> EndToken:
+    """The added token that closes a reply, or else the one that opens the next turn, or else `eos_token`."""
     exchange = [probes.USER, probes.REPLY]
     at_end = between(template.render(exchange), probes.ANSWER)
     before_next = between(template.probe([*exchange, probes.NEXT_USER]), probes.ANSWER, probes.FOLLOW_UP)
@@ -46,7 +47,7 @@ def reply_ending(template: ChatTemplate, encoder: Encoder, eos_token: str | None
 
 
 def call_ending(template: ChatTemplate, encoder: Encoder, reply: EndToken) -> EndToken:
-    """Some models stop for a tool's result with a token of its own."""
+    """The token that ends a reply with tool calls. Some models have a separate one, such as gpt-oss's `<|call|>`."""
     exchange = [probes.USER, probes.CALL]
     text = template.probe(exchange, probes.TOOLS)
     if probes.ARGUMENT not in text or (reply.written and text.endswith(reply.suffix)):

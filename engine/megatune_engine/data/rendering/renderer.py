@@ -19,15 +19,16 @@ from megatune_engine.data.rendering.tool_results import ToolResults
 from megatune_engine.data.rendering.turns import Turn, Turns
 from megatune_engine.errors import DataError, ModelError
 
-_UNSETTLED_TOKENS = 128  # at the end of a text, which more text may merge into fewer
+_UNSETTLED_TOKENS = 128  # a margin: appending to a text may merge its last tokens into fewer
 
 
 class Renderer:
-    """A tokenizer without a chat template is given the default one, and is then the one to export.
+    """Turns messages into a model's tokens. A tokenizer with no chat template is changed to have the default one.
 
-    `now` is the date for a template that prints it. `more_stop_ids` end a reply though training writes none of
-    them. `vocab_size` is the model's, which a tokenizer may exceed. `own_template` says that the job
-    brought the template, so that a fault in it is not the model's.
+    - `now` is the date for a template that prints it.
+    - `more_stop_ids` also end a generated reply, though training never writes them.
+    - `vocab_size` is the size of the model's embedding. A tokenizer may have ids past it, which are refused.
+    - `own_template` says that the job brought the template, so an error in it blames `chat_template` and not `model`.
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class Renderer:
         return ToolResults(self._template, self._turns, self.encoder, self.tokenizer)
 
     def lone_question(self) -> str:
-        """How a conversation of one user's message is framed."""
+        """The template's text for a conversation that is a single user message."""
         return self._template.probe([probes.USER])
 
     def probe_turn(self, message: ChatMessage) -> Turn | None:

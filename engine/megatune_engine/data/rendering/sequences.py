@@ -19,7 +19,7 @@ from megatune_engine.data.rendering import probes
 from megatune_engine.data.rendering.turns import Turn, Turns
 from megatune_engine.errors import DataError
 
-_WHOLE_MESSAGES = 32  # a conversation that is no longer than this is always rendered whole
+_WHOLE_MESSAGES = 32  # up to this many, a conversation is always rendered whole
 _RECENT_MESSAGES = 10  # a window moves on once it has more than these
 _OPENING_MESSAGES = 4
 _CONTEXT_CHARS = 1_000  # kept from each end of a message that a window has only as context
@@ -40,7 +40,7 @@ class Step(NamedTuple):
 
 
 class _WindowError(Exception):
-    """A window was rendered otherwise than the whole conversation."""
+    """The template rendered a window differently from the whole conversation."""
 
 
 class Sequences:
@@ -57,7 +57,7 @@ class Sequences:
         return self._turn(0, reply)
 
     def split(self, replies: Sequence[Reply], is_too_long: Callable[[str], bool]) -> Iterator[list[Step]]:
-        """It stops after a sequence that opens with a prompt which `is_too_long`, if all later ones do too."""
+        """The sequences, in order. Once every remaining prompt `is_too_long`, it yields one more and stops."""
         done, next_search = 0, float(_WHOLE_MESSAGES)
         while done < len(replies):
             rest = replies[done:]
@@ -100,7 +100,7 @@ class Sequences:
     def _neighbours(self, previous: Reply, reply: Reply) -> tuple[Turn, Turn]:
         """Two replies, rendered in one window."""
         if self._uses_windows and previous.position > max(_WHOLE_MESSAGES, self._start + _RECENT_MESSAGES):
-            # One reply earlier, since a turn may open otherwise after a tool's result.
+            # One reply earlier, since a turn may open differently after a tool's result.
             self._start = self._latest_reply[previous.position - 1]
         start, question = self._start, self._latest_question[previous.position]
         if self._latest_question[reply.position] > question:
@@ -121,7 +121,7 @@ class Sequences:
     def _openings(self, replies: Sequence[Reply]) -> Iterator[str]:
         """The text that all these replies' prompts open with. It may differ for those with reasoning.
 
-        The first prompt comes ahead of that: while it still fits, the last one need not be rendered.
+        The first reply's prompt is yielded first: if that fits, the caller stops, and the last one is never rendered.
         """
         yield self.whole_turn(replies[0]).prompt
         for thinking in {reply.thinking for reply in replies}:

@@ -15,7 +15,7 @@ from megatune_engine.data.findings import excerpt
 from megatune_engine.data.limits import MAX_RENDERED_CHARS, RENDERING_BYTES, rendering_seconds
 from megatune_engine.data.messages import ChatMessage, Tool, is_reply
 from megatune_engine.data.rendering import probes
-from megatune_engine.data.rendering.allowance import OutOfTime, allowance
+from megatune_engine.data.rendering.resource_limits import OutOfTime, resource_limits
 from megatune_engine.errors import ConfigError, DataError, EngineError, ModelError
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -76,14 +76,12 @@ class ChatTemplate:
         except DataError:
             return ""
 
-    def fault(self, cause: str) -> EngineError:
+    def _fault(self, cause: str) -> EngineError:
         """An error that blames the template, and no row."""
         message = f"The chat template {cause}"
-        return (
-            ConfigError(message, param="chat_template")
-            if self._is_own
-            else ModelError(message, param="model")
-        )
+        if self._is_own:
+            return ConfigError(message, param="chat_template")
+        return ModelError(message, param="model")
 
     def check_nothing_dropped(self, text: str, messages: list[ChatMessage], tools: list[Tool] | None) -> None:
         """Refuse a rendering that lacks a message, a tool call or a tool."""
@@ -110,7 +108,7 @@ class ChatTemplate:
                 )
 
     def _shown(self, indices: list[int], messages: list[ChatMessage], tools: list[Tool] | None) -> set[int]:
-        """Those of these messages that are rendered, once each holds only a mark with its index."""
+        """Which of these messages the template renders. Each one's content is replaced by a marker to find out."""
         marked = list(messages)
         for index in indices:
             marked[index] = {**messages[index], "content": f"{probes.RESULT}{index}q"}
@@ -122,28 +120,28 @@ class ChatTemplate:
         seconds = rendering_seconds(len(messages))
         try:
             source = _on_date(self._tokenizer.get_chat_template(tools=options.get("tools")), self._now)
-            with allowance(seconds, RENDERING_BYTES):
+            with resource_limits(seconds, RENDERING_BYTES):
                 text = self._tokenizer.apply_chat_template(
                     messages, chat_template=source, tokenize=False, **options
                 )
         except TemplateSyntaxError as error:
-            raise self.fault(
+            raise self._fault(
                 f"is not valid Jinja, at line {error.lineno}: {excerpt(error.message, 300)}."
             ) from error
         except OutOfTime:
-            raise self.fault(
+            raise self._fault(
                 f"takes more than the limit of {seconds:.0f} seconds to render a conversation."
             ) from None
         except MemoryError:
-            raise self.fault(f"takes more than the limit of {RENDERING_BYTES:,} bytes of memory.") from None
+            raise self._fault(f"takes more than the limit of {RENDERING_BYTES:,} bytes of memory.") from None
         except Exception as error:  # a template is a program, and may raise anything
             raise DataError(f"this model's chat template refuses it: {excerpt(str(error), 300)}") from error
         if len(text) > MAX_RENDERED_CHARS:
-            raise self.fault(
+            raise self._fault(
                 f"writes more than the limit of {MAX_RENDERED_CHARS:,} characters for a conversation."
             )
         if not text.isascii() and _SURROGATE.search(text):
-            raise self.fault("writes half a surrogate pair, which is not a character.")
+            raise self._fault("writes half a surrogate pair, which is not a character.")
         return str(text)
 
     def _render_or_refuse(self, messages: list[ChatMessage], **options: Any) -> str:
@@ -152,9 +150,9 @@ class ChatTemplate:
             text = self._apply(messages, **options)
         except DataError as error:
             cause = excerpt(str(error.__cause__), 300)
-            raise self.fault(f"cannot render a question and its answer: {cause}") from error
+            raise self._fault(f"cannot render a question and its answer: {cause}") from error
         if len(text) > _MAX_PROBE_CHARS:
-            raise self.fault(f"writes {len(text):,} characters for one short question.")
+            raise self._fault(f"writes {len(text):,} characters for one short question.")
         return text
 
     def _adapted(self, message: ChatMessage) -> ChatMessage:
@@ -166,28 +164,32 @@ class ChatTemplate:
         return message
 
     def _choose_content_form(self) -> None:
+        """Most templates take a message's content as text. Some multimodal ones take only a list of parts."""
         exchange = [probes.USER, probes.REPLY]
-        self._content_as_parts = probes.ANSWER not in self.probe(exchange)
+        if probes.ANSWER in self.probe(exchange):
+            return
+        self._content_as_parts = True
         if probes.ANSWER not in self.probe(exchange):
             self._content_as_parts = False
             text = excerpt(self._render_or_refuse(exchange))
-            raise self.fault(f"cannot render a question and its answer: it gives {text}")
+            raise self._fault(f"cannot render a question and its answer: it gives {text}")
 
     def _choose_argument_form(self) -> None:
-        """Most templates encode an object themselves. The rest paste a string, and would print Python."""
+        """Most templates write a call's arguments as JSON. The rest expect a string, and would print a dict's repr."""
         text = self.probe([probes.USER, probes.CALL], probes.TOOLS)
         self._arguments_as_text = probes.ARGUMENT not in text or repr({probes.KEY: probes.ARGUMENT}) in text
 
 
 @lru_cache
 def _on_date(source: str, now: datetime | None) -> str:
-    """transformers lets no function into a template, so a macro hides its `strftime_now` from this one."""
+    """The template with its date fixed. transformers takes no function, so a macro shadows its `strftime_now`."""
     if now is None or "strftime_now" not in source:
         return source
     directives = sorted(set(re.findall(r"%-?[A-Za-z]", source)))
     filters = "".join(f" | replace('{each}', {json.dumps(now.strftime(each))})" for each in directives)
     macro = "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"
-    # An error's line should be the user's. But Jinja drops one newline after a tag, and it must not be theirs.
+    # The macro shares the first line, so that errors keep their line numbers. But Jinja drops the newline after
+    # a tag, so a template that opens with white space gets a spare one.
     return macro + ("\n" if source[:1].isspace() else "") + source
 
 

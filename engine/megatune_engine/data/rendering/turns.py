@@ -37,9 +37,8 @@ class Turns:
         if self._writes_reasoning:
             self._end_think = probes.between(reasoned, probes.REASONING, probes.ANSWER)
         # What the model itself writes before an answer, such as a space.
-        prompt_end = probes.between(
-            template.render([probes.USER], add_generation_prompt=True), probes.QUESTION
-        )
+        prompt = template.render([probes.USER], add_generation_prompt=True)
+        prompt_end = probes.between(prompt, probes.QUESTION)
         opening = probes.between(template.render([probes.USER, probes.REPLY]), probes.QUESTION, probes.ANSWER)
         self._lead = opening.removeprefix(prompt_end) if opening.startswith(prompt_end) else ""
 
@@ -67,7 +66,7 @@ class Turns:
         return Turn(prompt, reply, EndToken(endings[0].token, written=False))
 
     def _with_reasoning_apart(self, message: ChatMessage) -> ChatMessage:
-        """Templates that know think tags cut them out of the content, each in its own way."""
+        """Moves a leading think block to `reasoning_content`, since each template cuts one out in its own way."""
         inline = self._uses_think_tags and _INLINE_REASONING.match(message["content"])
         if not inline or "reasoning_content" in message:
             return message
@@ -82,7 +81,7 @@ class Turns:
         tools: list[Tool] | None,
         thinking: bool,
     ) -> str:
-        """The reply, where a template writes the history or opens the turn otherwise once there is a reply."""
+        """The reply, for a template whose rendering does not start with `prompt`, or lacks the reasoning."""
         marked = self._template.render([*history, probes.REPLY], tools, thinking=thinking)
         opening = marked.rpartition(probes.ANSWER)[0]
         if not prompt.rstrip().endswith(_THINK):

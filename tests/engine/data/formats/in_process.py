@@ -5,7 +5,7 @@ import pickle
 import warnings
 from unittest import mock
 
-from megatune_engine.data.names import PART_OF
+from megatune_engine.data.fields.names import PART_OF
 
 
 def replies_of(decoder, content):

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatune_engine.data.fields.names import normalize_name
 from megatune_engine.data.formats import check_syntax, open_source, records, tables
-from megatune_engine.data.layouts import check_layout, labels
+from megatune_engine.data.layouts import check_layout, stray_labels
 from megatune_engine.data.limits import MAX_COLUMN_NAME_CHARS, MAX_COLUMNS
-from megatune_engine.data.names import normalize_name
 from megatune_engine.errors import DataError
 from tests.engine.data.files import read_fields, read_records, write
 
@@ -130,7 +130,7 @@ def test_each_name_of_the_widest_table_is_normalized_once(tmp_path):
 
 def test_a_reply_is_read_once_for_any_number_of_labels(tmp_path, monkeypatch):
     texts = []
-    monkeypatch.setattr(labels, "as_flag", texts.append)
+    monkeypatch.setattr(stray_labels, "as_flag", texts.append)
     names = ["label" + "_" * count for count in range(50)]
     check_layout(wide_table(tmp_path, names, "a,reply" + ",7" * 50), "supervised", {})
     assert texts == ["reply"]

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatune_engine.data.entries import Conversation, Document, Preference
+from megatune_engine.data.fields.names import PART_OF
 from megatune_engine.data.formats import open_source
 from megatune_engine.data.layouts import check_layout, entries
-from megatune_engine.data.names import PART_OF
 from megatune_engine.errors import ConfigError, DataError
 from tests.engine.data.files import TOOLS, assistant, jsonl, read_entries, system, user, write
 

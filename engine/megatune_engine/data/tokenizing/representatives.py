@@ -4,23 +4,26 @@ from collections.abc import Hashable, Iterator
 from itertools import pairwise
 
 from megatune_engine.data.entries import Conversation, Entry, GradedPrompt, Labelled, Preference
+from megatune_engine.data.messages import ChatMessage
 
 
-class Novelty:
-    """A template objects to a kind of message, or to its place, and hardly ever to its text."""
+class SeenShapes:
+    """A template refuses a message for its shape (its role and which fields it fills) or its place, rarely its text."""
 
     def __init__(self) -> None:
         self._seen: set[Hashable] = set()
 
     def is_new(self, entry: Entry) -> bool:
-        """Whether `entry` has a kind of message, or a pair of them, that no earlier one had."""
+        """Whether `entry` has two shapes side by side that no earlier entry had."""
         known = len(self._seen)
         for conversation in _conversations(entry):
-            kinds = [
-                (message["role"], *sorted(filter(message.get, message))) for message in conversation.messages
-            ]
-            self._seen.update(pairwise([bool(conversation.tools), *kinds, None]))
+            start, end = ("start", bool(conversation.tools)), ("end",)
+            self._seen.update(pairwise([start, *map(_shape, conversation.messages), end]))
         return len(self._seen) > known
+
+
+def _shape(message: ChatMessage) -> Hashable:
+    return message["role"], frozenset(name for name, value in message.items() if value)
 
 
 def _conversations(entry: Entry) -> Iterator[Conversation]:

@@ -18,14 +18,14 @@ PARTS: dict[str, tuple[str, ...]] = {
     "rejected": ("rejected", "non_preferred_output"),
     "tools": ("tools", "functions"),
     "text": ("text",),
-    "label": (),
+    "label": (),  # see LABEL_NAMES
 }
 # These are the part `label` only for a method that takes labels. To the others they are marks, or a class.
 LABEL_NAMES = ("label", "kto_tag", "desirable", "is_desirable", "undesirable")
 PART_OF = {name: part for part, names in PARTS.items() for name in names}
 SPEAKERS = {"human": "prompt", "user": "prompt", "assistant": "completion"}  # in a row that is one turn
 
-# Bedrock and Gemini name fields in camel case, whose humps a header in upper or lower case has lost.
+# Bedrock and Gemini name fields in camel case, and a header such as TOOLCONFIG does not show where to split.
 _JOINED = {name.replace("_", ""): name for name in ("system_instruction", "tool_config", "schema_version")}
 _SEPARATORS = re.compile(r"[\s_\-\u200b\ufeff]+")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _CHECK_SECONDS = 0.25
-_deadlines: list[float] = []  # on the main thread's clock, of the work in hand
+_deadlines: list[float] = []  # that of the rendering in progress, if any, in the main thread's CPU time
 
 
 class OutOfTime(BaseException):
@@ -21,8 +21,8 @@ class OutOfTime(BaseException):
 
 
 @contextmanager
-def allowance(seconds: float, memory_bytes: int) -> Iterator[None]:
-    """Raises OutOfTime or MemoryError inside the block. Signals reach only the main thread, so no other is limited."""
+def resource_limits(seconds: float, memory_bytes: int) -> Iterator[None]:
+    """Raises OutOfTime or MemoryError inside the block. Only in the main thread, which alone gets signals."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -51,7 +51,7 @@ def _install_handler() -> None:
 
 
 def _data_bytes() -> int:
-    """psutil's `memory_info().data`, which takes almost half as long as a short rendering does."""
+    """The same as psutil's `memory_info().data`, whose cost would add almost half to a short rendering."""
     descriptor = os.open("/proc/self/statm", os.O_RDONLY)
     try:
         return int(os.read(descriptor, 256).split()[5]) * resource.getpagesize()

@@ -1,18 +1,18 @@
-"""Takes a file's objects and lists apart. A reader removes the fields that it reads, so the rest show."""
+"""Takes a file's objects and lists apart. Readers remove each field that they use, so the rest can be reported."""
 
 from contextlib import suppress
 from typing import Any
 
+from megatune_engine.data.fields.names import normalize_name
 from megatune_engine.data.findings import excerpt
 from megatune_engine.data.json_values import decode_embedded, kind_of
-from megatune_engine.data.names import normalize_name
 from megatune_engine.errors import DataError
 
 Fields = dict[str, Any]
 
 
 def normalized(value: Any) -> Fields:
-    """A copy of an object under its normalized names, or else nothing. Null is the same as absent."""
+    """A copy of an object, with normalized names and without its nulls. Any other value gives an empty one."""
     if not isinstance(value, dict):
         return {}
     return {normalize_name(key): item for key, item in value.items() if item is not None}

@@ -22,24 +22,24 @@ from megatune_engine.data.entries import (
     Preference,
     content_hash,
 )
-from megatune_engine.data.entry_batches import EntryBatch, PickledEntry
+from megatune_engine.data.example_file import SerializedExample, serialize
 from megatune_engine.data.examples import Row
 from megatune_engine.data.findings import Fault, Note
 from megatune_engine.data.fitting import Dropped, Kept
-from megatune_engine.data.packing import PackedExample, pack
 from megatune_engine.data.rendering.encoder import Draft
 from megatune_engine.data.rendering.renderer import Renderer, is_empty
+from megatune_engine.data.tokenizing.entry_batches import EntryBatch, PickledEntry
 from megatune_engine.errors import DataError
 from megatune_engine.spec import Method
 
-_DRAFT_CHARS = 2**19  # held at once. A template that repeats the history makes far more text than it is given
+_DRAFT_CHARS = 2**19  # rendered text held at once. A template that repeats the history multiplies its input
 
 
 @dataclass
 class TokenizedBatch:
     """What became of a batch's entries. Each list is in file order."""
 
-    examples: list[PackedExample] = field(default_factory=list)
+    examples: list[SerializedExample] = field(default_factory=list)
     notes: list[tuple[str, str]] = field(default_factory=list)  # a place, and a remark on it
     faults: list[Fault] = field(default_factory=list)
     truncated: int = 0
@@ -47,6 +47,8 @@ class TokenizedBatch:
 
 
 class _Drafted(NamedTuple):
+    """An entry's rendered text, and the function that makes an example of it once it is tokenized."""
+
     drafts: list[Draft]
     fit: Callable[[list[Row], int], Kept | Dropped]  # takes the drafts' rows and max_seq_len
 
@@ -65,7 +67,8 @@ def tokenize(batch: EntryBatch, *, method: Method, renderer: Renderer, max_seq_l
         for item in batch.items
     )
     for group in batched_by_size(items, _characters, _DRAFT_CHARS):
-        rows = iter(renderer.encoder.rows([draft for item in group for draft in _drafts_of(item)]))
+        all_drafts = [draft for item in group for draft in _drafts_of(item)]
+        rows = iter(renderer.encoder.rows(all_drafts))  # each entry takes its own, in order
         for item in group:
             if isinstance(item, Fault):
                 result.faults.append(item)
@@ -90,7 +93,7 @@ def _record(
     except DataError as error:
         result.faults.append(Fault(place, str(error)))
         return
-    result.examples.append(pack(outcome.example, item.content_hash))
+    result.examples.append(serialize(outcome.example, item.content_hash))
     if outcome.truncated:
         result.truncated += 1
         result.notes.append((place, f"cut at max_seq_len ({max_seq_len:,} tokens), with no end token added"))
@@ -121,9 +124,8 @@ def _draft(entry: Entry, method: Method, renderer: Renderer, max_seq_len: int, n
             drafts, fit = _draft(content, method, renderer, max_seq_len, note)
             return _Drafted(drafts, lambda rows, limit: _with_label(fit(rows, limit), desirable))
         case GradedPrompt():
-            return _Drafted(
-                [renderer.draft_prompt(entry.prompt, note)], partial(fitting.fit_prompt, entry.item)
-            )
+            draft = renderer.draft_prompt(entry.prompt, note)
+            return _Drafted([draft], partial(fitting.fit_prompt, entry.item))
         case Preference() if METHODS[method].head == "logits":
             return _Drafted(renderer.draft_preference(entry, note), fitting.fit_pair)
         case Preference():
@@ -154,7 +156,8 @@ def _fit_scored_pair(rows: list[Row], max_seq_len: int) -> Kept | Dropped:
     for whole in wholes:
         length = min(len(prompt), len(whole) - 1)
         differs = np.flatnonzero(prompt.tokens[:length] != whole.tokens[:length])
-        marked.append(Row(whole.tokens, np.arange(len(whole)) >= max(1, differs.min(initial=length))))
+        reply_start = max(1, differs.min(initial=length))
+        marked.append(Row(whole.tokens, np.arange(len(whole)) >= reply_start))
     return fitting.fit_pair(marked, max_seq_len)
 
 

@@ -11,7 +11,7 @@ from megatune_engine.data.formats import Record, Source
 from megatune_engine.errors import DataError
 
 _BATCH_BYTES = 2**18
-_LEAST_BYTES = 512  # what an entry counts for however short it is, so that a batch has 512 at most
+_LEAST_BYTES = 512  # a shorter entry counts as this many, so that a batch has at most 512 entries
 
 
 class PickledEntry(NamedTuple):
@@ -33,7 +33,7 @@ class EntryBatch(NamedTuple):
 
 
 def entry_batches(entries: Iterable[tuple[Record, Entry]], source: Source, file: int) -> Iterator[EntryBatch]:
-    """`entries` come from `source`."""
+    """`entries` are being read from `source`, which is number `file` among the job's files."""
     error = None
 
     def items() -> Iterator[PickledEntry | Fault]:

@@ -1,19 +1,22 @@
-"""The fields with which other trainers say "do not learn this". Each is honoured or refused, never ignored."""
+"""Marks: the fields with which other trainers say "do not learn this", such as `"weight": 0` or `"train": false`.
+
+On a message, a mark is either honoured or refused. `layouts/row_marks.py` has the looser rules for a whole row.
+"""
 
 import re
 from contextlib import suppress
 from typing import Any
 
-from megatune_engine.data.fields import Fields, decoded, is_blank
+from megatune_engine.data.fields.flags import as_bit, as_boolean, as_flag
+from megatune_engine.data.fields.objects import Fields, decoded, is_blank
 from megatune_engine.data.findings import excerpt
-from megatune_engine.data.flags import as_bit, as_boolean, as_flag
 from megatune_engine.data.json_values import as_text
 from megatune_engine.errors import DataError
 
 WEIGHTS = {"weight", "loss_weight", "loss_scale", "sample_weight", "example_weight"}
 VERDICTS = {"kto_tag", "desirable", "is_desirable"}  # on a reply: false says that it is a bad one
 _SWITCHES = {"train", "training", "trainable", "loss", "loss_mask", "step_loss_mask", "output_with_loss"}
-_TRUE_MASKS = {
+_TRUE_MASKS = {  # true means no loss
     *("masked", "is_masked", "undesirable"),
     *("skip", "skipped", "ignore", "ignored", "exclude", "excluded"),
 }
@@ -30,7 +33,9 @@ def may_mask(name: str, flag: bool | None) -> bool:
     if flag is None or not _ABOUT_LOSS.search(name):
         return False
     # A `mask` of 1 hides tokens in some trainers, and selects them in others.
-    return "mask" in name or flag == bool(_NEGATED.search(name))
+    if "mask" in name:
+        return True
+    return flag if _NEGATED.search(name) else not flag  # `no_loss: true`, or `use_loss: false`
 
 
 def take_marks(fields: Fields) -> Fields:
@@ -41,11 +46,10 @@ def take_marks(fields: Fields) -> Fields:
 
 def is_trained(marks: Fields) -> bool | None:
     """What the marks agree on, or None if there are none."""
-    names = {_says_train(name, value): name for name, value in marks.items()}
-    if len(names) > 1:
-        trains, masks = (quoted(names[said], marks[names[said]]) for said in (True, False))
-        raise DataError(f"{trains} and {masks} contradict each other. Keep one of them")
-    return next(iter(names), None)
+    by_meaning = {_says_train(name, value): quoted(name, value) for name, value in marks.items()}
+    if len(by_meaning) > 1:
+        raise DataError(f"{by_meaning[True]} and {by_meaning[False]} contradict each other. Keep one of them")
+    return next(iter(by_meaning), None)
 
 
 def is_reply_trained(marks: Fields, marks_of_parts: list[Fields]) -> bool:

@@ -1,28 +1,29 @@
-"""A `label` beside a reply. In KTO's data, false or 0 says that the reply is bad; elsewhere it is a class.
+"""A `label` field in the data of a method that takes no labels.
 
-Training on a bad reply and leaving out a class are both wrong, so the other methods refuse a file that may be KTO's.
+In KTO's data, false or 0 says that the reply is bad. Elsewhere it is a class. Training on a bad reply and leaving out
+a class are both wrong, so a file that may be KTO's is refused.
 """
 
 from collections import Counter
 
 from megatune_engine.catalog import methods_for
 from megatune_engine.data.entries import Conversation, Entry, Preference
-from megatune_engine.data.fields import is_blank
+from megatune_engine.data.fields.flags import as_bit, as_boolean, as_flag
+from megatune_engine.data.fields.loss_marks import quoted
+from megatune_engine.data.fields.names import normalize_name
+from megatune_engine.data.fields.objects import is_blank
 from megatune_engine.data.findings import Findings
-from megatune_engine.data.flags import as_bit, as_boolean, as_flag
 from megatune_engine.data.layouts.columns import Parts
-from megatune_engine.data.loss_marks import quoted
 from megatune_engine.data.messages import is_reply
-from megatune_engine.data.names import normalize_name
 from megatune_engine.errors import DataError
 
-_CURE = (
+_ADVICE = (
     f"To learn from good and bad replies, use the method {methods_for('labelled')}. To leave the bad ones out, "
     "remove them or rename the field to 'train'. If it is only a class, give it another name"
 )
 
 
-class Labels:
+class StrayLabels:
     """The labels of one file. Whether 0 is a class shows only once every row has been seen."""
 
     def __init__(self) -> None:
@@ -46,17 +47,17 @@ class Labels:
             if reply_says_no and as_flag(value) is False:
                 continue  # the reply spells the label, as a classifier's does
             if as_boolean(value) is False and isinstance(entry, Conversation | Preference):
-                raise DataError(f"{quoted(field, False)} may mark the reply as a bad one. {_CURE}")
+                raise DataError(f"{quoted(field, False)} may mark the reply as a bad one. {_ADVICE}")
             if reply is not None and as_boolean(value) is None and not is_blank(value):
                 self._completion_is_mapped = "completion" in parts.mapped
                 self._add_number(place, field, as_bit(value), reply)
 
     def check_file(self, findings: Findings) -> None:
-        if self._first_zero and not (self._has_other_classes or self._numbers_the_replies()):
+        if self._first_zero and not (self._has_other_classes or self._are_classes()):
             place, field = self._first_zero
             findings.error(
                 place,
-                f"{quoted(field, 0)} may mark the reply as a bad one, as every label is 0 or 1. {_CURE}",
+                f"{quoted(field, 0)} may mark the reply as a bad one, as every label is 0 or 1. {_ADVICE}",
             )
 
     def _add_number(self, place: str, field: str, bit: bool | None, reply: str) -> None:
@@ -68,8 +69,8 @@ class Labels:
         if not bit and self._first_zero is None:
             self._first_zero = place, field
 
-    def _numbers_the_replies(self) -> bool:
-        """As with 0 for "negative" and 1 for "positive". One row of each shows nothing by itself."""
+    def _are_classes(self) -> bool:
+        """Whether each label has one fixed reply, as 0 has "negative". One row of each is too few to tell."""
         repeats = min(self._counts[False], self._counts[True]) > 1
         return not self._replies_vary and (repeats or self._completion_is_mapped)
 
