@@ -17,7 +17,10 @@ _LONGEST_ADDED_TOKEN = 128
 
 
 class TextPiece(NamedTuple):
-    """`prefix` is tokenized ahead of `text` and then discarded; `end` is a token that follows it."""
+    """A stretch of a row that is tokenized by itself. `end` is the id of a token to put after it.
+
+    `prefix` is tokenized ahead of `text` and then discarded, so that `text` gets the tokens that it has in mid-text.
+    """
 
     text: str
     trained: bool
@@ -33,8 +36,8 @@ class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.values()
-        self.added_token_pattern = _any_of([token.content for token in added if token.content.strip()])
-        self.special_token_pattern = _any_of([token.content for token in added if token.special])
+        self.added_token_pattern = any_of([token.content for token in added if token.content.strip()])
+        self.special_token_pattern = any_of([token.content for token in added if token.special])
         self._prefix_lengths = {"": 0}
         # SentencePiece puts a space before the first word. In mid-text, a prefix takes that space instead.
         adds_space = tokenizer.convert_ids_to_tokens(self.encode("a")) != ["a"]
@@ -44,7 +47,7 @@ class Encoder:
         return self._encode_all([text])[0]
 
     def prefix_for(self, prompt: str, reply: str) -> str:
-        """Some tokenizers start anew after an added token, so one that ends the prompt is the prefix."""
+        """An added token that ends the prompt is the reply's prefix, since SentencePiece may put a space after it."""
         if self.mid_text_prefix and not reply[:1].isspace():
             tail = prompt[-_LONGEST_ADDED_TOKEN:]
             for added_token in self.added_token_pattern.finditer(tail):
@@ -96,5 +99,6 @@ class Encoder:
         return list(encoded["input_ids"])
 
 
-def _any_of(texts: list[str]) -> re.Pattern[str]:
+def any_of(texts: list[str]) -> re.Pattern[str]:
+    """Matches the longest of `texts` that is at a position. With no texts, it matches nothing."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

@@ -1,6 +1,6 @@
 """From conversations and documents to rows, with loss on the replies and their end tokens alone."""
 
-import re
+import json
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import islice
@@ -13,20 +13,22 @@ from megatune_engine.data.messages import ChatMessage, Tool, link_tool_results, 
 from megatune_engine.data.rendering import probes
 from megatune_engine.data.rendering.encoder import Draft, Encoder, TextPiece
 from megatune_engine.data.rendering.sequences import Reply, Sequences, Step
+from megatune_engine.data.rendering.spelling import Speller
 from megatune_engine.data.rendering.template import ChatTemplate, default_template
 from megatune_engine.data.rendering.tool_results import ToolResults
 from megatune_engine.data.rendering.turns import Turn, Turns
 from megatune_engine.errors import DataError, ModelError
 
-_UNSETTLED_TOKENS = 128  # at the end of a text, which more text may merge into fewer
+_UNSETTLED_TOKENS = 128  # a margin: appending to a text may merge its last tokens into fewer
 
 
 class Renderer:
-    """A tokenizer without a chat template is given the default one, and is then the one to export.
+    """Turns messages into a model's tokens. A tokenizer with no chat template is changed to have the default one.
 
-    `now` is the date for a template that prints it. `more_stop_ids` end a reply though training writes none of
-    them. `vocab_size` is the model's, which a tokenizer may exceed. `own_template` says that the job
-    brought the template, so that a fault in it is not the model's.
+    - `now` is the date for a template that prints it.
+    - `more_stop_ids` also end a generated reply, though training never writes them.
+    - `vocab_size` is the size of the model's embedding. A tokenizer may have ids past it, which are refused.
+    - `own_template` says that the job brought the template, so an error in it blames `chat_template` and not `model`.
     """
 
     def __init__(
@@ -57,9 +59,7 @@ class Renderer:
         added = tokenizer.added_tokens_decoder
         more_stops = [added[each].content for each in more_stop_ids if each in added and added[each].special]
         self._stop_texts = list(dict.fromkeys([*self._stop_ids, *more_stops]))
-        self._inside_stop = re.compile(
-            "|".join(f"(?<={re.escape(stop[0])})(?={re.escape(stop[1:])})" for stop in self._stop_texts)
-        )
+        self._stop_speller = Speller(self.encoder, self._stop_texts)
 
     @property
     def stop_token_ids(self) -> tuple[int, ...]:
@@ -78,7 +78,7 @@ class Renderer:
         return ToolResults(self._template, self._turns, self.encoder, self.tokenizer)
 
     def lone_question(self) -> str:
-        """How a conversation of one user's message is framed."""
+        """The template's text for a conversation that is a single user message."""
         return self._template.probe([probes.USER])
 
     def probe_turn(self, message: ChatMessage) -> Turn | None:
@@ -149,7 +149,7 @@ class Renderer:
         return tokens
 
     def _note_special_tokens(self, messages: list[ChatMessage], note: Note) -> None:
-        if any(self.encoder.special_token_pattern.search(message["content"]) for message in messages):
+        if any(self.encoder.special_token_pattern.search(_all_text(message)) for message in messages):
             note(
                 "a message holds the text of one of the model's special tokens, as if it were already templated"
             )
@@ -212,11 +212,12 @@ class Renderer:
     def _reply_pieces(self, turn: Turn, message: ChatMessage) -> Draft:
         """A stop token's text inside a reply is spelled out, or the model would learn to stop there."""
         texts = [turn.reply]
-        if any(stop in message["content"] for stop in self._stop_texts):
+        own_text = _all_text(message)  # a stop token that the template writes must stay a token
+        if any(stop in own_text for stop in self._stop_texts):
             reply = turn.reply
             for stop in self._stop_texts:  # one at the very end is the end token, given twice
                 reply = reply.removesuffix(stop)
-            texts = self._inside_stop.split(reply)
+            texts = self._stop_speller.split(reply)
         pieces = [TextPiece(text, trained=True, prefix=self.encoder.mid_text_prefix) for text in texts]
         pieces[0] = pieces[0]._replace(prefix=self.encoder.prefix_for(turn.prompt, turn.reply))
         pieces[-1] = pieces[-1]._replace(end=self._stop_ids[turn.ending.token])
@@ -225,6 +226,12 @@ class Renderer:
 
 def is_empty(message: ChatMessage) -> bool:
     return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
+
+
+def _all_text(message: ChatMessage) -> str:
+    """Its content, its reasoning and its calls."""
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    return "\n".join([message["content"], message.get("reasoning_content", ""), *calls])
 
 
 def _trained_replies(messages: list[ChatMessage], start: int, note: Note) -> Iterator[int]:
