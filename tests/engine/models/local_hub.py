@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath
@@ -11,6 +10,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import huggingface_hub
 from huggingface_hub import constants
+
+from testkit.loopback import serving
 
 TOKEN = "hf_opens_the_gate"
 _ROUTE = re.compile(
@@ -42,7 +43,7 @@ class LocalHub(ThreadingHTTPServer):
 @contextmanager
 def running_hub(folder, monkeypatch):
     """An empty hub, which this process uses in place of the real one, with its cache in `folder`."""
-    with LocalHub() as server:
+    with serving(LocalHub()) as server:
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -52,11 +53,7 @@ def running_hub(folder, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
         monkeypatch.delenv("HF_TOKEN", raising=False)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+        yield server
 
 
 class _Handler(BaseHTTPRequestHandler):
