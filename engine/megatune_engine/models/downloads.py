@@ -19,6 +19,7 @@ from huggingface_hub.utils import tqdm
 from megatune_engine.errors import CapacityError
 from megatune_engine.models.hub_errors import explained, with_retries
 from megatune_engine.models.tensor_files import TensorHeader, dtype_named
+from megatune_engine.models.tokenizer_files import WEIGHT_SUFFIXES
 from megatune_engine.reports import Progress, Reporter
 from megatune_engine.spec import ModelSource
 
@@ -73,12 +74,13 @@ class Snapshot:
 
 
 def take_snapshot(source: ModelSource, patterns: Sequence[str]) -> Snapshot:
-    """Pins the revision and fetches the files that match. With no network, the cache serves."""
+    """Pins the revision and fetches the files that match, but no weights. With no network, the cache serves."""
+    # The hub's `*` also matches a slash, so `*.model` alone would fetch `original/tokenizer.model`.
+    ignored = ["*/*", *(f"*{suffix}" for suffix in WEIGHT_SUFFIXES)]
     with explained(source):
         revision = hub.resolve_revision(source.location, revision=source.revision).resolved
         download = partial(hub.snapshot_download, source.location, revision=revision, tqdm_class=_HiddenBar)
-        # The hub's `*` also matches a slash, so `*.model` alone would fetch `original/tokenizer.model`.
-        folder = Path(download(allow_patterns=list(patterns), ignore_patterns="*/*"))
+        folder = Path(download(allow_patterns=list(patterns), ignore_patterns=ignored))
     try:
         listed = {
             file.path: file.size for file in hub.get_cached_repo_tree(source.location, revision=revision)

@@ -15,8 +15,8 @@ from megatune_engine.models.chat_templates import (
 
 _VOCABULARIES = ("tokenizer.json", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 TOKENIZER_FILES = ("tokenizer*", "*tokens*.json", *_VOCABULARIES)
-# The patterns above can also match code and weights, such as `vocab_head.safetensors`.
-_NEVER_TOKENIZER_FILES = (".py", ".safetensors", ".bin", ".pt", ".pth")
+# The patterns above can also match weights, such as `vocab_head.safetensors`, and code.
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 
 def has_vocabulary(folder: Path) -> bool:
@@ -27,7 +27,7 @@ def tokenizer_paths(folder: Path, tokenizer: PreTrainedTokenizerBase) -> set[Pat
     """Every file of the tokenizer, but for its code and the files of its chat templates."""
     patterns = (*TOKENIZER_FILES, *tokenizer.vocab_files_names.values())
     paths = (path for pattern in patterns for path in folder.glob(pattern))
-    return {path for path in paths if path.is_file() and path.suffix not in _NEVER_TOKENIZER_FILES}
+    return {path for path in paths if path.is_file() and path.suffix not in (".py", *WEIGHT_SUFFIXES)}
 
 
 def open_tokenizer(

@@ -141,6 +141,15 @@ def test_pickled_weights_are_refused_without_being_downloaded(hub, folder):
     assert "pytorch_model.bin" not in hub.downloaded
 
 
+def test_weights_that_are_named_like_a_tokenizers_file_are_not_downloaded(hub, folder):
+    weights = {"vocab_head.safetensors", "tokenizer_embeddings.bin", "vocab.pt"}
+    for name in weights:
+        (folder / name).write_text(name)
+    hub.push(folder)
+    locate(MODEL).load_tokenizer()
+    assert not weights & set(hub.downloaded)
+
+
 def test_a_models_own_code_runs_only_when_it_is_allowed(
     hub, folder, tmp_path, monkeypatch, tiny_model_folder
 ):
