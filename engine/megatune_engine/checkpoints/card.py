@@ -10,6 +10,7 @@ from huggingface_hub import CardData, ModelCard, ModelCardData
 
 from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.serving import serving_section
+from megatune_engine.models.architecture import auto_class_for
 from megatune_engine.models.base_precision import packed_as
 from megatune_engine.models.quantization import quantization_of
 
@@ -100,9 +101,9 @@ def _card_data(export: Export, method: str | None) -> ModelCardData:
 
 def _usage(export: Export) -> str:
     is_reward_model = export.skeleton.scalar_head
-    auto_class = "AutoModelForSequenceClassification" if is_reward_model else "AutoModelForCausalLM"
+    auto_class = auto_class_for(export.files.config, scalar_head=is_reward_model).__name__
     imports = [f"from transformers import {auto_class}, AutoTokenizer"]
-    trust = ", trust_remote_code=True" if export.base_has_code else ""
+    trust = ", trust_remote_code=True" if export.needs_remote_code else ""
     steps = [f'tokenizer = AutoTokenizer.from_pretrained("."{trust})']
     if not export.is_adapter:
         return "\n".join([*imports, "", *steps, f'model = {auto_class}.from_pretrained("."{trust})'])

@@ -50,6 +50,7 @@ class Export:
         return None if size == stored else size
 
     @property
-    def base_has_code(self) -> bool:
-        """Whether the base model was built from code of its own."""
-        return self.files.source.trust_remote_code and bool(getattr(self.files.config, "auto_map", None))
+    def needs_remote_code(self) -> bool:
+        """Whether the model or its tokenizer was built from code of its own, which whoever loads it must trust."""
+        auto_maps = getattr(self.files.config, "auto_map", None), self.tokenizer.init_kwargs.get("auto_map")
+        return self.files.source.trust_remote_code and any(auto_maps)

@@ -57,7 +57,7 @@ def _sglang(export: Export) -> str:
 def _shared_flags(export: Export) -> list[str]:
     """A server reads the base model's chat template, not the adapter's, unless it is told."""
     flags = ["--revision", export.files.revision] if export.files.revision else []
-    if export.base_has_code:
+    if export.needs_remote_code:
         flags.append("--trust-remote-code")
     # The flag takes one template. Where there are several, they are the base model's own.
     if by_name(export.tokenizer.chat_template).keys() == {DEFAULT}:

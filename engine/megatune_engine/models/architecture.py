@@ -22,7 +22,7 @@ def empty_model(
 ) -> PreTrainedModel:
     """What `from_pretrained` would build, with everything that it would then load left on the meta device."""
     config = copy.deepcopy(config)
-    auto_class = _auto_class(config, scalar_head)
+    auto_class = auto_class_for(config, scalar_head=scalar_head)
     if scalar_head:
         config.num_labels = 1
     try:
@@ -35,6 +35,25 @@ def empty_model(
     _keep_in_fp32(model)
     _compute_buffers(model)
     return model
+
+
+def auto_class_for(config: PreTrainedConfig, *, scalar_head: bool) -> type[AutoModelForCausalLM]:
+    """The class that builds this model. Some multimodal ones, such as Mistral 3, have no causal language model."""
+    if config.is_encoder_decoder:
+        raise ModelError(
+            f"{config.model_type} is an encoder-decoder model, and only decoders can be trained.",
+            param="model",
+        )
+    if scalar_head:
+        candidates = [AutoModelForSequenceClassification]
+    else:
+        candidates = [AutoModelForCausalLM, AutoModelForImageTextToText]
+    for auto_class in candidates:
+        is_remote_code = auto_class.__name__ in getattr(config, "auto_map", ())
+        if type(config) in auto_class._model_mapping or is_remote_code:
+            return auto_class
+    wanted = "sequence classifier, which a reward model needs" if scalar_head else "causal language model"
+    raise ModelError(f"For {config.model_type}, transformers has no {wanted}.", param="model")
 
 
 def is_reward_model(config: PreTrainedConfig) -> bool:
@@ -88,24 +107,6 @@ def reads_tokens(model: PreTrainedModel, path: str) -> bool:
 
 def is_within(name: str, *paths: str) -> bool:
     return any(f"{name}.".startswith(f"{path}.") for path in paths)
-
-
-def _auto_class(config: PreTrainedConfig, scalar_head: bool) -> type[AutoModelForCausalLM]:
-    if config.is_encoder_decoder:
-        raise ModelError(
-            f"{config.model_type} is an encoder-decoder model, and only decoders can be trained.",
-            param="model",
-        )
-    if scalar_head:
-        candidates = [AutoModelForSequenceClassification]
-    else:
-        candidates = [AutoModelForCausalLM, AutoModelForImageTextToText]
-    for auto_class in candidates:
-        is_remote_code = auto_class.__name__ in getattr(config, "auto_map", ())
-        if type(config) in auto_class._model_mapping or is_remote_code:
-            return auto_class
-    wanted = "sequence classifier, which a reward model needs" if scalar_head else "causal language model"
-    raise ModelError(f"For {config.model_type}, transformers has no {wanted}.", param="model")
 
 
 def _keep_in_fp32(model: PreTrainedModel) -> None:

@@ -13,7 +13,7 @@ from megatune_engine.models.skeleton import build_skeleton
 from megatune_engine.spec import Lora, ModelSource
 from testkit.loaded_models import Loaded, edit_json, load, load_files, logits_of
 from testkit.packed_models import save_packed_model
-from testkit.tiny_models import VOCAB_SIZE, tiny_config, tiny_tokenizer
+from testkit.tiny_models import VOCAB_SIZE, save_tiny_model, tiny_config, tiny_tokenizer
 
 
 def export_of(folder, family="llama", scalar_head=False, **lora):
@@ -28,6 +28,13 @@ def commands(card):
     """Each server's command as words, by the first of them."""
     words = map(shlex.split, re.findall("```bash\n(.*?)\n```", card))
     return {command[0]: command for command in words}
+
+
+def run_code_of_card():
+    """The one in the working directory. Returns the names that it defines."""
+    (usage,) = re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)
+    exec(usage, names := {})
+    return names
 
 
 def value_of(flag, command):
@@ -137,9 +144,16 @@ def test_an_adapter_that_is_loaded_as_its_card_says_stops_where_it_was_trained_t
 ):
     loaded = load(tiny_model_folder, lora=Lora(rank=2), name=str(tiny_model_folder))
     monkeypatch.chdir(loaded.save(tmp_path / "step", stop_token_ids=(77,)))
-    (usage,) = re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)
-    exec(usage, names := {})
-    assert 77 in names["model"].generation_config.eos_token_id
+    assert 77 in run_code_of_card()["model"].generation_config.eos_token_id
+
+
+@pytest.mark.parametrize("lora", [None, Lora(rank=2)], ids=["full", "lora"])
+@pytest.mark.parametrize("family", ["gemma3", "mistral3", "qwen3_vl"])  # the last two are no causal LMs
+def test_the_cards_code_loads_a_multimodal_model(tmp_path, monkeypatch, family, lora):
+    source = save_tiny_model(tmp_path / "source", family)
+    loaded = load(source, lora=lora, name=str(source)).disturb()
+    monkeypatch.chdir(loaded.save(tmp_path / "step"))
+    torch.testing.assert_close(logits_of(run_code_of_card()["model"]), loaded.logits())
 
 
 def test_the_cards_code_loads_an_adapter_that_has_new_tokens(tiny_model_folder, tmp_path, monkeypatch):
@@ -147,9 +161,7 @@ def test_the_cards_code_loads_an_adapter_that_has_new_tokens(tiny_model_folder, 
     grown = files.with_vocab_size(VOCAB_SIZE + 1)
     loaded = load_files(grown, lora=Lora(rank=2), token_ids=[VOCAB_SIZE]).disturb()
     monkeypatch.chdir(loaded.save(tmp_path / "step"))
-    (usage,) = re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)
-    exec(usage, names := {})
-    torch.testing.assert_close(logits_of(names["model"]), loaded.logits())
+    torch.testing.assert_close(logits_of(run_code_of_card()["model"]), loaded.logits())
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "deepseek_v3"])
@@ -158,8 +170,6 @@ def test_the_cards_code_loads_an_adapter_of_experts_on_its_packed_base(family, t
     loaded = load(packed, lora=Lora(rank=2, experts=True), name=str(packed)).disturb()
     monkeypatch.chdir(loaded.save(tmp_path / "step"))
     card = Path("README.md").read_text()
-    (usage,) = re.findall(r"```python\n(.*?)```", card, re.DOTALL)
-    exec(usage, names := {})
-    torch.testing.assert_close(logits_of(names["model"].float()), loaded.logits())
+    torch.testing.assert_close(logits_of(run_code_of_card()["model"].float()), loaded.logits())
     assert "| Frozen weights in training | `" in card
     assert not commands(card)

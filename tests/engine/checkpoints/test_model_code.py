@@ -61,6 +61,19 @@ def test_trusted_code_is_exported_and_the_card_loads_it(tmp_path, source, monkey
     assert type(names["base" if lora else "model"]).__name__ == "OwnModel"
 
 
+@pytest.mark.parametrize("lora", [None, Lora()], ids=["full", "lora"])
+def test_the_card_asks_for_trust_where_only_the_tokenizer_has_code(tmp_path, source, monkeypatch, lora):
+    edit_json(source / "config.json", auto_map={})
+    exported = load(source, lora=lora, trust_remote_code=True, name=str(source)).save(tmp_path / "step")
+
+    monkeypatch.chdir(exported)
+    card = (exported / "README.md").read_text()
+    (code,) = re.findall("```python(.*?)```", card, re.DOTALL)
+    exec(code, names := {})
+    assert type(names["tokenizer"]).__name__ == "OwnTokenizer"
+    assert card.count("--trust-remote-code") == (2 if lora else 0)  # for each server
+
+
 def test_a_tokenizer_that_needs_untrusted_code_is_refused_with_the_setting_that_allows_it(tmp_path):
     source = save_tiny_model(tmp_path / "source")
     auto_map = {"AutoTokenizer": TOKENIZER_CLASSES}
