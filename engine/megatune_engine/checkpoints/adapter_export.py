@@ -35,7 +35,7 @@ def adapter_shard(skeleton: Skeleton, store: HostStore) -> Shard:
 
 
 def write_adapter_config(folder: Path, export: Export) -> None:
-    """Holds only what differs from peft's defaults, so that older releases and other readers take it."""
+    """Writes only the settings that are needed, so that older releases of peft and other readers accept it."""
     skeleton, lora = export.skeleton, export.skeleton.lora
     assert lora
     assert lora.target_modules

@@ -15,7 +15,7 @@ VLLM_TYPES_WITHOUT_LORA = ("gpt2", "gemma3n", "gemma3n_text")
 _ATTENTION = {"q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj"}
 _LATENT_ATTENTION = {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"}
 _MLP = {"gate_proj", "up_proj", "gate_up_proj", "down_proj"}
-# SGLang stacks some modules into one. It fails on, or skips, one whose partner in the layer has no LoRA.
+# SGLang fuses some modules into one. It fails on, or skips, one whose partner in the layer has no LoRA.
 _PARTNERS = {
     "q_proj": "v_proj",
     "k_proj": "q_proj",
@@ -56,7 +56,7 @@ def _lacks_partner(path: str, paths: Collection[str]) -> bool:
 
 
 def _sized_by_config(skeleton: Skeleton) -> set[str]:
-    """The modules that have, in every layer, the width that SGLang reckons from the config."""
+    """The modules that have, in every layer, the width that SGLang computes from the config."""
     config = skeleton.model.config.get_text_config().to_dict()
     names = _ATTENTION | _MLP | (_LATENT_ATTENTION if "kv_lora_rank" in config else set())
     for index, layer in enumerate(skeleton.model.get_submodule(skeleton.layers_path).children()):
@@ -71,7 +71,7 @@ def _sized_by_config(skeleton: Skeleton) -> set[str]:
 
 
 def _attention_widths(config: Mapping[str, Any]) -> dict[str, int]:
-    """These miss the gate that comes with Qwen3-Next's queries, and Gemma 4's two sizes of head."""
+    """The widths that SGLang assumes. They miss the gate in Qwen3-Next's queries, and Gemma 4's two head sizes."""
     heads = config.get("num_attention_heads") or 1
     head_size = config.get("head_dim") or config.get("hidden_size", 0) // heads
     queries, keys = heads * head_size, (config.get("num_key_value_heads") or 0) * head_size
@@ -86,7 +86,7 @@ def _attention_widths(config: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _mlp_widths(config: Mapping[str, Any], layer: int) -> dict[str, int]:
-    """These know a shared expert only as DeepSeek's config describes it, and so miss Qwen3-Next's."""
+    """The widths that SGLang assumes. It knows DeepSeek's shared experts, and so misses Qwen3-Next's."""
     width = config.get("intermediate_size") or 0
     first_sparse_layer = config.get("first_k_dense_replace")
     if first_sparse_layer is not None and layer >= first_sparse_layer and config.get("n_shared_experts"):

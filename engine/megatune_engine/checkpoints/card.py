@@ -19,7 +19,7 @@ Tables = Mapping[str, Mapping[str, Any]]  # what a card records of the training,
 
 
 def render_card(export: Export, tables: Tables | None = None) -> str:
-    """An adapter that is merged after its job has ended brings the `tables` of its own card."""
+    """`tables` replaces those that `export` would give. A later merge passes those of the adapter's card."""
     tables = _tables_of(export) if tables is None else tables
     origin = tables.get("Origin", {})
     use = [
@@ -130,7 +130,7 @@ def _usage(export: Export) -> str:
 
 
 def _unpacking_config(export: Export) -> str | None:
-    """peft adapts only experts that are plain tensors."""
+    """The class that makes transformers dequantize the base, since peft cannot adapt quantized experts."""
     lora, settings = export.skeleton.lora, quantization_of(export.files.config)
     if not (lora and lora.experts and settings):
         return None

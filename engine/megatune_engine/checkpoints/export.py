@@ -1,4 +1,4 @@
-"""All that a downloaded model is made of, besides its weights."""
+"""Everything but the weights that goes into a checkpoint's `model/` folder."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -45,8 +45,9 @@ class Export:
     @property
     def grown_vocab_size(self) -> int | None:
         """What the base model must be resized to, where added tokens lie past its own rows."""
-        stored = self.files.stored_vocab_size
-        size = stored and self.files.config.get_text_config().vocab_size
+        if (stored := self.files.stored_vocab_size) is None:
+            return None
+        size = self.files.config.get_text_config().vocab_size
         return None if size == stored else size
 
     @property

@@ -1,6 +1,7 @@
 """Fills a host store from a model's files, a few tensors at a time."""
 
 import math
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -15,7 +16,7 @@ from megatune_engine.models.conversion import Conversion
 from megatune_engine.models.experts import FACTOR_SUFFIXES, Experts, find_experts, projection_names
 from megatune_engine.models.hub import ModelFiles
 from megatune_engine.models.inventory import InventoryEntry, stored_packings, take_inventory
-from megatune_engine.models.lora import factor_names, factors_of, fold, is_factor, is_transposed
+from megatune_engine.models.lora import factor_names, factors_of, is_factor, is_transposed, merge_factors
 from megatune_engine.models.packing import Packing
 from megatune_engine.models.quantization import PackedTensor, quantization_of
 from megatune_engine.models.skeleton import Skeleton, build_skeleton
@@ -69,62 +70,31 @@ def packed_as_stored(files: ModelFiles, skeleton: Skeleton, report: Reporter) ->
         if can_pack(packed, name) and name not in kept
     ]
     if unpacked:
-        text = "tensors are rearranged as they load, and so cannot stay packed"
+        text = f"{len(unpacked)} tensors are rearranged as they load, and so cannot stay packed"
         again = f" They are quantized again, to {packed.quantized_to}." if packed.quantized_to else ""
-        report(Message(f"{len(unpacked)} {text}, such as {unpacked[0]}.{again}", "warn"))
+        report(Message(f"{text}, such as {unpacked[0]}.{again}", "warn"))
     return packed
 
 
 def load_weights(
     files: ModelFiles, skeleton: Skeleton, store: HostStore, *, seed: int, report: Reporter
 ) -> None:
-    """`seed` decides a fresh adapter and scalar head."""
+    """Fills `store` from the model's files and from any adapter. `seed` initializes a new adapter or scalar head."""
     inventory = take_inventory(files, skeleton, report)
     if inventory.unused:
         count, first = len(inventory.unused), next(iter(inventory.unused))
         report(Message(f"Text does not go through {count} of the model's tensors, such as {first}."))
     if skeleton.adapter:
         skeleton.adapter.check(skeleton.model, _adaptable_names(skeleton), drops_head=skeleton.scalar_head)
-
-    def load(item: InventoryEntry) -> None:
-        for made, tensor in item.conversion.read().items():
-            store.write(name := item.names[made], _with_adapter(skeleton, name, tensor))
-            if rows_name(name) in skeleton.tensors:
-                adapter = skeleton.adapter
-                table = adapter.replace_rows(skeleton.model, name, tensor) if adapter else tensor
-                store.write(rows_name(name), table[list(skeleton.token_ids)])
-        counter.advance(item.conversion.bytes)
-
-    def load_piece(
-        item: InventoryEntry, experts: Experts, conversion: Conversion, as_stored: Packing | None
-    ) -> None:
-        name = item.names[conversion.first_name]
-        if as_stored and as_stored == skeleton.tensors[name].packing:
-            for target, part in zip(store.packed_parts(name), conversion.read_parts(as_stored), strict=True):
-                target[experts] = part
-        else:
-            for made, tensor in conversion.read().items():
-                store.write(item.names[made], tensor, experts=experts)
-        counter.advance(conversion.bytes)
-
-    def tasks_of(item: InventoryEntry) -> list[IoTask[None]]:
-        pieces, merges = item.conversion.by_expert(), skeleton.adapter and not skeleton.lora
-        is_packed = any(skeleton.tensors[name].packing for name in item.names.values())
-        if not is_packed and (len(pieces) == 1 or merges):
-            return [IoTask(partial(load, item), _COPIES * item.conversion.bytes)]
-        as_stored = item.conversion.packing()
-        copies = _COPIES if as_stored or item.conversion.converter else 1  # quantizing copies only a little
-        return [
-            IoTask(partial(load_piece, item, experts, conversion, as_stored), copies * conversion.bytes)
-            for experts, conversion in pieces
-        ]
-
     verify_weights(files.folder, report)
-    counter = ProgressCounter(report, "loading", sum(item.conversion.bytes for item in inventory.items))
-    run_tasks([task for item in inventory.items for task in tasks_of(item)])
-    for tied_entry in inventory.tied:
-        _check_tied(files, skeleton, tied_entry, store)
 
+    counter = ProgressCounter(report, "loading", sum(item.conversion.bytes for item in inventory.items))
+    loader = _Loader(skeleton, store, counter)
+    run_tasks([task for item in inventory.items for task in loader.tasks(item)])
+    for item in inventory.tied:
+        _check_tied(files, skeleton, item, store)
+
+    # What the model's own files do not hold: LoRA's factors, and a new scalar head.
     generator = torch.Generator().manual_seed(seed)
     for name in [*filter(is_factor, skeleton.tensors), *inventory.new_head]:
         if skeleton.adapter and (is_factor(name) or skeleton.adapter.has_scalar_head):
@@ -135,7 +105,57 @@ def load_weights(
             raise ModelError(f"{files.name} is not a reward model: it has no {name}.", param="model")
 
 
+@dataclass(frozen=True)
+class _Loader:
+    """Copies the tensors that the model's files hold into the store."""
+
+    skeleton: Skeleton
+    store: HostStore
+    counter: ProgressCounter
+
+    def tasks(self, item: InventoryEntry) -> list[IoTask[None]]:
+        """Experts that the files hold apart load one at a time, unless an adapter is being merged."""
+        skeleton, pieces = self.skeleton, item.conversion.by_expert()
+        merges_adapter = skeleton.adapter and not skeleton.lora
+        is_packed = any(skeleton.tensors[name].packing for name in item.names.values())
+        if not is_packed and (len(pieces) == 1 or merges_adapter):
+            return [IoTask(partial(self._load_whole, item), _COPIES * item.conversion.bytes)]
+        as_stored = item.conversion.packing()
+        copies = _COPIES if as_stored or item.conversion.converter else 1  # quantizing copies only a little
+        return [
+            IoTask(partial(self._load_piece, item, experts, conversion, as_stored), copies * conversion.bytes)
+            for experts, conversion in pieces
+        ]
+
+    def _load_whole(self, item: InventoryEntry) -> None:
+        skeleton, adapter = self.skeleton, self.skeleton.adapter
+        for made, tensor in item.conversion.read().items():
+            name = item.names[made]
+            self.store.write(name, _with_adapter(skeleton, name, tensor))
+            if (
+                rows_name(name) in skeleton.tensors
+            ):  # trained rows start as the adapter's, or else the table's
+                table = adapter.replace_rows(skeleton.model, name, tensor) if adapter else tensor
+                self.store.write(rows_name(name), table[list(skeleton.token_ids)])
+        self.counter.advance(item.conversion.bytes)
+
+    def _load_piece(
+        self, item: InventoryEntry, experts: Experts, conversion: Conversion, as_stored: Packing | None
+    ) -> None:
+        """If the store wants the packing that the files have, the codes and scales are copied as they are."""
+        name = item.names[conversion.first_name]
+        if as_stored and as_stored == self.skeleton.tensors[name].packing:
+            parts = conversion.read_parts(as_stored)
+            for target, part in zip(self.store.packed_parts(name), parts, strict=True):
+                target[experts] = part
+        else:
+            for made, tensor in conversion.read().items():
+                self.store.write(item.names[made], tensor, experts=experts)
+        self.counter.advance(conversion.bytes)
+
+
 def _adaptable_names(skeleton: Skeleton) -> set[str]:
+    """The names of all the tensors that an adapter of this model may hold."""
     layers, layers_path = skeleton.model.get_submodule(skeleton.layers_path), skeleton.layers_path
     weights = [name for name in skeleton.tensors if is_within(name, layers_path) and name.endswith(".weight")]
     for path, experts in find_experts(layers).items():
@@ -158,9 +178,10 @@ def _with_adapter(skeleton: Skeleton, name: str, tensor: Tensor) -> Tensor:
     if not is_adapted_stack and name.removesuffix(".weight") not in adapter.paths:
         return adapter.replace_rows(model, name, tensor)
     *stack, outputs, inputs = (tensor.mT if is_transposed(module) else tensor).shape
-    (a, b), rank = factors_of(name), adapter.lora.rank
-    factors = adapter.read(model, a, (*stack, rank, inputs)), adapter.read(model, b, (*stack, outputs, rank))
-    return fold(tensor, *factors, adapter.lora, transposed=is_transposed(module))
+    a_name, b_name = factors_of(name)
+    a = adapter.read(model, a_name, (*stack, adapter.lora.rank, inputs))
+    b = adapter.read(model, b_name, (*stack, outputs, adapter.lora.rank))
+    return merge_factors(tensor, a, b, adapter.lora, transposed=is_transposed(module))
 
 
 def _read_adapter(skeleton: Skeleton, name: str) -> Tensor:
@@ -168,9 +189,10 @@ def _read_adapter(skeleton: Skeleton, name: str) -> Tensor:
     return skeleton.adapter.read(skeleton.model, name, skeleton.tensors[name].shape)
 
 
-def _check_tied(files: ModelFiles, skeleton: Skeleton, tied_entry: InventoryEntry, store: HostStore) -> None:
-    for made, tensor in tied_entry.conversion.read().items():
-        name = tied_entry.names[made]
+def _check_tied(files: ModelFiles, skeleton: Skeleton, item: InventoryEntry, store: HostStore) -> None:
+    """Where the files hold a tied tensor twice, the two copies must agree."""
+    for made, tensor in item.conversion.read().items():
+        name = item.names[made]
         # The store may have rounded its copy.
         if not torch.equal(_with_adapter(skeleton, name, tensor).bfloat16(), store.read(name).bfloat16()):
             raise ModelError(
@@ -181,7 +203,7 @@ def _check_tied(files: ModelFiles, skeleton: Skeleton, tied_entry: InventoryEntr
 
 
 def _initial_value(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-    """As peft and PyTorch start a linear map. B starts at zero, so that a new adapter changes nothing."""
+    """As peft and PyTorch initialize a linear module. B starts at zero, so that a new adapter changes nothing."""
     if name.endswith((factor_names("")[1], FACTOR_SUFFIXES[1], ".bias")):
         return torch.zeros(shape)
     bound = 1 / math.sqrt(shape[-1])

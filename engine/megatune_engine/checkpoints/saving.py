@@ -1,4 +1,4 @@
-"""Writes a checkpoint beside its place, syncs it, and moves it there in one step."""
+"""Saves a checkpoint atomically: it is written to a hidden folder, synced to disk, and then renamed."""
 
 import copy
 import shutil
@@ -11,12 +11,12 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from megatune_engine.checkpoints import adapter_export, model_export, state
-from megatune_engine.checkpoints.card import render_card
+from megatune_engine.checkpoints.card import CARD_NAME, render_card
 from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.shards import Shard
 from megatune_engine.checkpoints.tokenizer_export import write_tokenizer
 from megatune_engine.errors import CheckpointError
-from megatune_engine.models.checksums import file_sha256, write_sums
+from megatune_engine.models.checksums import list_files, write_sums
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.reports import Reporter, SavedFile
 from megatune_engine.spec import StateLayout
@@ -27,7 +27,7 @@ from megatune_engine.system.disk_space import lack_of_space
 
 
 class WriteError(CheckpointError):
-    """The disk does not take the checkpoint now, and may later."""
+    """The checkpoint could not be written, as when the disk is full. A later try may succeed."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class CheckpointBytes:
 def checkpoint_bytes(
     skeleton: Skeleton, layout: StateLayout = "full", *, merge: bool = False
 ) -> CheckpointBytes:
-    """From the config alone, so tensors that the source holds beyond its config are not counted."""
+    """A checkpoint's size, from the config alone. Extra tensors in the source's files are not counted."""
     units = group_into_units(skeleton)
     blocks = (block for unit in units.in_order for block in unit.blocks)
     headers = state.state_headers({block: block_layout(block, layout, units.dtype) for block in blocks})
@@ -63,15 +63,16 @@ def save_checkpoint(
         weights = [adapter_export.adapter_shard(export.skeleton, store)]
     else:
         weights = model_export.model_shards(export.files, export.skeleton, store, report)
-    tensors = state.state_shards(store) if progress is not None else []
+    state_shards = state.state_shards(store) if progress is not None else []
+    shards = weights + state_shards
     if export.skeleton.scalar_head:
         export = replace(export, tokenizer=_with_distinct_padding(export))
 
-    _check_room(folder, weights + tensors, attachments)
+    _check_room(folder, shards, attachments)
     with staged(folder) as staging:
         model_folder, state_folder = staging / "model", staging / "state"
         model_folder.mkdir()
-        (model_folder / "README.md").write_text(render_card(export), encoding="utf-8")
+        (model_folder / CARD_NAME).write_text(render_card(export), encoding="utf-8")
         if export.is_adapter:
             adapter_export.write_adapter_config(model_folder, export)
             model_export.write_generation_config(model_folder, export)
@@ -82,14 +83,14 @@ def save_checkpoint(
             state_folder.mkdir()
             state.write_records(state_folder, progress, attachments)
 
-        counter = ProgressCounter(report, "saving", sum(shard.bytes for shard in weights + tensors))
+        counter = ProgressCounter(report, "saving", sum(shard.bytes for shard in shards))
         tasks = [shard.writing(model_folder, counter) for shard in weights]
-        written = run_tasks(tasks + [shard.writing(state_folder, counter) for shard in tensors])
+        tasks += [shard.writing(state_folder, counter) for shard in state_shards]
+        written = run_tasks(tasks)
+        weight_files, state_files = written[: len(weights)], written[len(weights) :]
         if progress is not None:
-            state.write_manifest(state_folder, list_files(state_folder, written[len(weights) :]))
-        summed = list_files(model_folder, written[: len(weights)])
-        write_sums(model_folder, summed)
-        return list_files(model_folder, summed)
+            state.write_manifest(state_folder, list_files(state_folder, state_files))
+        return write_sums(model_folder, weight_files)
 
 
 def _with_distinct_padding(export: Export) -> PreTrainedTokenizerBase:
@@ -105,7 +106,7 @@ def _with_distinct_padding(export: Export) -> PreTrainedTokenizerBase:
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """Gives a folder that becomes `folder` if all goes well, and vanishes if not."""
+    """Gives a hidden folder to write in. It is renamed to `folder` on success, and deleted on an error."""
     staging = folder.with_name(f".{folder.name}.partial")
     try:
         shutil.rmtree(staging, ignore_errors=True)  # left by a process that was killed
@@ -128,13 +129,3 @@ def _check_room(folder: Path, shards: Sequence[Shard], attachments: Mapping[str,
     attached = sum(path.stat().st_size for path in attachments.values())
     if lack := lack_of_space(folder, sum(shard.bytes for shard in shards) + attached):
         raise WriteError(f"The disk is too full for the checkpoint: {lack}.")
-
-
-def list_files(folder: Path, known: Sequence[SavedFile]) -> tuple[SavedFile, ...]:
-    """Every file with its sum. Those that are `known` are not read again."""
-    by_name = {file.name: file for file in known}
-    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    return tuple(
-        by_name.get(name) or SavedFile(name, path.stat().st_size, file_sha256(path))
-        for name, path in sorted(paths.items())
-    )

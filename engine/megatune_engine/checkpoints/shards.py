@@ -18,11 +18,11 @@ SHARD_BYTES = 2**30  # small enough that even a small model keeps several thread
 
 @dataclass(frozen=True)
 class TensorGroup:
-    """Tensors that come into being together. `make` gives them in the order of `headers`."""
+    """Tensors that one call of `make` computes, when it is their turn to be written, in the order of `headers`."""
 
     headers: Mapping[str, TensorHeader]
     make: Callable[[], Iterable[Tensor]]
-    is_trained: bool = False  # then it must be finite. A tensor that is only carried over may hold anything
+    is_trained: bool = False  # if so, it must be finite. A tensor that is only copied may hold anything
 
     @classmethod
     def of_one(
@@ -66,7 +66,7 @@ class Shard:
 
 
 def _require_finite(key: str, tensor: Tensor, dtype: torch.dtype) -> None:
-    """In the dtype of its file, which may have a narrower range. Any NaN shows in the extremes."""
+    """Checks in the file's dtype, since a finite fp32 value can overflow fp16. A NaN shows in the min and max."""
     if tensor.numel() and not torch.stack(tensor.aminmax()).to(dtype).isfinite().all():
         raise TrainingError(
             f"Training diverged: {key} is not finite in {str(dtype).removeprefix('torch.')}, so no checkpoint was "
@@ -77,11 +77,13 @@ def _require_finite(key: str, tensor: Tensor, dtype: torch.dtype) -> None:
 
 def split_into_shards(stem: str, groups: Iterable[TensorGroup]) -> list[Shard]:
     """Names the files as the hub does. Wide dtypes go first, which keeps every tensor aligned."""
+
+    def item_size(group: TensorGroup) -> int:
+        return min(header.dtype.itemsize for header in group.headers.values())
+
     shards: list[list[TensorGroup]] = []
     size = 0
-    for group in sorted(
-        groups, key=lambda group: -min(each.dtype.itemsize for each in group.headers.values())
-    ):
+    for group in sorted(groups, key=item_size, reverse=True):
         size += group.bytes
         if not shards or size > SHARD_BYTES:
             shards.append([])

@@ -81,7 +81,7 @@ def open_state(folder: Path) -> ResumableState:
 
 
 def state_headers(layouts: Mapping[Block, StateLayout]) -> dict[str, TensorHeader]:
-    """Each part takes no more room on disk than it does in the store."""
+    """The saved tensors, in the store's dtypes. A bf16 weight and its 16-bit residual are saved as one fp32."""
     headers: dict[str, TensorHeader] = {}
     for block, layout in layouts.items():
         if not block.trainable:

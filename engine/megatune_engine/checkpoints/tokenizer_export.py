@@ -33,7 +33,10 @@ _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_toke
 
 
 def write_tokenizer(folder: Path, export: Export, report: Reporter) -> None:
-    """Comes after the model's config and its processor's, as `config.json` decides how a tokenizer loads."""
+    """Copies the tokenizer's files, loads the copy, and edits it where it differs from the one that trained.
+
+    Call it after the model's configs are written, since `config.json` decides how a tokenizer loads.
+    """
     files, trained = export.files, export.tokenizer
     # The base model has the original files even where an adapter, which a job goes on from, does not.
     source = files.folder if has_vocabulary(files.folder) else files.tokenizer_folder
@@ -45,13 +48,13 @@ def write_tokenizer(folder: Path, export: Export, report: Reporter) -> None:
         _drop_list_of_added_tokens(folder, export)
 
     copied = None
-    with suppress(CheckpointError):  # rewritten rules may mend it, and if not it is raised again below
+    with suppress(CheckpointError):  # a new tokenizer.json may mend it. If not, it is raised below
         copied = _reloaded(folder, export)
-    if isinstance(trained, TokenizersBackend) and _rules(copied) != _rules(trained):
+    if isinstance(trained, TokenizersBackend) and _as_tokenizer_json(copied) != _as_tokenizer_json(trained):
         if not (files.new_tokens or files.stored_vocab_size):
             text = f"A copy of the tokenizer files of {files.name} would not tokenize as training did."
             report(Message(f"{text} The export has a tokenizer.json of its own."))
-        _write_rules(folder, export)
+        _write_tokenizer_json(folder, export)
         copied = None
     if copied is None:
         copied = _reloaded(folder, export)
@@ -115,17 +118,20 @@ def _write_templates(folder: Path, templates: dict[str, str]) -> None:
         write_json(path, settings)
 
 
-def _rules(tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Any]:
+def _as_tokenizer_json(tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Any]:
     """All that decides how text becomes tokens and back. Padding and truncation change with every call."""
     if not isinstance(tokenizer, TokenizersBackend):
         return {}
     return json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
 
 
-def _write_rules(folder: Path, export: Export) -> None:
-    """For when the copied files would not tokenize as training did. The job or an adapter may have added tokens.
-    Or transformers corrected the tokenizer by the model's config.json, which an adapter does not have."""
-    write_json(folder / "tokenizer.json", _rules(export.tokenizer))
+def _write_tokenizer_json(folder: Path, export: Export) -> None:
+    """For when the copied files would not tokenize as training did.
+
+    Either the job or an earlier adapter added tokens, or transformers corrected the tokenizer by the model's
+    config.json, which an adapter does not have.
+    """
+    write_json(folder / "tokenizer.json", _as_tokenizer_json(export.tokenizer))
     config = read_json(folder / TOKENIZER_CONFIG)
     added = export.tokenizer.added_tokens_decoder
     config["added_tokens_decoder"] = {str(index): token.__getstate__() for index, token in added.items()}

@@ -21,5 +21,5 @@ def require_room(folder: Path, *, disk_bytes: int, host_bytes: int) -> None:
 
 
 def largest_tensor(skeleton: Skeleton) -> int:
-    """Its number of elements. It is the embedding, or one layer's stack of experts."""
+    """The number of elements in the largest tensor, which is the embedding or one layer's stack of experts."""
     return max(spec.shape.numel() for spec in skeleton.tensors.values())

@@ -10,7 +10,7 @@ import torch
 
 from megatune_engine.checkpoints.card import CARD_NAME, read_card, render_card
 from megatune_engine.checkpoints.loading import frozen_skeleton
-from megatune_engine.checkpoints.saving import WriteError, list_files, staged
+from megatune_engine.checkpoints.saving import WriteError, staged
 from megatune_engine.errors import CapacityError, ConfigError
 from megatune_engine.exporting.capacity import require_room
 from megatune_engine.exporting.gguf import GgufExport
@@ -46,31 +46,32 @@ def convert(spec: ConversionSpec, *, folder: Path, report: Reporter) -> None:
 def _save_merged(files: ModelFiles, step: Path, report: Reporter) -> tuple[SavedFile, ...]:
     if files.source.adapter is None:
         raise ConfigError(f"{files.name} is a whole model, with no adapter to merge.", param="format")
-    merge = Merge(files, frozen_skeleton(files, torch.float32, scalar_head=_scores_text(files)), report)
+    merge = Merge(files, frozen_skeleton(files, torch.float32, scalar_head=_has_scalar_head(files)), report)
     require_room(step, disk_bytes=merge.disk_bytes, host_bytes=merge.host_bytes)
     with _model_folder(step) as folder:
         _, tables = read_card(files.source.adapter)
         (folder / CARD_NAME).write_text(render_card(merge.export, tables), encoding="utf-8")
-        return _with_sums(folder, merge.write(folder))
+        return write_sums(folder, merge.write(folder))
 
 
 def _save_gguf(
     spec: ConversionSpec, files: ModelFiles, step: Path, scratch: Path, report: Reporter
 ) -> tuple[SavedFile, ...]:
-    if _scores_text(files):
+    if _has_scalar_head(files):
         raise ConfigError(
             "This is a reward model, and only a model that writes text can be exported as GGUF.",
             param="format",
         )
-    llama_cpp, kind = LlamaCpp.find(spec.llama_cpp_dir, report), spec.quantization or DEFAULT_QUANTIZATION
+    llama_cpp = LlamaCpp.find(spec.llama_cpp_dir, report)
+    kind = spec.quantization or DEFAULT_QUANTIZATION
     export = GgufExport(files, frozen_skeleton(files, torch.float32), kind, llama_cpp, report)
     export.require_room(step)
     with _model_folder(step) as folder:
         scratch.mkdir()
-        return _with_sums(folder, export.write(folder, scratch))
+        return write_sums(folder, export.write(folder, scratch))
 
 
-def _scores_text(files: ModelFiles) -> bool:
+def _has_scalar_head(files: ModelFiles) -> bool:
     adapter = files.source.adapter
     return is_reward_model(files.config) or bool(adapter and Adapter.open(adapter).has_scalar_head)
 
@@ -86,9 +87,3 @@ def _model_folder(step: Path) -> Iterator[Path]:
         if is_disk_full(error.__cause__):
             raise CapacityError("The worker's disk filled up during the export.", param="format") from error
         raise
-
-
-def _with_sums(folder: Path, weights: list[SavedFile]) -> tuple[SavedFile, ...]:
-    summed = list_files(folder, weights)
-    write_sums(folder, summed)
-    return list_files(folder, summed)

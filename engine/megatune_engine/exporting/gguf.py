@@ -14,12 +14,12 @@ from megatune_engine.exporting.ollama import render_modelfile
 from megatune_engine.exporting.spec import Quantization
 from megatune_engine.generation.renderers import renderer_for
 from megatune_engine.models.checksums import file_sha256, verify_weights
-from megatune_engine.models.hub import ModelFiles
+from megatune_engine.models.hub import LICENSE_FILES, ModelFiles
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.reports import Message, Reporter, SavedFile
 from megatune_engine.system.disk_io import ProgressCounter
 
-# The converter writes these by itself. The others are smaller than the last.
+# The types that the converter can write without the quantizer. Every other type is smaller than q8_0.
 _BYTES_A_WEIGHT = {"f32": 4, "bf16": 2, "f16": 2, "q8_0": 34 / 32}
 _HOST_BYTES_A_WEIGHT = 12  # of the largest tensor, which both programs hold in fp32 and in copies
 _TRIAL_FROM_BYTES = 2 * 10**9  # a smaller model is merged in about the time that a trial takes
@@ -36,13 +36,13 @@ class GgufExport:
         self._metadata = corrected_metadata(files, self._renderer)
         # Only the quantizer can set metadata, so a correction sends every type through it.
         self._quantizes = kind not in _BYTES_A_WEIGHT or bool(self._metadata)
-        self._unquantized = kind if kind in ("f32", "bf16", "f16") else "auto"
+        self._unquantized = kind if kind in ("f32", "bf16", "f16") else "auto"  # the quantizer's input
         if self._quantizes and not llama_cpp.quantizer:
             raise self._no_quantizer()
         self._merge = Merge(files, skeleton, report) if skeleton.adapter else None
 
     def require_room(self, folder: Path) -> None:
-        """Each stage's input is deleted before the next one writes."""
+        """The disk holds the converter's file, with first the merged model beside it and then the quantized file."""
         weights, merge = self._skeleton.parameters, self._merge
         final = weights * _BYTES_A_WEIGHT.get(self._kind, _BYTES_A_WEIGHT["q8_0"])
         converted = weights * _BYTES_A_WEIGHT.get(self._unquantized, 2) if self._quantizes else final
@@ -74,13 +74,10 @@ class GgufExport:
 
         (folder / "Modelfile").write_text(self._modelfile(), encoding="utf-8")
         (folder / CARD_NAME).write_text(self._card(), encoding="utf-8")
-        for pattern in ("LICENSE*", "NOTICE*"):
-            for path in filter(Path.is_file, self._files.folder.glob(pattern)):
-                shutil.copyfile(path, folder / path.name)
+        self._files.copy_files(LICENSE_FILES, folder)
         size = target.stat().st_size
-        return [
-            SavedFile(self._name, size, file_sha256(target, ProgressCounter(self._report, "saving", size)))
-        ]
+        sha256 = file_sha256(target, ProgressCounter(self._report, "saving", size))
+        return [SavedFile(self._name, size, sha256)]
 
     def _try_converter(self, merge: Merge, folder: Path) -> None:
         """Finds an unknown architecture or tokenizer before a long merge."""

@@ -12,6 +12,7 @@ from huggingface_hub.utils import disable_progress_bars
 from megatune_engine.errors import CheckpointError, ConfigError, DownloadError, EngineError
 from megatune_engine.exporting.spec import HubRepo, PushSpec
 from megatune_engine.models.chat_templates import NAMED_FOLDER
+from megatune_engine.models.hub_errors import TRANSIENT_STATUSES
 from megatune_engine.models.tokenizer_files import TOKENIZER_FILES
 from megatune_engine.reports import Message, Progress, Reporter
 
@@ -24,18 +25,23 @@ _MODEL_FILES = (
     *("base_precision.json", "chat_template.*", "Modelfile"),
     *TOKENIZER_FILES,
 )
+_XET_STATUS = re.compile(r"HTTP status client error \((\d+)")  # Xet gives the status only in its message
 _CAUSE_CHARS = 300
 
 
 def push(spec: PushSpec, *, folder: Path, report: Reporter) -> str:
-    """Returns the commit's URL. Files that the hub has already are not sent again. It needs nothing in `folder`."""
+    """Returns the commit's URL. Files that the hub has already are not sent again.
+
+    `folder` is the working folder that a worker gives every task. A push does not use it.
+    """
     if not (token := os.environ.get("HF_TOKEN", "").strip()):
         raise ConfigError(
             "Pushing to Hugging Face needs HF_TOKEN on the worker, set to a token that may write.",
             param=_PARAM,
         )
-    paths = {path.relative_to(spec.files).as_posix(): path for path in sorted(spec.files.rglob("*"))}
-    if not (paths := {name: path for name, path in paths.items() if path.is_file()}):
+    files = sorted(filter(Path.is_file, spec.files.rglob("*")))
+    paths = {path.relative_to(spec.files).as_posix(): path for path in files}
+    if not paths:
         raise CheckpointError("The checkpoint's files are missing, so there is nothing to push.")
     api = HfApi(token=token, library_name="megatune")
     try:
@@ -57,7 +63,7 @@ def push(spec: PushSpec, *, folder: Path, report: Reporter) -> str:
 
 
 def _open_repo(api: HfApi, to: HubRepo, report: Reporter) -> tuple[str, list[str]]:
-    """Its full id and its files. A repository that exists keeps its visibility."""
+    """Creates the repository if need be, and returns its full id and its files. It never changes visibility."""
     repo = api.create_repo(to.repo, private=to.private, exist_ok=True).repo_id
     info = api.model_info(repo)
     if to.private and not info.private:
@@ -111,17 +117,13 @@ def _explain(repo: str, error: BaseException) -> EngineError:
     match error:
         case errors.HfHubHTTPError():
             return _explain_status(repo, error.response.status_code, error.server_message or "")
-        case ConnectionError() if found := re.search(
-            r"HTTP status client error \((\d+)", str(error)
-        ):  # Xet's
+        case ConnectionError() if found := _XET_STATUS.search(str(error)):
             return _explain_status(repo, int(found[1]), "")
         case errors.OfflineModeIsEnabled():
             return ConfigError("HF_HUB_OFFLINE is set on the worker, so it cannot push.", param=_PARAM)
         case RuntimeError(__cause__=BaseException() as cause):  # the client wraps the failure of an upload
             return _explain(repo, cause)
-        case ValueError() if (
-            type(error) is ValueError
-        ):  # the client's word for a card or a file that was refused
+        case ValueError() if type(error) is ValueError:  # raised for a card or a file that the hub refused
             said = " ".join(str(error).split())[:_CAUSE_CHARS]
             return ConfigError(f'Hugging Face refused the push to {repo}: "{said}".', param=_PARAM)
         case FileNotFoundError() | PermissionError():
@@ -133,7 +135,7 @@ def _explain(repo: str, error: BaseException) -> EngineError:
 def _explain_status(repo: str, status: int, said: str) -> EngineError:
     quoted = f': "{said[:_CAUSE_CHARS]}"' if said else ""
     answer = f"Hugging Face answered {status} to the push to {repo}{quoted}."
-    if status in (408, 429) or status >= 500:
+    if status in TRANSIENT_STATUSES:
         return DownloadError(answer, param=_PARAM)
     if status in (401, 403, 404):
         answer += " Check the name, and that the worker's HF_TOKEN is valid and may write there."

@@ -48,13 +48,13 @@ class LlamaCpp:
         return shutil.which(QUANTIZER, path=os.pathsep.join(places))
 
     def convert(self, model: Path, target: Path, options: Sequence[str], *, trust_remote_code: bool) -> None:
-        """For some families the converter runs any code that a tokenizer names. Offline, it can fetch none."""
-        command: list[str | Path] = [
+        """For some families the converter runs a tokenizer's code. Unless that is trusted, it is kept offline."""
+        command = [
             sys.executable,
-            self.folder / CONVERTER,
-            model,
+            str(self.folder / CONVERTER),
+            str(model),
             "--outfile",
-            target,
+            str(target),
             *options,
         ]
         self._run(CONVERTER, command, target, {} if trust_remote_code else {"HF_HUB_OFFLINE": "1"})
@@ -115,7 +115,7 @@ def _failure(name: str, status: int, output: str) -> EngineError:
 
 
 def _cause_in(output: str) -> str:
-    """The last line that names an error, without the worker's folders. The quantizer ends on a line that does not."""
+    """The last line that names an error, which need not be the very last, with the worker's folders cut out."""
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     naming = [
         line for line in lines if re.match(r"[\w.]*(Error|Exception)\b|ERROR:|.*failed to quantize:", line)

@@ -1,7 +1,7 @@
 """Merges a saved adapter into its base model, from files to files.
 
-It writes with the code that ends a job with `lora.merge`, so the bytes are the same. That code reads a host store,
-which holds the whole model. Here it is given each tensor from the files, when it asks for it.
+It shares its writing code with a job that ends with `lora.merge`, so both give the same bytes. A job has the whole
+model in its host store. A merge has no store: it reads each tensor from the files just before writing it.
 """
 
 from functools import lru_cache
@@ -32,7 +32,7 @@ _CACHED_FACTORS = 16  # A and B for each writing thread, which asks for a stack 
 
 
 class Merge:
-    """`skeleton` is the frozen one of `files`, whose source has an adapter."""
+    """`files` must name an adapter, and `skeleton` is their `frozen_skeleton`."""
 
     def __init__(self, files: ModelFiles, skeleton: Skeleton, report: Reporter) -> None:
         self._report = report
@@ -42,7 +42,7 @@ class Merge:
             tokenizer=files.load_tokenizer(),
             stop_token_ids=stated_stop_ids(files),
             merge=True,
-            # The card takes these from the adapter's own.
+            # Only a card needs these, and a merge's card copies them from the adapter's.
             method="",
             settings={},
             data_sha256="",
@@ -68,7 +68,7 @@ class Merge:
         write_tokenizer(folder, self.export, self._report)
 
     def write(self, folder: Path) -> list[SavedFile]:
-        """All but the card. Returns the files of weights."""
+        """Writes everything but the card, and returns the weight files."""
         verify_weights(self.export.files.folder, self._report)
         self.write_settings(folder, self._shards)
         counter = ProgressCounter(self._report, "converting", self.disk_bytes)
@@ -76,13 +76,14 @@ class Merge:
             return run_tasks([shard.writing(folder, counter) for shard in self._shards])
         except TrainingError as error:
             raise ModelError(
-                "With this adapter merged, some weights are not finite in the base model's dtype. Export it as it is.",
+                "With this adapter merged, some weights are not finite in the base model's dtype. Use the adapter "
+                "without merging it.",
                 param="format",
             ) from error
 
 
 class _WeightsInFiles:
-    """Reads as a `HostStore` of the skeleton would."""
+    """A `WeightReader` that reads from the files of the base model and of the adapter."""
 
     def __init__(self, skeleton: Skeleton, inventory: Inventory) -> None:
         assert skeleton.adapter

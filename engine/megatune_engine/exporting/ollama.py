@@ -1,7 +1,7 @@
 """An Ollama Modelfile for a GGUF file.
 
 Older releases of Ollama read no Jinja. Given no Go template they guess one, or send the bare prompt. So this writes
-one, from the text that the model's own template puts around the messages of a probe.
+one: it renders a dummy conversation with the model's own template, and copies the text around each message.
 """
 
 import json

@@ -44,7 +44,11 @@ _PICKLE_NAME = "adapter_model.bin"
 
 
 def adapter_key(name: str, model: nn.Module) -> str:
-    """What peft's file calls a tensor of `model`, which is a skeleton's."""
+    """The key in peft's file of the tensor `name` of a skeleton's `model`.
+
+    For example, `model.layers.0.mlp.up_proj.lora_A.default.weight` is saved as
+    `base_model.model.model.layers.0.mlp.up_proj.lora_A.weight`.
+    """
     if is_expert_factor(name):
         path, _, own = name.rpartition(".")
         weight, factor = own[: -len(FACTOR_SUFFIXES[0])], own[-1]
@@ -73,10 +77,10 @@ def require_safetensors(file_names: Collection[str]) -> None:
 
 @dataclass(frozen=True)
 class Adapter:
-    """Whatever peft's settings were, this shows plain LoRA with one rank and one alpha."""
+    """A saved adapter, presented as plain LoRA with one rank and one alpha, whatever its peft settings were."""
 
     folder: Path
-    lora: Lora  # with no targets
+    lora: Lora  # its `target_modules` is unset: see `paths`
     has_scalar_head: bool
     tensors: dict[str, StoredTensor | PaddedFactor]  # by `adapter_key`
     token_ids: tuple[int, ...]  # of the rows that it replaces in the embedding and the head
@@ -89,11 +93,12 @@ class Adapter:
         stored = list_tensors(folder / WEIGHTS_NAME)
         has_scalar_head = config.get("task_type") == "SEQ_CLS"
         require_known_kinds(stored, has_scalar_head)
-        if bool(experts := expert_paths(stored)) != bool(config.get("target_parameters")):
+        experts = expert_paths(stored)
+        if bool(experts) != bool(config.get("target_parameters")):
             raise refusal("cannot be loaded, as its target_parameters are not both weights of its experts")
 
         scalings = {path: scaling_of(config, path) for path in factor_paths(stored)}
-        shared = max(scalings.values())
+        shared = max(scalings.values())  # the highest rank, to which the other modules are padded
         if experts and (config.get("rank_pattern") or config.get("alpha_pattern")):
             raise refusal("adapts experts, and has a rank_pattern or an alpha_pattern")
         tensors: dict[str, StoredTensor | PaddedFactor] = dict(stored)
@@ -114,12 +119,15 @@ class Adapter:
 
     @cached_property
     def paths(self) -> tuple[str, ...]:
-        """Of the linear modules that it adapts."""
+        """The paths of the linear modules that it adapts. Experts are not among them."""
         experts = expert_paths(self.tensors)
         return tuple(path for path in factor_paths(self.tensors) if path.removesuffix(NESTED) not in experts)
 
     def fitted_to(self, model: nn.Module, layers_path: str) -> Self:
-        """Under the names that `model`, which has no LoRA yet, gives its layers. Refuses one that does not fit."""
+        """This adapter, with its keys renamed to the layers' paths in `model`, which has no LoRA yet.
+
+        Refuses an adapter that was not made for this model.
+        """
         tensors = {in_layers(key, layers_path): tensor for key, tensor in self.tensors.items()}
         for path in replace(self, tensors=tensors).paths:
             if is_within(path, layers_path):
@@ -127,17 +135,15 @@ class Adapter:
             a, b = factor_keys(path)
             if tensors[b].read().any():
                 raise refusal(f"adapts {path}, which is not in the decoder layers of its base model")
-            del (
-                tensors[a],
-                tensors[b],
-            )  # peft finds `q_proj` in a vision tower too, where text leaves B at zero
+            # peft also adapts a vision tower's `q_proj`. Training on text leaves its B at zero, so it can go.
+            del tensors[a], tensors[b]
         if not (fitted := replace(self, tensors=tensors)).paths:
             raise refusal("adapts no linear module in the decoder layers of its base model")
         fitted.require_modules_in(model)
         return fitted
 
     def require_modules_in(self, model: nn.Module) -> None:
-        """peft itself only warns of factors that it finds no module for."""
+        """Refuses factors that fit no linear module of `model`. peft itself would only warn of them."""
         modules = dict(model.named_modules())
         for path in self.paths:
             a, b = (self.tensors[key] for key in factor_keys(path))
@@ -148,9 +154,10 @@ class Adapter:
         for name in ("rank", "alpha"):
             if getattr(lora, name) not in (None, had := getattr(self.lora, name)):
                 raise _contradiction(name, f"{had:g}")
-        if lora.target_modules is not None:
-            hits = [[matches(path, target) for target in lora.target_modules] for path in self.paths]
-            if not (all(map(any, hits)) and all(map(any, zip(*hits, strict=True)))):
+        if (targets := lora.target_modules) is not None:
+            covers_every_path = all(any(matches(path, target) for target in targets) for path in self.paths)
+            has_no_others = all(any(matches(path, target) for path in self.paths) for target in targets)
+            if not (covers_every_path and has_no_others):
                 names = sorted(set(map(last_name, self.paths)))
                 raise _contradiction("target_modules", ", ".join(names))
         if lora.experts and not self.lora.experts:
@@ -158,14 +165,14 @@ class Adapter:
         return replace(lora, alpha=self.lora.alpha, target_modules=self.paths, experts=self.lora.experts)
 
     def check(self, model: nn.Module, known_names: set[str], *, drops_head: bool) -> None:
-        """Refuses an adapter that is damaged, or holds anything but `known_names`, which would be lost.
+        """Refuses an adapter that is damaged, or that has a tensor outside `known_names`, since that would be lost.
 
-        A reward model drops the head of the language model that it starts from, and that head's rows with it.
+        `drops_head` is for a reward model, which has no use for the token rows of a language model's head.
         """
         verify_weights(self.folder)
         keys = {key for key in self.tensors if not (drops_head and key.endswith(ROWS_KEY))}
-        if strange := keys - {adapter_key(name, model) for name in known_names}:
-            raise refusal(f"holds {min(strange)}, which this model has no place for")
+        if unknown := keys - {adapter_key(name, model) for name in known_names}:
+            raise refusal(f"holds {min(unknown)}, which this model has no place for")
 
     def replace_rows(self, model: nn.Module, name: str, tensor: Tensor) -> Tensor:
         """The base model's tensor `name`, with any rows that this adapter has for it."""

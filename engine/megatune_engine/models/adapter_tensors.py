@@ -10,9 +10,11 @@ from megatune_engine.models.adapter_variants import MERGE_IT, refusal
 from megatune_engine.models.lora import is_transposed
 from megatune_engine.models.tensor_files import StoredTensor
 
-KEY_PREFIX, ROWS_KEY = "base_model.model.", "token_adapter.trainable_tokens_delta"
-_A, _B, NESTED = ".lora_A.weight", ".lora_B.weight", ".base_layer"
-_LAYER_KEY = re.compile(rf"{re.escape(KEY_PREFIX)}(\D+)(\.\d+\..+)")
+KEY_PREFIX = "base_model.model."
+ROWS_KEY = "token_adapter.trainable_tokens_delta"  # ends the key of the trained tokens' rows
+NESTED = ".base_layer"  # the path from a wrapper of peft's to the module inside it
+_A, _B = ".lora_A.weight", ".lora_B.weight"
+_LAYER_KEY = re.compile(rf"{re.escape(KEY_PREFIX)}(?P<layers>\D+)(?P<rest>\.\d+\..+)")
 # peft saves a classifier's head whole. An encoder's may have a hidden layer.
 _HEAD = re.compile(
     r"((?P<outputs>score|classifier(\.out_proj)?)|classifier\.dense|pre_classifier|.*pooler\.dense)\.(weight|bias)"
@@ -28,12 +30,12 @@ def factor_paths(keys: Iterable[str]) -> list[str]:
 
 
 def expert_paths(keys: Iterable[str]) -> set[str]:
-    """peft wraps a module of experts twice, once for each of its weights."""
+    """The adapted modules of experts. They are the only ones that peft wraps twice, once for each weight."""
     return {path.removesuffix(NESTED) for path in factor_paths(keys) if path.endswith(NESTED)}
 
 
 def require_known_kinds(tensors: dict[str, StoredTensor], has_scalar_head: bool) -> None:
-    """Pairs of factors, single tokens' rows, and the head of a reward model."""
+    """Refuses any tensor but pairs of LoRA factors, single tokens' rows, and the head of a reward model."""
     factors = {key for path in factor_paths(tensors) for key in factor_keys(path)}
     for key in sorted(tensors.keys() | factors):
         name = key.removeprefix(KEY_PREFIX)
@@ -52,13 +54,19 @@ def require_known_kinds(tensors: dict[str, StoredTensor], has_scalar_head: bool)
 
 
 def in_layers(key: str, layers_path: str) -> str:
-    """A multimodal model's layers have several paths, by the class and the release of transformers that loaded it."""
+    """`key` under `layers_path`, if it belongs to a decoder layer.
+
+    A multimodal model's layers may have been saved under `model.layers`, `model.language_model.layers` or
+    `language_model.model.layers`, depending on the class and the release of transformers that loaded it.
+    """
 
     def core(path: str) -> list[str]:
         return [part for part in path.split(".") if part not in ("model", "language_model")]
 
     found = _LAYER_KEY.fullmatch(key)
-    return f"{KEY_PREFIX}{layers_path}{found[2]}" if found and core(found[1]) == core(layers_path) else key
+    if found and core(found["layers"]) == core(layers_path):
+        return f"{KEY_PREFIX}{layers_path}{found['rest']}"
+    return key
 
 
 def require_fit(path: str, module: nn.Module | None, *, inputs: int, outputs: int) -> None:

@@ -18,12 +18,12 @@ MERGE_IT = (
     "folder."
 )
 
-# Any other setting that is switched on may change what the factors mean, as use_dora and lora_bias do.
+# Any other setting that is switched on is refused: like use_dora and lora_bias, it may change what the factors mean.
 _UNDERSTOOD = {
     *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("target_parameters", "trainable_token_indices", "init_lora_weights"),
-    # What these chose shows in the tensors that were saved.
+    # These only decide which tensors were saved, and the tensors themselves are checked.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
     *("modules_to_save", "bias", "ensure_weight_tying"),
     # These matter only to training, or only beside another setting.
@@ -31,7 +31,7 @@ _UNDERSTOOD = {
     *("megatron_core", "qalora_group_size", "eva_config", "loftq_config"),
 }
 # The others, such as pissa, olora and loftq, also change the base model's weights.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
+_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal", "nora")
 _DEFAULT_RANK = _DEFAULT_ALPHA = 8
 
 
@@ -44,7 +44,7 @@ class Scaling(NamedTuple):
 
 @dataclass(frozen=True)
 class PaddedFactor:
-    """A factor of a lower rank or another scale than its adapter's. The zeros get no gradient, so they stay."""
+    """A factor that is padded with zeros to its adapter's rank, and scaled. The zeros get no gradient."""
 
     stored: StoredTensor
     shape: torch.Size
@@ -71,14 +71,14 @@ def require_plain_lora(config: Mapping[str, Any]) -> None:
         )
     if unusual := [key for key, value in config.items() if value and key not in _UNDERSTOOD]:
         raise refusal(f"uses {', '.join(unusual)}, which plain LoRA cannot reproduce")
-    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+    if (start := config.get("init_lora_weights", True)) not in _PLAIN_INITIALIZATIONS:
         raise refusal(
             f"was initialised with {start}, so it is not plain LoRA on the base model's own weights"
         )
 
 
 def scaling_of(config: Mapping[str, Any], path: str) -> Scaling:
-    """Of the module at `path`. rsLoRA divides by the root of the rank, which is plain LoRA with a larger alpha."""
+    """The rank and alpha at `path`. rsLoRA divides by the root of the rank, which equals a larger alpha."""
     rank = _by_pattern(config, "rank_pattern", path, config.get("r", _DEFAULT_RANK))
     alpha = _by_pattern(config, "alpha_pattern", path, config.get("lora_alpha", _DEFAULT_ALPHA))
     if not (type(rank) is int and 0 < rank <= 4096 and type(alpha) in (int, float) and 0 < alpha < 2**63):
@@ -92,7 +92,7 @@ def scaling_of(config: Mapping[str, Any], path: str) -> Scaling:
 def rescaled(
     a: StoredTensor, b: StoredTensor, own: Scaling, shared: Scaling
 ) -> tuple[PaddedFactor, PaddedFactor]:
-    """A and B that do under `shared` what they did under `own`, whose rank is no higher."""
+    """A and B, changed to give the same update with the `shared` rank and alpha as they gave with their `own`."""
     scale = own.alpha / own.rank / (shared.alpha / shared.rank)
     return (
         PaddedFactor(a, torch.Size([shared.rank, a.shape[1]]), 1.0),

@@ -106,10 +106,12 @@ def reads_tokens(model: PreTrainedModel, path: str) -> bool:
 
 
 def is_within(name: str, *paths: str) -> bool:
+    """Whether the module or tensor `name` is one of `paths`, or lies inside one."""
     return any(f"{name}.".startswith(f"{path}.") for path in paths)
 
 
 def _keep_in_fp32(model: PreTrainedModel) -> None:
+    """As `from_pretrained` does for the tensors that a family lists, whatever the dtype of the rest."""
     patterns = [pattern.replace("*", ".*") for pattern in model._keep_in_fp32_modules_strict or ()]
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
@@ -132,6 +134,7 @@ def _compute_buffers(model: PreTrainedModel) -> None:
 
 
 def _towers(model: PreTrainedModel) -> list[str]:
+    """The paths of the vision and audio encoders: the submodels whose config is not the text model's."""
     config = model.config
     others = [getattr(config, key, None) for key in config.sub_configs]
     kinds = {type(other) for other in others} - {type(config.get_text_config())}
@@ -143,7 +146,10 @@ def _submodels(model: PreTrainedModel) -> dict[str, PreTrainedConfig]:
 
 
 def _branch_off(name: str, decoder: str) -> str:
-    """The shortest start of `name` that is not on the way to `decoder`."""
+    """The outermost module of `name` that does not contain the `decoder`.
+
+    With the decoder `model.language_model`, that of `model.projector.linear.weight` is `model.projector`.
+    """
     parts = name.split(".")
     starts = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
     return next(start for start in starts if not is_within(decoder, start))

@@ -16,17 +16,21 @@ from megatune_engine.models.quantization import quantization_of
 from megatune_engine.models.skeleton import Skeleton
 
 _QUANTIZED_ON_LOADING = {"fp8": FP8, "nf4": NF4}
+_MXFP8 = Packing("e4m3", (1, 32), byte_scales=True)
 
 
 def with_packing(skeleton: Skeleton, stored: Mapping[str, Packing] | None = None) -> Skeleton:
-    """`stored` is how the files hold each packed tensor. Without it, the config says what to expect."""
+    """`skeleton`, with a packing for each frozen tensor that `lora.base_precision` keeps or makes quantized.
+
+    `stored` says how the model's files hold their quantized tensors. Without it, that is guessed from the config.
+    """
     packings = dict(expected_packings(skeleton) if stored is None else stored)
     precision = skeleton.lora.base_precision if skeleton.lora else "auto"
     quantized_to = None
     if precision == "bf16":
         packings = {}
     elif wanted := _QUANTIZED_ON_LOADING.get(precision):
-        for name in _products(skeleton):
+        for name in _matmul_weights(skeleton):
             if name not in packings or packings[name].bits > wanted.bits:
                 packings[name], quantized_to = wanted, precision
     tensors = {
@@ -55,15 +59,13 @@ def expected_packings(skeleton: Skeleton) -> dict[str, Packing]:
     config = skeleton.model.config
     if not (settings := quantization_of(config)):
         return {}
-    method, products = settings["quant_method"], _products(skeleton)
+    method = settings["quant_method"]
     rows, columns = settings.get("weight_block_size") or FP8.block
-    of_linear = (
-        Packing("e4m3", (1, 32), byte_scales=True) if method == "mxfp8" else Packing("e4m3", (rows, columns))
-    )
+    of_linear = _MXFP8 if method == "mxfp8" else Packing("e4m3", (rows, columns))
     has_fp4_experts = method == "mxfp4" or getattr(config.get_text_config(), "expert_dtype", None) == "fp4"
     left_out = _pattern_of_unconverted(settings)
     packings = {}
-    for name, experts in products.items():
+    for name, experts in _matmul_weights(skeleton).items():
         if left_out.search(plain_name(name)):
             continue
         if experts and has_fp4_experts:
@@ -78,7 +80,7 @@ def _pattern_of_unconverted(settings: Mapping[str, Any]) -> re.Pattern[str]:
     return re.compile(rf"(^|\.)({'|'.join(paths)})(\.|$)")
 
 
-def _products(skeleton: Skeleton) -> dict[str, Any]:
+def _matmul_weights(skeleton: Skeleton) -> dict[str, Any]:
     """The weights of the layers' matrix products, each with its module if that holds experts.
 
     Routers are left out: they are small, and a little rounding changes which experts a token gets.

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -24,8 +24,21 @@ def file_sha256(path: Path, progress: ProgressCounter | None = None) -> str:
     return digest.hexdigest()
 
 
-def write_sums(folder: Path, files: Iterable[SavedFile]) -> None:
+def list_files(folder: Path, known: Sequence[SavedFile]) -> tuple[SavedFile, ...]:
+    """Every file with its sum. Those that are `known` are not read again."""
+    by_name = {file.name: file for file in known}
+    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    return tuple(
+        by_name.get(name) or SavedFile(name, path.stat().st_size, file_sha256(path))
+        for name, path in sorted(paths.items())
+    )
+
+
+def write_sums(folder: Path, known: Sequence[SavedFile]) -> tuple[SavedFile, ...]:
+    """Writes the folder's SHA256SUMS. Returns every file, that one included. `known` is as for `list_files`."""
+    files = list_files(folder, known)
     (folder / SUMS_NAME).write_text("".join(f"{file.sha256}  {file.name}\n" for file in files))
+    return list_files(folder, files)
 
 
 def verify_weights(folder: Path, report: Reporter = lambda _: None) -> None:
@@ -44,12 +57,13 @@ def verify_weights(folder: Path, report: Reporter = lambda _: None) -> None:
 
 
 def weight_sums(paths: Sequence[Path], report: Reporter) -> list[str]:
-    """Reads only the files whose sum is not known already, from their folder's list or from the hub's cache."""
+    """The SHA-256 of each file. One is read only if neither its folder's sums nor the hub's cache gives that."""
     known = {path: _listed_sums(path.parent).get(path.name) or _blob_sum(path) for path in paths}
     unknown = [path for path in paths if not known[path]]
     progress = ProgressCounter(report, "loading", sum(path.stat().st_size for path in unknown))
     sums = run_tasks([IoTask(partial(file_sha256, path, progress), _READ_BYTES) for path in unknown])
-    return list((known | dict(zip(unknown, sums, strict=True))).values())
+    known.update(zip(unknown, sums, strict=True))
+    return list(known.values())
 
 
 def _blob_sum(path: Path) -> str:

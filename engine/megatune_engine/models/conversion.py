@@ -33,10 +33,13 @@ Source = SourceTensor | ExtendedTable
 
 @dataclass
 class Conversion:
-    """How a few of the files' tensors become a few of the model's. Most are one tensor under a new name."""
+    """How some tensors in the files become some of the model's.
+
+    Most are one tensor, perhaps renamed. In a mixture, every expert's `gate_proj` and `up_proj` become one stack.
+    """
 
     model: PreTrainedModel
-    first_name: str
+    first_name: str  # of the model's tensors that it makes
     converter: WeightConverter | None
     sources: dict[str, Source] = field(default_factory=dict)  # by key
     patterns: dict[str, str] = field(default_factory=dict)  # the converter's pattern that each key matches
@@ -55,17 +58,14 @@ class Conversion:
 
         A stack of experts can be tens of gigabytes, and converting it whole would copy it several times.
         """
-        if not (
-            self._only_joins() and self.converter and type(self.converter.operations[0]) is MergeModulelist
-        ):
+        first_step = self.converter.operations[0] if self.converter else None
+        if not (type(first_step) is MergeModulelist and self._only_joins()):
             return [(..., self)]
         keys: dict[str, list[str]] = {}
         for key, pattern in self.patterns.items():
             keys.setdefault(pattern, []).append(key)
-        return [
-            (slice(expert, expert + 1), self._of(own))
-            for expert, own in enumerate(zip(*keys.values(), strict=True))
-        ]
+        keys_by_expert = zip(*keys.values(), strict=True)
+        return [(slice(index, index + 1), self._subset(own)) for index, own in enumerate(keys_by_expert)]
 
     def packing(self) -> Packing | None:
         """The format that `read_parts` gives, if the sources are packed alike and need only their rows joined."""
@@ -74,8 +74,9 @@ class Conversion:
             return None
         if self.converter is None:
             return packed[0].packing
-        # No block may straddle two sources.
-        rows = math.gcd(*(size for source in packed for size in (source.shape[-2], source.packing.block[0])))
+        # No block may straddle two sources, so blocks get a height that divides every source's.
+        heights = [source.shape[-2] for source in packed] + [source.packing.block[0] for source in packed]
+        rows = math.gcd(*heights)
         kinds = {replace(source.packing, block=(rows, source.packing.block[1])) for source in packed}
         packing = kinds.pop()
         return None if kinds or packing.transposed else packing
@@ -105,8 +106,8 @@ class Conversion:
         by_key = dict(zip(keys, values, strict=True))
         return {key: by_key[key] for key in self.sources}
 
-    def rehearse(self) -> dict[str, torch.Size]:
-        """The shapes that `read` gives. Goes there and back with no data, so that no export fails later."""
+    def dry_run(self) -> dict[str, torch.Size]:
+        """The shapes that `read` gives. Converts both ways on the meta device, so that saving cannot fail later."""
         shapes = {key: source.shape for key, source in self.sources.items()}
         try:
             converted = self._convert(
@@ -128,11 +129,9 @@ class Conversion:
         are_matrices = all(len(source.shape) == 2 for source in self.sources.values())
         return are_matrices and steps in ([stacking], [stacking, (Concatenate, 1)], [(Concatenate, 0)])
 
-    def _of(self, keys: tuple[str, ...]) -> "Conversion":
-        sources, patterns = (
-            {key: self.sources[key] for key in keys},
-            {key: self.patterns[key] for key in keys},
-        )
+    def _subset(self, keys: tuple[str, ...]) -> "Conversion":
+        sources = {key: self.sources[key] for key in keys}
+        patterns = {key: self.patterns[key] for key in keys}
         return replace(self, sources=sources, patterns=patterns)
 
     def _convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -159,16 +158,16 @@ def find_conversions(
     places, prefix = model.state_dict(), model.base_model_prefix
 
     conversions: dict[str, Conversion] = {}
-    placeless: dict[str, SourceTensor] = {}
+    unexpected: dict[str, SourceTensor] = {}
     for key in sorted(sources, key=dot_natural_key):
         renamed, _ = rename_source_key(key, renamings, [])
         name, pattern = rename_source_key(renamed, [], converters, prefix, places)
         if name not in places and key in places:
             name, pattern = key, None
         if name not in places:
-            placeless[key] = sources[key]
+            unexpected[key] = sources[key]
             continue
         conversion = conversions.setdefault(name, Conversion(model, name, by_pattern.get(pattern)))
         conversion.sources[key] = sources[key]
         conversion.patterns[key], conversion.renamed[key] = pattern, renamed
-    return list(conversions.values()), placeless
+    return list(conversions.values()), unexpected

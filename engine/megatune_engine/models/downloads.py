@@ -102,8 +102,11 @@ class _HiddenBar(tqdm):
 
 
 def _reporting_bar(report: Reporter, total: int) -> type[tqdm]:
-    """The hub makes one bar for bytes received and one for bytes written. Each update of either is
-    reported, since a silent job is killed as stalled, and the one that is ahead gives the figure."""
+    """A progress bar for the hub's client that sends reports in place of drawing.
+
+    The client makes one bar for bytes received and one for bytes written. The one that is ahead gives the figure.
+    Every update of either is reported, since a job that stays silent is killed as stalled.
+    """
     lock = threading.Lock()
     done = 0
 

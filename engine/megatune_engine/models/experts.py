@@ -1,7 +1,8 @@
-"""Routed experts, which transformers keeps as one module whose tensors are stacks, and LoRA for those stacks.
+"""Routed experts, and LoRA for them.
 
-peft adds B A to a stack before each call, which in bf16 rounds a small update away. Here the factors stay apart, and
-are stacks too, so that they travel with their experts. They take peft's shapes only in a file.
+transformers keeps a layer's experts in one module, whose weights are stacks: tensors with one matrix for each expert.
+peft adds B A to a stack before each call, which in bf16 rounds a small update away. Here the factors are applied
+separately. They are stacks too, so that they are uploaded with their experts, and take peft's shapes only in a file.
 """
 
 import functools
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Experts = slice | EllipsisType  # some of a stack, or all of any tensor
+Experts = slice | EllipsisType  # an index: some experts of a stack, or `...` for the whole of any tensor
 
 FACTOR_SUFFIXES = ("_lora_A", "_lora_B")
 FUSED_EXPERTS = "megatune"  # the name under which `layers.kernels.experts` is registered with transformers
@@ -93,9 +94,11 @@ def _holds_only_stacks(experts: Any) -> bool:
 
 @functools.cache
 def _adapted(experts_class: Any) -> type[nn.Module]:
+    """A subclass whose forward pass applies the LoRA factors."""
+
     class AdaptedExperts(experts_class):
         def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-            if self.config._experts_implementation == FUSED_EXPERTS:  # which knows of the factors
+            if self.config._experts_implementation == FUSED_EXPERTS:  # which applies them itself
                 return super().forward(*args, **kwargs)
             return _run_one_by_one(self, *args, *kwargs.values())
 
@@ -103,7 +106,7 @@ def _adapted(experts_class: Any) -> type[nn.Module]:
 
 
 def _run_one_by_one(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """The plain form, to which the fused one is held."""
+    """Experts with LoRA in plain PyTorch. It is the fallback, and the reference for the fused kernel."""
 
     def project(name: str, expert: int, inputs: Tensor) -> Tensor:
         weight, a, b = (getattr(experts, each)[expert] for each in (name, *expert_factor_names(name)))
@@ -111,7 +114,8 @@ def _run_one_by_one(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tenso
         outputs = F.linear(inputs, weight.T if experts.is_transposed else weight, bias)
         return outputs + experts.lora_scale * F.linear(F.linear(inputs, a), b)
 
-    (up, down), output = projection_names(experts), torch.zeros_like(hidden)
+    up, down = projection_names(experts)
+    output = torch.zeros_like(hidden)
     for expert in chosen.unique().tolist():
         tokens, ranks = torch.where(chosen == expert)
         inner = project(up, expert, hidden[tokens])

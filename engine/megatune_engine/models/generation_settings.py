@@ -18,6 +18,6 @@ def generation_settings(files: ModelFiles) -> dict[str, Any]:
 
 
 def stated_stop_ids(files: ModelFiles) -> list[int]:
-    """Those on which transformers' `generate` stops."""
+    """The tokens on which transformers' `generate` stops."""
     stated = generation_settings(files).get("eos_token_id")
     return [stated] if isinstance(stated, int) else list(stated or ())

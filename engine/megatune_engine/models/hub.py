@@ -1,5 +1,7 @@
 """Finds a model, on the hub or in a folder, and opens its config, tokenizer and weights."""
 
+import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -34,8 +36,8 @@ from megatune_engine.spec import ModelSource
 
 WEIGHTS_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
-# Copied into every exported model.
-COPIED_FILES = ("*processor_config.json", PROCESSOR_FILE, "LICENSE*", "NOTICE*")
+LICENSE_FILES = ("LICENSE*", "NOTICE*")
+COPIED_FILES = ("*processor_config.json", PROCESSOR_FILE, *LICENSE_FILES)  # into the export of a whole model
 
 _SETTINGS_FILES = (
     "config.json",
@@ -58,7 +60,7 @@ class ModelFiles:
     folder: Path
     snapshot: Snapshot | None  # None for a model in a local folder
     stored_vocab_size: int | None = None  # the files' own, once tokens have been added
-    # What a job brings.
+    # A job's own, which `load_tokenizer` applies.
     chat_template: str | None = None
     new_tokens: tuple[NewToken, ...] = ()
 
@@ -68,7 +70,7 @@ class ModelFiles:
 
     @property
     def name(self) -> str:
-        """What an export may call this model: never a path."""
+        """The name for messages and exports. It is never a path, which would reveal the server's folders."""
         return _public_name(self.source)
 
     @property
@@ -91,20 +93,20 @@ class ModelFiles:
         return replace(self, config=with_vocab_size(self.config, size), stored_vocab_size=stored)
 
     def tokenizer_warnings(self, tokenizer: PreTrainedTokenizerBase) -> list[str]:
-        """About the result of `load_tokenizer`. An adapter's tokenizer has the faults of its base model's."""
+        """`tokenizer` is from `load_tokenizer`. The warnings are about the base model's, from which it was made."""
         if (self.tokenizer_folder != self.folder or self.chat_template) and has_vocabulary(self.folder):
             tokenizer = self._tokenizer_in(self.folder)
         return warnings_about(tokenizer, self.folder, self.name)
 
     def has_weights(self) -> bool:
-        """Whether they can be opened with no download."""
+        """Whether the weights are on this machine, so that opening them downloads nothing."""
         present = _file_names(self.folder, self.snapshot)
         return bool(present & {WEIGHTS_NAME, INDEX_NAME}) and all(
             (self.folder / name).is_file() for name in self._listed_shards(present)
         )
 
     def download_bytes(self, *, cached_too: bool = False) -> int:
-        """Of the weights that are not yet in the cache."""
+        """The size of the weights that are not yet in the cache, or with `cached_too` of all of them."""
         if not self.snapshot:
             return 0
         names = self._listed_shards(set(self.snapshot.sizes))
@@ -129,6 +131,11 @@ class ModelFiles:
     def weight_files(self, report: Reporter) -> list[Path]:
         self.open_weights(report)
         return [self.folder / name for name in self._shard_names()]
+
+    def copy_files(self, patterns: Iterable[str], target: Path) -> None:
+        for pattern in patterns:
+            for path in filter(Path.is_file, self.folder.glob(pattern)):
+                shutil.copyfile(path, target / path.name)
 
     def _check_quantization(self, snapshot: Snapshot) -> None:
         """From the headers alone, so that a refusal does not come after hundreds of gigabytes."""
@@ -168,8 +175,12 @@ class ModelFiles:
 
 
 def locate(source: ModelSource) -> ModelFiles:
-    """Only an absolute path is a folder, so that no model id can reach into the working directory."""
-    source, snapshot = with_local_adapter(source), None
+    """Fetches the model's config and tokenizer, and refuses it if they show that it cannot be loaded.
+
+    Only an absolute path is taken as a folder, so that no model id can reach into the working directory.
+    """
+    source = with_local_adapter(source)
+    snapshot = None
     if not (folder := Path(source.location)).is_absolute():
         code = ["*.py"] if source.trust_remote_code else []
         snapshot = take_snapshot(source, [*_SETTINGS_FILES, *TOKENIZER_FILES, *COPIED_FILES, *code])
@@ -178,7 +189,7 @@ def locate(source: ModelSource) -> ModelFiles:
         raise ModelError(f"The folder of {_public_name(source)} does not exist.", param="model")
     _check_format(_public_name(source), _file_names(folder, snapshot))
     config = _load_config(source, folder)
-    quantization_of(config)
+    quantization_of(config)  # refuses a method that cannot be unpacked
     return _with_room_for_adapter(ModelFiles(source, config, folder, snapshot))
 
 

@@ -16,12 +16,14 @@ _SMALL_FILES = (
 
 
 def with_local_adapter(source: ModelSource) -> ModelSource:
-    """A preview fetches the adapter's weights too, since only they say which modules it adapts."""
+    """`source`, with any `hub_adapter` downloaded and named as its `adapter` folder.
+
+    Even a preview fetches the adapter's weights, since only they say which modules it adapts.
+    """
     if source.hub_adapter is None:
         return source
-    snapshot = take_snapshot(
-        source.hub_adapter, [*_SMALL_FILES, *(["*.py"] if source.trust_remote_code else [])]
-    )
+    code = ["*.py"] if source.trust_remote_code else []
+    snapshot = take_snapshot(source.hub_adapter, [*_SMALL_FILES, *code])
     require_safetensors(snapshot.sizes)
     snapshot.fetch([WEIGHTS_NAME], lambda report: None)
     name = source.adapter_name or str(source.hub_adapter)

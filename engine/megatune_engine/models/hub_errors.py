@@ -16,15 +16,15 @@ from megatune_engine.system.disk_space import is_disk_full
 Result = TypeVar("Result")
 
 _PAUSES = (1, 2, 4, 8, 16)  # in seconds
-_PASSING_STATUSES = {408, 429, *range(500, 600)}
+TRANSIENT_STATUSES = {408, 429, *range(500, 600)}
 
 
 class NotCachedError(ModelError):
-    """The hub is switched off here, and another machine's cache may still hold the model."""
+    """This machine is offline (HF_HUB_OFFLINE) and has not cached the model. Another machine may have."""
 
 
 def with_retries(action: Callable[[], Result], report: Reporter) -> Result:
-    """Rides out half a minute of trouble. After that, the service gives the GPU to another job meanwhile."""
+    """Retries for about half a minute. Then it raises, so that the worker can run another job and try later."""
 
     def tell(state: tenacity.RetryCallState) -> None:
         assert state.outcome
@@ -42,6 +42,7 @@ def with_retries(action: Callable[[], Result], report: Reporter) -> Result:
 
 @contextmanager
 def explained(source: ModelSource) -> Iterator[None]:
+    """Turns any error of the hub's client into a `ModelError`, which is a `DownloadError` if a retry may help."""
     try:
         yield
     except Exception as error:
@@ -73,7 +74,7 @@ def _explain(source: ModelSource, error: BaseException | None) -> tuple[type[Mod
         case errors.HfHubHTTPError():
             status = error.response.status_code
             answer = f"Hugging Face answered {status} when asked for {source}."
-            if status in _PASSING_STATUSES:
+            if status in TRANSIENT_STATUSES:
                 return DownloadError, answer
             return ModelError, f"{answer} Check the name, and HF_TOKEN."
         case errors.RevisionResolutionError() | errors.LocalEntryNotFoundError():
@@ -81,7 +82,7 @@ def _explain(source: ModelSource, error: BaseException | None) -> tuple[type[Mod
         case httpx2.ConnectError():
             return DownloadError, unreachable
         case OSError(strerror=str(cause)):
-            is_passing = is_disk_full(error) or isinstance(error, ConnectionError | TimeoutError)
-            return DownloadError if is_passing else ModelError, f"Downloading {source} failed: {cause}."
+            is_transient = is_disk_full(error) or isinstance(error, ConnectionError | TimeoutError)
+            return DownloadError if is_transient else ModelError, f"Downloading {source} failed: {cause}."
     # A timeout or a broken connection, mostly. Its message may hold a signed address.
     return DownloadError, f"Downloading {source} failed with {type(error).__name__}."

@@ -27,16 +27,16 @@ class InventoryEntry:
 class Inventory:
     items: list[InventoryEntry]
     tied: list[InventoryEntry]  # tied tensors that the files hold a second time
-    unused: dict[str, Source]  # by key: of no use to text, and exported as they came
+    unused: dict[str, Source]  # by key: tensors that text does not go through, which an export copies
     new_head: list[str]  # the tensors of a scalar head that the files lack
 
 
 def take_inventory(files: ModelFiles, skeleton: Skeleton, report: Reporter) -> Inventory:
     """Reads no tensor, yet refuses files in which one is missing or has the wrong shape."""
-    # The rules know nothing of LoRA's modules, nor of whatever else has been done to the skeleton's model.
+    # transformers' conversion rules expect a model as it builds it, so they get a new one, without LoRA's modules.
     scalar_head, trusted = skeleton.scalar_head, files.source.trust_remote_code
     model = empty_model(files.config, torch.float32, scalar_head=scalar_head, trust_remote_code=trusted)
-    conversions, placeless = find_conversions(model, files.open_weights(report))
+    conversions, unexpected = find_conversions(model, files.open_weights(report))
     if files.stored_vocab_size:
         _extend_tables(files, model, conversions)
     every_name = {name: name for name in skeleton.tensors} | skeleton.aliases
@@ -50,12 +50,12 @@ def take_inventory(files: ModelFiles, skeleton: Skeleton, report: Reporter) -> I
     tied: list[InventoryEntry] = []
     found: set[str] = set()
     # A reward model leaves behind what it has no place for, the language head above all.
-    unused: dict[str, Source] = {} if skeleton.scalar_head else dict(placeless)
+    unused: dict[str, Source] = {} if skeleton.scalar_head else dict(unexpected)
     for conversion in conversions:
         if conversion.first_name not in names:
             unused |= conversion.sources
             continue
-        shapes = conversion.rehearse()
+        shapes = conversion.dry_run()
         item = InventoryEntry(conversion, {made: names[made] for made in shapes})
         for made, name in item.names.items():
             _check_fit(files, skeleton, conversion, name, shapes[made])
@@ -80,7 +80,10 @@ def stored_packings(inventory: Inventory) -> dict[str, Packing]:
 
 
 def _extend_tables(files: ModelFiles, model: PreTrainedModel, conversions: list[Conversion]) -> None:
-    """A table that does not fit the files' own config is left as it is, to be refused."""
+    """Gives the embedding and the head their rows for the added tokens.
+
+    A table whose size is not the one in the files' own config is left alone, so that `_check_fit` refuses it.
+    """
     tables = table_names(model)
     names = {*tables, *(name.removesuffix("weight") + "bias" for name in tables)}
     size = files.config.get_text_config().vocab_size

@@ -1,4 +1,4 @@
-"""LoRA: which modules get it, what its tensors are called, and how it folds into a weight."""
+"""LoRA: which modules get it, what its tensors are called, and how it is merged into a weight."""
 
 from dataclasses import replace
 
@@ -61,19 +61,18 @@ def plain_name(name: str) -> str:
 
 def is_transposed(module: nn.Module) -> bool:
     """Whether the module keeps its weights as (inputs, outputs)."""
-    return isinstance(getattr(module, "base_layer", module), Conv1D) or getattr(
-        module, "is_transposed", False
-    )
+    inner = getattr(module, "base_layer", module)
+    return isinstance(inner, Conv1D) or getattr(module, "is_transposed", False)
 
 
-def fold(weight: Tensor, a: Tensor, b: Tensor, lora: Lora, *, transposed: bool) -> Tensor:
-    """The fp32 weight that does alone what `weight` does with the factors `a` and `b`. All may be stacks."""
+def merge_factors(weight: Tensor, a: Tensor, b: Tensor, lora: Lora, *, transposed: bool) -> Tensor:
+    """`weight + alpha / rank * B A`, in fp32. All three may be stacks of experts."""
     assert lora.alpha is not None
     if weight.ndim == 3:
-        folded = torch.empty(weight.shape)
+        merged = torch.empty(weight.shape)
         for expert, matrix in enumerate(weight):
-            folded[expert] = fold(matrix, a[expert], b[expert], lora, transposed=transposed)
-        return folded
+            merged[expert] = merge_factors(matrix, a[expert], b[expert], lora, transposed=transposed)
+        return merged
     left, right = (a.T, b.T) if transposed else (b, a)
     return torch.addmm(weight.float(), left.float(), right.float(), alpha=lora.alpha / lora.rank)
 
@@ -125,7 +124,7 @@ def _select_targets(
 
 
 def _peft_accepts(model: PreTrainedModel, name: str) -> bool:
-    """peft refuses, by family and name, the modules whose weight a fused kernel reads behind its back."""
+    """peft refuses modules that a family never calls because a fused kernel reads their weight, as in Mamba."""
     stand_in = nn.Module()
     stand_in.config = model.config
     stand_in.add_module(name, nn.Linear(1, 1, device="meta"))

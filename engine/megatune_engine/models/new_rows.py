@@ -15,8 +15,9 @@ from megatune_engine.models.quantization import SourceTensor
 from megatune_engine.models.tensor_files import TensorHeader
 from megatune_engine.system.seeds import derive_seed
 
-# As a share of the rows' spread. It parts tokens whose pieces are alike, such as <a_1> and <1_a>. On SmolLM2-135M,
-# 77 new labels add 0.002 to the loss of ordinary text with this much, 0.015 with 0.5, and 1.05 with 1.
+# The noise in a new token's row, as a share of the rows' standard deviation. It tells apart tokens that have the same
+# pieces, such as <a_1> and <1_a>. On SmolLM2-135M, 77 new labels add 0.002 to the loss of ordinary text with this
+# much, 0.015 with 0.5, and 1.05 with 1.
 _NOISE = 0.25
 _ROWS_AT_ONCE = 4096
 

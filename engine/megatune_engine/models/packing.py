@@ -1,7 +1,7 @@
 """Packed weights: codes of 4 or 8 bits, and one scale for each block of them.
 
 A matrix is one run of bytes, first its scales and then its codes. A stack of experts has one such run for each expert,
-so that any of them can travel alone.
+so that any of them can be uploaded alone.
 """
 
 import functools
@@ -28,7 +28,7 @@ _NF4_VALUES = (
 _NF4_HALFWAY = (np.array(_NF4_VALUES[:-1], np.float32) + np.array(_NF4_VALUES[1:], np.float32)) / 2
 _TINY = np.finfo(np.float32).tiny
 _ALIGNMENT = 16  # bytes
-_VALUES_AT_ONCE = 2**21  # are quantized, so that the steps between stay in the processor's cache
+_VALUES_AT_ONCE = 2**21  # quantizing in pieces of this size keeps the temporaries in the CPU's cache
 
 
 class PackedParts(NamedTuple):
@@ -40,7 +40,7 @@ class PackedParts(NamedTuple):
 class Packing:
     codes: Codes
     block: tuple[int, int]  # the rows and columns that share a scale. The last block may be a partial one
-    byte_scales: bool = False  # each is a power of two, where otherwise it is an fp32
+    byte_scales: bool = False  # each scale is a power of two in one byte (E8M0), and not an fp32
     transposed: bool = False  # the model wants the transpose of each stored matrix
 
     def __str__(self) -> str:
@@ -58,7 +58,7 @@ class Packing:
         return (columns, rows) if self.transposed else (rows, columns)
 
     def stored_shape(self, shape: torch.Size) -> torch.Size:
-        """In bytes."""
+        """The shape of the uint8 tensor that holds a packed tensor of this `shape`."""
         return torch.Size((*shape[:-2], sum(map(_aligned, self._part_bytes(shape)))))
 
     def parts(self, stored: Tensor, shape: torch.Size) -> PackedParts:
@@ -105,18 +105,23 @@ MXFP4 = Packing("fp4", (1, 32), byte_scales=True)
 
 
 def quantize(weight: Tensor, packing: Packing, into: PackedParts) -> None:
-    """To `FP8` or `NF4`. Each block's largest magnitude becomes the largest code."""
+    """Absmax quantization to `FP8` or `NF4`: each block's largest magnitude becomes the largest code."""
     if weight.ndim > 2:
         for matrix, codes, scales in zip(weight, *into, strict=True):
             quantize(matrix, packing, PackedParts(codes, scales))
         return
-    convert, (high, wide) = {FP8: _to_fp8, NF4: _to_nf4}[packing], packing.block
+    convert = {FP8: _to_fp8, NF4: _to_nf4}[packing]
+    high, wide = packing.block
     if packing == NF4:
-        sizes = (_VALUES_AT_ONCE, _VALUES_AT_ONCE // 2, _VALUES_AT_ONCE // wide)
-        pieces = (each.split(size, -1) for each, size in zip((weight.flatten(), *into), sizes, strict=True))
-    else:
-        pieces = (each.split(size) for each, size in zip((weight, *into), (high, high, 1), strict=True))
-    for values, codes, scales in zip(*pieces, strict=True):
+        pieces = zip(
+            weight.flatten().split(_VALUES_AT_ONCE),
+            into.codes.split(_VALUES_AT_ONCE // 2, -1),
+            into.scales.split(_VALUES_AT_ONCE // wide, -1),
+            strict=True,
+        )
+    else:  # one row of blocks at a time
+        pieces = zip(weight.split(high), into.codes.split(high), into.scales.split(1), strict=True)
+    for values, codes, scales in pieces:
         found = convert(values.float())
         codes.copy_(found.codes)
         scales.copy_(found.scales)
@@ -158,7 +163,10 @@ def _to_nf4(values: Tensor) -> PackedParts:
 
 @njit(nogil=True, cache=True)
 def _nearest_nf4(blocks: NDArray[np.float32], codes: NDArray[np.uint8], scales: NDArray[np.float32]) -> None:
-    """In one pass, where torch would take fifteen. A block that is not finite stays so."""
+    """Writes each value's nearest NF4 code, in one pass over memory where torch would take fifteen.
+
+    A block that is not finite gets a NaN scale, so that quantizing does not hide the damage.
+    """
     nearest = np.empty(blocks.shape[1], np.int32)
     for number in range(len(blocks)):
         block, largest = blocks[number], np.float32(0)

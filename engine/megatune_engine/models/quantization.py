@@ -34,21 +34,21 @@ class QuantizedWeight:
 
 @dataclass(frozen=True)
 class PackedTensor(TensorHeader):
-    """Its dtype is bf16, in which it is exported; `read` rounds nothing."""
+    """A quantized weight in a file. Its `dtype` is bf16, in which it is exported, but `read` may give fp32."""
 
     packing: Packing
     codes: StoredTensor
     scales: StoredTensor
 
     def read(self) -> Tensor:
-        # Two significant bits times a power of two are exact in bf16.
-        is_short = self.packing.codes == "fp4" and self.packing.byte_scales
-        return self.packing.unpack(
-            self.read_parts(), self.shape, torch.bfloat16 if is_short else torch.float32
-        )
+        # An MXFP4 value has two significant bits and is scaled by a power of two, so bf16 holds it exactly.
+        is_mxfp4 = self.packing.codes == "fp4" and self.packing.byte_scales
+        dtype = torch.bfloat16 if is_mxfp4 else torch.float32
+        return self.packing.unpack(self.read_parts(), self.shape, dtype)
 
     def read_parts(self) -> PackedParts:
-        stack, (rows, _) = self.shape[:-2], self.packing.matrix(self.shape)
+        stack = self.shape[:-2]
+        rows, _ = self.packing.matrix(self.shape)
         scales = self.scales.read()
         scales = torch.atleast_2d(scales.view(torch.uint8) if self.packing.byte_scales else scales.float())
         codes = self.codes.read().view(torch.uint8).view(*stack, rows, -1)
@@ -59,7 +59,7 @@ SourceTensor = StoredTensor | PackedTensor
 
 
 def quantization_of(config: PreTrainedConfig) -> dict[str, Any]:
-    """The settings of a quantization that can be undone, which are empty if there is none."""
+    """The model's `quantization_config`, which is empty if it has none. Refuses any method but FP8 and MXFP4."""
     found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
     settings: dict[str, Any] = next(filter(None, found), {})
     if settings and (method := settings.get("quant_method")) not in _METHODS:

@@ -48,7 +48,7 @@ class Skeleton:
     lora: Lora | None = None  # what was injected, with nothing left to a default
     adapter: Adapter | None = None  # goes on training as `lora`; without that, is merged as weights load
     token_ids: tuple[int, ...] = ()  # whose rows train beside `lora`, ascending
-    # The format, if some tensors are held less exactly than their files hold them.
+    # `fp8` or `nf4`, if `lora.base_precision` quantizes some tensors as they load.
     quantized_to: str | None = None
 
     @property
@@ -68,9 +68,10 @@ def build_skeleton(
     trust_remote_code: bool = False,
     max_router_loss_weight: float = math.inf,
 ) -> Skeleton:
-    """Buffers that checkpoints do not hold, such as rotary frequencies, are real and on the CPU.
+    """Builds the model on the meta device, adds LoRA if asked, and lists its tensors.
 
-    Nothing is packed: see `base_precision.with_packing`.
+    Buffers that checkpoints do not hold, such as rotary frequencies, are real and on the CPU. Nothing is packed yet:
+    see `base_precision.with_packing`.
     """
     earlier = Adapter.open(adapter) if adapter else None
     if not scalar_head and (architecture.is_reward_model(config) or (earlier and earlier.has_scalar_head)):
@@ -96,19 +97,18 @@ def build_skeleton(
             parameter.requires_grad_(False)
 
     tensors, aliases = index_tensors(model, unused)
-    loss_weight = _router_loss_weight(model.config.get_text_config(), max_router_loss_weight)
     return Skeleton(
-        model,
-        layers_path,
-        head_path,
-        tensors,
-        aliases,
-        stored_bytes,
-        scalar_head,
-        loss_weight,
-        lora,
-        earlier,
-        tuple(token_ids),
+        model=model,
+        layers_path=layers_path,
+        head_path=head_path,
+        tensors=tensors,
+        aliases=aliases,
+        stored_bytes=stored_bytes,
+        scalar_head=scalar_head,
+        router_loss_weight=_router_loss_weight(model.config.get_text_config(), max_router_loss_weight),
+        lora=lora,
+        adapter=earlier,
+        token_ids=tuple(token_ids),
     )
 
 
@@ -130,7 +130,7 @@ def index_tensors(
 
 
 def _router_loss_weight(config: PreTrainedConfig, most: float) -> float:
-    """transformers applies the stated weight only if the config asks for it, so any other may state a wild one."""
+    """transformers uses the coefficient only with `output_router_logits`. An unused one may be far too large."""
     stated = getattr(config, "router_aux_loss_coef", None) or 0.0
     return stated if getattr(config, "output_router_logits", False) else min(stated, most)
 

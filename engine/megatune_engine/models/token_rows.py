@@ -1,7 +1,7 @@
 """Trains a few tokens' rows of a frozen embedding and head, as peft's `trainable_token_indices` does.
 
 The rows replace those of the table, and are saved in peft's format. peft's own module copies the whole table in every
-call and takes the whole table's gradient, which would not fit in the memory plan. These two touch only the rows.
+call and takes the whole table's gradient, which would not fit in the memory plan. The modules here touch only the rows.
 """
 
 from collections.abc import Sequence
@@ -34,12 +34,11 @@ def add_token_rows(model: PreTrainedModel, token_ids: Sequence[int]) -> None:
                 f"The token with the id {max(token_ids)} has no row: the model has only {len(table)}.",
                 param="lora.train_tokens",
             )
-        rows = rows_of_table.setdefault(
-            id(table), nn.Parameter(table.new_empty(len(token_ids), table.shape[1]))
-        )
-        module.register_parameter(ROWS, rows)
+        if id(table) not in rows_of_table:
+            rows_of_table[id(table)] = nn.Parameter(table.new_empty(len(token_ids), table.shape[1]))
+        module.register_parameter(ROWS, rows_of_table[id(table)])
         module.register_buffer("token_ids", torch.tensor(token_ids, device="cpu"), persistent=False)
-        # A subclass stays on top, so that its scaling applies to the new rows too.
+        # A family's own subclass comes before the mixin, so that a scaled embedding scales these rows too.
         module.__class__ = mixin if kind is mixin.__base__ else type(kind.__name__, (kind, mixin), {})
 
 
@@ -66,7 +65,7 @@ def rows_name(table: str) -> str:
 
 
 def with_rows(table: Tensor, token_ids: Sequence[int], rows: Tensor) -> Tensor:
-    """The fp32 table that does alone what `table` does with `rows`."""
+    """An fp32 copy of `table`, in which `rows` replace those of `token_ids`."""
     return table.to(torch.float32, copy=True).index_copy_(0, torch.tensor(token_ids), rows.float())
 
 
