@@ -10,6 +10,7 @@ from huggingface_hub import CardData, ModelCard, ModelCardData
 
 from megatune_engine.checkpoints.export import Export
 from megatune_engine.checkpoints.serving import serving_section
+from megatune_engine.models.architecture import auto_class_for
 from megatune_engine.models.base_precision import packed_as
 from megatune_engine.models.quantization import quantization_of
 
@@ -18,7 +19,7 @@ Tables = Mapping[str, Mapping[str, Any]]  # what a card records of the training,
 
 
 def render_card(export: Export, tables: Tables | None = None) -> str:
-    """An adapter that is merged after its job has ended brings the `tables` of its own card."""
+    """`tables` replaces those that `export` would give. A later merge passes those of the adapter's card."""
     tables = _tables_of(export) if tables is None else tables
     origin = tables.get("Origin", {})
     use = [
@@ -100,9 +101,9 @@ def _card_data(export: Export, method: str | None) -> ModelCardData:
 
 def _usage(export: Export) -> str:
     is_reward_model = export.skeleton.scalar_head
-    auto_class = "AutoModelForSequenceClassification" if is_reward_model else "AutoModelForCausalLM"
+    auto_class = auto_class_for(export.files.config, scalar_head=is_reward_model).__name__
     imports = [f"from transformers import {auto_class}, AutoTokenizer"]
-    trust = ", trust_remote_code=True" if export.base_has_code else ""
+    trust = ", trust_remote_code=True" if export.needs_remote_code else ""
     steps = [f'tokenizer = AutoTokenizer.from_pretrained("."{trust})']
     if not export.is_adapter:
         return "\n".join([*imports, "", *steps, f'model = {auto_class}.from_pretrained("."{trust})'])
@@ -129,7 +130,7 @@ def _usage(export: Export) -> str:
 
 
 def _unpacking_config(export: Export) -> str | None:
-    """peft adapts only experts that are plain tensors."""
+    """The class that makes transformers dequantize the base, since peft cannot adapt quantized experts."""
     lora, settings = export.skeleton.lora, quantization_of(export.files.config)
     if not (lora and lora.experts and settings):
         return None

@@ -1,4 +1,4 @@
-"""All that a downloaded model is made of, besides its weights."""
+"""Everything but the weights that goes into a checkpoint's `model/` folder."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -45,11 +45,13 @@ class Export:
     @property
     def grown_vocab_size(self) -> int | None:
         """What the base model must be resized to, where added tokens lie past its own rows."""
-        stored = self.files.stored_vocab_size
-        size = stored and self.files.config.get_text_config().vocab_size
+        if (stored := self.files.stored_vocab_size) is None:
+            return None
+        size = self.files.config.get_text_config().vocab_size
         return None if size == stored else size
 
     @property
-    def base_has_code(self) -> bool:
-        """Whether the base model was built from code of its own."""
-        return self.files.source.trust_remote_code and bool(getattr(self.files.config, "auto_map", None))
+    def needs_remote_code(self) -> bool:
+        """Whether the model or its tokenizer was built from code of its own, which whoever loads it must trust."""
+        auto_maps = getattr(self.files.config, "auto_map", None), self.tokenizer.init_kwargs.get("auto_map")
+        return self.files.source.trust_remote_code and any(auto_maps)

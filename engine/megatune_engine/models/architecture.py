@@ -22,7 +22,7 @@ def empty_model(
 ) -> PreTrainedModel:
     """What `from_pretrained` would build, with everything that it would then load left on the meta device."""
     config = copy.deepcopy(config)
-    auto_class = _auto_class(config, scalar_head)
+    auto_class = auto_class_for(config, scalar_head=scalar_head)
     if scalar_head:
         config.num_labels = 1
     try:
@@ -35,6 +35,25 @@ def empty_model(
     _keep_in_fp32(model)
     _compute_buffers(model)
     return model
+
+
+def auto_class_for(config: PreTrainedConfig, *, scalar_head: bool) -> type[AutoModelForCausalLM]:
+    """The class that builds this model. Some multimodal ones, such as Mistral 3, have no causal language model."""
+    if config.is_encoder_decoder:
+        raise ModelError(
+            f"{config.model_type} is an encoder-decoder model, and only decoders can be trained.",
+            param="model",
+        )
+    if scalar_head:
+        candidates = [AutoModelForSequenceClassification]
+    else:
+        candidates = [AutoModelForCausalLM, AutoModelForImageTextToText]
+    for auto_class in candidates:
+        is_remote_code = auto_class.__name__ in getattr(config, "auto_map", ())
+        if type(config) in auto_class._model_mapping or is_remote_code:
+            return auto_class
+    wanted = "sequence classifier, which a reward model needs" if scalar_head else "causal language model"
+    raise ModelError(f"For {config.model_type}, transformers has no {wanted}.", param="model")
 
 
 def is_reward_model(config: PreTrainedConfig) -> bool:
@@ -87,28 +106,12 @@ def reads_tokens(model: PreTrainedModel, path: str) -> bool:
 
 
 def is_within(name: str, *paths: str) -> bool:
+    """Whether the module or tensor `name` is one of `paths`, or lies inside one."""
     return any(f"{name}.".startswith(f"{path}.") for path in paths)
 
 
-def _auto_class(config: PreTrainedConfig, scalar_head: bool) -> type[AutoModelForCausalLM]:
-    if config.is_encoder_decoder:
-        raise ModelError(
-            f"{config.model_type} is an encoder-decoder model, and only decoders can be trained.",
-            param="model",
-        )
-    if scalar_head:
-        candidates = [AutoModelForSequenceClassification]
-    else:
-        candidates = [AutoModelForCausalLM, AutoModelForImageTextToText]
-    for auto_class in candidates:
-        is_remote_code = auto_class.__name__ in getattr(config, "auto_map", ())
-        if type(config) in auto_class._model_mapping or is_remote_code:
-            return auto_class
-    wanted = "sequence classifier, which a reward model needs" if scalar_head else "causal language model"
-    raise ModelError(f"For {config.model_type}, transformers has no {wanted}.", param="model")
-
-
 def _keep_in_fp32(model: PreTrainedModel) -> None:
+    """As `from_pretrained` does for the tensors that a family lists, whatever the dtype of the rest."""
     patterns = [pattern.replace("*", ".*") for pattern in model._keep_in_fp32_modules_strict or ()]
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
@@ -131,6 +134,7 @@ def _compute_buffers(model: PreTrainedModel) -> None:
 
 
 def _towers(model: PreTrainedModel) -> list[str]:
+    """The paths of the vision and audio encoders: the submodels whose config is not the text model's."""
     config = model.config
     others = [getattr(config, key, None) for key in config.sub_configs]
     kinds = {type(other) for other in others} - {type(config.get_text_config())}
@@ -142,7 +146,10 @@ def _submodels(model: PreTrainedModel) -> dict[str, PreTrainedConfig]:
 
 
 def _branch_off(name: str, decoder: str) -> str:
-    """The shortest start of `name` that is not on the way to `decoder`."""
+    """The outermost module of `name` that does not contain the `decoder`.
+
+    With the decoder `model.language_model`, that of `model.projector.linear.weight` is `model.projector`.
+    """
     parts = name.split(".")
     starts = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
     return next(start for start in starts if not is_within(decoder, start))
