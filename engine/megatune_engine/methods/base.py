@@ -47,7 +47,11 @@ class Algorithm(ABC):
 
     @classmethod  # noqa: B027
     def check(cls, job: PreparedJob) -> None:
-        """Refuse, before any weights load, a job that would fail later."""
+        """Refuse a job that would fail later. The API runs this too, so it runs no user code and calls no judge."""
+
+    @classmethod  # noqa: B027
+    def preflight(cls, job: PreparedJob, report: Reporter) -> None:
+        """Try what `check` may not, such as the user's code. It runs on the worker, before any weights download."""
 
     @classmethod
     def adjust_workload(cls, workload: Workload, inputs: PlanningInputs) -> Workload:

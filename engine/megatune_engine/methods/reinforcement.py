@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import compress, cycle, islice
-from pathlib import Path
 
 import torch
 
@@ -17,6 +16,7 @@ from megatune_engine.generation.responses import ReplyParser
 from megatune_engine.graders import Completion, Grader, GradingContext, GradingError, parse_grader
 from megatune_engine.graders.environment import check_environment, running
 from megatune_engine.graders.models import model_units
+from megatune_engine.graders.multi import Multi
 from megatune_engine.graders.reply_parts import check_parts_readable, think_tag_warning
 from megatune_engine.methods.base import Algorithm, TrainingBatch
 from megatune_engine.methods.groups import Graded, Groups, rollout_curves
@@ -30,7 +30,6 @@ from megatune_engine.planning.workload import PlanningInputs, Workload
 from megatune_engine.reports import Message, Reporter, Samples
 from megatune_engine.rules import EITHER, FRACTION, NOT_NEGATIVE, POSITIVE, between
 from megatune_engine.store.units import group_into_units
-from megatune_engine.system.machine import Machine
 from megatune_engine.system.seeds import derive_seed
 
 DESCRIPTION = MethodDescription(
@@ -64,11 +63,10 @@ class Reinforcement(Algorithm):
 
     def setup(self) -> None:
         self._grader = _grader_of(self.job)
-        models, device = self.job.spec.grader_models, str(self.engine.device)
-        self._grading = GradingContext(
-            models, device, self.report, self.job.renderer.now, self.job.spec.judges
-        )
-        self._grader.prepare(self._grading)
+        self._grading = _grading_context(self.job, str(self.engine.device), self.report)
+        for part in _parts_of(self._grader):
+            if _has_local_model(part, self.job):  # `preflight` has prepared the others
+                part.prepare(self._grading)
         self._policy = PolicySampler(self.job, self.engine, self.report, overlapped=True)
         self._rollouts = RolloutSampler(self.job, self._policy, self.report)
         self._reference = self.engine.frozen_copy() if self.own["beta"] else None
@@ -97,9 +95,7 @@ class Reinforcement(Algorithm):
                 "With eval_samples at 0 nothing is validated, so no step is the best.", param="eval_samples"
             )
         grader, parser = _grader_of(job), ReplyParser(job.renderer)
-        grader.check(
-            GradingContext(job.spec.grader_models, "cpu", now=job.renderer.now, judges=job.spec.judges)
-        )
+        grader.check(_grading_context(job, "cpu", lambda report: None))
         check_parts_readable(grader.sample_fields, parser, job.files.name)
         if job.spec.environment:
             check_environment(job.spec.environment, allow_python=job.spec.allow_python_graders)
@@ -115,11 +111,14 @@ class Reinforcement(Algorithm):
                         raise DataError(message, param=source.param) from None
 
     @classmethod
-    def precompute(
-        cls, job: PreparedJob, machine: Machine, device: str, report: Reporter, attachments: dict[str, Path]
-    ) -> None:
+    def preflight(cls, job: PreparedJob, report: Reporter) -> None:
+        """Ask each remote judge its test question, and load each Python grader and the environment."""
+        context = _grading_context(job, "cpu", report)
+        for part in _parts_of(_grader_of(job)):
+            if not _has_local_model(part, job):
+                part.prepare(context)
         if job.spec.environment:
-            with running(job.spec.environment):  # one that cannot load must not wait for the weights
+            with running(job.spec.environment):
                 pass
 
     def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
@@ -255,3 +254,15 @@ class Reinforcement(Algorithm):
 def _grader_of(job: PreparedJob) -> Grader:
     assert job.spec.grader is not None
     return parse_grader(job.spec.grader, allow_python=job.spec.allow_python_graders)
+
+
+def _grading_context(job: PreparedJob, device: str, report: Reporter) -> GradingContext:
+    return GradingContext(job.spec.grader_models, device, report, job.renderer.now, job.spec.judges)
+
+
+def _parts_of(grader: Grader) -> list[Grader]:
+    return list(grader.graders.values()) if isinstance(grader, Multi) else [grader]
+
+
+def _has_local_model(grader: Grader, job: PreparedJob) -> bool:
+    return any(name in job.spec.grader_models for name in grader.classifier_names | grader.judge_names)

@@ -71,6 +71,7 @@ def train(
     if spec.validation_split and job.validation:
         counts = f"{len(job.validation):,} rows are held out, and an epoch has {len(job.training):,} examples"
         report(Message(f"With validation_split {spec.validation_split:g}, {counts}."))
+    algorithm.preflight(job, report)
     if not checkpoint:  # what cannot fit is refused before anything is downloaded
         algorithm.plan_precomputing(job, machine)
     sizing = Sizing.of_job(job)

@@ -1,16 +1,22 @@
 import contextlib
+import dataclasses
 
 import pytest
 
 from megatune_engine.errors import ConfigError, DataError
+from megatune_engine.graders.judges.base import JudgeError
+from megatune_engine.models.hub import ModelFiles
 from megatune_engine.reports import Planned, Progress
-from megatune_engine.spec import Lora
+from megatune_engine.spec import JudgeServer, Lora
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.streams import Streams
 from megatune_engine.training import train
+from testkit.judge_server import KEY, run_judge_server
 from testkit.plain_pytorch import CPU, store_for
 from testkit.tiny_models import save_tiny_model, tiny_model
+from tests.engine.graders.judges.configs import SCORE
+from tests.engine.jobs import run_job
 from tests.engine.methods.jobs import (
     LIKENESS,
     rows_for,
@@ -101,7 +107,31 @@ def test_a_field_that_one_row_lacks_fails_before_any_weights_load(tiny_model_fol
     assert "loading" not in {report.phase for report in reports if isinstance(report, Progress)}
 
 
-def test_a_python_grader_that_cannot_load_fails_the_job(tiny_model_folder, tmp_path):
+def test_a_python_grader_that_cannot_load_fails_before_any_weights_are_fetched(
+    tiny_model_folder, tmp_path, monkeypatch
+):
+    monkeypatch.delattr(ModelFiles, "fetch_weights")
     grader = LETTERS | {"source": "import no_such_library\n" + LETTERS["source"]}
     with pytest.raises(ConfigError, match="no_such_library"):
         run_method("reinforcement", tiny_model_folder, tmp_path, grader=grader)
+
+
+@pytest.mark.parametrize(
+    "grader",
+    [SCORE, {"type": "multi", "graders": {"a": LIKENESS, "b": SCORE}, "calculate_output": "a + b"}],
+    ids=["alone", "in a multi"],
+)
+def test_a_remote_judge_is_tested_once_before_any_weights_are_fetched(
+    grader, tiny_model_folder, tmp_path, monkeypatch
+):
+    spec = spec_for("reinforcement", tiny_model_folder, tmp_path, grader=grader, max_steps=1, validate=False)
+    with run_judge_server() as judge:
+        spec = dataclasses.replace(spec, judges={"judge": JudgeServer(**judge.setting())})
+        monkeypatch.setenv("JUDGE_KEY", KEY)
+        assert run_job(spec, tmp_path / "right key").finished
+        assert sum("test of the connection" in str(request) for request in judge.requests) == 1
+
+        monkeypatch.setenv("JUDGE_KEY", "a-wrong-key")
+        monkeypatch.delattr(ModelFiles, "fetch_weights")
+        with pytest.raises(JudgeError, match="answered 401"):
+            run_job(spec, tmp_path / "wrong key")
