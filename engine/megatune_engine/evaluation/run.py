@@ -9,8 +9,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from megatune_engine.errors import DataError
 from megatune_engine.evaluation.candidate import Candidate
 from megatune_engine.evaluation.cases import Case, read_cases
@@ -25,8 +23,8 @@ from megatune_engine.models.hub import locate
 from megatune_engine.models.hub_errors import NotCachedError, with_retries
 from megatune_engine.reports import Message, Progress, Report, Reporter, Saved
 from megatune_engine.system.disk_io import sync_to_disk
-from megatune_engine.system.machine import Machine
-from megatune_engine.system.streams import compute_dtype, open_streams, use_expandable_segments
+from megatune_engine.system.streams import compute_dtype, open_streams
+from megatune_engine.training.machine_setup import set_up_machine
 from megatune_engine.training.waiting import when_there_is_room
 
 # Rounding depends on which replies share a batch. Rounds are fixed, so a resumed evaluation equals an unbroken one.
@@ -58,11 +56,9 @@ def evaluate(
     cores: int | None = None,
 ) -> bool:
     """Its arguments and result are those of `train`. A checkpoint's step counts the rows done, over all models."""
-    use_expandable_segments()
-    machine = Machine.detect(device, folder).within(host_bytes, cores)
-    if machine.gpu_problem:
-        report(Message(f"Evaluating on the CPU. {machine.gpu_problem}", "warn"))
-    torch.set_num_threads(min(torch.get_num_threads(), machine.cores))
+    machine = set_up_machine(
+        device, folder, report, activity="Evaluating", host_bytes=host_bytes, cores=cores
+    )
     cases, warnings = read_cases(spec.questions)
     for warning in warnings:
         report(Message(warning, "warn"))

@@ -47,8 +47,8 @@ def take_fingerprint(job: PreparedJob, report: Reporter) -> Fingerprint:
     }
 
 
-def continued(spec: JobSpec, progress: dict[str, Any]) -> JobSpec:
-    """`spec`, in which no `auto` can come out otherwise than it did for the checkpoint with this `progress`."""
+def pinned_to_checkpoint(spec: JobSpec, progress: dict[str, Any]) -> JobSpec:
+    """`spec` with the checkpoint's state layout, and with its values for each `auto` that must not change."""
     saved, asked = progress.get("fingerprint", {}).get("settings", {}), spec.hyperparameters
     lora = asked.lora
     if lora and lora.train_tokens is None:

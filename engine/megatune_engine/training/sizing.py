@@ -55,7 +55,7 @@ class Sizing:
     tokens_per_step: int | None = None  # in place of what the batch size and the data come to
 
     @classmethod
-    def of_job(cls, job: PreparedJob) -> Self:
+    def of_job(cls, job: PreparedJob, *, downloads_teacher: bool = True) -> Self:
         summary = job.training.summary
         sample = [
             job.training[index] for index in range(0, summary.examples, -(-summary.examples // _SAMPLE))
@@ -75,9 +75,12 @@ class Sizing:
         batch_size = min(job.hyperparameters.batch_size, summary.examples)
         settings = dataclasses.replace(job.hyperparameters, batch_size=batch_size)
         inputs = PlanningInputs(job.skeleton, settings, job.spec.grader_models.values())
-        others = {*job.spec.grader_models.values(), job.spec.teacher} - {job.spec.model}
-        models = [job.files, *map(locate, filter(None, others))]
-        download = sum(download_bytes_beside(files, job.scratch) for files in models)
+        graders = set(job.spec.grader_models.values()) - {job.spec.model}
+        download = sum(
+            download_bytes_beside(files, job.scratch) for files in (job.files, *map(locate, graders))
+        )
+        if downloads_teacher:
+            download += teacher_download_bytes(job)
         return cls(method=job.spec.method, files=job.files, inputs=inputs, data=data, download_bytes=download)
 
     @property
@@ -108,6 +111,12 @@ class Sizing:
 
     def planner(self, machine: Machine) -> Planner:
         return Planner(self.inputs.skeleton, self.workload, machine)
+
+
+def teacher_download_bytes(job: PreparedJob) -> int:
+    if job.spec.teacher is None or job.spec.teacher == job.spec.model:
+        return 0
+    return download_bytes_beside(locate(job.spec.teacher), job.scratch)
 
 
 def download_bytes_beside(files: ModelFiles, folder: Path) -> int:

@@ -261,3 +261,18 @@ def test_the_plan_counts_the_teacher_s_download_and_its_tokens_in_a_step(
     few, many = (preview(spec_with(top_k=k), folder=tmp_path, machine=machine)["memory"] for k in (2, 200))
     assert 10**9 in few["disk"].values()
     assert many["gpu"]["teacher's tokens"] > 50 * few["gpu"]["teacher's tokens"] > 0
+
+
+def test_a_resumed_job_needs_disk_for_the_teacher_only_if_it_must_run_it_again(
+    spec_with, teacher, tmp_path, monkeypatch
+):
+    spec = spec_with(max_steps=2, validate=False)
+    checkpoint = run_job(spec, tmp_path / "first", stop_after=1).last_checkpoint
+    # The next worker has not downloaded the teacher, and has no room for it.
+    monkeypatch.setattr(sizing, "download_bytes_beside", lambda files, _: 10**18 * (files.folder == teacher))
+    resumed = run_job(spec, tmp_path / "resumed", resume_from=checkpoint)
+    assert resumed.finished
+    assert "download" not in resumed.of(Planned)[0].memory["disk"]
+
+    with pytest.raises(CapacityError, match="of disk"):
+        run_job(spec_with(max_steps=3, validate=False), tmp_path / "changed", resume_from=checkpoint)
