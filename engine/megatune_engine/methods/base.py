@@ -16,7 +16,8 @@ from megatune_engine.streaming.engine import Engine
 from megatune_engine.streaming.objectives import Objective
 from megatune_engine.system.machine import Machine
 
-# A forward pass keeps one hidden state for each of its tokens. This many hide the weights' trip many times over.
+# Scoring runs in passes of this many tokens. A pass holds one hidden state a token and streams all the weights once,
+# so this bounds its memory and still makes the streaming a small part of its time.
 TOKENS_A_PASS = 65_536
 
 
@@ -81,7 +82,7 @@ class Algorithm(ABC):
         """Report a few replies. It is called before the first step and after the last."""
 
     def rows_of(self, examples: Sequence[int]) -> list[Row]:
-        return [row for index in examples for row in self.job.training[index].rows]
+        return rows_in(self.job.training[index] for index in examples)
 
     def score_in_passes(self, examples: Iterable[Example]) -> Iterator[tuple[list[Row], Tensor]]:
         """The rows and scores of any number of examples, in order."""
@@ -91,4 +92,8 @@ class Algorithm(ABC):
 def passes(examples: Iterable[Example]) -> Iterator[list[Row]]:
     """Rows for one forward pass at a time. No example straddles two passes."""
     for batch in batched_by_size(examples, lambda example: sum(map(len, example.rows)), TOKENS_A_PASS):
-        yield [row for example in batch for row in example.rows]
+        yield rows_in(batch)
+
+
+def rows_in(examples: Iterable[Example]) -> list[Row]:
+    return [row for example in examples for row in example.rows]

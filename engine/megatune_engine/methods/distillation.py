@@ -72,10 +72,10 @@ class Distillation(Algorithm):
 
     @classmethod
     def adjust_workload(cls, workload: Workload, inputs: PlanningInputs) -> Workload:
-        a_token = workload.trained_share * record_type(inputs.hyperparameters.own["top_k"]).itemsize
+        bytes_per_token = workload.trained_share * record_type(inputs.hyperparameters.own["top_k"]).itemsize
         # A step also holds the student's log-probabilities, which are half a record.
-        in_a_step = {"teacher's tokens": round(1.5 * a_token * workload.tokens_per_step)}
-        records = round(a_token * first_epoch_tokens(workload, inputs))
+        in_a_step = {"teacher's tokens": round(1.5 * bytes_per_token * workload.tokens_per_step)}
+        records = round(bytes_per_token * first_epoch_tokens(workload, inputs))
         return dataclasses.replace(workload, step_extras=in_a_step, attachment_bytes=records)
 
     @classmethod

@@ -52,8 +52,8 @@ class PairLoss:
 
     def __call__(self, sums: Tensor, lengths: Tensor, reference: Tensor | None) -> tuple[Tensor, Tensor]:
         """The loss and the rewards, from the replies' log-probabilities and their numbers of tokens."""
-        rise = sums if reference is None else sums - reference
-        rewards = self.beta * (rise if self.loss == "sigmoid" else rise / lengths)
+        log_ratios = sums if reference is None else sums - reference
+        rewards = self.beta * (log_ratios if self.loss == "sigmoid" else log_ratios / lengths)
         margins, sft_weight = rewards[:, 0] - rewards[:, 1], self.sft_weight
         match self.loss:
             case "sigmoid":
@@ -64,7 +64,7 @@ class PairLoss:
                 loss = -F.logsigmoid(margins - self.margin).mean()
             case "orpo":
                 loss = self.beta * pair_loss(log_odds(sums / lengths))
-                sft_weight += 1
+                sft_weight += 1  # ORPO includes the supervised loss
         if sft_weight:
             loss = loss - sft_weight * sums[:, 0].sum() / lengths[:, 0].sum()
         return loss, rewards

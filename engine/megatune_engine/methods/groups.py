@@ -40,13 +40,14 @@ class Groups:
 
     @property
     def has_loss(self) -> Tensor:
-        """A masked rollout's reward still counts towards its group's mean."""
+        """False for a rollout that `mask_truncated` leaves out. Its reward still counts towards its group's mean."""
         is_masked = [self.masks_truncated and member.rollout.is_cut for member in self.members]
         return ~torch.tensor(is_masked).view(-1, self.size)
 
-    def that_teach(self) -> Self:
-        teaches = has_spread(self.rewards) & self.has_loss.any(1)
-        return replace(self, members=list(compress(self.members, teaches.repeat_interleave(self.size))))
+    def without_flat(self) -> Self:
+        """Drops the groups whose rewards are all equal, and those whose rollouts are all masked."""
+        is_kept = has_spread(self.rewards) & self.has_loss.any(1)
+        return replace(self, members=list(compress(self.members, is_kept.repeat_interleave(self.size))))
 
     def first(self, count: int) -> Self:
         return replace(self, members=self.members[: count * self.size])

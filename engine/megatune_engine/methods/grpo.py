@@ -12,7 +12,7 @@ _SPREAD_FLOOR = 1e-4
 
 
 def has_spread(rewards: Tensor) -> Tensor:
-    """For each group, which is a row of `rewards`."""
+    """Whether each group's rewards differ at all. A group is a row of `rewards`."""
     return rewards.amax(1) > rewards.amin(1)
 
 
@@ -55,5 +55,5 @@ class ClippedPolicy(TokenObjective):
 
 
 def _kl(scores: Tensor, reference: Tensor) -> Tensor:
-    """An estimate from the sampled token alone that is unbiased and never negative."""
+    """The k3 estimate of the KL divergence: it needs only the sampled token, is unbiased, and is never negative."""
     return (reference - scores).expm1() - (reference - scores)

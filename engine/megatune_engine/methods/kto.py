@@ -4,7 +4,6 @@ The reference point estimates the KL divergence from the starting model, on prom
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ from megatune_engine.catalog import MethodDescription, Setting
 from megatune_engine.data.examples import Example, Row
 from megatune_engine.data.label_balance import balance_warnings
 from megatune_engine.data.order import permutation
-from megatune_engine.methods.base import Algorithm, TrainingBatch
+from megatune_engine.methods.base import Algorithm, TrainingBatch, rows_in
 from megatune_engine.methods.reference import (
     first_epoch_tokens,
     kept_reference,
@@ -85,7 +84,7 @@ class KTOObjective(RowObjective):
         return self.kto_loss.curves("train", self._log_ratios(scores))
 
     def _log_ratios(self, scores: Tensor) -> Tensor:
-        return _by_example(row_sums(scores, _rows(self.examples)), self.examples) - self.reference
+        return _by_example(row_sums(scores, rows_in(self.examples)), self.examples) - self.reference
 
 
 class Mismatched:
@@ -123,7 +122,7 @@ class KTO(Algorithm):
         job, settings = self.job, self.job.hyperparameters
         for warning in balance_warnings(job.training.summary, self.own):
             self.report(Message(warning, "warn"))
-        steps = range(1, math.ceil(len(job.training) / settings.batch_size) + 1)
+        steps = range(1, job.steps_per_epoch + 1)
         self._mismatched = Mismatched(job.training, map(job.examples_at, steps), settings.max_seq_len)
         self._reference = kept_reference(self, "rows", self._score_reference)
 
@@ -135,26 +134,26 @@ class KTO(Algorithm):
 
     def make_batch(self, step: int, examples: Sequence[int]) -> TrainingBatch:
         indices, reference = list(examples), self._reference
-        batch, mismatched = [self.job.training[i] for i in indices], [self._mismatched(i) for i in indices]
-        rows = _rows(mismatched)
-        drift = _by_example(row_sums(self.engine.score(rows), rows), mismatched)
-        drift -= reference["training_mismatched"][indices]
-        loss = self._loss(batch, drift, population=len(self.job.training))
+        batch = [self.job.training[index] for index in indices]
+        mismatched = [self._mismatched(index) for index in indices]
+        rows = rows_in(mismatched)
+        sums = _by_example(row_sums(self.engine.score(rows), rows), mismatched)
+        loss = self._loss(batch, sums - reference["training_mismatched"][indices], len(self.job.training))
         objective = KTOObjective(batch, reference["training"][indices], loss)
-        return TrainingBatch(_rows(batch), objective, objective.metrics)
+        return TrainingBatch(rows_in(batch), objective, objective.metrics)
 
     def validate(self, step: int) -> dict[str, float]:
         assert self.job.validation is not None
-        rise = {name: sums - self._reference[name] for name, sums in self._score_validation().items()}
-        loss = self._loss(self.job.validation, rise["validation_mismatched"], len(self.job.validation))
-        return {"valid_loss": loss(rise["validation"]).item()} | loss.curves("valid", rise["validation"])
+        ratios = {name: sums - self._reference[name] for name, sums in self._score_validation().items()}
+        loss = self._loss(self.job.validation, ratios["validation_mismatched"], len(self.job.validation))
+        return {"valid_loss": loss(ratios["validation"]).item()} | loss.curves("valid", ratios["validation"])
 
     def record_samples(self, step: int) -> None:
         report_sample_replies(self.job, self.engine, step, self.report)
 
-    def _loss(self, examples: Iterable[Example], drift: Tensor, population: int) -> KTOLoss:
-        """`drift` is the mismatched replies' log-ratios. A `population` of one example has no reply but its own."""
-        kl = drift.mean().clamp(min=0).item() if population > 1 else 0.0
+    def _loss(self, examples: Iterable[Example], mismatched_log_ratios: Tensor, dataset_size: int) -> KTOLoss:
+        # A data set of one example has no other reply to mismatch its prompt with.
+        kl = mismatched_log_ratios.mean().clamp(min=0).item() if dataset_size > 1 else 0.0
         return KTOLoss(desirable=torch.tensor([each.desirable for each in examples]), kl=kl, **self.own)
 
     def _score_reference(self) -> dict[str, Tensor]:
@@ -176,18 +175,13 @@ class KTO(Algorithm):
         # Shuffled, since neighbours in a file often answer the same prompt.
         order = permutation(len(examples), derive_seed(self.job.spec.seed, "mismatch")).tolist()
         mismatched = Mismatched(examples, [order], self.job.hyperparameters.max_seq_len)
+        own_sums, mismatched_sums = score_rows(self, examples), score_rows(self, map(mismatched, order))
         return {
-            "validation": _by_example(score_rows(self, examples), examples),
-            "validation_mismatched": _by_example(
-                score_rows(self, map(mismatched, order)), map(mismatched, order)
-            ),
+            "validation": _by_example(own_sums, examples),
+            "validation_mismatched": _by_example(mismatched_sums, map(mismatched, order)),
         }
 
 
-def _rows(examples: Iterable[Example]) -> list[Row]:
-    return [row for example in examples for row in example.rows]
-
-
 def _by_example(of_rows: Tensor, examples: Iterable[Example]) -> Tensor:
-    """An example has several rows where the template rewrites history, or a document is long."""
+    """Sums each example's rows. It has several where the template rewrites history, or a document is long."""
     return sums_of(of_rows, [len(example.rows) for example in examples])

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from megatune_engine.data.examples import Example, Row
-from megatune_engine.methods.base import Algorithm
+from megatune_engine.methods.base import Algorithm, rows_in
 from megatune_engine.planning.workload import PlanningInputs, Workload
 from megatune_engine.reports import Message
 
@@ -20,7 +20,7 @@ _FILE = "reference_log_probs.safetensors"
 def kept_reference(
     algorithm: Algorithm, what: str, score: Callable[[], dict[str, Tensor]]
 ) -> dict[str, Tensor]:
-    """What the checkpoint kept, or else what `score` finds. `what` names the examples for the user."""
+    """The reference's scores: from the checkpoint if it has them, or else from `score`. `what` is "pairs" or "rows"."""
     attachments = algorithm.attachments
     if _FILE not in attachments:
         algorithm.report(Message(f"Scoring the {what} under the starting model, which is the reference."))
@@ -33,8 +33,8 @@ def score_first_epoch(algorithm: Algorithm, example_at: Callable[[int], Example]
     """The indices of the examples that the job will read, and in that order the log-probability of each row."""
     first, *later = algorithm.job.first_epoch()
     rest = [index for batch in later for index in batch]
-    # Batched just as the first step will batch them, these round alike, and its rewards are 0 even in bf16.
-    rows = [row for index in first for row in example_at(index).rows]
+    # The first step's examples get a pass of their own. They then round as that step will, and its rewards are 0.
+    rows = rows_in(map(example_at, first))
     sums = [row_sums(algorithm.engine.score(rows), rows)]
     if rest:
         sums.append(score_rows(algorithm, map(example_at, rest)))

@@ -1,4 +1,4 @@
-"""From grades to the rewards that a step learns from. A failure to grade a reply never pays."""
+"""From grades to the rewards that a step learns from. A reply never gains by making the grader fail."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -21,10 +21,10 @@ def group_rewards(grades: Sequence[Grade], group_size: int) -> Tensor:
     A part of a multi grader that failed on the whole group favours no reply, so there the other parts still count.
     """
     groups = [grades[start : start + group_size] for start in range(0, len(grades), group_size)]
-    return torch.tensor([_floored(group) for group in groups], dtype=torch.float64)
+    return torch.tensor([_rewards_in(group) for group in groups], dtype=torch.float64)
 
 
-def _floored(group: Sequence[Grade]) -> list[float]:
+def _rewards_in(group: Sequence[Grade]) -> list[float]:
     lowest = min(grade.reward for grade in group)
     failed_parts = [set(grade.failed_parts) for grade in group if not grade.is_ungraded]
     failed_on_all = set.intersection(*failed_parts) if failed_parts else set()

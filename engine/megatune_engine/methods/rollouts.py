@@ -59,7 +59,8 @@ class RolloutSampler:
 
     def roll_out(self, prompts: Sequence[Example], seed: int) -> list[Rollout]:
         rollouts = [self._begin(prompt, derive_seed(seed, number)) for number, prompt in enumerate(prompts)]
-        going, requests = rollouts, [rollout.opening for rollout in rollouts]
+        active, requests = rollouts, [rollout.opening for rollout in rollouts]
+        # With tools, a later turn's prompt may grow to fill the whole row, and the GPU must have room for it.
         longest = self._job.hyperparameters.max_seq_len
         largest = Request((0,) * (longest - 1), 1) if self._environment else None
         sampling = {name: self._own[name] for name in ("temperature", "top_p")}
@@ -67,14 +68,14 @@ class RolloutSampler:
             running(self._environment) if self._environment else nullcontext() as sessions,
             self._policy.replying(requests, largest=largest, **sampling) as reply,
         ):
-            while going:
-                for rollout, request, sampled in zip(going, requests, reply(requests), strict=True):
+            while active:
+                for rollout, request, sampled in zip(active, requests, reply(requests), strict=True):
                     self._add_turn(rollout, request, sampled)
-                before, going = going, self._use_tools(going, sessions) if sessions else []
-                for ended in set(before).difference(going):
+                continuing = self._use_tools(active, sessions) if sessions else []
+                for ended in set(active).difference(continuing):
                     if ended.session:
                         ended.session.close()
-                requests = [self._next_request(rollout) for rollout in going]
+                active, requests = continuing, [self._next_request(rollout) for rollout in continuing]
         return rollouts
 
     def _begin(self, prompt: Example, seed: int) -> Rollout:
@@ -103,17 +104,16 @@ class RolloutSampler:
             functions = (call["function"] for call in self._as_call(rollout).tool_calls)
             return [rollout.session.call(each["name"], each["arguments"]) for each in functions]
 
-        going = []
+        continuing = []
         with ThreadPoolExecutor(usable_cores(), "tools") as threads:
-            for done, (rollout, results) in enumerate(
-                zip(answered, threads.map(answer, answered), strict=True)
-            ):
+            answers = zip(answered, threads.map(answer, answered), strict=True)
+            for done, (rollout, results) in enumerate(answers, start=1):
                 if self._add_results(rollout, results):
-                    going.append(rollout)
-                self._report(Progress("generating", done + 1, len(answered), "tool results"))
-        for rollout in calling:  # the next turn, if there is one, takes this one's place
+                    continuing.append(rollout)
+                self._report(Progress("generating", done, len(answered), "tool results"))
+        for rollout in set(calling).difference(continuing):
             rollout.last = dataclasses.replace(rollout.last, finish_reason="length")
-        return going
+        return continuing
 
     def _add_results(self, rollout: Rollout, results: list[ToolResult]) -> bool:
         """Returns False if they leave no room for a reply, or the template cannot write them."""
@@ -128,10 +128,9 @@ class RolloutSampler:
             }
             for call, result in zip(reply.tool_calls, results, strict=True)
         ]
+        named_results = [(each["name"], each["content"]) for each in answers]
         try:
-            tokens = self._tool_results.tokens(
-                [(each["name"], each["content"]) for each in answers], rollout.tokens[-1]
-            )
+            tokens = self._tool_results.tokens(named_results, rollout.tokens[-1])
             self._job.renderer.check_in_vocabulary(max(tokens, default=0))
         except DataError as error:  # some templates take only one call at a time
             rollout.results[-1] = ToolResult.of_error(str(error))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,7 +35,7 @@ from megatune_engine.system.wording import duration
 
 
 class Teacher:
-    """It holds weights only during `score`."""
+    """Checks, plans and runs the teacher's pass. It holds the weights only during `score`."""
 
     def __init__(self, job: PreparedJob) -> None:
         assert job.spec.teacher
@@ -45,7 +46,7 @@ class Teacher:
         self._name = job.spec.teacher.adapter_name or self._files.name
         # Models of one family often pad the same vocabulary to different sizes.
         self._vocabulary = min(each.config.get_text_config().vocab_size for each in (self._files, job.files))
-        self._longest_row = max(each.summary.longest_row for each in (job.training, job.validation) if each)
+        self._longest_row = job.longest_row
 
     def check(self) -> None:
         if is_classifier(self._files):
@@ -63,7 +64,7 @@ class Teacher:
             )
 
     def seconds_on(self, machine: Machine) -> float:
-        """Raises CapacityError if it does not fit."""
+        """How long the pass should take. Raises CapacityError if the teacher does not fit."""
         with _blaming_the_teacher():
             skeleton = frozen_skeleton(self._files, compute_dtype(on_gpu=machine.has_gpu))
         _, plan = self._plan(skeleton, machine)
@@ -95,15 +96,17 @@ class Teacher:
         self, machine: Machine, device: str, report: Reporter, total: int
     ) -> Iterator[tuple[list[Row], Distributions]]:
         skeleton, store = load_frozen(self._files, compute_dtype(on_gpu=machine.has_gpu), report)
-        (planner, plan), done = self._plan(skeleton, machine), 0
+        planner, plan = self._plan(skeleton, machine)
+        done = 0
 
         def replanned(smaller: Plan) -> StepPlan:
             nonlocal plan
             plan = smaller
             return plan.step
 
-        def report_in_tokens(news: Report) -> None:
-            report(Progress("teaching", done, total, "tokens") if isinstance(news, Progress) else news)
+        def report_in_tokens(given: Report) -> None:
+            """The engine counts layers within a pass, and the user wants the progress of all the passes."""
+            report(Progress("teaching", done, total, "tokens") if isinstance(given, Progress) else given)
 
         top_k = TopK(self._own["top_k"], self._vocabulary, self._own["temperature"])
         with Engine(
@@ -123,32 +126,31 @@ class Teacher:
                 done += len(found.scores)
 
     def _rows(self) -> Iterator[Row]:
-        """Those that the job will read, each once."""
+        """The rows that the job will read, each once."""
         job, seen = self._job, set()
         training = (job.training[index] for batch in job.first_epoch() for index in batch)
-        for examples in (training, job.validation or ()):
-            for row in (row for example in examples for row in example.rows):
+        for example in itertools.chain(training, job.validation or ()):
+            for row in example.rows:
                 if (digest := digest_of(row)) not in seen:
                     seen.add(digest)
                     yield row
 
     @property
     def _tokens(self) -> int:
-        """About as many as `_rows` has, without reading any."""
+        """An estimate of the tokens in `_rows`, which reads none of them."""
         job, settings = self._job, self._job.hyperparameters
         share = min(1, settings.max_steps * settings.batch_size / len(job.training))
-        return math.ceil(share * job.training.summary.tokens) + (
-            job.validation.summary.tokens if job.validation else 0
-        )
+        validation = job.validation.summary.tokens if job.validation else 0
+        return math.ceil(share * job.training.summary.tokens) + validation
 
     def _workload(self) -> Workload:
-        a_pass = max(self._longest_row, min(self._tokens, TOKENS_A_PASS))
+        pass_tokens = max(self._longest_row, min(self._tokens, TOKENS_A_PASS))
         return Workload(
-            tokens_per_step=a_pass,
+            tokens_per_step=pass_tokens,
             longest_row=self._longest_row,
-            steps=math.ceil(self._tokens / a_pass / 3),  # a forward pass is a third of a step's work
+            steps=math.ceil(self._tokens / pass_tokens / 3),  # a forward pass is a third of a step's work
             layout="full",
-            step_extras={"teacher's tokens": a_pass * record_type(self._own["top_k"]).itemsize},
+            step_extras={"teacher's tokens": pass_tokens * record_type(self._own["top_k"]).itemsize},
             mean_row=math.ceil(self._job.training.summary.tokens / len(self._job.training)),
         )
 
@@ -184,6 +186,7 @@ def _trained_tokens(row: Row) -> int:
 
 @contextlib.contextmanager
 def _blaming_the_teacher() -> Iterator[None]:
+    """Errors about a model name the field `model`. Here the field to change is `teacher`."""
     try:
         yield
     except EngineError as error:

@@ -35,12 +35,19 @@ class PreparedJob:
             *lora_warnings(self.skeleton),
         ]
 
+    @property
+    def longest_row(self) -> int:
+        """In tokens, of the training and the validation data."""
+        return max(each.summary.longest_row for each in (self.training, self.validation) if each)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.training) / self.hyperparameters.batch_size)
+
     def examples_at(self, step: int) -> list[int]:
         return examples_at(step, len(self.training), self.hyperparameters.batch_size, self.spec.seed)
 
     def first_epoch(self) -> Iterator[list[int]]:
         """Each step's examples. A job that ends within this epoch never reads the others."""
-        steps = min(
-            self.hyperparameters.max_steps, math.ceil(len(self.training) / self.hyperparameters.batch_size)
-        )
+        steps = min(self.hyperparameters.max_steps, self.steps_per_epoch)
         return map(self.examples_at, range(1, steps + 1))
