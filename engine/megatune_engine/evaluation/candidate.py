@@ -33,7 +33,7 @@ class Answer:
 
 
 class Candidate:
-    """It holds no weights."""
+    """A model's files, tokenizer and chat template. Its weights are loaded apart, and passed to `answer`."""
 
     def __init__(self, name: str, spec: EvaluationSpec) -> None:
         self.name, self._spec = name, spec
@@ -101,13 +101,12 @@ class Candidate:
         return tuple(row.tokens.tolist())
 
     def _rows(self, case: Case) -> tuple[Row, ...]:
-        """As training would have them, within the model's context."""
+        """The rows whose loss is measured: those that training would make, cut to the model's context."""
         renderer, context = self._renderer, self._context
         match case.demonstration:
             case Document() as document:
-                fitted = fitting.fit_document(
-                    renderer.encoder.rows([renderer.draft_document(document)]), context
-                )
+                drafts = [renderer.draft_document(document)]
+                fitted = fitting.fit_document(renderer.encoder.rows(drafts), context)
             case Conversation() as conversation:
                 drafts = renderer.draft_conversation(conversation, _ignore, context)
                 fitted = fitting.fit_conversation(renderer.encoder.rows(drafts), context)

@@ -36,11 +36,12 @@ class _Reading:
 
 
 def check_questions(questions: Questions) -> None:
+    """The API runs this in another process, which should not send the cases back."""
     read_cases(questions)
 
 
 def read_cases(questions: Questions) -> tuple[list[Case], list[str]]:
-    """With the warnings about them."""
+    """The file's cases, and the warnings about its rows."""
     try:
         return _matched_cases(questions) if questions.grader is None else _graded_cases(questions)
     except DataError as error:
@@ -49,6 +50,7 @@ def read_cases(questions: Questions) -> tuple[list[Case], list[str]]:
 
 
 def _matched_cases(questions: Questions) -> tuple[list[Case], list[str]]:
+    """With no grader, a reply is scored by whether it matches the row's own."""
     reading, findings, cases = _read(questions, DEFAULT_METHOD), Findings(questions.file.name), []
     for number, (place, entry) in enumerate(reading.rows, start=1):
         match entry:
@@ -57,16 +59,13 @@ def _matched_cases(questions: Questions) -> tuple[list[Case], list[str]]:
             case Document():
                 cases.append(Case(number, place, entry, None, None))
             case Conversation(messages, tools):
-                if last := max(
-                    (at for at, message in enumerate(messages) if _is_exemplary(message)), default=0
-                ):
-                    cases.append(
-                        Case(number, place, entry, Conversation(messages[:last], tools), messages[last])
-                    )
+                replies = [at for at, message in enumerate(messages) if _is_trained_reply(message)]
+                if last := max(replies, default=0):  # a reply that opens the conversation has no prompt
+                    prompt = Conversation(messages[:last], tools)
+                    cases.append(Case(number, place, entry, prompt, messages[last]))
                 else:
                     findings.note(place, "left out, because no reply to a prompt carries loss")
-    if not cases:
-        findings.fail(None, "\n".join(["every row was left out.", *findings.warnings()]))
+    _require_some(cases, findings)
     return cases, [*reading.warnings, *findings.warnings()]
 
 
@@ -82,17 +81,17 @@ def _graded_cases(questions: Questions) -> tuple[list[Case], list[str]]:
         findings.warn("no loss is measured, since not every row has a reply that could be trained on.")
 
     cases = []
-    for number, ((place, graded), entry) in enumerate(
-        zip(prompts.rows, demonstrations, strict=True), start=1
-    ):
+    both_readings = zip(prompts.rows, demonstrations, strict=True)
+    for number, ((place, graded), entry) in enumerate(both_readings, start=1):
         if isinstance(graded, Excluded):
             findings.note(place, f"left out, because {graded.reason}")
             continue
         assert isinstance(graded, GradedPrompt)
         demonstration = entry if isinstance(entry, Conversation) else None
         replies = demonstration.messages[len(graded.prompt.messages) :] if demonstration else []
-        reference, item = replies[0] if replies and _is_exemplary(replies[0]) else None, graded.item
-        # A field of that name keeps its own value only if another field holds the reply.
+        reference = replies[0] if replies and _is_trained_reply(replies[0]) else None
+        # `item.completion` is the row's answer, unless the row has a `completion` field that is not its reply.
+        item = graded.item
         is_taken = "completion" in item and questions.columns.get("completion", "completion") != "completion"
         if reference and not is_taken:
             item = item | {"completion": answer_in(reference["content"])}
@@ -102,19 +101,23 @@ def _graded_cases(questions: Questions) -> tuple[list[Case], list[str]]:
             findings.error(place, f"the row lacks a field that the grader reads. {error}")
         cases.append(Case(number, place, demonstration, graded.prompt, reference, item))
     findings.raise_errors()
-    if not cases:
-        findings.fail(None, "\n".join(["every row was left out.", *findings.warnings()]))
+    _require_some(cases, findings)
     return cases, [*prompts.warnings, *findings.warnings()]
 
 
+def _require_some(cases: list[Case], findings: Findings) -> None:
+    if not cases:
+        findings.fail(None, "\n".join(["every row was left out.", *findings.warnings()]))
+
+
 def answer_in(text: str) -> str:
-    """Without the reasoning that may be spelled out before it."""
+    """`text` without a leading `<think>...</think>`."""
     reasoning, end, answer = text.partition("</think>")
     return answer.lstrip() if end and reasoning.lstrip().startswith("<think>") else text
 
 
-def _is_exemplary(message: ChatMessage) -> bool:
-    """A reply that has a weight is there only as context."""
+def _is_trained_reply(message: ChatMessage) -> bool:
+    """After reading, only a reply that is marked to carry no loss has a `weight`."""
     return is_reply(message) and "weight" not in message
 
 

@@ -29,7 +29,7 @@ class Outcome:
 
 
 def write_results(folder: Path, cases: Sequence[Case], outcomes: dict[str, list[Outcome]]) -> None:
-    """A reply with no grade earns 0, or the lowest score of any model if that is less. So failing never pays."""
+    """A reply with no grade scores 0, or the lowest score of any model if that is less: it never beats a graded one."""
     everyone = [outcome for each in outcomes.values() for outcome in each]
     lowest = min([0.0, *(outcome.score for outcome in everyone if outcome.score is not None)])
     for outcome in everyone:

@@ -27,7 +27,8 @@ from megatune_engine.system.streams import compute_dtype, open_streams
 from megatune_engine.training.machine_setup import set_up_machine
 from megatune_engine.training.waiting import when_there_is_room
 
-# Rounding depends on which replies share a batch. Rounds are fixed, so a resumed evaluation equals an unbroken one.
+# Rows that are answered together. Rounding depends on which replies share a batch, so the size is fixed: a resumed
+# evaluation then has the rounds of an unbroken one.
 ROUND = 256
 _SAVE_SECONDS = 600
 _PRECHECKED_ROWS = 100
@@ -77,9 +78,10 @@ def evaluate(
     run = _Run(spec, cases, revisions, folder, report, device)
     run.outcomes = [Outcome(**each) for each in saved.get("outcomes", ())]
     for number, candidate in enumerate(candidates):
-        if len(run.outcomes) < (number + 1) * len(cases) and not run.finish(candidate, should_stop):
+        is_done = len(run.outcomes) >= (number + 1) * len(cases)
+        if not is_done and not run.finish(candidate, should_stop):
             return False
-        gc.collect()  # this model's weights, before the next one's are loaded
+        gc.collect()  # frees this model's weights before the next one's are loaded
     when_there_is_room(run.save_results, "save the results", report)
     return True
 
@@ -110,7 +112,7 @@ class _Run:
             self._grader.prepare(self._grading)
 
     def finish(self, candidate: Candidate, should_stop: Callable[[], bool]) -> bool:
-        """Returns False if it was stopped."""
+        """Answer and score the rows that `candidate` has left. Returns False if it was stopped."""
         count = len(self._cases)
         self._report(Message(f"Evaluating {candidate.name} on {count:,} {'row' if count == 1 else 'rows'}."))
         with closing(open_streams(self._device, self._report)) as streams:
@@ -153,7 +155,7 @@ class _Run:
         self._report(Saved(step, folder, (), "results", not is_final, is_final, {}))
 
     def _report_as_whole(self, report: Report) -> None:
-        """A round's own progress would start from nothing again and again."""
+        """Progress within a round would restart at 0 in every round, so the whole evaluation's takes its place."""
         if isinstance(report, Progress) and report.phase in ("generating", "validating"):
             report = Progress("evaluating", len(self.outcomes), self._total, "rows")
         self._report(report)
@@ -163,19 +165,21 @@ class _Run:
         if cut := sum(outcome.finish_reason == "length" for outcome in outcomes):
             limit = f"max_new_tokens ({self._spec.max_new_tokens:,}) or the end of its context"
             self._report(Message(f"On {cut:,} {of_all}, the reply of {model} was cut at {limit}.", "warn"))
-        for has_score, what in ((False, "could not be graded"), (True, "was graded by only some parts")):
-            if errors := [
-                each.error for each in outcomes if each.error and (each.score is not None) == has_score
-            ]:
-                self._report(
-                    Message(f"On {len(errors):,} {of_all}, {model} {what}. The first: {errors[0]}", "warn")
-                )
+        ungraded = [each.error for each in outcomes if each.error and each.score is None]
+        partly_graded = [each.error for each in outcomes if each.error and each.score is not None]
+        for errors, what in (
+            (ungraded, "could not be graded"),
+            (partly_graded, "was graded by only some parts"),
+        ):
+            if errors:
+                text = f"On {len(errors):,} {of_all}, {model} {what}. The first: {errors[0]}"
+                self._report(Message(text, "warn"))
 
 
 def _pinned(spec: EvaluationSpec, earlier: dict[str, str | None]) -> EvaluationSpec:
-    """A new commit on the hub must not change a model between its first row and its last.
+    """`spec` with revisions, so that a new commit on the hub changes no model between its first row and its last.
 
-    A new candidate is not located here, since it keeps the files that it first finds.
+    `earlier` has those of the checkpoint. A candidate that has none needs none: it keeps the files that it first finds.
     """
     graders = {
         name: replace(source, revision=earlier.get(name) or locate(source).revision)
@@ -192,7 +196,7 @@ def _pinned(spec: EvaluationSpec, earlier: dict[str, str | None]) -> EvaluationS
 def _checked_candidates(
     spec: EvaluationSpec, cases: Sequence[Case], report: Reporter = lambda report: None
 ) -> list[Candidate]:
-    """So that the last model's fault does not wait for hours of work on the others."""
+    """Check every model at the start, so that a fault in the last one does not show only after hours of work."""
     candidates: list[Candidate] = []
     if grader := _grader_of(spec):
         grader.check(GradingContext(spec.grader_models, "cpu", report, spec.now, spec.judges))

@@ -17,12 +17,8 @@ def score(
     cases: Sequence[Case], answers: Sequence[Answer], grader: Grader | None, context: GradingContext
 ) -> list[Outcome]:
     replied = [(case, answer.reply) for case, answer in zip(cases, answers, strict=True) if answer.reply]
-    if grader:
-        grades = iter(
-            grader.grade([Completion(case.item, reply) for case, reply in replied], context)
-            if replied
-            else []
-        )
+    if grader and replied:
+        grades = iter(grader.grade([Completion(case.item, reply) for case, reply in replied], context))
     else:
         grades = (Grade(float(matches(reply, case.reference or {}))) for case, reply in replied)
 
@@ -31,11 +27,8 @@ def score(
         outcome = Outcome(summed_loss=answer.summed_loss, tokens=answer.tokens)
         if reply := answer.reply:
             grade = next(grades)
-            outcome.text, outcome.reasoning, outcome.tool_calls = (
-                reply.text,
-                reply.reasoning,
-                reply.tool_calls,
-            )
+            outcome.text, outcome.reasoning = reply.text, reply.reasoning
+            outcome.tool_calls = reply.tool_calls
             outcome.finish_reason, outcome.error = reply.finish_reason, grade.error
             outcome.score = None if grade.is_ungraded else grade.reward
         elif case.prompt:
