@@ -33,7 +33,7 @@ class Lora:
     # Tokens whose rows train too. By default, the untrained ones that the data needs.
     train_tokens: tuple[str, ...] | None = None
     merge: bool = False  # the final checkpoint is a whole model, not an adapter
-    base_precision: BasePrecision = "auto"  # of the frozen weights: as they are stored
+    base_precision: BasePrecision = "auto"  # of the frozen weights. `auto` keeps them as they are stored
     experts: bool = False  # routed experts are adapted too
 
     def __post_init__(self) -> None:

@@ -19,7 +19,8 @@ from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import StateLayout
 from megatune_engine.streaming.plan import StepPlan
 
-_UPDATE_WINDOW = 2**23
+_UPDATE_WINDOW = 2**23  # parameters that the GPU updates at a time, where it shares the update
+# A plan with one of these options must be faster by this factor to be chosen.
 _GAIN_WORTH_PINNING = 1.01  # state must be pinned before the GPU can share its update
 _GAIN_WORTH_DEFERRING = 1.005  # a second pass over the state is more work for the host
 # The GPU keeps the page tables of pinned memory: 1.4 GB of them for DeepSeek-V3.
@@ -39,19 +40,23 @@ def allocate_gpu_memory(
     kept_free: int = 0,
     host_room: int = 0,
 ) -> Allocation:
-    """`kept_free` bytes of the budget go to activations before any goes to a larger micro-batch.
+    """The fastest plan within `budget` bytes of the GPU, and what it uses them for.
 
+    `kept_free` bytes of the budget go to activations before any goes to a larger micro-batch.
     Attention's results are kept only while all that spills stays within `host_room` bytes.
     """
-    division, time = _Division(memory, workload, layout, budget, host_room), StepTime(memory, workload, cores)
+    allocator, time = (
+        _Allocator(memory, workload, layout, budget, host_room),
+        StepTime(memory, workload, cores),
+    )
     # The buffers of a shared update stay on the GPU between steps.
     can_share = not on_disk and workload.gpu_between_steps + staging_bytes(_UPDATE_WINDOW) <= budget
     found: list[Allocation] = []
-    for least in step_shapes(memory, workload, budget - kept_free):
-        found += division.ways_to_fill(least)
-        sharing = replace(least, update_window=_UPDATE_WINDOW)
+    for shape in step_shapes(memory, workload, budget - kept_free):
+        found += allocator.ways_to_fill(shape)
+        sharing = replace(shape, update_window=_UPDATE_WINDOW)
         if can_share and sum(memory.transient_bytes(sharing, workload).values()) <= budget - kept_free:
-            found += division.ways_to_fill(sharing)
+            found += allocator.ways_to_fill(sharing)
     if not on_disk:
         found += [
             (replace(step, deferred_units=time.most_units_to_defer(step)), needs) for step, needs in found
@@ -67,8 +72,12 @@ def allocate_gpu_memory(
     return min(found, key=cost)
 
 
-class _Division:
-    """The backward pass frees activations and projections as it goes, and cached units' gradients take their place."""
+class _Allocator:
+    """Spends what a step's buffers and workspace leave of the budget on activations, projections and cached units.
+
+    Their sum changes during the backward pass: it frees activations and projections as it goes, and the gradients of
+    cached units take their place. So a plan is checked at every stage of that pass.
+    """
 
     def __init__(
         self, memory: TrainingMemory, workload: Workload, layout: StateLayout, budget: int, host_room: int
@@ -121,12 +130,15 @@ class _Division:
             return None
 
         compiled = step.compiled and not step.tile_tokens and not step.expert_group
-        a_layer = memory.projection_bytes * self._workload.tokens_per_step if compiled else 0
-        keeping = int(((self._budget - in_use) // a_layer + depth - layers_left).min()) if a_layer else 0
-        keeping = min(keeping, depth)
-        peak = int((in_use + a_layer * np.maximum(layers_left - (depth - keeping), 0)).max())
+        layer_bytes = memory.projection_bytes * self._workload.tokens_per_step if compiled else 0
+        keeping = 0
+        if layer_bytes:
+            # At each stage, the layers that the pass has finished have freed their projections.
+            affordable = (self._budget - in_use) // layer_bytes + (depth - layers_left)
+            keeping = min(int(affordable.min()), depth)
+        peak = int((in_use + layer_bytes * np.maximum(layers_left - (depth - keeping), 0)).max())
         attention = min(self._keepable_attention(step), self._budget - peak)
-        needs |= {"activations": self._activations + attention, "projections": keeping * a_layer}
+        needs |= {"activations": self._activations + attention, "projections": keeping * layer_bytes}
         room = self._budget - int(in_use[:2].max()) + self._activations
         step = replace(
             step, layers_keeping_projections=keeping, activation_bytes=room, attention_bytes=attention

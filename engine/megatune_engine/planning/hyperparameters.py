@@ -46,7 +46,7 @@ class ResolvedHyperparameters:
         return self.learning_rate * shares[self.lr_schedule]
 
     def as_hyperparameters(self) -> Hyperparameters:
-        """What would have to be asked for to get exactly this."""
+        """The `Hyperparameters` that resolve to exactly these."""
         shared = {name: value for name, value in vars(self).items() if name != "own"}
         return Hyperparameters(**shared, **self.own)
 
@@ -99,7 +99,7 @@ def resolve(
 
 
 def _auto_batch_size(examples: int) -> int:
-    """A power of two that leaves about a hundred steps in an epoch. Larger steps hide more of the streaming."""
+    """The largest power of two that leaves an epoch 100 steps. Larger steps hide more of the streaming."""
     return min(examples, max(4, 2 ** int(math.log2(max(1, examples / 100)))))
 
 

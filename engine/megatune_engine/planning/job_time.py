@@ -1,4 +1,4 @@
-"""How long a planned job takes on a machine, and what would make it crawl."""
+"""How long a planned job takes on a machine, and warnings about work that would mostly wait."""
 
 import dataclasses
 import math
@@ -18,9 +18,9 @@ from megatune_engine.system.wording import duration, gigabytes
 
 _SECONDS_A_LAYER = 3e-4  # of one generated token, apart from reading weights
 _SECONDS_TO_START, _SECONDS_TO_COMPILE = 10, 50
-_LOADED_BYTES, _SAVED_BYTES = 1e9, 5e8  # a second
-# A job crawls if it takes this many times as long as its computation, and that loses this many seconds in all.
-_CRAWLING, _NOTICEABLE_SECONDS = 3, 600
+_LOADED_BYTES, _SAVED_BYTES = 1e9, 5e8  # per second
+# Work gets a warning if it takes this many times as long as its computation, and waits this many seconds in all.
+_SLOWDOWN, _NOTICEABLE_SECONDS = 3, 600
 
 
 class _GenerationTime(NamedTuple):
@@ -60,18 +60,18 @@ class JobTime:
 
     def warnings(self) -> list[str]:
         found, steps, plan = [], self._workload.steps, self._plan
-        if _crawls(self._rollouts.seconds, self._rollouts.fetching_seconds, steps):
+        if _mostly_waits(self._rollouts.seconds, self._rollouts.fetching_seconds, steps):
             found.append(
                 f"Rollouts will be slow: {self._streaming(self._rollouts)}, and a step's take about "
                 f"{duration(self._rollouts.seconds)}. Lower max_new_tokens, or use a GPU that holds the model."
             )
-        if _crawls(self._samples.seconds, self._samples.fetching_seconds, 2):
+        if _mostly_waits(self._samples.seconds, self._samples.fetching_seconds, 2):
             found.append(
                 f"Sample replies will take about {duration(self._samples.seconds)}, before training and again after "
                 f"it: {self._streaming(self._samples)}. Set eval_samples to 0 to leave them out."
             )
         seconds, computing = self._step.seconds(plan.step), self._step.computing_seconds(plan.step)
-        if _crawls(seconds, seconds - computing, steps):
+        if _mostly_waits(seconds, seconds - computing, steps):
             cause = (
                 "its optimizer state, which is on disk" if plan.state_on_disk else "weights and their update"
             )
@@ -122,7 +122,7 @@ class JobTime:
         return _GenerationTime(seconds, max(0, fetching - passes * computing), len(streamed), int(fetched))
 
     def _place(self, work: Generation) -> tuple[Placement, int, int] | None:
-        """Also the bytes that all of `work` wants at once, and those of its cache. None if one reply does not fit."""
+        """The placement, the bytes to run all of `work` at once, and its cache's. None if no reply fits."""
         units = self._memory.units
         memory = InferenceMemory.of(self._memory.config, units.dtype.itemsize)
         layers = range(len(units.layers))
@@ -141,5 +141,5 @@ class JobTime:
             return None
 
 
-def _crawls(seconds: float, waiting: float, times: int) -> bool:
-    return seconds > _CRAWLING * (seconds - waiting) and waiting * times > _NOTICEABLE_SECONDS
+def _mostly_waits(seconds: float, waiting: float, times: int) -> bool:
+    return seconds > _SLOWDOWN * (seconds - waiting) and waiting * times > _NOTICEABLE_SECONDS

@@ -13,7 +13,7 @@ _NAMES_OF_TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 class LayerSize:
     parameters: int
     active_parameters: int  # those that one token meets
-    values: int  # that one token's matrix products read and write, halved
+    values: int  # for one token: the mean of each matrix product's input and output widths, summed
 
 
 @dataclass(frozen=True)

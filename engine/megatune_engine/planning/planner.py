@@ -23,8 +23,8 @@ from megatune_engine.system.wording import gigabytes
 _GPU_MEMORY = "GPU memory"
 _GPU_RESERVE = 0.04  # for library workspaces and the allocator's slack
 _PINNED_WITHIN_THE_RESERVE = 64 * 2**30  # the GPU's reserve has room for the page tables of this much
-_HOST_RESERVE = 0.1  # which a job may need, but never takes only to be faster
-_PROCESS_BYTES = {True: 2 * 2**30, False: 2**28}  # what it may still grow by: with a GPU, and without
+_HOST_RESERVE = 0.1  # a job may use this share of the host to fit, but not merely to run faster
+_PROCESS_BYTES = {True: 2 * 2**30, False: 2**28}  # the process's own growth, by whether it has a GPU
 
 
 class Planner:
@@ -49,31 +49,38 @@ class Planner:
         )
 
     def fitting_plan(self) -> Plan | None:
-        hopeful = (choice for choice in self._choices() if not self._is_hopeless(*choice[:2]))
-        plans = (self.plan_for(*choice) for choice in hopeful)
-        return next((plan for plan in plans if not self.shortfalls(plan)), None)
+        """The first that fits. Giving up micro-batch size to spill less is the last resort."""
+        choices = [choice for choice in self._state_choices() if self._state_fits(*choice)]
+        for limit_spill in (False, True):
+            for layout, on_disk in choices:
+                plan = self.plan_for(layout, on_disk, limit_spill)
+                if not self.shortfalls(plan):
+                    return plan
+        return None
 
     def closest_plan(self) -> Plan:
         plans = [
-            self.plan_for(layout, on_disk, sparing) for layout, on_disk, sparing in self._choices() if sparing
+            self.plan_for(layout, on_disk, limit_spill=True) for layout, on_disk in self._state_choices()
         ]
         return min(plans, key=lambda plan: missing_bytes(self.shortfalls(plan)))
 
     def least_needs(self) -> tuple[Plan, list[Shortfall]]:
-        """A GPU that is too small spills more. So the other places are judged beside one that is large enough."""
-        shortfalls = self.shortfalls(plan := self.closest_plan())
+        """The plan that comes closest to fitting, and each place that is too small for it."""
+        plan = self.closest_plan()
+        shortfalls = self.shortfalls(plan)
         if not shortfalls or (gpu := shortfalls[0]).place != _GPU_MEMORY:
             return plan, shortfalls
-        larger = Planner(
-            self._skeleton, self._workload, dataclasses.replace(self._machine, gpu_bytes=gpu.needed)
-        )
-        return (plan := larger.closest_plan()), [gpu, *larger.shortfalls(plan)]
+        # A GPU that is too small spills more, so the host and the disk are judged beside one that is large enough.
+        machine = dataclasses.replace(self._machine, gpu_bytes=gpu.needed)
+        larger = Planner(self._skeleton, self._workload, machine)
+        plan = larger.closest_plan()
+        return plan, [gpu, *larger.shortfalls(plan)]
 
     def shrink(self, plan: Plan) -> Plan:
-        """After the GPU has run out of memory under `plan`, the next that asks for clearly less."""
+        """After the GPU has run out of memory under `plan`: a plan for a fifth less."""
         needed = sum(plan.gpu.values())
         self._gpu_budget = int(min(self._gpu_budget, needed) * 0.8)
-        smaller = self.plan_for(plan.layout, plan.state_on_disk, sparing_host=True)
+        smaller = self.plan_for(plan.layout, plan.state_on_disk, limit_spill=True)
         if smaller.step == plan.step or sum(smaller.host.values()) > self._machine.host_bytes:
             raise CapacityError(
                 f"The GPU ran out of memory, and no smaller plan is left: its longest row has "
@@ -84,7 +91,7 @@ class Planner:
     def without_compiler(self, plan: Plan) -> Plan:
         """After compiling has failed. Uncompiled layers need more memory, in this plan and in any later one."""
         self._workload = dataclasses.replace(self._workload, can_compile=False)
-        return self.plan_for(plan.layout, plan.state_on_disk, sparing_host=True)
+        return self.plan_for(plan.layout, plan.state_on_disk, limit_spill=True)
 
     def time(self, plan: Plan) -> JobTime:
         return JobTime(self._memory, self._workload, self._machine, plan)
@@ -124,23 +131,23 @@ class Planner:
             **{f"{place}_bytes": sum(getattr(plan, place).values()) for place in ("gpu", "host", "disk")},
         }
 
-    def plan_for(self, layout: StateLayout, on_disk: bool, sparing_host: bool = False) -> Plan:
-        """Whether or not it fits. `sparing_host` gives up speed, so that no more spills than the host can take."""
+    def plan_for(self, layout: StateLayout, on_disk: bool, limit_spill: bool = False) -> Plan:
+        """The plan for this choice of state, whether or not it fits.
+
+        `limit_spill` takes a smaller micro-batch if need be, so that no more activations spill than the host can hold.
+        """
         memory, workload, machine = self._memory, self._workload, self._machine
         activations = memory.activation_bytes(workload.tokens_per_step)
-        host, disk = self._beside_the_step(layout, on_disk)
+        host, disk = self._fixed_needs(layout, on_disk)
         if self._on_gpu:
             pinned = host["weights"] + host["gradients"] + activations
-            budget = (
-                self._gpu_budget - max(0, pinned - _PINNED_WITHIN_THE_RESERVE) // PINNED_A_BYTE_OF_PAGE_TABLE
-            )
+            page_tables = max(0, pinned - _PINNED_WITHIN_THE_RESERVE) // PINNED_A_BYTE_OF_PAGE_TABLE
+            budget, host_left = self._gpu_budget - page_tables, machine.host_bytes - sum(host.values())
             host_room = max(0, int(machine.host_bytes * (1 - _HOST_RESERVE)) - sum(host.values()))
             if machine.unified_memory:  # the GPU has what the host's arrays leave
                 host_room = 0
-                budget = min(budget, int((machine.host_bytes - sum(host.values())) * (1 - _GPU_RESERVE)))
-            too_many = (
-                max(0, activations - max(0, machine.host_bytes - sum(host.values()))) if sparing_host else 0
-            )
+                budget = min(budget, int(host_left * (1 - _GPU_RESERVE)))
+            cannot_spill = max(0, activations - max(0, host_left)) if limit_spill else 0
             step, gpu = allocate_gpu_memory(
                 memory,
                 workload,
@@ -148,7 +155,7 @@ class Planner:
                 budget,
                 machine.cores,
                 on_disk=on_disk,
-                kept_free=too_many,
+                kept_free=cannot_spill,
                 host_room=host_room,
             )
             host["activations"] = activations + step.attention_bytes - gpu["activations"]
@@ -174,21 +181,17 @@ class Planner:
         places.append(Shortfall("disk", sum(plan.disk.values()), machine.disk_bytes))
         return [place for place in places if place.needed > place.free]
 
-    def _choices(self) -> list[tuple[StateLayout, bool, bool]]:
-        """State on disk is as exact as in RAM but many times slower, so every layout in RAM comes first.
-
-        Each is the arguments of `plan_for`.
-        """
+    def _state_choices(self) -> list[tuple[StateLayout, bool]]:
+        """Each layout, and whether it is on disk. Disk is as exact as RAM but many times slower, so it comes last."""
         layouts = [self._workload.layout] if self._workload.layout else get_args(StateLayout)
-        both = (False, True)
-        return [(layout, on_disk, sparing) for sparing in both for on_disk in both for layout in layouts]
+        return [(layout, on_disk) for on_disk in (False, True) for layout in layouts]
 
-    def _is_hopeless(self, layout: StateLayout, on_disk: bool) -> bool:
-        """A quick test, since dividing the GPU's memory takes a while."""
-        host, disk = (sum(place.values()) for place in self._beside_the_step(layout, on_disk))
-        return host > self._machine.host_bytes or disk > self._machine.disk_bytes
+    def _state_fits(self, layout: StateLayout, on_disk: bool) -> bool:
+        """Rules a choice out quickly, since dividing the GPU's memory takes a while."""
+        host, disk = (sum(place.values()) for place in self._fixed_needs(layout, on_disk))
+        return host <= self._machine.host_bytes and disk <= self._machine.disk_bytes
 
-    def _beside_the_step(self, layout: StateLayout, on_disk: bool) -> tuple[dict[str, int], dict[str, int]]:
+    def _fixed_needs(self, layout: StateLayout, on_disk: bool) -> tuple[dict[str, int], dict[str, int]]:
         """The host memory and the disk that the job needs, whatever its steps are."""
         workload = self._workload
         host = (

@@ -19,7 +19,9 @@ def with_rollouts(
     max_new_tokens: int,
     max_turns: int,
 ) -> Workload:
-    """`workload` counts the prompts alone. Generation and `graders` take turns with training: only their least counts.
+    """Add the sampled replies to `workload`, which counts the prompts alone.
+
+    Generation and `graders` take turns with training on the GPU, so the plan holds only the least that they can run in.
 
     A step is sized as if each turn's tool results were as long as a reply, but one row may reach `max_seq_len`.
     """

@@ -18,7 +18,7 @@ _SHARE_FOR_A_LARGE_MICRO_BATCH, _SHARE_FOR_ROUTED_TOKENS = 0.6, 0.5
 
 
 def step_shapes(memory: TrainingMemory, workload: Workload, budget: int) -> list[StepPlan]:
-    """Those that fit, or else the one that needs the least."""
+    """The candidates that fit in `budget`. If none does, the one that needs the least."""
 
     def needs(step: StepPlan) -> int:
         return sum(memory.transient_bytes(step, workload).values())
@@ -30,7 +30,7 @@ def step_shapes(memory: TrainingMemory, workload: Workload, budget: int) -> list
         return peak(step) <= budget
 
     def leaves_room(step: StepPlan) -> bool:
-        """A large micro-batch is not worth all the room for activations and cache; a decent one is."""
+        """A micro-batch above the decent size must leave part of the budget for activations and the cache."""
         is_decent = step.head_chunk_tokens <= _DECENT_MICRO_BATCH // 2
         return fits(step) and (is_decent or needs(step) <= _SHARE_FOR_A_LARGE_MICRO_BATCH * budget)
 
@@ -44,12 +44,13 @@ def step_shapes(memory: TrainingMemory, workload: Workload, budget: int) -> list
         found += [next(filter(fits, whole), None), next(filter(fits, grouped), None)]
     if fitting := list(dict.fromkeys(filter(None, found))):
         return fitting
-    # Compiled layers need less memory, which even a short job must then wait for.
-    frugal = [replace(step, compiled=workload.can_compile) for step in whole + grouped]
-    return [next(filter(fits, frugal), None) or min(reversed(frugal), key=peak)]
+    # Compiled layers need less memory, so a job that is too short to gain from compiling may still fit that way.
+    compiled_steps = [replace(step, compiled=workload.can_compile) for step in whole + grouped]
+    return [next(filter(fits, compiled_steps), None) or min(reversed(compiled_steps), key=peak)]
 
 
 def _halving(memory: TrainingMemory, workload: Workload, tokens: int) -> Iterator[StepPlan]:
+    """Plans with micro-batches of `tokens`, then half as many, and so on. Each also comes tiled, if rows are longer."""
     layers = len(memory.units.layers)
     flops = 6 * memory.layer.active_parameters * layers * workload.tokens_per_step * workload.steps
     tokens = max(tokens, _SMALLEST_MICRO_BATCH)
@@ -66,6 +67,7 @@ def _halving(memory: TrainingMemory, workload: Workload, tokens: int) -> Iterato
 
 
 def _with_groups(memory: TrainingMemory, workload: Workload, budget: int) -> Iterator[StepPlan]:
+    """As `_halving`, with experts that travel in groups."""
     count, an_expert = memory.sparsest.expert_count, memory.sparsest.expert_group([0]).parameters
     # Tiles would split the layer's call to its experts.
     for step in (each for each in _halving(memory, workload, _LARGEST_WITH_GROUPS) if not each.tile_tokens):

@@ -11,12 +11,12 @@ from megatune_engine.system.rates import Rates
 # Plans are compared as on a fast GPU beside a slow bus, so that noise in a measurement never changes a plan. On any
 # other machine the plan errs towards more cache.
 _FOR_COMPARING = Rates(flops=7.8e14, memory_bytes=4.2e12, bus_bytes=4e10)
-# All a second.
+# Parameters updated per second.
 _UPDATES_A_CORE, _MOST_HOST_UPDATES = 1.7e8, 2.7e9
 _UPDATES_THROUGH_THE_GPU, _MOST_UPDATES = 1.5e9, 3.9e9  # the host's memory limits the two together
 _UPDATES_ON_DISK = 6e7  # on an NVMe disk that reads 1.5 GB and writes 1
 _ONE_OF_TWO_PASSES = 0.75  # of the time of a whole update, for one that writes only weights, or only moments
-_BYTES_AN_UPDATE = 26
+_BYTES_AN_UPDATE = 26  # read and written for each parameter
 
 
 class StepTime:
@@ -60,7 +60,10 @@ class StepTime:
         return float(times.forward.sum() + times.head + self._layers_backward(plan).sum())
 
     def most_units_to_defer(self, plan: StepPlan) -> int:
-        """The host writes their moments last unit first, and each must be done before its next gradient comes."""
+        """How many units can have their Adam moments written during the next backward pass, without delaying it.
+
+        The host writes them last unit first, and each must be done before the unit's next gradient arrives.
+        """
         updated = np.flatnonzero(self._updates * self._streamed(plan))
         seconds = self._updates[updated] * _ONE_OF_TWO_PASSES / self._host_updates
         deadlines = _from_each_on(self._layers_backward(plan))[updated]
@@ -104,7 +107,7 @@ class StepTime:
         return (arrivals + _from_each_on(running)).max()
 
     def _backward(self, plan: StepPlan, transfers: np.ndarray) -> float:
-        """A streamed unit travels while the layers since the last streamed one run."""
+        """A streamed unit's transfer is hidden behind the layers that have run since the last streamed unit."""
         running = self._layers_backward(plan)
         needed = self._memory.activation_bytes(self._workload.tokens_per_step) + plan.attention_bytes
         spilled = max(0, needed - (needed if plan.activation_bytes is None else plan.activation_bytes))

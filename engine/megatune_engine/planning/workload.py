@@ -46,7 +46,7 @@ class Workload:
     mean_row: int | None = None
     trained_share: float = 1.0  # of the tokens
     scored_tokens: int = 0  # that go forward only, in the whole job
-    scores_each_step: bool = False  # under a reference model
+    scores_each_step: bool = False  # each step has one more forward pass, such as a reference model's
     rollouts: Generation | None = None  # for each step
     sample_replies: Generation | None = None  # before training and after it
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -42,26 +43,42 @@ def plan_or_advise(sizing: Sizing, machine: Machine) -> tuple[Planner, Plan]:
 
 @dataclass(frozen=True, eq=False)
 class Advisor:
+    """A *remedy* is one thing to give up, as a list of ever stronger changes: `batch_size` 16, then 8, then 4."""
+
     sizing: Sizing
     machine: Machine
 
     def advise(self) -> Advice:
         """Every single change that would do. Failing that, the mildest combination."""
-        weights = list(self._smaller_weights())
-        ladders = [ladder for ladder in self._ladders(weights) if ladder]
-        # The last rung asks for the least, but for that of the weights: decoding them takes GPU memory.
-        helpful = (ladder for ladder in ladders if ladder is weights or self._fits(ladder[-1]))
-        if singles := [found for ladder in helpful if (found := next(filter(self._fits, ladder), None))]:
+        smaller_weights = list(self._smaller_weights())
+        remedies = [remedy for remedy in self._remedies(smaller_weights) if remedy]
+        # A remedy's last change needs the least memory, so if that does not fit, none does. Smaller weights are the
+        # exception, since decoding packed weights takes GPU memory. All of those must be tried.
+        singles = []
+        for remedy in remedies:
+            is_worth_trying = remedy is smaller_weights or self._fits(remedy[-1])
+            if is_worth_trying and (mildest := next(filter(self._fits, remedy), None)):
+                singles.append(mildest)
+        if singles:
             return Advice(singles, {}, [])
-        utmost = [
-            [rung if ladder is weights else ladder[-1] for ladder in ladders] for rung in ({}, *weights)
+
+        # Every other remedy at its strongest, beside each choice of weights.
+        strongest = [
+            [weights if remedy is smaller_weights else remedy[-1] for remedy in remedies]
+            for weights in ({}, *smaller_weights)
         ]
-        if (chosen := next((each for each in reversed(utmost) if self._fits(_joined(each))), None)) is None:
-            return self._least(min(utmost, key=lambda each: missing_bytes(self._shortfalls(_joined(each)))))
-        for index, ladder in reversed(list(enumerate(ladders))):
-            others = _joined(chosen[:index] + chosen[index + 1 :])
-            chosen[index] = next(rung for rung in ({}, *ladder) if self._fits(others | rung))
-        return Advice([_joined(chosen)], {}, [])
+        for changes in reversed(strongest):
+            if self._fits(_joined(changes)):
+                return Advice([self._softened(changes, remedies)], {}, [])
+        return self._least(min(strongest, key=lambda each: missing_bytes(self._shortfalls(_joined(each)))))
+
+    def _softened(self, changes: list[Changes], remedies: list[list[Changes]]) -> Changes:
+        """`changes` fit, and have an entry for each remedy. Each becomes the mildest that fits, costliest first."""
+        changes = list(changes)
+        for index in reversed(range(len(remedies))):
+            others = _joined(changes[:index] + changes[index + 1 :])
+            changes[index] = next(change for change in ({}, *remedies[index]) if self._fits(others | change))
+        return _joined(changes)
 
     def put_in_words(self, advice: Advice) -> str:
         if advice.options:
@@ -71,7 +88,7 @@ class Advisor:
         return f"It needs a larger machine: at the least{changes} it takes {needs}."
 
     def _least(self, changes: list[Changes]) -> Advice:
-        """It leaves out the changes that do nothing for the places that are too small."""
+        """For a job that fits under no changes. Those that do not reduce its shortfalls are left out."""
         shortfalls = self._shortfalls(_joined(changes))
         for change in reversed(changes):
             others = [each for each in changes if each is not change]
@@ -82,23 +99,21 @@ class Advisor:
     def _shortfalls(self, changes: Changes) -> list[Shortfall]:
         return self._changed(changes).planner(self.machine).least_needs()[1]
 
-    def _ladders(self, weights: list[Changes]) -> Iterator[list[Changes]]:
-        """Each is one thing to give up, step by step. Those that cost the user least come first."""
+    def _remedies(self, smaller_weights: list[Changes]) -> Iterator[list[Changes]]:
+        """Those that cost the user least come first. One that does not apply to the job is empty."""
         settings, skeleton = self.sizing.inputs.hyperparameters, self.sizing.inputs.skeleton
         yield [{"optimizer_state": "auto"}] if settings.optimizer_state else []
         yield [{"resumable": False}] if settings.resumable else []
         yield [{"lora.merge": False}] if settings.lora and settings.lora.merge else []
         yield [{"batch_size": size} for size in _powers_of_two_below(self._batch_size, 1)]
-        yield (
-            [{"lora.experts": False}]
-            if settings.lora and settings.lora.experts and not skeleton.adapter
-            else []
-        )
-        yield weights
+        can_drop_experts = settings.lora and settings.lora.experts and not skeleton.adapter
+        yield [{"lora.experts": False}] if can_drop_experts else []
+        yield smaller_weights
         shortest = max(_SHORTEST_ROW, self.sizing.data.long_prompt + 1)  # or else rows would be dropped
         yield [{"max_seq_len": size} for size in _powers_of_two_below(self.sizing.data.longest_row, shortest)]
 
     def _smaller_weights(self) -> Iterator[Changes]:
+        """LoRA if the job has none, and then each base precision that makes the weights smaller still."""
         skeleton = self.sizing.inputs.skeleton
         first: Changes = {} if skeleton.lora else {"lora": True}
         try:
@@ -119,9 +134,9 @@ class Advisor:
 
     @property
     def _batch_size(self) -> int:
-        sizing = self.sizing
-        stated = sizing.tokens_per_step and -(-sizing.tokens_per_step // sizing.data.longest_example)
-        return stated or sizing.inputs.hyperparameters.batch_size
+        if tokens := self.sizing.tokens_per_step:
+            return math.ceil(tokens / self.sizing.data.longest_example)
+        return self.sizing.inputs.hyperparameters.batch_size
 
     def _fits(self, changes: Changes) -> bool:
         return self._changed(changes).planner(self.machine).fitting_plan() is not None
@@ -157,7 +172,7 @@ class Advisor:
 
     @functools.cached_property
     def _rebuilt(self) -> Skeleton:
-        """With a new adapter, or with the job's own but for its experts."""
+        """The skeleton with a new adapter if the job has none, and otherwise with its adapter less the experts."""
         sizing, skeleton = self.sizing, self.sizing.inputs.skeleton
         lora = dataclasses.replace(skeleton.lora, experts=False) if skeleton.lora else self._new_lora
         dtype = compute_dtype(on_gpu=self.machine.has_gpu)

@@ -27,6 +27,7 @@ from megatune_engine.system.seeds import derive_seed
 from megatune_engine.training.resuming import Fingerprint
 from megatune_engine.training.waiting import when_there_is_room
 
+# A step is skipped if its loss or gradient is not finite. So many in a row fail the job.
 _MOST_SKIPS_IN_A_ROW, _MOST_SKIPS_AT_THE_END = 5, 2
 
 
@@ -53,6 +54,7 @@ class TrainerState:
             self.validations_since_best += 1
 
 
+# What a resumed job takes from the checkpoint. It works the other fields out again.
 _COUNTS = ("step", "trained_tokens", "skips_in_a_row", "best_step", "best_merit", "validations_since_best")
 
 
@@ -89,8 +91,8 @@ class Loop:
         self._job, self._engine, self._report = job, algorithm.engine, algorithm.report
         self._algorithm, self._folder, self._settings = algorithm, folder, job.hyperparameters
         self._state = state
-        self._probe_rows: Sequence[Row] = ()  # on which the weights have given finite scores
-        self._latest: dict[str, float | None] = {}
+        self._probe_rows: Sequence[Row] = ()  # for `_check_final_weights`: from the last step that was finite
+        self._latest: dict[str, float | None] = {}  # the newest row of the curves
         sizes = checkpoint_bytes(job.skeleton, state.layout)
         self._timer = CheckpointTimer(sizes.model + sizes.state, time.monotonic())
 
@@ -220,7 +222,7 @@ class Loop:
         return True
 
     def _save_before_stopping(self, should_stop: Callable[[], bool]) -> bool:
-        """Returns False if the stop was called off while the checkpoint waited for room."""
+        """Returns False if the stop was called off while the checkpoint waited for room on the disk."""
         if not self._settings.resumable:
             if self._checkpoint_is_due():
                 self._save_or_skip()
@@ -228,9 +230,11 @@ class Loop:
         tries = itertools.count()
 
         def save() -> bool:
-            if is_wanted := next(tries) == 0 or should_stop():
-                self._save(resumable=True)
-            return is_wanted
+            is_retry = next(tries) > 0
+            if is_retry and not should_stop():
+                return False
+            self._save(resumable=True)
+            return True
 
         return when_there_is_room(save, f"save step {self._state.step} before stopping", self._report)
 

@@ -27,7 +27,7 @@ from megatune_engine.spec import JobSpec, Lora, Method
 from megatune_engine.training.untrained_tokens import Untrained
 from megatune_engine.training.vocabulary import customized, vocabulary_warnings
 
-_WITH_AN_ENVIRONMENT: dict[str, Any] = {"max_turns": 4}
+_DEFAULTS_WITH_AN_ENVIRONMENT: dict[str, Any] = {"max_turns": 4}
 
 
 def prepare_job(
@@ -70,7 +70,7 @@ def prepare_job(
         spec.hyperparameters, max_seq_len=max_seq_len, lora=_lora_of(skeleton, renderer)
     )
     if spec.environment and vars(asked)["max_turns"] is None:
-        asked = dataclasses.replace(asked, **_WITH_AN_ENVIRONMENT)
+        asked = dataclasses.replace(asked, **_DEFAULTS_WITH_AN_ENVIRONMENT)
     examples = len(training) + training.summary.passed_over
     hyperparameters = resolve(asked, spec.method, examples=examples, parameters=skeleton.parameters)
     return PreparedJob(
@@ -100,7 +100,7 @@ def _trained_tokens(spec: JobSpec, files: ModelFiles, renderer: Renderer) -> lis
 def with_untrained_tokens(
     job: PreparedJob, untrained: Untrained, dtype: torch.dtype, report: Reporter
 ) -> PreparedJob:
-    """A LoRA job that also trains the rows of such tokens, or says why it will not learn them."""
+    """`job`, changed to train the rows of the `untrained` tokens too. If it cannot or may not, it only warns."""
     lora, skeleton = job.spec.hyperparameters.lora, job.skeleton
     assert lora
     if not (found := sorted(set().union(*untrained.values()).difference(skeleton.token_ids))):
@@ -109,11 +109,8 @@ def with_untrained_tokens(
     finding = f"The data needs {names}, on which this model was never trained."
     if lora.train_tokens is not None or not can_train_tokens(skeleton.model):
         advice = "Train every weight" if lora.train_tokens is None else "Add them to lora.train_tokens"
-        report(
-            Message(
-                f"{finding} LoRA alone cannot learn such tokens, so replies may never end. {advice}.", "warn"
-            )
-        )
+        text = f"{finding} LoRA alone cannot learn such tokens, so replies may never end. {advice}."
+        report(Message(text, "warn"))
         return job
     advice = "" if lora.merge else " vLLM and SGLang cannot use such an adapter: for them, set lora.merge."
     report(Message(f"{finding} Their embedding and head rows train too (lora.train_tokens).{advice}", "warn"))
@@ -123,6 +120,7 @@ def with_untrained_tokens(
 
 
 def with_stored_packing(job: PreparedJob, report: Reporter) -> PreparedJob:
+    """`job`, with each tensor packed as the weight files have it, where `skeleton_for` went by the config."""
     return dataclasses.replace(job, skeleton=packed_as_stored(job.files, job.skeleton, report))
 
 

@@ -1,6 +1,7 @@
 """What a job would train on and what it would need, found without any weights."""
 
 import dataclasses
+import math
 import os
 from itertools import islice
 from pathlib import Path
@@ -25,7 +26,7 @@ from megatune_engine.training.prepare import prepare_job, skeleton_for, with_sto
 from megatune_engine.training.sizing import DataSizes, Sizing, download_bytes_beside
 
 _SAMPLES = 5
-# The job that `plan_model` has in mind where it is not told.
+# What `plan_model` assumes where it is not told.
 _TYPICAL_ROW, _TYPICAL_BATCH, _TYPICAL_EXAMPLES = 2048, 32, 10_000
 
 
@@ -112,12 +113,12 @@ def size_model(
     batch_size = hyperparameters.batch_size or _TYPICAL_BATCH
     asked = dataclasses.replace(hyperparameters, max_seq_len=row, batch_size=batch_size, lora=skeleton.lora)
     resolved = resolve(asked, method, examples=_TYPICAL_EXAMPLES, parameters=skeleton.parameters)
-    # Where the method samples replies, they take their part of each row.
-    given = max(row - resolved.own.get("max_new_tokens", 0), -(-row // 8))
+    # Where the method samples replies, the data is only the prompt: the rest of the row, and at least an eighth.
+    in_data = max(row - resolved.own.get("max_new_tokens", 0), math.ceil(row / 8))
     return Sizing(
         method=method,
         files=files,
         inputs=PlanningInputs(skeleton, resolved),
-        data=DataSizes(mean_example=given, longest_example=given, longest_row=given),
-        tokens_per_step=tokens_per_step and max(row, tokens_per_step) * given // row,
+        data=DataSizes(mean_example=in_data, longest_example=in_data, longest_row=in_data),
+        tokens_per_step=tokens_per_step and max(row, tokens_per_step) * in_data // row,
     )

@@ -20,17 +20,16 @@ from megatune_engine.spec import JobSpec
 
 Fingerprint = dict[str, Any]  # JSON, and part of the checkpoint format
 
-# These decide which examples a step gets, or what the saved tensors mean.
+# A change to one of these is refused: they decide which examples a step gets, or what the saved tensors mean.
 _FIXED = (
-    *("method", "loss", "seed", "columns", "batch_size", "max_seq_len"),
-    *("lora.rank", "lora.alpha", "lora.target_modules", "lora.train_tokens"),
-    *("lora.base_precision", "lora.experts"),
-)
-# These have no bearing on the weights.
+    "method", "loss", "seed", "columns", "batch_size", "max_seq_len",
+    "lora.rank", "lora.alpha", "lora.target_modules", "lora.train_tokens", "lora.base_precision", "lora.experts",
+)  # fmt: skip
+# These are not in the fingerprint. They do not change a step, and `optimizer_state` is taken from the checkpoint.
 _FREE = (
-    *("eval_interval", "eval_samples", "keep_best", "early_stopping_patience"),
-    *("checkpoint_interval", "resumable", "optimizer_state", "lora.merge"),
-)
+    "eval_interval", "eval_samples", "keep_best", "early_stopping_patience",
+    "checkpoint_interval", "resumable", "optimizer_state", "lora.merge",
+)  # fmt: skip
 
 
 def take_fingerprint(job: PreparedJob, report: Reporter) -> Fingerprint:
@@ -66,7 +65,7 @@ def pinned_to_checkpoint(spec: JobSpec, progress: dict[str, Any]) -> JobSpec:
 def check_resume(job: PreparedJob, now: Fingerprint, progress: dict[str, Any], report: Reporter) -> bool:
     """Refuses a job that is not the checkpoint's own, and tells of any change that it can go on with.
 
-    Returns whether nothing changed. Only then does what a method worked out beforehand still hold.
+    Returns True if nothing changed. Only then are the checkpoint's attachments, such as DPO's reference, still valid.
     """
     if progress["data_sha256"] != job.training.summary.sha256:
         raise CheckpointError(
@@ -101,11 +100,10 @@ def check_resume(job: PreparedJob, now: Fingerprint, progress: dict[str, Any], r
     if saved["validation_tokens"] != now["validation_tokens"]:
         changes.append("the validation data is not the same")
     if changes:
-        report(
-            Message(
-                f"The job has changed since its checkpoint, and goes on so: {'; '.join(changes)}.", "warn"
-            )
+        text = (
+            f"The job has changed since its checkpoint, and goes on with these changes: {'; '.join(changes)}."
         )
+        report(Message(text, "warn"))
     return not changes
 
 
@@ -127,7 +125,7 @@ def _cannot_change(name: str, before: Any, after: Any) -> CheckpointError:
 def _check_model(name: str, saved: Fingerprint, now: Fingerprint) -> None:
     differs = {key for key, value in saved.items() if now.get(key) != value}
     if "training_tokens" not in differs:
-        differs.discard("tokenizer")  # a change that the data never meets
+        differs.discard("tokenizer")  # the data's tokens are the same, so the change does not matter
     parts = {"weights": "weights", "config": "config.json", "tokenizer": "tokenizer or chat template"}
     if changed := [part for key, part in parts.items() if key in differs]:
         raise CheckpointError(
@@ -145,13 +143,12 @@ def _settings_of(job: PreparedJob) -> dict[str, Any]:
     settings["environment"] = spec.environment and spec.environment.source
     settings["teacher"] = spec.teacher and (spec.teacher.adapter_name or str(spec.teacher))
     del settings["n_epochs"]  # it follows from max_steps
-    return dict(
-        json.loads(json.dumps({name: value for name, value in settings.items() if name not in _FREE}))
-    )
+    kept = {name: value for name, value in settings.items() if name not in _FREE}
+    return dict(json.loads(json.dumps(kept)))  # as a checkpoint gives them back: tuples become lists
 
 
 def _options_of(spec: JobSpec) -> dict[str, Any]:
-    """None of these may change. Only those in use are listed, so a checkpoint from before them used none."""
+    """Data options, none of which may change. Unused ones are left out, as in a checkpoint that predates them."""
     options: dict[str, Any] = {
         "validation_split": spec.validation_split,
         "chat_template": spec.chat_template,

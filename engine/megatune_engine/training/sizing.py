@@ -19,12 +19,12 @@ from megatune_engine.spec import Method
 from megatune_engine.system.disk_space import nearest_existing
 from megatune_engine.system.machine import Machine
 
-_SAMPLE = 1000  # examples
+_SAMPLE = 1000  # examples that are read to estimate the prompts' lengths
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSizes:
-    """In tokens."""
+    """The lengths of a job's data, in tokens."""
 
     mean_example: float
     longest_example: int
@@ -32,7 +32,7 @@ class DataSizes:
     rows_an_example: int = 1
     trained_share: float = 1.0
     validation: int = 0
-    long_prompt: int = 0  # nine in ten are no longer
+    long_prompt: int = 0  # the 90th percentile of the prompts' lengths
     has_documents: bool = False  # which are split into more rows, and never cut
 
     def cut_to(self, max_seq_len: int) -> Self:
@@ -47,6 +47,8 @@ class DataSizes:
 
 @dataclass(frozen=True, kw_only=True)
 class Sizing:
+    """All that the planner needs to know of a job. `advice` plans changed copies of it."""
+
     method: Method
     files: ModelFiles
     inputs: PlanningInputs
@@ -57,15 +59,14 @@ class Sizing:
     @classmethod
     def of_job(cls, job: PreparedJob, *, downloads_teacher: bool = True) -> Self:
         summary = job.training.summary
-        sample = [
-            job.training[index] for index in range(0, summary.examples, -(-summary.examples // _SAMPLE))
-        ]
+        stride = math.ceil(summary.examples / _SAMPLE)
+        sample = [job.training[index] for index in range(0, summary.examples, stride)]
         firsts = (example.rows[0] for example in sample)
         prompts = [int(row.trained.argmax()) if row.trained.any() else len(row) for row in firsts]
         data = DataSizes(
             mean_example=summary.tokens / summary.examples,
             longest_example=summary.longest_example,
-            longest_row=max(each.summary.longest_row for each in (job.training, job.validation) if each),
+            longest_row=job.longest_row,
             rows_an_example=max(len(example.rows) for example in sample),
             long_prompt=sorted(prompts)[len(prompts) * 9 // 10],
             has_documents=min(prompts) <= 1,
@@ -86,7 +87,7 @@ class Sizing:
     @property
     def workload(self) -> Workload:
         settings, data = self.inputs.hyperparameters, self.data
-        # A heavy step, not the heaviest possible: activations past the plan spill, and the rest does not grow.
+        # Memory is planned for a heavy step. In a still heavier one, the extra activations spill to the host.
         heavy = math.ceil(1.1 * data.mean_example * (settings.batch_size - 1)) + data.longest_example
         mean_row = math.ceil(data.mean_example / data.rows_an_example)
         samples = settings.eval_samples if data.validation and METHODS[self.method].head == "logits" else 0

@@ -37,7 +37,7 @@ def find_untrained_tokens(job: PreparedJob, report: Reporter) -> Untrained:
 def untrained_among(
     read: list[int], written: list[int], files: ModelFiles, skeleton: Skeleton, report: Reporter
 ) -> Untrained:
-    """The model must read all of `read`, and learn to write `written`."""
+    """`read` are the tokens to check in the embedding, and `written` those to check in the head."""
     names = [skeleton.aliases.get(name, name) for name in table_names(skeleton.model)]
     if not all(name in skeleton.tensors for name in names):
         return {}  # its tokens have no rows of their own to compare
@@ -53,7 +53,8 @@ def untrained_among(
 def set_rows_apart(untrained: Untrained, skeleton: Skeleton, store: HostStore, seed: int) -> None:
     """Moves each untrained row that is to train as far as rows typically differ, in a random direction.
 
-    The layers can aim at such a row at once. At LoRA's learning rate, it would take hundreds of steps to get there.
+    The layers can then single the token out from the first step. At LoRA's learning rate, training alone would take
+    hundreds of steps to move the row so far.
     """
     for table, token_ids in untrained.items():
         for token in set(token_ids).intersection(skeleton.token_ids):
@@ -77,10 +78,9 @@ def _added_tokens_in_use(job: PreparedJob) -> tuple[list[int], list[int]]:
 
 
 def _read_tensor(inventory: Inventory, name: str) -> Tensor:
-    item, made = next(
-        (item, made) for item in inventory.items for made in item.names if item.names[made] == name
-    )
-    return item.conversion.read()[made]
+    item = next(item for item in inventory.items if name in item.names.values())
+    key = next(key for key, each in item.names.items() if each == name)
+    return item.conversion.read()[key]
 
 
 def _sample(table: Tensor) -> Tensor:

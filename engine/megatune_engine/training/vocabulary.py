@@ -23,7 +23,7 @@ def customized(files: ModelFiles, spec: JobSpec, now: datetime | None) -> tuple[
         return files, renderer_for(files, now)
     files = dataclasses.replace(files.with_vocab_size(tokens[-1].id + 1), new_tokens=tokens)
     renderer = renderer_for(files, now)
-    # Those that frame a turn are special. Any other may be part of a reply, from which servers drop special ones.
+    # Only the tokens that open or close a turn are marked special, since servers strip special tokens from replies.
     framing = {*renderer.stop_token_ids, *renderer.encoder.encode(renderer.lone_question())}
     marked = tuple(dataclasses.replace(token, special=token.id in framing) for token in tokens)
     if marked == tokens:

@@ -197,6 +197,6 @@ def test_rows_are_never_cut_into_their_prompts_and_documents_not_at_all(
         training_file=write_jsonl(tmp_path / "a.jsonl", [row]),
     )
     sizing = Sizing.of_job(prepare_job(spec, torch.float32, tmp_path, ignore))
-    *_, shorter_rows = Advisor(sizing, machine())._ladders([])
+    *_, shorter_rows = Advisor(sizing, machine())._remedies([])
     assert shorter_rows[-1] == {"max_seq_len": shortest}
     assert sizing.data.cut_to(shortest).longest_example == pytest.approx(tokens, abs=2)
