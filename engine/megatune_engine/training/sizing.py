@@ -19,12 +19,12 @@ from megatune_engine.spec import Method
 from megatune_engine.system.disk_space import nearest_existing
 from megatune_engine.system.machine import Machine
 
-_SAMPLE = 1000  # examples
+_SAMPLE = 1000  # examples that are read to estimate the prompts' lengths
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSizes:
-    """In tokens."""
+    """The lengths of a job's data, in tokens."""
 
     mean_example: float
     longest_example: int
@@ -32,7 +32,7 @@ class DataSizes:
     rows_an_example: int = 1
     trained_share: float = 1.0
     validation: int = 0
-    long_prompt: int = 0  # nine in ten are no longer
+    long_prompt: int = 0  # the 90th percentile of the prompts' lengths
     has_documents: bool = False  # which are split into more rows, and never cut
 
     def cut_to(self, max_seq_len: int) -> Self:
@@ -47,6 +47,8 @@ class DataSizes:
 
 @dataclass(frozen=True, kw_only=True)
 class Sizing:
+    """All that the planner needs to know of a job. `advice` plans changed copies of it."""
+
     method: Method
     files: ModelFiles
     inputs: PlanningInputs
@@ -55,17 +57,16 @@ class Sizing:
     tokens_per_step: int | None = None  # in place of what the batch size and the data come to
 
     @classmethod
-    def of_job(cls, job: PreparedJob) -> Self:
+    def of_job(cls, job: PreparedJob, *, downloads_teacher: bool = True) -> Self:
         summary = job.training.summary
-        sample = [
-            job.training[index] for index in range(0, summary.examples, -(-summary.examples // _SAMPLE))
-        ]
+        stride = math.ceil(summary.examples / _SAMPLE)
+        sample = [job.training[index] for index in range(0, summary.examples, stride)]
         firsts = (example.rows[0] for example in sample)
         prompts = [int(row.trained.argmax()) if row.trained.any() else len(row) for row in firsts]
         data = DataSizes(
             mean_example=summary.tokens / summary.examples,
             longest_example=summary.longest_example,
-            longest_row=max(each.summary.longest_row for each in (job.training, job.validation) if each),
+            longest_row=job.longest_row,
             rows_an_example=max(len(example.rows) for example in sample),
             long_prompt=sorted(prompts)[len(prompts) * 9 // 10],
             has_documents=min(prompts) <= 1,
@@ -75,15 +76,18 @@ class Sizing:
         batch_size = min(job.hyperparameters.batch_size, summary.examples)
         settings = dataclasses.replace(job.hyperparameters, batch_size=batch_size)
         inputs = PlanningInputs(job.skeleton, settings, job.spec.grader_models.values())
-        others = {*job.spec.grader_models.values(), job.spec.teacher} - {job.spec.model}
-        models = [job.files, *map(locate, filter(None, others))]
-        download = sum(download_bytes_beside(files, job.scratch) for files in models)
+        graders = set(job.spec.grader_models.values()) - {job.spec.model}
+        download = sum(
+            download_bytes_beside(files, job.scratch) for files in (job.files, *map(locate, graders))
+        )
+        if downloads_teacher:
+            download += teacher_download_bytes(job)
         return cls(method=job.spec.method, files=job.files, inputs=inputs, data=data, download_bytes=download)
 
     @property
     def workload(self) -> Workload:
         settings, data = self.inputs.hyperparameters, self.data
-        # A heavy step, not the heaviest possible: activations past the plan spill, and the rest does not grow.
+        # Memory is planned for a heavy step. In a still heavier one, the extra activations spill to the host.
         heavy = math.ceil(1.1 * data.mean_example * (settings.batch_size - 1)) + data.longest_example
         mean_row = math.ceil(data.mean_example / data.rows_an_example)
         samples = settings.eval_samples if data.validation and METHODS[self.method].head == "logits" else 0
@@ -108,6 +112,12 @@ class Sizing:
 
     def planner(self, machine: Machine) -> Planner:
         return Planner(self.inputs.skeleton, self.workload, machine)
+
+
+def teacher_download_bytes(job: PreparedJob) -> int:
+    if job.spec.teacher is None or job.spec.teacher == job.spec.model:
+        return 0
+    return download_bytes_beside(locate(job.spec.teacher), job.scratch)
 
 
 def download_bytes_beside(files: ModelFiles, folder: Path) -> int:
