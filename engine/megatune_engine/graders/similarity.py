@@ -2,20 +2,40 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sized
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 from megatune_engine.graders.grades import GradingError
 from megatune_engine.graders.limits import MAX_ALIGNED_PAIRS
 
-# Chinese and Japanese put no spaces between words, so each of their characters counts as one.
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese put no spaces between words, so each character counts as one.
+_UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_VARIATION_SELECTORS = range(0xFE00, 0xFE10)  # they only choose a glyph, as after an emoji
+
+
+@cache
+def _combining_marks() -> str:
+    """Python's word characters leave these out, though in Hindi or Thai they are a word's vowels and tones."""
+    characters = (chr(code) for code in range(0x10000) if code not in _VARIATION_SELECTORS)
+    return "".join(each for each in characters if unicodedata.category(each) in ("Mn", "Mc"))
 
 
 def _words(text: str) -> list[str]:
-    return _WORD.findall(text.casefold())
+    letter, mark = rf"[^\W{_UNSPACED}]", f"[{_combining_marks()}]"
+    # Any word character that the first branch does not take is one of an unspaced script.
+    return re.findall(rf"{letter}+(?:{mark}+{letter}*)*|\w{mark}*", text.casefold())
+
+
+def _without_case_or_punctuation(text: str) -> str:
+    """Each character that is no part of a word becomes a space."""
+    from rapidfuzz.utils import default_process
+
+    if text.isascii():  # RapidFuzz is ten times as fast, but it would also take out combining marks
+        return default_process(text)
+    return re.sub(rf"[^\w{_combining_marks()}]|_", " ", text).lower().strip()
 
 
 def _check_alignable(text: Sized, reference: Sized, metric: str, unit: str) -> None:
@@ -29,11 +49,11 @@ def _check_alignable(text: Sized, reference: Sized, metric: str, unit: str) -> N
 
 
 def _fuzzy_match(text: str, reference: str) -> float:
-    from rapidfuzz import fuzz, utils
+    from rapidfuzz import fuzz
 
     _check_alignable(text, reference, "fuzzy_match", "characters")
     # WRatio would give 0.855 to any text that shares one word, and so tell few replies apart.
-    return fuzz.ratio(text, reference, processor=utils.default_process) / 100
+    return fuzz.ratio(text, reference, processor=_without_case_or_punctuation) / 100
 
 
 def _cosine(text: str, reference: str) -> float:

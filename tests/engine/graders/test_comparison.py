@@ -47,6 +47,22 @@ def test_similarity_gives_the_textbook_values():
     assert similarity("rouge_1", "我喜欢猫", "我喜欢狗") == pytest.approx(3 / 4)
 
 
+@pytest.mark.parametrize("metric", ["cosine", "fuzzy_match", "bleu", "gleu", "rouge_1", "rouge_l"])
+@pytest.mark.parametrize(
+    ("word", "other"), [("दिन", "दान"), ("ป่า", "ป้า"), ("cafe\u0301", "cafe")], ids=["Hindi", "Thai", "accent"]
+)
+def test_similarity_tells_apart_words_that_differ_only_in_a_combining_mark(metric, word, other):
+    assert similarity(metric, word, word) == pytest.approx(1)
+    assert similarity(metric, word, other) < 0.9
+
+
+def test_a_combining_mark_stays_in_its_word_and_an_emoji_is_no_word():
+    assert similarity("rouge_1", "हिन्दी भाषा", "हिन्दी") == pytest.approx(2 / 3)
+    assert similarity("rouge_1", "น้ำดี", "น้ำ") == pytest.approx(4 / 5)
+    for metric in ("rouge_1", "fuzzy_match"):
+        assert similarity(metric, "Yes \u2764\ufe0f", "yes") == 1
+
+
 def test_math_answer_compares_final_answers_by_value():
     cases = [
         ("3 + 4 = 7, so she has 72 clips.", "48/2 = <<48/2=24>>24\n#### 72", 1),
