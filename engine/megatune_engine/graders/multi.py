@@ -80,7 +80,7 @@ class Multi(Grader):
         if not (failed := [name for name, grade in grades.items() if grade.error]):
             return Grade(reward, sub_rewards)
         first = grades[failed[0]]
-        is_graded = len(failed) < len(grades)
-        return Grade(
-            reward, sub_rewards, f"{failed[0]}: {first.error}", first.failure, failed if is_graded else ()
-        )
+        message = f"{failed[0]}: {first.error}"
+        if len(failed) == len(grades):  # ungraded, so a formula such as `1 - a` must not pay for it
+            return Grade(min(reward, 0.0), sub_rewards, message, first.failure)
+        return Grade(reward, sub_rewards, message, first.failure, failed_parts=failed)

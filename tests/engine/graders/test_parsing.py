@@ -57,6 +57,12 @@ def test_multi_joins_its_parts_and_keeps_those_that_worked():
     assert prose.error.startswith("exact: The reply is not JSON")
 
 
+def test_a_multi_whose_parts_all_fail_earns_nothing():
+    config = MULTI | {"graders": {"exact": EXACT}, "calculate_output": "1 - exact"}
+    grade = run_grader(parse_grader(config, allow_python=False), ITEM, "Not JSON", models={})
+    assert (grade.reward, grade.is_ungraded) == (0, True)
+
+
 def test_a_grader_says_what_it_needs():
     judge = {"type": "reward_model", "model": "ft:judge"}
     grader = parse_grader(MULTI | {"graders": MULTI["graders"] | {"judge": judge}}, allow_python=False)
