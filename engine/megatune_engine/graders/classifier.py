@@ -15,6 +15,7 @@ from megatune_engine.errors import ConfigError, DataError, ModelError
 from megatune_engine.generation.budget import SteadyBudget
 from megatune_engine.generation.inference_memory import context_length
 from megatune_engine.generation.inference_model import InferenceModel, forward_only
+from megatune_engine.generation.parsing import without_surrogates
 from megatune_engine.graders.grades import GradingError
 from megatune_engine.models.adapter import Adapter
 from megatune_engine.models.architecture import find_layers, is_reward_model
@@ -51,6 +52,7 @@ class Classifier:
         self._longest = min(context_length(self._config), self._tokenizer.model_max_length)
 
     def encode_text(self, text: str) -> list[int]:
+        text = without_surrogates(text)
         if tokens := self._tokenizer(text, truncation=True, max_length=self._longest)["input_ids"]:
             return tokens
         raise GradingError("The reward model's input is empty.", "sample_parse")

@@ -1,5 +1,6 @@
 """A grader that asks a model: one trained by a `reward_model` job, or any sequence classifier."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -46,6 +47,12 @@ class RewardModel(Grader):
             tools = completion.item.get("tools")
             return classifier.encode_exchange(messages, tools, completion.sample["messages"])
 
-        return grade_readable(
-            completions, encode, lambda rows: list(map(Grade, classifier.score(rows, self.label)))
-        )
+        def grade_rows(rows: list[list[int]]) -> list[Grade]:
+            return [self._as_grade(score) for score in classifier.score(rows, self.label)]
+
+        return grade_readable(completions, encode, grade_rows)
+
+    def _as_grade(self, score: float) -> Grade:
+        if math.isfinite(score):
+            return Grade(score)
+        return GradingError(f"The score of the reward model {self.model} is not finite.", "other").as_grade()

@@ -41,6 +41,26 @@ def test_a_classifier_gives_its_labels_probability(encoder, device):
     assert unreadable.failure == "invalid_variable"
 
 
+def test_half_a_surrogate_pair_in_a_replys_json_is_graded_as_a_replacement_character(encoder):
+    config = MOOD | {"label": "glad", "input": "{{sample.output_json.city}}"}
+    completions = [Completion.of_text({}, reply) for reply in (r'{"city": "\ud800"}', r'{"city": "\ufffd"}')]
+    grader = parse_grader(config, allow_python=False)
+    broken, replaced = grader.grade(completions, GradingContext(encoder[1], "cpu"))
+    assert (broken.reward, broken.error) == (pytest.approx(replaced.reward), None)
+
+
+def test_a_score_that_is_not_finite_gives_no_reward(tmp_path):
+    model = seeded_model(tiny_config(num_labels=1), AutoModelForSequenceClassification)
+    model.score.weight.data[:] = torch.nan
+    model.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    models = {"mood": ModelSource(location=str(tmp_path))}
+    grade = run_grader(
+        parse_grader(MOOD, allow_python=False), {"topic": "tea"}, "a", models=models, device="cpu"
+    )
+    assert (grade.reward, grade.error) == (0, "The score of the reward model mood is not finite.")
+
+
 def test_several_labels_need_a_choice(encoder):
     with pytest.raises(ConfigError, match="one of sad, glad"):
         run_grader(parse_grader(MOOD, allow_python=False), {"topic": ""}, "", models=encoder[1], device="cpu")
