@@ -64,7 +64,7 @@ class ChatClient:
                 lambda error: isinstance(error, ServerError) and error.is_passing
             ),
             wait=_pause,
-            stop=tenacity.stop_after_attempt(self._tries) | tenacity.stop_after_delay(_RETRYING_SECONDS),
+            stop=tenacity.stop_after_attempt(self._tries) | tenacity.stop_before_delay(_RETRYING_SECONDS),
             reraise=True,
         )
         return await retrying(self._try, json.dumps({"model": self._server.model, **request}))

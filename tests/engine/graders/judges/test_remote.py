@@ -130,6 +130,13 @@ def test_passing_faults_are_tried_again_after_the_pause_that_the_server_asks_for
     assert pauses == [7, 60, 0]
 
 
+def test_no_try_begins_after_the_time_for_retrying(judge, monkeypatch):
+    monkeypatch.setattr(server, "_RETRYING_SECONDS", 2)
+    judge.answer = lambda text: refusal(429, retry_after=3)
+    assert graded(SCORE, ["a"], context_of(judge, is_trial=True))[0].failure == "model_server"
+    assert len(judge.requests) == 1
+
+
 def test_a_reply_that_always_fails_costs_only_its_own_grade(judge):
     judge.answer = lambda text: refusal(500) if text == "poison" else result(1)
     poison, other = graded(SCORE, ["poison", "other"], context_of(judge))
