@@ -21,20 +21,22 @@ class Grader(ABC):
     @property
     @abstractmethod
     def variables(self) -> list[Variable]:
-        """Everything that it is known to read."""
+        """The parts of `item` and `sample` that it reads, as far as that is known without running it."""
 
     def check(self, context: GradingContext) -> None:  # noqa: B027
-        """Raise EngineError if its models cannot serve it, as far as that shows without weights or servers."""
+        """Raise EngineError if one of its models is unsuitable. It loads no weights and calls no server."""
 
     def prepare(self, context: GradingContext) -> None:  # noqa: B027
         """Load what grading needs, and raise EngineError now if no reply could ever be graded."""
 
     @property
     def classifier_names(self) -> set[str]:
+        """The `model` of each `reward_model` grader in it."""
         return set()
 
     @property
     def judge_names(self) -> set[str]:
+        """The `model` of each `score_model` and `label_model` grader in it."""
         return set()
 
     @property

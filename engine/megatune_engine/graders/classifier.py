@@ -5,10 +5,7 @@ from itertools import groupby
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from megatune_engine.checkpoints.loading import frozen_skeleton, load_frozen
 from megatune_engine.data.messages import ChatMessage
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.errors import ConfigError, DataError, ModelError
@@ -16,16 +13,14 @@ from megatune_engine.generation.budget import SteadyBudget
 from megatune_engine.generation.inference_memory import context_length
 from megatune_engine.generation.inference_model import InferenceModel, forward_only
 from megatune_engine.generation.parsing import without_surrogates
+from megatune_engine.graders.classifier_loading import load_classifier
 from megatune_engine.graders.grades import GradingError
 from megatune_engine.models.adapter import Adapter
-from megatune_engine.models.architecture import find_layers, is_reward_model
+from megatune_engine.models.architecture import is_reward_model
 from megatune_engine.models.hub import ModelFiles, locate
-from megatune_engine.models.quantization import quantization_of
-from megatune_engine.models.skeleton import Skeleton, index_tensors
 from megatune_engine.reports import Progress, Reporter
 from megatune_engine.spec import ModelSource
 from megatune_engine.store.decoding import WeightDecoder
-from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.streams import compute_dtype, open_streams
 
@@ -39,29 +34,29 @@ class Classifier:
         self._tokenizer = files.load_tokenizer()
         self._renderer = Renderer(self._tokenizer, now=now) if self._tokenizer.chat_template else None
         dtype = compute_dtype(on_gpu=streams.device.type == "cuda")
-        if _needs_our_loader(files):
-            skeleton, store = load_frozen(files, dtype, report, scalar_head=True)
-        else:
-            skeleton, store = _move_to_store(_load(files, dtype, report))
+        skeleton, store = load_classifier(files, dtype, report)
         self._feed = WeightFeed(store, streams, decoder=WeightDecoder(report))
         self._model = InferenceModel(skeleton, streams.device)
         self._budget = SteadyBudget(streams.device)
         self._config = self._model.module.config
         if files.source.adapter:  # the base model's own padding may be the token that ends a turn
             self._config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
-        self._longest = min(context_length(self._config), self._tokenizer.model_max_length)
+        self._max_tokens = min(context_length(self._config), self._tokenizer.model_max_length)
 
     def encode_text(self, text: str) -> list[int]:
+        """A text that is too long loses its end."""
         text = without_surrogates(text)
-        if tokens := self._tokenizer(text, truncation=True, max_length=self._longest)["input_ids"]:
+        if tokens := self._tokenizer(text, truncation=True, max_length=self._max_tokens)["input_ids"]:
             return tokens
         raise GradingError("The reward model's input is empty.", "sample_parse")
 
     def encode_exchange(
         self, prompt: list[ChatMessage], tools: Any, exchange: list[ChatMessage]
     ) -> list[int]:
-        """As a reward model is trained: the whole conversation through its own template. Too long a one loses
-        its start. A model with no template reads only `exchange`, which follows the prompt. None reads the reasoning.
+        """The whole conversation through the model's own chat template, as in a reward model's training.
+
+        `exchange` is the messages that follow `prompt`, and its reasoning is left out. A model with no template reads
+        only `exchange`. A conversation that is too long loses its start.
         """
         if self._renderer is None:
             return self.encode_text("\n".join(map(_with_calls_as_text, exchange)))
@@ -70,16 +65,18 @@ class Classifier:
             tokens = self._renderer.conversation([*prompt, *shown], tools)
         except DataError as error:
             raise GradingError(str(error), "other") from None
-        return tokens[-self._longest :]
+        return tokens[-self._max_tokens :]
 
     def score(self, rows: list[list[int]], label: str | None) -> list[float]:
         """A single output as it is, or the probability of `label` among several."""
         column = self.column_of(label)
         longest = max(map(len, rows))
-        least, wanted = self._model.memory.reading(1, longest), self._model.memory.reading(len(rows), longest)
-        placement = self._model.place(least=least, wanted=wanted, budget=self._budget.bytes())
+        row_bytes = self._model.memory.reading(1, longest)
+        placement = self._model.place(
+            least=row_bytes, wanted=len(rows) * row_bytes, budget=self._budget.bytes()
+        )
         padding = self._config.get_text_config().pad_token_id
-        size = 1 if padding is None else placement.working_bytes // least
+        size = 1 if padding is None else placement.working_bytes // row_bytes
         outputs = []
         with self._model.loaded(self._feed, placement), forward_only():
             for start in range(0, len(rows), size):
@@ -89,6 +86,7 @@ class Classifier:
         return (logits[:, 0] if column is None else logits.softmax(-1)[:, column]).tolist()
 
     def column_of(self, label: str | None) -> int | None:
+        """Which of the logits belongs to `label`. None for a model with a single output."""
         columns = {name: column for column, name in self._config.id2label.items()}
         if len(columns) == 1:
             return None
@@ -123,74 +121,16 @@ def _with_calls_as_text(message: ChatMessage) -> str:
     return "\n".join(filter(None, [message["content"], *calls]))
 
 
-def classifier_skeleton(files: ModelFiles, dtype: torch.dtype) -> Skeleton:
-    """From its configuration alone."""
-    if _needs_our_loader(files):
-        return frozen_skeleton(files, dtype, scalar_head=True)
-    with torch.device("meta"):
-        model = AutoModelForSequenceClassification.from_config(
-            files.config, dtype=dtype, trust_remote_code=files.source.trust_remote_code
-        )
-    return _skeleton_of(model)
-
-
-def _skeleton_of(model: PreTrainedModel) -> Skeleton:
-    return Skeleton(model, find_layers(model), "", *index_tensors(model.requires_grad_(False)))
-
-
-def _needs_our_loader(files: ModelFiles) -> bool:
-    """It alone keeps weights packed, and the factors of experts apart. It takes decoders with one output."""
-    if files.stored_vocab_size:  # an adapter with new tokens
-        return True
-    if files.source.adapter:
-        lora = Adapter.open(files.source.adapter).lora
-        return lora.experts or lora.base_precision != "auto" or bool(quantization_of(files.config))
-    return bool(quantization_of(files.config)) and files.config.num_labels == 1
-
-
 def is_classifier(files: ModelFiles) -> bool:
     adapter = files.source.adapter
     return Adapter.open(adapter).has_scalar_head if adapter else is_reward_model(files.config)
 
 
 def locate_classifier(source: ModelSource) -> ModelFiles:
-    """Given any other model, transformers would make up a head at random."""
+    """Refuses any other kind of model, to which transformers would give a head with random weights."""
     files = locate(source)
     if not is_classifier(files):
         raise ModelError(
             f"{files.name} is neither a reward model nor a sequence classifier.", param="grader.model"
         )
     return files
-
-
-def _load(files: ModelFiles, dtype: torch.dtype, report: Reporter) -> PreTrainedModel:
-    """Through transformers' own loader, since a classifier is often an encoder."""
-    adapter = files.source.adapter
-    try:
-        model = AutoModelForSequenceClassification.from_pretrained(
-            files.fetch_weights(report),
-            dtype=dtype,
-            trust_remote_code=files.source.trust_remote_code,
-            use_safetensors=True,
-            use_kernels=False,  # transformers would otherwise fetch compiled code from the hub
-            **({"num_labels": 1} if adapter else {}),
-        )
-    except (OSError, RuntimeError, SafetensorError, ValueError) as error:
-        cause = " ".join(str(error).replace(str(files.folder), files.name).split())
-        raise ModelError(f"{files.name} cannot be loaded: {cause}", param="grader.model") from error
-    if adapter:
-        from peft import PeftModel
-
-        Adapter.open(adapter).require_modules_in(model)
-        model = PeftModel.from_pretrained(model, adapter, torch_device="cpu").get_base_model()
-    return model
-
-
-def _move_to_store(model: PreTrainedModel) -> tuple[Skeleton, HostStore]:
-    """A tensor at a time, so that the model is never in memory twice."""
-    skeleton = _skeleton_of(model)
-    store, weights = HostStore(skeleton), model.state_dict()
-    model.load_state_dict({name: weight.to("meta") for name, weight in weights.items()}, assign=True)
-    for name in skeleton.tensors:
-        store.write(name, weights.pop(name))
-    return skeleton, store

@@ -1,4 +1,4 @@
-"""Graders that hold an `input` against a `reference`."""
+"""Graders that compare an `input` with a `reference`."""
 
 import operator
 from abc import abstractmethod

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from megatune_engine.graders.classifier import Classifier
 
 
-def _unheard(report: Report) -> None:
-    """Unlike a lambda, it lets a new context be sent to another process."""
+def _ignore(report: Report) -> None:
+    """Not a lambda, because the API pickles a context to send it to another process."""
 
 
 class GradingContext:
@@ -23,13 +23,16 @@ class GradingContext:
         self,
         models: dict[str, ModelSource],
         device: str,
-        report: Reporter = _unheard,
+        report: Reporter = _ignore,
         now: datetime | None = None,
         judges: Mapping[str, JudgeServer] | None = None,
         *,
         is_trial: bool = False,
     ) -> None:
-        """`now` is the date for a model whose chat template prints one. In a trial, somebody waits for the grade."""
+        """`now` is the date for a model whose chat template prints one.
+
+        A trial is a request to `graders/run`. Its client is waiting, so a judge's server gets fewer and shorter tries.
+        """
         self._now = now
         self._sources = models
         self._servers = judges or {}
@@ -45,7 +48,7 @@ class GradingContext:
             raise ConfigError(f"The grader's model {name} was not given a location.", param="grader.model")
         return self._sources[name]
 
-    def model(self, name: str) -> "Classifier":
+    def classifier(self, name: str) -> "Classifier":
         """Loaded when it is first used, and then kept in host memory."""
         if name not in self._classifiers:
             from megatune_engine.graders.classifier import Classifier
@@ -54,7 +57,7 @@ class GradingContext:
         return self._classifiers[name]
 
     def judge(self, name: str) -> Judge:
-        """A local model keeps its name, even if the operator has since given that to a server."""
+        """A name that was a local model when the job was made stays one, even if a server has since got that name."""
         if name not in self._judges:
             self._judges[name] = (
                 self._local_judge(name) if name in self._sources else self._remote_judge(name)
@@ -62,7 +65,7 @@ class GradingContext:
         return self._judges[name]
 
     def progress(self, done: int, total: int) -> None:
-        """A slow grader must not look like a job that hangs."""
+        """Report progress, so that slow grading does not look like a job that hangs."""
         self._report(Progress("generating", done, total, "rewards"))
 
     def _local_judge(self, name: str) -> Judge:

@@ -34,7 +34,7 @@ class ToolResult(NamedTuple):
 
 
 def check_environment(environment: Environment, *, allow_python: bool) -> None:
-    """Runs none of it."""
+    """Raise ConfigError unless it is allowed and defines `call`. None of its code runs."""
     if not allow_python:
         raise ConfigError(
             "An environment runs code on the server, which is turned off. "
@@ -49,7 +49,7 @@ def check_environment(environment: Environment, *, allow_python: bool) -> None:
 
 @contextlib.contextmanager
 def running(environment: Environment) -> Iterator["Sessions"]:
-    """On leaving, every process that it started is killed."""
+    """Load the environment in the sandbox. On leaving, the sandbox's process group is killed."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each rollout holds a pipe open
     with sandbox.started(environment.source, "environment") as pipe, contextlib.ExitStack() as pipes:
@@ -59,7 +59,7 @@ def running(environment: Environment) -> Iterator["Sessions"]:
 
 
 class Sessions:
-    """Several threads may start sessions, and each may then use its own."""
+    """Starts a `Session` for each rollout. Several threads may call `start`, and each may then use its own."""
 
     def __init__(self, pipe: Connection, pipes: contextlib.ExitStack) -> None:
         self._pipe, self._pipes = pipe, pipes
@@ -78,30 +78,28 @@ class Sessions:
 
 
 class Session:
-    """The environment as one rollout has it."""
+    """One rollout's connection to its own process of the environment."""
 
     def __init__(self, pipe: Connection, pid: int) -> None:
         self._pipe, self._pid = pipe, pid
-        self._loss: str | None = None
+        self._fatal_error: str | None = None
 
     def call(self, name: str, arguments: str) -> ToolResult:
         """`arguments` is JSON. A failure becomes the result, so that the model can learn from it."""
-        if self._loss:
-            return ToolResult.of_error(f"An earlier call ended the environment. {self._loss}")
+        if self._fatal_error:
+            return ToolResult.of_error(f"An earlier call ended the environment. {self._fatal_error}")
         if not isinstance(values := parse_json(arguments), dict):
             return ToolResult.of_error("The arguments must be a JSON object.")
-        with contextlib.suppress(ConnectionError):  # which the answer will tell
+        with contextlib.suppress(ConnectionError):  # `receive` reports a process that has ended
             self._pipe.send_bytes(json.dumps([name, values]).encode())
         answer = sandbox.receive(self._pipe, sandbox.CALL_SECONDS, "environment")
         if answer.get("lost"):
-            self._loss = answer["error"]
-            with contextlib.suppress(ProcessLookupError):  # only if the user's code has its parent reap it
+            self._fatal_error = answer["error"]
+            with contextlib.suppress(ProcessLookupError):  # the user's code may have had it reaped
                 os.kill(self._pid, signal.SIGKILL)
-        return (
-            ToolResult.of_error(answer["error"])
-            if "error" in answer
-            else ToolResult(without_surrogates(answer["result"]))
-        )
+        if "error" in answer:
+            return ToolResult.of_error(answer["error"])
+        return ToolResult(without_surrogates(answer["result"]))
 
     def close(self) -> None:
         """Its process then ends."""

@@ -56,9 +56,10 @@ class Fields:
 
     def number(self, key: str, low: float, high: float, *, whole: bool = False) -> Any:
         """None if it is absent."""
-        value = self.values.get(key)
-        if value is not None and not (
-            type(value) in ((int,) if whole else (int, float)) and low <= value <= high
-        ):
-            raise self.error(key, f"must be a {'whole ' * whole}number from {low:,} to {high:,}")
+        if (value := self.values.get(key)) is None:
+            return None
+        is_number = type(value) is int or (type(value) is float and not whole)
+        if not (is_number and low <= value <= high):
+            kind = "a whole number" if whole else "a number"
+            raise self.error(key, f"must be {kind} from {low:,} to {high:,}")
         return value

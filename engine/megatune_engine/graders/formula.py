@@ -9,11 +9,10 @@ from typing import Any
 
 from megatune_engine.data.findings import excerpt
 from megatune_engine.graders.grades import GradingError
+from megatune_engine.graders.limits import MAX_FORMULA_CHARS, MAX_FORMULA_DEPTH
 
 _Node = Callable[[Mapping[str, float]], float]
 
-_LONGEST = 2000
-_DEEPEST = 100
 _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -23,7 +22,7 @@ _OPERATORS: dict[type, Callable[..., float]] = {
     ast.UAdd: operator.pos,
     ast.USub: operator.neg,
 }
-_OF_ONE: dict[str, Callable[..., Any]] = {
+_UNARY_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "ceil": math.ceil,
     "exp": math.exp,
@@ -31,7 +30,7 @@ _OF_ONE: dict[str, Callable[..., Any]] = {
     "log": math.log,
     "sqrt": math.sqrt,
 }
-_OF_SEVERAL: dict[str, Callable[..., Any]] = {"max": max, "min": min}
+_VARIADIC_FUNCTIONS: dict[str, Callable[..., Any]] = {"max": max, "min": min}
 
 
 @dataclass(frozen=True)
@@ -42,8 +41,8 @@ class Formula:
     @classmethod
     def parse(cls, text: str, names: Collection[str]) -> "Formula":
         """Raises ValueError, which says what is wrong with the text."""
-        if len(text) > _LONGEST:
-            raise ValueError(f"it is longer than {_LONGEST} characters")
+        if len(text) > MAX_FORMULA_CHARS:
+            raise ValueError(f"it is longer than {MAX_FORMULA_CHARS} characters")
         # Python's own ^ binds more loosely than +, so it cannot simply be read as a power.
         source = " ".join(text.replace("^", "**").split())
         try:
@@ -67,8 +66,8 @@ def _build(node: ast.expr, source: str, names: Collection[str], depth: int) -> _
         children = [_build(operand, source, names, depth + 1) for operand in operands]
         return lambda values: float(function(*(child(values) for child in children)))
 
-    if depth > _DEEPEST:
-        raise ValueError(f"it nests more than {_DEEPEST} deep")
+    if depth > MAX_FORMULA_DEPTH:
+        raise ValueError(f"it nests more than {MAX_FORMULA_DEPTH} deep")
     match node:
         case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
             return lambda values: float(number)
@@ -80,11 +79,11 @@ def _build(node: ast.expr, source: str, names: Collection[str], depth: int) -> _
             return apply(_OPERATORS[type(op)], left, right)
         case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
             return apply(_OPERATORS[type(op)], operand)
-        case ast.Call(ast.Name(id=name), [argument], []) if name in _OF_ONE:
-            return apply(_OF_ONE[name], argument)
-        case ast.Call(ast.Name(id=name), [_, _, *_] as arguments, []) if name in _OF_SEVERAL:
-            return apply(_OF_SEVERAL[name], *arguments)
+        case ast.Call(ast.Name(id=name), [argument], []) if name in _UNARY_FUNCTIONS:
+            return apply(_UNARY_FUNCTIONS[name], argument)
+        case ast.Call(ast.Name(id=name), [_, _, *_] as arguments, []) if name in _VARIADIC_FUNCTIONS:
+            return apply(_VARIADIC_FUNCTIONS[name], *arguments)
     raise ValueError(
         f"{excerpt(ast.get_source_segment(source, node))} is not allowed. Use numbers, graders' names, + - * / ^, "
-        f"{', '.join(_OF_ONE)} of one value, and {' and '.join(_OF_SEVERAL)} of several"
+        f"{', '.join(_UNARY_FUNCTIONS)} of one value, and {' and '.join(_VARIADIC_FUNCTIONS)} of several"
     )

@@ -52,22 +52,25 @@ class Grade:
 
     @property
     def is_ungraded(self) -> bool:
+        """A multi grader that lost only some of its parts has an error, but did grade the reply."""
         return self.error is not None and not self.failed_parts
 
     @property
     def errors(self) -> dict[Failure, str]:
-        """Every kind of failure that it met."""
+        """A message for each kind of failure, including those of a multi grader's parts."""
         return self.part_errors | ({self.failure: self.error} if self.failure and self.error else {})
 
-    def having_used(self, more: Usage) -> Self:
+    def with_usage(self, more: Usage) -> Self:
+        """Adds `more` to its counts of tokens."""
         usage = {judge: Counter(counts) for judge, counts in self.usage.items()}
         for judge, counts in more.items():
             usage.setdefault(judge, Counter()).update(counts)
         return replace(self, usage={judge: dict(counts) for judge, counts in usage.items()})
 
 
-def token_usage(judge: str, read: int, written: int) -> Usage:
-    return {judge: {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}}
+def token_usage(judge: str, prompt: int, completion: int) -> Usage:
+    counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return {judge: counts}
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ class Completion:
         }
 
     def require_answer(self) -> None:
-        """An empty answer is no substitute: it differs from every reference, and a reward model may like it."""
+        """A reply with no answer must not be graded as an empty one, which `ne` or a reward model could favour."""
         if self.reply.ended_while_reasoning:
             advice = " Raise max_new_tokens." if self.reply.finish_reason == "length" else ""
             raise GradingError(
@@ -105,7 +108,7 @@ class Completion:
 
 
 def check_nesting(value: Any, what: str) -> None:
-    """A value that Python could only just read as JSON may be too deep to write again."""
+    """`json.loads` can give a value so deep that `json.dumps` would raise RecursionError on it."""
     if nests_deeper(value, MAX_VALUE_NESTING):
         raise GradingError(f"{what} is nested deeper than the limit of {MAX_VALUE_NESTING} levels.", "other")
 

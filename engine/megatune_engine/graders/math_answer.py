@@ -17,15 +17,16 @@ def grade(reply: str, reference: str) -> float:
     expected = _final_answer(reference, may_be_bare=True)
     if not expected:
         raise ValueError(f"the reference {reference[-_SHORT_ANSWER:]!r} holds no mathematical answer")
-    answers = [each for each in _final_answer(reply, may_be_bare=False) if not _is_undone(each, expected[0])]
+    found = _final_answer(reply, may_be_bare=False)
+    answers = [answer for answer in found if not _is_unevaluated(answer, expected[0])]
     return float(verify(expected, answers, timeout_seconds=None))
 
 
-def _is_undone(answer: Any, expected: Any) -> bool:
+def _is_unevaluated(answer: Any, expected: Any) -> bool:
     """17 + 3 equals 20, but a model that is rewarded for it learns to repeat the question."""
     value = answer.rhs if isinstance(answer, Eq) else answer
     if not isinstance(expected, Number) or isinstance(value, Number) or value.has(UnevaluatedExpr):
-        return False  # the last is a percentage
+        return False  # Math-Verify writes a percentage with an UnevaluatedExpr
     factors = [factor for factor in Mul.make_args(value) if isinstance(factor, Number) and factor != -1]
     return isinstance(expected, Integer) or isinstance(value, Add) or len(factors) > 1
 

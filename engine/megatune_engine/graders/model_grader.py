@@ -29,7 +29,7 @@ class ModelGrader(Grader):
         return {self.model}
 
     def check(self, context: GradingContext) -> None:
-        """With a letter for each variable."""
+        """Try the shortest prompt that the judge could get, in which each variable is one letter."""
         prompt = tuple(
             JudgeMessage(role, "".join(part if isinstance(part, str) else "x" for part in content.parts))
             for role, content in self.input
@@ -52,7 +52,7 @@ class ModelGrader(Grader):
         return tuple(messages)
 
     def _ask(self, prompts: list[JudgePrompt], context: GradingContext) -> list[Grade]:
-        """Equal replies are judged once, so that no chance sets them apart within their group."""
+        """Equal prompts are judged once, so that a judge's randomness cannot give equal replies different rewards."""
         distinct = list(dict.fromkeys(prompts))
         found = context.judge(self.model).grade(distinct, self.question, self.params)
         by_prompt = dict(zip(distinct, found, strict=True))
@@ -62,7 +62,7 @@ class ModelGrader(Grader):
         return grades
 
     def _require_some_grade(self, grades: list[Grade], context: GradingContext) -> None:
-        """Or else a job would go on for hours with nothing to learn from."""
+        """Stop a job whose judge keeps failing. It would otherwise go on for hours with nothing to learn from."""
         if not all(grade.error for grade in grades):
             del context.failures_in_a_row[self]
             return

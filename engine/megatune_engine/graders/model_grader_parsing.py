@@ -34,10 +34,11 @@ def _message(fields: Fields) -> tuple[str, TextTemplate]:
     role = _ROLES[fields.choice("role", _ROLES)]
     if not isinstance(fields.values.get("content"), list):
         return role, _content(fields, "content")
-    parts = {f"content[{index}]": part for index, part in enumerate(fields.entries("content"))}
     pieces: list[str | Variable] = []
-    for key in parts:
-        pieces += ["\n", *_content(Fields({key: parts[key]}, fields.path), key).parts]
+    for index, part in enumerate(fields.entries("content")):
+        key = f"content[{index}]"  # so that an error names the part
+        template = _content(Fields({key: part}, fields.path), key)
+        pieces += ["\n", *template.parts]
     return role, TextTemplate(tuple(pieces[1:]))
 
 

@@ -39,10 +39,12 @@ class Multi(Grader):
             grader.prepare(context)
 
     def grade(self, completions: Sequence[Completion], context: GradingContext) -> list[Grade]:
-        return grade_readable(completions, self._checked, lambda checked: self._grade_parts(checked, context))
+        return grade_readable(
+            completions, self._within_read_limit, lambda checked: self._grade_parts(checked, context)
+        )
 
-    def _checked(self, completion: Completion) -> Completion:
-        """Each part works through its own copy of a text, so many parts multiply a long reply."""
+    def _within_read_limit(self, completion: Completion) -> Completion:
+        """Each part fills in its own templates, so the limit is on the total that all the parts read."""
         length = 0
         for variable, count in Counter(self.variables).items():
             with suppress(GradingError):  # that fails only the parts which read it
@@ -65,7 +67,7 @@ class Multi(Grader):
         scores: dict[str, float] = {}
         errors: dict[Failure, str] = {}
         for name, grade in grades.items():
-            joined = joined.having_used(grade.usage)
+            joined = joined.with_usage(grade.usage)
             scores |= {f"{name}.{label}": score for label, score in grade.scores.items()}
             errors = {failure: f"{name}: {error}" for failure, error in grade.errors.items()} | errors
         return replace(joined, scores=scores, part_errors=errors)

@@ -1,7 +1,7 @@
-"""From a grader's wire form to a Grader, with errors that name the field."""
+"""From a grader's JSON to a Grader, with errors that name the field."""
 
 import keyword
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 from megatune_engine.errors import ConfigError
@@ -9,7 +9,6 @@ from megatune_engine.graders.base import Grader
 from megatune_engine.graders.comparison import OPERATIONS, MathAnswer, StringCheck, TextSimilarity
 from megatune_engine.graders.fields import Fields
 from megatune_engine.graders.formula import Formula
-from megatune_engine.graders.limits import MAX_GRADER_CHARS, MAX_INPUT_ENTRIES, MAX_PARTS, MAX_VARIABLES
 from megatune_engine.graders.model_grader_parsing import parse_model_grader
 from megatune_engine.graders.multi import Multi
 from megatune_engine.graders.python import Python, Script
@@ -35,57 +34,14 @@ def parse_grader(config: dict[str, Any], *, allow_python: bool) -> Grader:
     return _parse(Fields(config, "grader"), allow_python, kinds=tuple(_FIELDS))
 
 
-def check_grader_size(config: dict[str, Any]) -> None:
-    """Raises ConfigError for a grader that is too large. Call it on a new request, ahead of `parse_grader`.
-
-    It only counts, so it is quick on any JSON. Other faults are left to `parse_grader`.
-    """
-    graders = {"grader": config}
-    if isinstance(parts := config.get("graders"), dict):
-        if len(parts) > MAX_PARTS:
-            raise ConfigError(
-                f"grader.graders has {len(parts):,} parts, and the limit is {MAX_PARTS}.",
-                param="grader.graders",
-            )
-        graders |= {f"grader.graders.{name}": part for name, part in parts.items() if isinstance(part, dict)}
-    characters = variables = entries = 0
-    for path, fields in graders.items():
-        texts = [(key, value) for key, value in fields.items() if isinstance(value, str)]
-        for text in _input_texts(fields.get("input")):
-            entries += 1
-            _check_total(entries, MAX_INPUT_ENTRIES, "messages or content parts", f"{path}.input")
-            texts.append(("input", text))
-        for key, text in texts:
-            characters += len(text)
-            _check_total(characters, MAX_GRADER_CHARS, "characters", f"{path}.{key}")
-            if key in ("input", "reference"):
-                variables += TextTemplate.count_variables(text)
-                _check_total(variables, MAX_VARIABLES, "variables", f"{path}.{key}")
-
-
-def _input_texts(messages: Any) -> Iterator[str]:
-    """One for each part of each message that a judge is given, however malformed."""
-    for message in messages if isinstance(messages, list) else ():
-        content = message.get("content") if isinstance(message, dict) else None
-        for part in content if isinstance(content, list) and content else [content]:
-            text = part.get("text") if isinstance(part, dict) else part
-            yield text if isinstance(text, str) else ""
-
-
-def _check_total(total: int, limit: int, unit: str, path: str) -> None:
-    if total > limit:
-        raise ConfigError(
-            f"{path} brings the grader to {total:,} {unit}, and the limit is {limit:,}.", param=path
-        )
-
-
 def _parse(fields: Fields, allow_python: bool, kinds: Collection[str]) -> Grader:
     kind = fields.choice("type", kinds)
     fields.refuse_others("type", "name", *_FIELDS[kind])
     name = fields.text("name", default=kind)
     if kind == "multi":
         graders = _parse_parts(fields.nested("graders"), allow_python)
-        return Multi(name, graders, fields.parsed("calculate_output", lambda f: Formula.parse(f, graders)))
+        formula = fields.parsed("calculate_output", lambda text: Formula.parse(text, graders))
+        return Multi(name, graders, formula)
     if kind == "python":
         if not allow_python:
             raise fields.error(
@@ -98,9 +54,9 @@ def _parse(fields: Fields, allow_python: bool, kinds: Collection[str]) -> Grader
         return parse_model_grader(name, fields)
     if kind == "reward_model":
         text = fields.parsed("input", TextTemplate.parse) if "input" in fields else None
-        return RewardModel(
-            name, fields.text("model"), text, fields.text("label") if "label" in fields else None
-        )
+        model = fields.text("model")
+        label = fields.text("label") if "label" in fields else None
+        return RewardModel(name, model, text, label)
 
     default_input = "{{sample.output_text}}" if kind == "math_answer" else None
     texts = (

@@ -12,14 +12,14 @@ from megatune_engine.graders.grades import SAMPLE_FIELDS, Completion, Grade, che
 from megatune_engine.graders.sandbox import call_in_sandbox, loading_error
 from megatune_engine.graders.templates import Variable
 
-_STRAIGHT = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Import, ast.ImportFrom, ast.Return)
+_UNBRANCHED = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Import, ast.ImportFrom, ast.Return)
 _CONDITIONAL = (ast.BoolOp, ast.IfExp, ast.Lambda, ast.DictComp, ast.GeneratorExp, ast.ListComp, ast.SetComp)
 
 
 @dataclass(frozen=True)
 class Script:
     source: str
-    item_fields: tuple[str, ...]
+    item_fields: tuple[str, ...]  # those that `grade` is certain to read
     sample_fields: tuple[str, ...]  # those that the source names anywhere
 
     @classmethod
@@ -39,7 +39,7 @@ class Python(Grader):
         return of_item + [Variable("sample", (field,)) for field in self.script.sample_fields]
 
     def prepare(self, context: GradingContext) -> None:
-        if error := loading_error(self.script.source, "grader"):
+        if error := loading_error(self.script.source):
             raise ConfigError(f"The grader {self.name} cannot be loaded. {error}", param="grader.source")
 
     def grade(self, completions: Sequence[Completion], context: GradingContext) -> list[Grade]:
@@ -51,7 +51,7 @@ class Python(Grader):
 
 
 def find_function(source: str, name: str, parameters: Sequence[str]) -> tuple[ast.Module, ast.FunctionDef]:
-    """Runs none of `source`. Raises ValueError, which says what is wrong with it."""
+    """Parses `source` without running it. Raises ValueError, which says what is wrong with it."""
     try:
         module = ast.parse(source)
     except SyntaxError as error:
@@ -78,9 +78,9 @@ def _sample_fields(module: ast.Module) -> tuple[str, ...]:
 
 
 def _keys_always_read(function: ast.FunctionDef, parameter: str) -> Iterator[str]:
-    """Every `parameter["key"]` before the function's first branch, or any other use of `parameter`."""
+    """The key of each `parameter["key"]`, up to the function's first branch or any other use of `parameter`."""
     for statement in function.body:
-        if not isinstance(statement, _STRAIGHT):
+        if not isinstance(statement, _UNBRANCHED):
             return
         pending: list[ast.AST] = [statement]
         while pending:

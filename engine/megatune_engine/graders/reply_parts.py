@@ -23,7 +23,7 @@ _PART_OF_FIELD = {
 
 
 def check_parts_readable(fields: set[str], parser: ReplyParser, model: str) -> None:
-    """`fields` are those of `sample` that a grader reads."""
+    """Raise ConfigError if a grader reads `fields` of `sample` that cannot be found in this model's replies."""
     for field in sorted(fields):
         if field == "output_reasoning" and not parser.has_reasoning:
             cause = f"the chat template of {model} has no form for reasoning"
@@ -58,7 +58,7 @@ def parse_sample(model: ModelSource, text: str, item: dict[str, Any], fields: se
 def think_tag_warning(
     config: dict[str, Any], fields: set[str], parser: ReplyParser, replies: Sequence[ParsedReply]
 ) -> str | None:
-    """The author of the grader `config` may expect think tags where they are not, or overlook them where they are."""
+    """A warning if the grader looks for think tags in an answer that has none, or reads an answer that has them."""
     if "output_text" not in fields or "output_raw" in fields or config["type"] == "math_answer":
         return None
     expects_tags = _THINK_TAG in json.dumps(config)

@@ -30,10 +30,10 @@ class RewardModel(Grader):
         locate_classifier(context.source(self.model))
 
     def prepare(self, context: GradingContext) -> None:
-        context.model(self.model).column_of(self.label)
+        context.classifier(self.model).column_of(self.label)
 
     def grade(self, completions: Sequence[Completion], context: GradingContext) -> list[Grade]:
-        classifier = context.model(self.model)
+        classifier = context.classifier(self.model)
 
         def encode(completion: Completion) -> list[int]:
             if self.input:

@@ -22,7 +22,7 @@ START_SECONDS = 60.0
 CALL_SECONDS = 10.0
 MEMORY_BYTES = 2 << 30
 FILE_BYTES = 1 << 30
-RESULT_CHARS = 100_000  # of a tool
+RESULT_CHARS = 100_000  # the longest result of a tool call
 
 Role = Literal["grader", "environment"]
 
@@ -49,16 +49,18 @@ def call_in_sandbox(
     return grades
 
 
-def loading_error(source: str, role: Role) -> str | None:
-    with started(source, role) as pipe:
-        return receive(pipe, START_SECONDS, role).get("error")
+def loading_error(source: str) -> str | None:
+    """Why a grader's `source` cannot be loaded, or None if it can."""
+    with started(source, "grader") as pipe:
+        return receive(pipe, START_SECONDS, "grader").get("error")
 
 
 @contextlib.contextmanager
 def started(source: str, role: Role, calls: Sequence[Sequence[Any]] = ()) -> Iterator[Connection]:
     """The process first answers whether `source` loaded. See `sandbox_child` for what follows."""
     ours, theirs = Pipe()
-    lifeline, held = Pipe(duplex=False)  # never written to: it closes when this process ends, however it does
+    # Nothing is written to this pipe. It closes when this process ends, even by SIGKILL, and the child then cleans up.
+    lifeline, held = Pipe(duplex=False)
     with (
         ours,
         held,
@@ -100,7 +102,7 @@ def _environment(folder: str) -> dict[str, str]:
 
 
 def receive(pipe: Connection, seconds: float, role: Role) -> dict[str, Any]:
-    """After an answer that is `lost`, the process gives no other."""
+    """The process's next answer. If it hung or ended, that is an error marked `lost`, and no more will come."""
     if not pipe.poll(seconds):
         return {"error": f"The {role} took more than {seconds:g} seconds.", "lost": True}
     try:

@@ -56,11 +56,11 @@ def _grade(module: ModuleType, *arguments: Any) -> dict[str, Any]:
 
 
 def _serve_rollout(pipe: Connection, module: ModuleType, longest: int) -> NoReturn:
-    """With a folder and random numbers of its own. It ends when the pipe is closed."""
+    """Answer one rollout's calls until its pipe is closed. It has its own folder and its own seed for `random`."""
     state: dict[str, Any] = {}
 
     def call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        if (result := module.call(name, arguments, opening["item"], state)) is None:
+        if (result := module.call(name, arguments, rollout_input["item"], state)) is None:
             raise TypeError("call returned None, and not the tool's result")
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
         if len(text) > longest:
@@ -69,9 +69,9 @@ def _serve_rollout(pipe: Connection, module: ModuleType, longest: int) -> NoRetu
 
     try:
         pipe.send_bytes(json.dumps({"pid": os.getpid()}).encode())
-        opening = json.loads(pipe.recv_bytes())
+        rollout_input = json.loads(pipe.recv_bytes())
         os.chdir(tempfile.mkdtemp())
-        random.seed(opening["seed"])
+        random.seed(rollout_input["seed"])
         while True:
             _answer(pipe, call, *json.loads(pipe.recv_bytes()))
     finally:
@@ -79,7 +79,7 @@ def _serve_rollout(pipe: Connection, module: ModuleType, longest: int) -> NoRetu
 
 
 def _clean_up_after_the_caller(lifeline: int) -> None:
-    """A job that is cancelled is killed, and must leave neither an endless loop nor a folder behind."""
+    """Wait for the caller to end, then kill the sandbox and remove its folder. A killed job cannot do that itself."""
     folder, group = os.environ["TMPDIR"], os.getpgrp()
     try:
         os.read(lifeline, 1)

@@ -76,7 +76,7 @@ class TextTemplate:
     @classmethod
     def parse(cls, text: str) -> "TextTemplate":
         """Raises ValueError, which says what is wrong with the text."""
-        pieces = _PLACEHOLDER.split(text)
+        pieces = _PLACEHOLDER.split(text)  # literal text and variables, in turn
         for literal in pieces[::2]:
             if unclosed := re.search(r"\{\{\s*(item|sample)\b", literal):
                 raise ValueError(f"{unclosed[0]} is never closed with }}}}")
@@ -91,7 +91,10 @@ class TextTemplate:
         return [part for part in self.parts if isinstance(part, Variable)]
 
     def render(self, completion: Completion, length: int = 0) -> str:
-        """Variables multiply a text, so its length is checked before it is built. It starts from `length`."""
+        """The length is checked before the text is joined, since many variables can make it huge.
+
+        `length` is how many characters of the limit are already used, as by a judge's earlier messages.
+        """
         texts = []
         for part in self.parts:
             texts.append(part.text(completion) if isinstance(part, Variable) else part)

@@ -84,7 +84,7 @@ def test_it_is_shown_the_answer_and_the_calls_but_not_the_reasoning(template, tm
     calls = openai_calls([("tide", {"port": "Brest"})])
     reply = ParsedReply(text="Wait.", reasoning="Hmm.", tool_calls=calls)
     shown = tokenizer.decode(
-        context.model("judge").encode_exchange([user("Tide?")], None, [reply.as_message()])
+        context.classifier("judge").encode_exchange([user("Tide?")], None, [reply.as_message()])
     )
     assert [word in shown for word in ("Wait.", "tide", "Brest", "Hmm.")] == [True, True, True, False]
     assert ("<tool_call>" in shown) == (template == "qwen3")

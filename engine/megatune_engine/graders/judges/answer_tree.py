@@ -28,19 +28,14 @@ class AnswerTree:
                 branches[tokens[:length]].add(token)
                 reachable[tokens[:length]].add(answer)
         self._branches = {node: sorted(tokens) for node, tokens in branches.items()}
+        # A node is settled once only one answer can follow it. A fork is a node at which the model has a choice.
         self._settled = {node: found.pop() for node, found in reachable.items() if len(found) == 1}
         self._forks = {
             node
             for node, tokens in branches.items()
             if node not in self._settled and (len(tokens) > 1 or node in answers)
         }
-        # One pass over the tokens that lead to a fork also gives the logits at the forks on its way.
-        self._paths: list[list[Tokens]] = []
-        unread = set(self._forks)
-        for fork in sorted(self._forks, key=lambda node: (-len(node), node)):
-            if fork in unread:
-                self._paths.append([fork[:n] for n in range(len(fork) + 1) if fork[:n] in unread])
-                unread.difference_update(self._paths[-1])
+        self._paths = _paths_through(self._forks)
         self._candidates = sorted({token for fork in self._forks for token in branches[fork]})
         self._columns = {token: column for column, token in enumerate(self._candidates)}
         self.depth = max(map(len, self._forks), default=0)  # the most tokens that a query adds to its prompt
@@ -79,3 +74,14 @@ class AnswerTree:
     def _shares(self, fork: Tokens, log_probs: Tensor) -> list[float]:
         of_branches = log_probs[[self._columns[token] for token in self._branches[fork]]]
         return (of_branches.exp() if fork in self._answers else of_branches.softmax(0)).tolist()
+
+
+def _paths_through(forks: set[Tokens]) -> list[list[Tokens]]:
+    """Groups the forks by forward pass: the pass that reaches one also gives the logits at those on its way."""
+    paths = []
+    unread = set(forks)
+    for fork in sorted(forks, key=lambda node: (-len(node), node)):
+        if fork in unread:
+            paths.append([fork[:n] for n in range(len(fork) + 1) if fork[:n] in unread])
+            unread.difference_update(paths[-1])
+    return paths

@@ -57,7 +57,7 @@ class Judge(ABC):
 
 
 def followed_by(prompt: JudgePrompt, request: str) -> JudgePrompt:
-    """`request` joins a last message of the user's, since many chat templates need the roles to alternate."""
+    """Add `request` as the user's. It joins a last user message, since many templates need the roles to alternate."""
     if prompt and prompt[-1].role == "user":
         return (*prompt[:-1], JudgeMessage("user", f"{prompt[-1].content}\n\n{request}"))
     return (*prompt, JudgeMessage("user", request))

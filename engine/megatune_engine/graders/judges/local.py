@@ -107,7 +107,7 @@ class LocalJudge(Judge):
                     grade = question.grade_probabilities(probabilities)
                 else:
                     grade = GradingError(f"The logits of {self._name} are not finite.", "other").as_grade()
-                grades.append(grade.having_used(token_usage(self._name, len(row), 0)))
+                grades.append(grade.with_usage(token_usage(self._name, len(row), 0)))
             return grades
 
         return grade_readable(prompts, lambda prompt: self._answer_prompt(prompt, question, tree), read)
@@ -125,7 +125,7 @@ class LocalJudge(Judge):
     def _reasoning_request(
         self, prompt: JudgePrompt, question: Question, tree: AnswerTree, params: SamplingParams
     ) -> tuple[JudgePrompt, Request]:
-        """The reasoning may fill the context, but for the room that the last question needs."""
+        """The prompt that asks for reasoning, and a request that leaves room in the context to ask for the answer."""
         prompt = followed_by(prompt, _REASONING_REQUEST.format(question.offered))
         without_reasoning = self._answer_prompt((*prompt, JudgeMessage("assistant", "…")), question, tree)
         room = max(self._context - len(without_reasoning) - tree.depth, 1)
@@ -139,10 +139,12 @@ class LocalJudge(Judge):
         tree: AnswerTree,
         params: SamplingParams,
     ) -> list[Grade]:
-        """The reasoning comes back as a plain turn, which every chat template keeps, even if it was cut off."""
-        stops, requests = self._renderer.generation_stop_ids, [request for _, request in asked]
+        """The judge is shown its reasoning as a plain assistant message, since templates may drop earlier reasoning."""
+        requests = [request for _, request in asked]
         sampling = Sampling(
-            stop_token_ids=stops, temperature=params.temperature or 0, top_p=params.top_p or 1
+            stop_token_ids=self._renderer.generation_stop_ids,
+            temperature=params.temperature or 0,
+            top_p=params.top_p or 1,
         )
         prompts, usages = [], []
         for (prompt, request), reply in zip(asked, self._model.generate(requests, sampling), strict=True):
@@ -150,7 +152,8 @@ class LocalJudge(Judge):
             reasoning = "\n\n".join(filter(None, [parsed.reasoning, parsed.text]))
             prompts.append((*prompt, JudgeMessage("assistant", reasoning)))
             usages.append(token_usage(self._name, len(request.prompt), len(reply.tokens)))
-        return list(map(Grade.having_used, self._read_answers(prompts, question, tree), usages))
+        grades = self._read_answers(prompts, question, tree)
+        return [grade.with_usage(usage) for grade, usage in zip(grades, usages, strict=True)]
 
     def _tree(self, question: Question) -> AnswerTree:
         """Each answer as the chat template writes a reply that has no reasoning: after an empty think block, say."""
@@ -169,9 +172,13 @@ class LocalJudge(Judge):
         return AnswerTree(answers)
 
     def _with_breaks(self, text: str) -> str:
-        """After the first character of each added token."""
-        text = without_surrogates(text)
-        return self._marker_start.sub(lambda found: found[0] + _BREAK * (len(found[1]) > 1), text)
+        """Put `_BREAK` after the first character of each added token, so that it is tokenized as plain text."""
+
+        def broken(start: re.Match[str]) -> str:
+            first_character, token = start[0], start[1]
+            return first_character + _BREAK if len(token) > 1 else first_character
+
+        return self._marker_start.sub(broken, without_surrogates(text))
 
     def _tokens(self, draft: Draft) -> list[int]:
         (row,) = self._encoder.rows([draft])

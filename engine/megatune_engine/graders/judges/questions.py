@@ -19,30 +19,30 @@ class Question(ABC):
     @property
     @abstractmethod
     def wanted(self) -> str:
-        """Any valid answer, in words."""
+        """Describes a valid answer for the judge's prompt, as in "a number from 1 to 5"."""
 
     @property
     @abstractmethod
     def schema(self) -> dict[str, Any]:
-        """The same, as JSON Schema."""
+        """The JSON Schema of a valid answer."""
 
     @abstractmethod
     def grade_answer(self, answer: Any) -> Grade | None:
-        """For a judge that writes its answer. None if that is not a valid one."""
+        """The grade for an answer that a judge on a server wrote. None if the answer is not valid."""
 
     @property
     def offered(self) -> str:
-        """The answers in `spellings`, in words."""
+        """As `wanted`, for a local judge, which can give only the answers in `spellings`."""
         return self.wanted
 
     @property
     @abstractmethod
     def spellings(self) -> dict[str, str]:
-        """For a judge that chooses its answer: each text that it may choose, and the answer which that means."""
+        """Each text that a local judge may answer with, and the answer that it stands for, as in {"Good": "good"}."""
 
     @abstractmethod
     def grade_probabilities(self, probabilities: Mapping[str, float]) -> Grade:
-        """From the probability of each answer in `spellings`."""
+        """The grade, given the probability of each answer in `spellings`."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,8 @@ class Labels(Question):
 
     @property
     def wanted(self) -> str:
-        return (
-            f"one of the labels {', '.join(json.dumps(label, ensure_ascii=False) for label in self.labels)}"
-        )
+        quoted = [json.dumps(label, ensure_ascii=False) for label in self.labels]
+        return f"one of the labels {', '.join(quoted)}"
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -121,7 +120,7 @@ class Scale(Question):
 
 
 def _decimal(number: float) -> Decimal:
-    return Decimal(repr(number + 0.0)).normalize()  # adding 0 makes -0 plain
+    return Decimal(repr(number + 0.0)).normalize()  # adding 0 turns -0 into 0
 
 
 def _plain(value: Decimal) -> str:

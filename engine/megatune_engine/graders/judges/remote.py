@@ -27,7 +27,7 @@ from megatune_engine.graders.judges.server import CONCURRENCY, ChatClient, Serve
 from megatune_engine.spec import JudgeServer
 
 _ANSWER_REQUEST = 'Answer with JSON alone, as {{"result": ...}}, where the result is {}.'
-_PROBE = (JudgeMessage("user", "This is a test of the connection. Any valid answer will do."),)
+_TEST_QUESTION = (JudgeMessage("user", "This is a test of the connection. Any valid answer will do."),)
 # How many tries a request gets, and the seconds of each. A whole trial may take two minutes.
 _IN_A_JOB, _IN_A_TRIAL = (7, 300), (2, 50)
 _PROGRESS_SECONDS = 1.0
@@ -39,7 +39,7 @@ _MARKER_START = re.compile(
 
 
 class RemoteJudge(Judge):
-    """In a trial, the server's failures are the grade's. In a job, one that is not a reply's own stops the job."""
+    """A server that fails gives that reply an error. Outside a trial, one that also fails a test question raises."""
 
     def __init__(
         self, name: str, server: JudgeServer, progress: Callable[[int, int], None], *, is_trial: bool
@@ -47,14 +47,15 @@ class RemoteJudge(Judge):
         self._name, self._server, self._progress, self._is_trial = name, server, progress, is_trial
 
     def prepare(self, question: Question, params: SamplingParams) -> None:
-        self.grade([_PROBE], question, params)
+        self.grade([_TEST_QUESTION], question, params)
 
     def grade(
         self, prompts: Sequence[JudgePrompt], question: Question, params: SamplingParams
     ) -> list[Grade]:
         """The requests run on another thread's event loop. Whatever ends this call cancels them."""
-        client = ChatClient(self._name, self._server, *(_IN_A_TRIAL if self._is_trial else _IN_A_JOB))
-        batch = _Batch(self._name, client, question, params, probes=not self._is_trial)
+        tries, seconds = _IN_A_TRIAL if self._is_trial else _IN_A_JOB
+        client = ChatClient(self._name, self._server, tries, seconds)
+        batch = _Batch(self._name, client, question, params, is_trial=self._is_trial)
         with start_blocking_portal() as portal, portal.wrap_async_context_manager(client.http):
             futures = [portal.start_task_soon(batch.grade, prompt) for prompt in prompts]
             try:
@@ -71,37 +72,39 @@ class RemoteJudge(Judge):
 
 
 class _Batch:
+    """The requests of one call of `RemoteJudge.grade`. They share a limit on concurrency, and the test question."""
+
     def __init__(
-        self, name: str, client: ChatClient, question: Question, params: SamplingParams, *, probes: bool
+        self, name: str, client: ChatClient, question: Question, params: SamplingParams, *, is_trial: bool
     ) -> None:
         self._name, self._client, self._question, self._params = name, client, question, params
-        self._probes = probes
-        self._places, self._probing = anyio.Semaphore(CONCURRENCY), anyio.Lock()
+        self._is_trial = is_trial
+        self._concurrency, self._testing = anyio.Semaphore(CONCURRENCY), anyio.Lock()
         self._answered_at = 0.0
 
     async def grade(self, prompt: JudgePrompt) -> Grade:
-        async with self._places:
+        async with self._concurrency:
             try:
                 return self._read(await self._ask(prompt))
             except ServerError as error:
-                if prompt is _PROBE:
+                if prompt is _TEST_QUESTION:
                     raise self._fatal(error) from None
-                if self._probes:
+                if not self._is_trial:
                     await self._require_working_server()
                 return self._failed(str(error), "model_server")
 
     async def _require_working_server(self) -> None:
-        """A failure is the reply's own only if the server has answered since, or now answers a short question."""
+        """Raise JudgeError unless the server has answered since this failure, or now answers the test question."""
         failed_at = time.monotonic()
-        async with self._probing:
+        async with self._testing:
             try:
                 if self._answered_at < failed_at:
-                    await self._ask(_PROBE)
+                    await self._ask(_TEST_QUESTION)
             except ServerError as error:
                 raise self._fatal(error) from None
 
     def _fatal(self, error: ServerError) -> JudgeError:
-        kind = JudgeUnavailableError if error.is_passing else JudgeError
+        kind = JudgeUnavailableError if error.is_transient else JudgeError
         return kind(f"The judge {self._name} {error}", param="grader.model")
 
     async def _ask(self, prompt: JudgePrompt) -> dict[str, Any]:
@@ -113,7 +116,7 @@ class _Batch:
         grade = self._grade_choice(completion["choices"][0])
         match completion.get("usage"):
             case {"prompt_tokens": int(read), "completion_tokens": int(written)}:
-                return grade.having_used(token_usage(self._name, read, written))
+                return grade.with_usage(token_usage(self._name, read, written))
         return grade
 
     def _grade_choice(self, choice: dict[str, Any]) -> Grade:

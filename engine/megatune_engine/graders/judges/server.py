@@ -20,7 +20,7 @@ _CONNECT_SECONDS = 10
 _RETRYING_SECONDS = 600  # after that, no new try begins
 _BACKOFF = tenacity.wait_exponential(max=30) + tenacity.wait_random(0, 1)
 _LONGEST_PAUSE = 60  # that Retry-After can ask for
-_PASSING_STATUSES = {408, 409, 429, *range(500, 600)}
+_TRANSIENT_STATUSES = {408, 409, 429, *range(500, 600)}
 _EXPLAINED_STATUSES = {400, 413, 422}  # the request is at fault, so its sender needs the server's reason
 _ADVICE = {
     401: "The operator should check its key.",
@@ -31,18 +31,18 @@ _ADDRESS = re.compile(r"\w+://\S+|\b\d{1,3}(\.\d{1,3}){3}(:\d+)?")
 
 
 class ServerError(Exception):
-    """Its text completes a sentence that begins with the judge's name. If it `is_passing`, another try may succeed."""
+    """Its text completes a sentence that begins with the judge's name. If it `is_transient`, a retry may succeed."""
 
-    def __init__(self, message: str, *, is_passing: bool, retry_after: float = 0) -> None:
+    def __init__(self, message: str, *, is_transient: bool, retry_after: float = 0) -> None:
         super().__init__(message)
-        self.is_passing, self.retry_after = is_passing, retry_after
+        self.is_transient, self.retry_after = is_transient, retry_after
 
 
 class ChatClient:
     """Its connections belong to one event loop."""
 
-    def __init__(self, name: str, server: JudgeServer, tries: int, seconds_a_try: float) -> None:
-        self._server, self._tries, self._seconds = server, tries, seconds_a_try
+    def __init__(self, name: str, server: JudgeServer, tries: int, seconds_per_try: float) -> None:
+        self._server, self._tries, self._seconds = server, tries, seconds_per_try
         self._key = os.environ.get(server.api_key_env, "").strip() if server.api_key_env else ""
         if server.api_key_env and not self._key:
             raise JudgeError(
@@ -61,7 +61,7 @@ class ChatClient:
         """A completion whose first choice has a message. Raises ServerError."""
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(
-                lambda error: isinstance(error, ServerError) and error.is_passing
+                lambda error: isinstance(error, ServerError) and error.is_transient
             ),
             wait=_pause,
             stop=tenacity.stop_after_attempt(self._tries) | tenacity.stop_before_delay(_RETRYING_SECONDS),
@@ -74,23 +74,23 @@ class ChatClient:
             with anyio.fail_after(self._seconds):  # the client's own timeouts start again with each byte
                 response = await self.http.post("chat/completions", content=body)
         except TimeoutError:
-            raise ServerError(f"did not answer in {self._seconds:g} seconds.", is_passing=True) from None
+            raise ServerError(f"did not answer in {self._seconds:g} seconds.", is_transient=True) from None
         except httpx2.RequestError as error:  # its message may hold the address
-            raise ServerError(f"could not be reached ({type(error).__name__}).", is_passing=True) from None
+            raise ServerError(f"could not be reached ({type(error).__name__}).", is_transient=True) from None
         if not response.is_success:
             raise self._refusal(response)
         match completion := _json_of(response):
             case {"choices": [{"message": dict()}, *_]}:
                 return completion
-        raise ServerError("answered with something other than a chat completion.", is_passing=False)
+        raise ServerError("answered with something other than a chat completion.", is_transient=False)
 
     def _refusal(self, response: httpx2.Response) -> ServerError:
-        """Other answers than those explained may quote a part of the key."""
+        """Only `_EXPLAINED_STATUSES` pass on the server's reason. With others, it may quote a part of the key."""
         status = response.status_code
         detail = self._reason(response) if status in _EXPLAINED_STATUSES else _ADVICE.get(status, "")
         return ServerError(
             f"answered {status}. {detail}".strip(),
-            is_passing=status in _PASSING_STATUSES,
+            is_transient=status in _TRANSIENT_STATUSES,
             retry_after=_seconds_in(response.headers.get("retry-after", "")),
         )
 
