@@ -6,7 +6,7 @@ from megatune_engine.generation.placement import USABLE_SHARE, free_gpu_bytes
 
 
 class SteadyBudget:
-    """The first measurement stands for as long as that much is free.
+    """Keeps giving its first measurement of free memory, for as long as that much is really free.
 
     Rounding depends on the size of a batch. So that size must not follow the little that earlier steps leave on the
     GPU, or a resumed job would get other results.

@@ -11,7 +11,7 @@ from megatune_engine.checkpoints.loading import load_frozen
 from megatune_engine.data.messages import read_tools
 from megatune_engine.errors import CapacityError, ConfigError
 from megatune_engine.generation.decoder import PaddedDecoder
-from megatune_engine.generation.deltas import ChatDelta, Deltas
+from megatune_engine.generation.deltas import ChatDelta, DeltaStream
 from megatune_engine.generation.inference_memory import context_length
 from megatune_engine.generation.inference_model import InferenceModel
 from megatune_engine.generation.logprobs import AnswerLogprobs, Vocabulary
@@ -34,7 +34,7 @@ _ROOM_FOR_TOKENS = 4096  # a conversation of this length always fits beside the 
 
 
 class ChatModel:
-    """Holds its share of the device until `close`, or until the process ends."""
+    """Its weights stay on the device until `close`, or until the process ends."""
 
     def __init__(self, source: ModelSource, device: str = "auto", report: Reporter = lambda _: None) -> None:
         streams, files = open_streams(device, report), locate(source)
@@ -70,7 +70,7 @@ class ChatModel:
     ) -> Iterator[ChatDelta]:
         """One delta for each token of each of `n` choices, so a caller can always give up promptly.
 
-        A delta's text may be empty. `sampling` has the fields of `Sampling`, but for the stop tokens.
+        A delta's text may be empty. `sampling` takes any field of `Sampling` except `stop_token_ids`.
         """
         tools = read_tools(tools)
         prompt = tuple(self._renderer.prompt(messages, tools))
@@ -96,14 +96,16 @@ class ChatModel:
         choices = []
         for index, request in enumerate(requests):
             logprobs = None if sampling.top_logprobs is None else AnswerLogprobs(self._vocabulary)
-            deltas = Deltas(index, len(request.prompt), stop, has_tools=bool(tools), logprobs=logprobs)
+            deltas = DeltaStream(index, len(request.prompt), stop, has_tools=bool(tools), logprobs=logprobs)
             choices.append((request, scheduler.submit(request), deltas))
         try:
             while scheduler.unfinished:
                 scheduler.step()
                 for request, reply, deltas in choices:
                     if len(reply.tokens) > deltas.sent_tokens:
-                        yield (delta := deltas.after(reply, *self._parse(request, reply, tools)))
+                        parsed, answer = self._parse(request, reply, tools)
+                        delta = deltas.after(reply, parsed, answer)
+                        yield delta
                         if delta.finish_reason:
                             scheduler.cancel(reply)  # the scheduler knows no stop strings
         except torch.OutOfMemoryError:

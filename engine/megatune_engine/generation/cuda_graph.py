@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 
-class Replayed:
-    """`waits_on_host` turns true if the pass reads a result on the host. It then cannot be captured, or run again."""
+class CudaGraphRunner:
+    """Captures a pass in the first `run`, and replays it in later ones.
+
+    `waits_on_host` turns true if the pass reads a result on the host. It cannot then be captured, so call it directly.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -18,7 +21,7 @@ class Replayed:
         self.waits_on_host = False
 
     def run(self, forward: Callable[[], Tensor]) -> Tensor:
-        """Always the same `forward`, on tensors that stay where they are. The next call overwrites the result."""
+        """Always pass the same `forward`, whose inputs are changed in place. The next call overwrites the result."""
         if self._graph is not None:
             self._graph.replay()
             return self._output

@@ -26,7 +26,7 @@ class Decoder(Protocol):
         """Append one token to each row, and give the logits for the next."""
 
     def keep(self, rows: Sequence[int]) -> None:
-        """Go on with these rows only."""
+        """Go on with these rows only, in this order."""
 
 
 class PaddedDecoder:
@@ -97,7 +97,7 @@ def without_repeats(prompts: Sequence[tuple[int, ...]]) -> tuple[list[tuple[int,
 
 
 def cache_argument(model: PreTrainedModel) -> str:
-    """Checked, since a forward that takes any keyword would ignore a cache and forget the prompt in silence."""
+    """The keyword under which the model takes its cache. `**kwargs` would swallow a wrong one, and lose the prompt."""
     for name in ("cache", "past_key_values"):
         if name in inspect.signature(model.forward).parameters:
             return name

@@ -30,8 +30,8 @@ class ChatDelta:
     completion_tokens: int  # of this choice, so far
 
 
-class Deltas:
-    """Of one choice. `stop` strings end its answer. In reasoning they would leave no answer, so there they do not."""
+class DeltaStream:
+    """Makes one choice's deltas. `stop` strings apply only to the answer, since in reasoning they would leave none."""
 
     def __init__(
         self,
@@ -49,12 +49,13 @@ class Deltas:
         self.sent_tokens = 0
 
     def after(self, reply: Reply, parsed: ParsedReply, answer: Excerpt) -> ChatDelta:
-        """What `reply` certainly holds, beyond the earlier deltas."""
+        """The delta for the newest token. Text that may yet become a stop string or a call is held back."""
         calls, finish_reason = parsed.tool_calls, parsed.finish_reason
         if cuts := [answer.text.index(mark) for mark in self._stop if mark in answer.text]:
             answer, finish_reason = answer[: min(cuts)], "stop"
         if finish_reason is None:
-            answer = answer[: len(_before_any(self._before_possible_call(answer.text), self._stop))]
+            certain = _before_any(self._before_possible_call(answer.text), self._stop)
+            answer = answer[: len(certain)]
         elif self._has_tools and not calls and (calls := parse_tool_calls(answer.text)):
             answer = answer.without(call_spans(answer.text))
 
@@ -84,5 +85,9 @@ class Deltas:
 
 def _before_any(text: str, marks: Sequence[str]) -> str:
     """`text` without an end that may yet become one of `marks`."""
-    begun = (n for mark in marks for n in range(1, min(len(mark), len(text) + 1)) if text.endswith(mark[:n]))
-    return text[: len(text) - max(begun, default=0)]
+    held_back = 0
+    for mark in marks:
+        for length in range(1, min(len(mark), len(text) + 1)):
+            if text.endswith(mark[:length]):
+                held_back = max(held_back, length)
+    return text[: len(text) - held_back]

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from megatune_engine.generation.requests import Request
 
-_SAMPLING_BYTES = 48  # for each word of the vocabulary: logits, probabilities, their order and their totals
+_SAMPLING_BYTES = 48  # for each token of the vocabulary: logits, probabilities, their order and their totals
 _UNKNOWN_CONTEXT = 1 << 20
 CPU_WORKING_BYTES = 1 << 30  # fixed, because batches that follow free memory would not repeat bit for bit
 
@@ -21,10 +21,10 @@ def context_length(config: PreTrainedConfig) -> int:
 
 @dataclass(frozen=True)
 class InferenceMemory:
-    key_value_bytes: dict[int, int]  # a token, by the window of the layers that keep them
-    state_bytes: int  # a sequence, in recurrent layers
-    activation_bytes: int  # a token, in the one layer that is running
-    attention_bytes: int  # a pair of tokens, likewise
+    key_value_bytes: dict[int, int]  # per token, summed over the layers that have each size of window
+    state_bytes: int  # per sequence, in recurrent layers
+    activation_bytes: int  # per token, in the one layer that is running
+    attention_bytes: int  # per pair of tokens, likewise
     vocabulary: int
 
     @classmethod
@@ -32,21 +32,17 @@ class InferenceMemory:
         text = config.get_text_config()
         cached: Counter[int] = Counter()
         states = widest = heads = 0
-        kinds = getattr(text, "layer_types", None) or ()
-        for layer, kind in zip(
-            text.per_layer_config, itertools.chain(kinds, itertools.repeat(None)), strict=False
-        ):
+        kinds = itertools.chain(getattr(text, "layer_types", None) or (), itertools.repeat(None))
+        for layer, kind in zip(text.per_layer_config, kinds, strict=False):
             heads = getattr(layer, "num_attention_heads", 1)
             key_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
             if kind == "linear_attention" and hasattr(layer, "linear_num_value_heads"):
-                states += (
-                    4 * layer.linear_num_value_heads * layer.linear_key_head_dim * layer.linear_value_head_dim
-                )
+                state_size = layer.linear_key_head_dim * layer.linear_value_head_dim
+                states += 4 * layer.linear_num_value_heads * state_size  # in fp32
             else:
                 window = layer.sliding_window if kind == "sliding_attention" else _UNKNOWN_CONTEXT
-                cached[window] += (
-                    2 * (getattr(layer, "num_key_value_heads", None) or heads) * key_size * itemsize
-                )
+                key_value_heads = getattr(layer, "num_key_value_heads", None) or heads
+                cached[window] += 2 * key_value_heads * key_size * itemsize
             inner = getattr(layer, "intermediate_size", None)
             inner = inner if isinstance(inner, int) else 4 * layer.hidden_size
             widest = max(widest, 8 * layer.hidden_size + 3 * inner)
@@ -55,7 +51,7 @@ class InferenceMemory:
         return cls(cached, states, widest * itemsize, attention, getattr(text, "vocab_size", 0))
 
     def reading(self, rows: int, length: int) -> int:
-        """One pass over whole rows, with no cache."""
+        """The bytes for one pass over whole rows, with no cache."""
         return rows * length * (self.activation_bytes + length * self.attention_bytes)
 
     def cache(self, rows: int, length: int) -> int:
@@ -63,7 +59,7 @@ class InferenceMemory:
         return rows * (keys + self.state_bytes)
 
     def generating(self, *, prompts: int, prompt_length: int, replies: int, reply_length: int) -> int:
-        """`replies` in all, to `prompts` distinct prompts."""
+        """The bytes to generate `replies` replies at once, which share `prompts` distinct prompts."""
         # Prompts are read into a cache of their own, which trims its windows only afterwards.
         prefill = self.reading(prompts, prompt_length) + prompts * self.state_bytes
         prefill += prompts * prompt_length * sum(self.key_value_bytes.values())
@@ -74,7 +70,7 @@ class InferenceMemory:
         )
 
     def answering(self, requests: Sequence[Request]) -> int:
-        """All of them at once."""
+        """The bytes to run all of `requests` as one batch."""
         prompt_length = max(len(request.prompt) for request in requests)
         return self.generating(
             prompts=len({request.prompt for request in requests}),

@@ -38,18 +38,21 @@ class InferenceModel:
         self._layers_path = skeleton.layers_path
         self._layers = self.module.get_submodule(skeleton.layers_path)
         # Where the modules keep each tensor: in several places, if it is tied.
-        self._slots: dict[str, list[tuple[dict[str, Any], str]]] = {name: [] for name in skeleton.tensors}
+        self._locations: dict[str, list[tuple[dict[str, Any], str]]] = {name: [] for name in skeleton.tensors}
         for name in (*skeleton.tensors, *skeleton.aliases):
             path, _, key = name.rpartition(".")
             owner = self.module.get_submodule(path)
             table = owner._parameters if key in owner._parameters else owner._buffers
-            self._slots[skeleton.aliases.get(name, name)].append((table, key))
-        self._no_weights = {name: table[key] for name, ((table, key), *_) in self._slots.items()}
+            self._locations[skeleton.aliases.get(name, name)].append((table, key))
+        self._no_weights = {}  # the meta tensors, which are put back after `loaded`
+        for name, locations in self._locations.items():
+            table, key = locations[0]
+            self._no_weights[name] = table[key]
         self._shared = set(skeleton.aliases.values())
 
     def place(self, *, least: int, wanted: int, budget: int | None = None, replies: int = 1) -> Placement:
-        """For work that needs `wanted` bytes at once, or `least` a piece, and generates so many `replies`."""
-        # A layer whose tensors other layers read too must stay.
+        """Decide which layers stay on the device. `place_on_gpu` explains the arguments."""
+        # A layer that has a tied tensor cannot stream, since other modules read that tensor too.
         movable = [
             index
             for index, unit in enumerate(self._units.layers)
@@ -76,7 +79,7 @@ class InferenceModel:
         arrivals = zip(itertools.cycle(fed), stream)
 
         def bind_layer(wanted: int) -> None:
-            """It is the next to arrive, unless the last pass failed halfway."""
+            """Its weights are the next to arrive, unless the last pass failed halfway. Then others are skipped."""
             self._bind(next(weights for index, weights in arrivals if index == wanted))
 
         with ExitStack() as stack:
@@ -96,7 +99,7 @@ class InferenceModel:
 
     def _bind(self, weights: Weights) -> None:
         for name, weight in weights.items():
-            for table, key in self._slots[name]:
+            for table, key in self._locations[name]:
                 table[key] = weight.detach()
 
 

@@ -89,7 +89,7 @@ class LoadedModel:
         return memory.reading(len(longest_first), len(longest_first[0].tokens)) + logits
 
     def _read(self, batch: Sequence[Query]) -> list[Tensor]:
-        """Padding comes after a row's tokens, where none of them sees it. The head gets only what is asked about."""
+        """Rows are padded on the right, so attention needs no mask. The head gets only the positions asked for."""
         counts, device = [len(query.lengths) for query in batch], self._model.device
         tokens = pad_sequence([torch.tensor(query.tokens) for query in batch], batch_first=True)
         rows = torch.arange(len(batch)).repeat_interleave(torch.tensor(counts))
@@ -108,7 +108,7 @@ def frozen_bytes(files: ModelFiles, dtype: torch.dtype) -> int:
 
 
 def _pieces(row: Row) -> Iterator[Query]:
-    """Each has some of the row's trained tokens, with all that comes before them."""
+    """The queries for a row. Each asks about some of its trained tokens, so that few logits are held at once."""
     trained = np.flatnonzero(row.trained)
     for start in range(0, len(trained), _TARGETS_A_PIECE):
         targets = trained[start : start + _TARGETS_A_PIECE]

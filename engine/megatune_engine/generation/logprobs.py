@@ -62,7 +62,7 @@ class AnswerLogprobs:
         self._next = 0  # every token before it has been given, or is no part of the answer
 
     def of(self, reply: Reply, offsets: Sequence[int]) -> list[dict[str, Any]]:
-        """`offsets` are those of the answer's new characters, in the reply's whole text."""
+        """The entries for the answer's new characters, which lie at `offsets` in the reply's whole text."""
         tokens = reply.written
         for position in range(len(self._starts), len(tokens)):
             self._starts.append(self._start_of(tokens[position], after=tokens[:position]))

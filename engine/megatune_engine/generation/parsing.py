@@ -19,7 +19,7 @@ class ParsedReply:
     text: str  # the answer
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # written in the model's own form
-    raw: str = ""  # all that the model wrote, but for the stop token
+    raw: str = ""  # all that the model wrote before the stop token
     finish_reason: FinishReason | None = "stop"  # None while it is being written
 
     @classmethod
@@ -66,7 +66,7 @@ def call_spans(text: str) -> list[tuple[int, int]]:
 
 
 def openai_calls(functions: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:
-    """From each call's name and arguments."""
+    """Tool calls in OpenAI's shape, from each one's name and arguments."""
     calls = []
     for number, (name, given) in enumerate(functions):
         function = {"name": without_surrogates(name), "arguments": _as_json(given)}
@@ -80,7 +80,7 @@ def without_surrogates(text: str) -> str:
 
 
 def _as_json(arguments: Any) -> str:
-    """Text stays as the model wrote it, unless that hides half a surrogate pair."""
+    """Arguments that are already a string stay as the model wrote them, unless they escape half a surrogate pair."""
     is_text = isinstance(arguments, str)
     written = json.dumps(parse_json(arguments) if is_text else arguments, ensure_ascii=False)
     return without_surrogates(arguments if is_text and not _SURROGATE.search(written) else written)

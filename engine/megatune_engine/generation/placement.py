@@ -12,12 +12,13 @@ from megatune_engine.store.units import Unit, Units
 from megatune_engine.streaming.experts_on_demand import on_demand_group
 
 _BUFFERS = 2  # of the weight feed
-# The time to fetch a byte from the host, and to decode one and read it, against reading it from GPU memory.
-_FETCHING, _DECODING = 40, 3
-# From this many replies on, a pass chooses so many experts that the host's work on their groups takes longer than
-# decoding them all. That work is counted for each decoded byte, in the same unit.
-_MANY_REPLIES, _DISPATCHING = 8, 20
-USABLE_SHARE = 0.9
+# Costs of a byte of weights in a pass, as multiples of the time to read it from GPU memory.
+_FETCH_COST = 40  # to fetch it from the host
+_DECODE_COST = 3  # to decode it and read it
+_DISPATCH_COST = 20  # the host's work on experts that come on demand, for each decoded byte
+# From this many replies on, a pass chooses so many experts that the host's work takes longer than decoding them all.
+_MANY_REPLIES = 8
+USABLE_SHARE = 0.9  # of the GPU's free memory
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,11 @@ class Placement:
 
     @property
     def fed_layers(self) -> list[int]:
-        """Those that get their weights anew in every pass."""
+        """The layers that the weight feed gives their weights in every pass."""
         return sorted({*self.streamed_layers, *self.packed_layers})
 
     def on_demand(self, units: Units) -> list[int]:
-        """The layers whose experts come only once a pass has chosen them, which the host must wait to learn."""
+        """The layers whose experts are fetched only once the router has chosen them. The host waits for that choice."""
         layers = self.streamed_layers if self.decodes_all_experts else self.fed_layers
         return [index for index in layers if units.layers[index].expert_count]
 
@@ -44,6 +45,7 @@ class Placement:
 
 
 def place_on_cpu(units: Units, movable: Sequence[int], least: int) -> Placement:
+    """Nothing streams. Quantized layers stay packed, unless they are small enough to decode once."""
     packed = tuple(index for index in movable if units.layers[index].unpacked_bytes)
     is_small = sum(unit.unpacked_bytes for unit in units.layers) <= CPU_WORKING_BYTES
     return Placement((), () if is_small else packed, max(least, CPU_WORKING_BYTES))
@@ -52,23 +54,22 @@ def place_on_cpu(units: Units, movable: Sequence[int], least: int) -> Placement:
 def place_on_gpu(
     units: Units, movable: Sequence[int], *, least: int, wanted: int, budget: int, replies: int = 1
 ) -> Placement:
-    """For work that needs `wanted` bytes at once, or `least` a piece, and generates so many `replies`.
+    """The placement within `budget` that should be quickest. Only `movable` layers may stream or stay packed.
 
+    Beside the weights, the work needs `wanted` bytes to run as one batch, and `least` for its largest sequence alone.
     Streaming one more layer slows every pass, but the room that it frees may save whole batches.
     """
-    decoded = sum(unit.decoded_bytes for unit in units.in_order)
     costs: dict[Placement, int] = {}
     is_batch = replies >= _MANY_REPLIES
     for choice in _choices(units, movable, may_decode_all=is_batch):
-        # Before the work starts, a layer that is decoded once is there packed too.
+        # While a resident layer is decoded at the start, its packed form needs room too.
         held = set(units.layers).difference(units.layers[index] for index in choice.fed_layers)
         decoding = max((unit.bytes for unit in held if unit.unpacked_bytes), default=0)
         if (working := budget - weight_bytes(units, choice)) >= max(least, decoding):
-            a_pass = decoded + _FETCHING * sum(units.layers[index].bytes for index in choice.streamed_layers)
-            a_pass += _DECODING * sum(units.layers[index].unpacked_bytes for index in choice.fed_layers)
-            if is_batch:
-                a_pass += _DISPATCHING * sum(units.layers[i].decoded_bytes for i in choice.on_demand(units))
-            costs[replace(choice, working_bytes=working)] = math.ceil(wanted / working) * a_pass
+            batches = math.ceil(wanted / working)
+            costs[replace(choice, working_bytes=working)] = batches * _pass_cost(
+                units, choice, is_batch=is_batch
+            )
     if not costs:
         raise CapacityError(
             f"One sequence needs {least / 1e9:.1f} GB beside the model's embeddings and two layers, and the GPU has "
@@ -78,7 +79,7 @@ def place_on_gpu(
 
 
 def weight_bytes(units: Units, placement: Placement) -> int:
-    """On the GPU, with the buffers of the weight feed."""
+    """The GPU memory that the weights take, including the buffers of the weight feed."""
     streamed = [units.layers[index] for index in placement.streamed_layers]
     packed = [units.layers[index] for index in placement.packed_layers]
     fed = {*streamed, *packed}
@@ -94,6 +95,16 @@ def free_gpu_bytes(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device) - torch.cuda.memory_reserved(device)
     return int(min(free, allowed) * USABLE_SHARE)
+
+
+def _pass_cost(units: Units, placement: Placement, *, is_batch: bool) -> int:
+    layers = units.layers
+    cost = sum(unit.decoded_bytes for unit in units.in_order)
+    cost += _FETCH_COST * sum(layers[index].bytes for index in placement.streamed_layers)
+    cost += _DECODE_COST * sum(layers[index].unpacked_bytes for index in placement.fed_layers)
+    if is_batch:
+        cost += _DISPATCH_COST * sum(layers[index].decoded_bytes for index in placement.on_demand(units))
+    return cost
 
 
 def _on_demand_bytes(sparse: Sequence[Unit]) -> int:

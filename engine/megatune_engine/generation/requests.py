@@ -11,7 +11,7 @@ DEFAULT_CHAT_TOKENS = 2048  # the longest reply in a chat that sets no limit
 class Request:
     prompt: tuple[int, ...]
     max_new_tokens: int
-    seed: int = 0  # equal requests get equal replies, whatever is batched with them
+    seed: int = 0  # each request has its own random numbers, so the rest of its batch does not change them
 
     @property
     def length(self) -> int:
@@ -30,7 +30,7 @@ class Prediction:
 @dataclass
 class Reply:
     tokens: list[int] = field(default_factory=list)  # with the stop token, if one came
-    log_probs: list[float] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)  # of `tokens`, after penalties and temperature
     stopped: bool = False  # by a stop token, and not by the limit
     predictions: list[Prediction] = field(default_factory=list)  # only with `Sampling.top_logprobs`
 
@@ -44,5 +44,5 @@ class Reply:
 
     @property
     def finish_reason(self) -> FinishReason:
-        """Once it has ended."""
+        """Meaningful only once the reply has ended."""
         return "stop" if self.stopped else "length"

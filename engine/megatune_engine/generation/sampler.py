@@ -23,12 +23,14 @@ Generate = Callable[[Sequence[Request], Sampling], list[Reply]]
 
 
 class Sampler:
-    """`budget` caps the device memory that it takes."""
+    """`budget` is the device memory that it may take, in bytes. By default, that is what the GPU has free."""
 
     def __init__(self, model: InferenceModel, report: Reporter, budget: int | None = None) -> None:
         self._model, self._report, self._budget = model, report, budget
-        self._free = SteadyBudget(model.device)
-        self._slots_passed: dict[bool, bool] = {}  # their check, with a CUDA graph and without
+        self._steady_budget = SteadyBudget(model.device)
+        self._slots_passed: dict[
+            bool, bool
+        ] = {}  # the result of the slot check, by whether it used a CUDA graph
         self._said: set[str] = set()
 
     def generate(self, feed: WeightFeed, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
@@ -46,23 +48,25 @@ class Sampler:
 
     def placement_for(self, requests: Sequence[Request], largest: Request | None = None) -> Placement:
         """With room for as many of `requests` at once as is worthwhile, and for `largest` alone."""
-        least = max(self._model.memory.answering([each]) for each in (*requests, largest) if each)
+        each_alone = [*requests, largest] if largest else requests
+        least = max(self._model.memory.answering([request]) for request in each_alone)
         wanted = self._model.memory.answering(requests)
-        budget = self._free.bytes() if self._budget is None else self._budget
+        budget = self._steady_budget.bytes() if self._budget is None else self._budget
         return self._model.place(least=least, wanted=wanted, budget=budget, replies=len(requests))
 
     def _generate(self, placement: Placement, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
         waiting = sorted(range(len(requests)), key=lambda index: -requests[index].length)
         replies: dict[int, Reply] = {}
-        largest = len(requests)
+        max_size = len(requests)  # of a batch. It is halved when memory runs out
 
         def report_progress(finished: int) -> None:
             self._report(Progress("generating", len(replies) + finished, len(requests), "replies"))
 
         while waiting:
             queue = [requests[index] for index in waiting]
-            size = self._model.memory.fitting(queue[:largest], placement.working_bytes)
-            # Every slot is as long as the first request, so far shorter ones wait for more and smaller slots.
+            size = self._model.memory.fitting(queue[:max_size], placement.working_bytes)
+            # Every slot is as long as the longest request. Those of half its length or less, unless they fit at once,
+            # are left to a later run, which has more and smaller slots.
             count = max(size, sum(2 * request.length > queue[0].length for request in queue))
             try:
                 found = self._run(queue[:count], size, sampling, placement, report_progress)
@@ -73,8 +77,8 @@ class Sampler:
                     raise CapacityError(
                         "The GPU has no room for one reply. Use shorter prompts or replies."
                     ) from None
-                largest = size // 2
-                self._say_once(f"Generation ran out of GPU memory, and goes on in batches of {largest}.")
+                max_size = size // 2
+                self._say_once(f"Generation ran out of GPU memory, and goes on in batches of {max_size}.")
         return [replies[index] for index in range(len(requests))]
 
     def _run(

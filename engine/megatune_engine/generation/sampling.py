@@ -38,17 +38,17 @@ class Sampling:
         if self.temperature == 0:
             tokens = log_probs.argmax(-1, keepdim=True)
         elif self.top_p == 1:
-            tokens = _invert(log_probs.exp(), draws)
+            tokens = _sample(log_probs.exp(), draws)
         else:
             probs, order = log_probs.exp().sort(dim=-1, descending=True, stable=True)
             outside = probs.cumsum(-1)[:, :-1] >= self.top_p
             probs[:, 1:].masked_fill_(outside, 0)
-            tokens = order.gather(-1, _invert(probs, draws))
+            tokens = order.gather(-1, _sample(probs, draws))
         return tokens[:, 0], log_probs.gather(-1, tokens)[:, 0]
 
 
 def predictions(logits: Tensor, tokens: Tensor, count: int) -> list[Prediction]:
-    """For each row and the token that it picked, with its `count` likeliest tokens."""
+    """For each row, the log-probabilities of the token that it picked and of its `count` likeliest tokens."""
     log_probs = logits.float().log_softmax(-1)
     picked = log_probs.gather(-1, tokens[:, None])[:, 0]
     top = log_probs.topk(count)
@@ -56,8 +56,8 @@ def predictions(logits: Tensor, tokens: Tensor, count: int) -> list[Prediction]:
     return [Prediction(own, list(zip(ids, values, strict=True))) for own, ids, values in rows]
 
 
-def _invert(probs: Tensor, draws: Tensor) -> Tensor:
-    """Where each row's running total first passes its draw."""
+def _sample(probs: Tensor, draws: Tensor) -> Tensor:
+    """Inverse transform sampling: the index at which each row's cumulative probability first exceeds its draw."""
     totals = probs.cumsum(-1, dtype=torch.float64)  # in fp32, a large total would swallow the rare tokens
     places = torch.searchsorted(totals, draws[:, None] * totals[:, -1:], right=True)
     return places.clamp_(max=probs.shape[-1] - 1)

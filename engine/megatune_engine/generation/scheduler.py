@@ -11,7 +11,7 @@ from megatune_engine.generation.decoder import Decoder
 from megatune_engine.generation.requests import Reply, Request
 from megatune_engine.generation.sampling import Sampling, predictions
 
-# Reading prompts holds up the whole batch for a pass, so it waits until this share of the batch is free.
+# A prefill holds up the running replies for a pass, so new ones start only once this share of the batch is free.
 _REFILLED_SHARE = 1 / 8
 
 
@@ -35,7 +35,7 @@ class Scheduler:
         return len(self._waiting) + len(self._running)
 
     def submit(self, request: Request) -> Reply:
-        """Later steps fill the reply in."""
+        """Gives an empty reply, which later calls of `step` fill in."""
         self._waiting.append(_Sequence(request, Reply(), np.random.default_rng(request.seed)))
         return self._waiting[-1].reply
 
@@ -53,7 +53,7 @@ class Scheduler:
         self._keep([row for row, each in enumerate(self._running) if not each.reply.has_ended(each.request)])
 
     def cancel(self, reply: Reply) -> None:
-        """Add no more to a reply that has begun."""
+        """Stop a running reply, and free its row."""
         self._keep([row for row, each in enumerate(self._running) if each.reply is not reply])
 
     def _extend(self, replies: list[Reply], logits: Tensor, draws: Tensor) -> None:

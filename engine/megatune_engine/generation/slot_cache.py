@@ -40,7 +40,7 @@ class _Entry(NamedTuple):
 
 
 class SlotCache(Cache):
-    """It has the layers and types of `like`, which has read a prompt. No sequence may outgrow `length`."""
+    """It takes its layers, shapes and dtypes from `like`, a cache after a prefill. No sequence may outgrow `length`."""
 
     def __init__(self, like: Cache, slots: int, length: int) -> None:
         unknown = [each for each in getattr(like, "layers", ()) if type(each) not in _KNOWN_LAYERS]
@@ -64,7 +64,7 @@ class SlotCache(Cache):
             entry.table[entry.key] = stored[:count]
 
     def fill(self, slots: Tensor, prefilled: Cache, rows: Tensor, lengths: Tensor) -> None:
-        """From these `rows` of a cache that has read prompts, padded on the left. The rows have these `lengths`."""
+        """Copy `rows` of `prefilled` into `slots`. Those rows are padded on the left, and hold `lengths` tokens."""
         for entry, stored in zip(_entries(prefilled), self._storage, strict=True):
             if not entry.is_ring:
                 stored[slots] = entry.tensor[rows]

@@ -1,4 +1,4 @@
-"""Before a model decodes in slots: see that it then gives the logits of its own attention and cache."""
+"""Checks that a model gives the same logits with `SlotDecoder` as with its own attention and cache."""
 
 import torch
 from torch import Tensor
@@ -9,12 +9,12 @@ from megatune_engine.generation.slot_decoder import SlotDecoder
 from megatune_engine.system.failures import first_line
 
 _PROMPT_LENGTHS, _PASSES = (6, 3, 2), 3
-# Of the logits' spread. In bf16, two right answers from a deep model differ by up to a tenth.
+# As shares of the logits' standard deviation. In bf16, two right answers from a deep model differ by up to a tenth.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 
 
 def why_not_in_slots(model: PreTrainedModel, device: torch.device, *, graphed: bool) -> str | None:
-    """Whatever a model's code raises when it is run in a way that it was not written for counts as a reason."""
+    """None if the model passes. Its code was not written for slots, so any exception counts as a reason."""
     length = max(_PROMPT_LENGTHS) + _PASSES
     expected = _logits(PaddedDecoder(model, device), model)
     try:
@@ -27,7 +27,7 @@ def why_not_in_slots(model: PreTrainedModel, device: torch.device, *, graphed: b
         text = first_line(failure)
         return "it computes with a dense mask" if "SlotMask" in text else text
     errors = (found - expected).std(-1) / expected.std(-1)
-    # Rounding can tip a router's choice in one row, so a pass is judged by its middle row.
+    # Rounding can tip a router's choice in one row, so a pass is judged by its median row.
     error = errors.median(-1).values.max().item()
     if error > _TOLERANCES[model.dtype] or found.isnan().any() > expected.isnan().any():
         return f"its logits would be off by {error:.2g} of their spread"
@@ -35,11 +35,11 @@ def why_not_in_slots(model: PreTrainedModel, device: torch.device, *, graphed: b
 
 
 def _logits(decoder: Decoder, model: PreTrainedModel) -> Tensor:
-    """As (passes, rows, vocabulary)."""
+    """The logits of a few passes over random tokens, as (passes, rows, vocabulary)."""
     size, random = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
 
     def draw(count: int) -> tuple[int, ...]:
-        """Away from special tokens."""
+        """From the middle of the vocabulary, where there are no special tokens."""
         return tuple(torch.randint(size // 4, size // 2, (count,), generator=random).tolist())
 
     decoder.add([draw(length) for length in _PROMPT_LENGTHS])

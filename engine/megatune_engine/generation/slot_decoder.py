@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from megatune_engine.generation.cuda_graph import Replayed
+from megatune_engine.generation.cuda_graph import CudaGraphRunner
 from megatune_engine.generation.decoder import PaddedDecoder, cache_argument, without_repeats
 from megatune_engine.generation.inference_model import forward_only
 from megatune_engine.generation.slot_cache import SlotCache
 from megatune_engine.layers.kernels import linear_attention
 from megatune_engine.layers.slot_attention import attending_to_slots
 
-# A CUDA graph has one width, and a new one costs about ten passes. So free slots idle until this share is left running.
+# A CUDA graph covers a fixed number of slots, and capturing a new one costs about ten passes. So free slots are
+# computed for nothing until only this share of them is in use.
 _NARROWED_AT = 1 / 4
 
 
@@ -32,8 +33,8 @@ class SlotDecoder:
         self._cache: SlotCache | None = None
         self._positions: dict[int, int] = {}  # of each row's next token, by its slot and in the rows' order
         self._inputs = torch.empty(2, 0)  # the token and the position of each slot that a pass covers
-        self._graph: Replayed | None = None
-        self.waits_on_host = False  # so that it cannot be graphed
+        self._graph: CudaGraphRunner | None = None
+        self.waits_on_host = False  # whether a pass synchronizes with the host, and so cannot be graphed
 
     def add(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
         distinct, rows = without_repeats(prompts)
@@ -81,7 +82,7 @@ class SlotDecoder:
         self._inputs = torch.zeros((2, count), dtype=torch.long, device=self._device)
         self._cache.use(count)
         self._cache.positions = self._inputs[1]
-        self._graph = Replayed(self._device) if self._graphed and self._device.type == "cuda" else None
+        self._graph = CudaGraphRunner(self._device) if self._graphed and self._device.type == "cuda" else None
 
     @forward_only()
     def _forward(self) -> Tensor:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatune_engine.data.rendering import Renderer
-from megatune_engine.generation.deltas import Deltas
+from megatune_engine.generation.deltas import DeltaStream
 from megatune_engine.generation.logprobs import AnswerLogprobs, Vocabulary
 from megatune_engine.generation.requests import Prediction, Reply
 from megatune_engine.generation.responses import ReplyParser
@@ -40,7 +40,7 @@ def streamed(name, pieces, kind="bytes", stop=(), tools=None):
         positions.append(list(range(len(tokens), len(tokens) + len(own))))
         tokens += own
     logprobs = AnswerLogprobs(Vocabulary(tokenizer))
-    deltas, reply = Deltas(0, len(prompt), stop, has_tools=bool(tools), logprobs=logprobs), Reply()
+    deltas, reply = DeltaStream(0, len(prompt), stop, has_tools=bool(tools), logprobs=logprobs), Reply()
     text, entries = "", []
     for position, token in enumerate([*tokens, tokenizer.eos_token_id]):
         reply.tokens.append(token)

@@ -63,12 +63,12 @@ def call_field(render: Render, prompt: str, answer_opening: str) -> Field | None
 
 
 def has_no_marker(calls: Field) -> bool:
-    """Whether a call looks like any other reply in JSON."""
+    """Whether a call has no delimiter, and so looks like any other reply in JSON."""
     return calls.get("open_pattern", "").startswith(r"\A")
 
 
 def header_pattern(answer_opening: str) -> tuple[str, str] | None:
-    """Where an answer opens with a header between two tags, the patterns for any header's start and rest."""
+    """For an opening such as `<|channel|>final<|message|>`, patterns for the start and the rest of any such header."""
     if len(tags := TAG.findall(answer_opening)) < 2:
         return None
     first, last = re.escape(tags[0]), re.escape(tags[-1])
@@ -76,7 +76,7 @@ def header_pattern(answer_opening: str) -> tuple[str, str] | None:
 
 
 def _in_header(opening: str, answer_opening: str) -> str | None:
-    """A model may order a header's fields otherwise than its template does, as gpt-oss does."""
+    """The pattern for a call that is named in a header. gpt-oss orders a header's fields unlike its own template."""
     header = header_pattern(answer_opening)
     if header is None or FUNCTION not in opening or not opening.endswith(TAG.findall(answer_opening)[-1]):
         return None
@@ -98,7 +98,9 @@ def _json(text: str) -> _Syntax | None:
             if value == _ARGUMENTS:
                 return _Syntax(body, {"content": "json", "transform": _call()})
             call, root = (value[0], ()) if is_list and value else (value, ("content",))
-            (name,), (arguments,) = _paths(call, FUNCTION, root), _paths(call, _ARGUMENTS, root)
+            # Unless each is there exactly once, this raises ValueError, and the next piece of JSON is tried.
+            (name,) = _paths(call, FUNCTION, root)
+            (arguments,) = _paths(call, _ARGUMENTS, root)
             field = {"content": "json", "transform": _call(name, arguments), "transform_each": is_list}
             return _Syntax(body, field, holds_all_calls=is_list)
     return None
@@ -144,9 +146,10 @@ def _tagged_values(text: str, render: Render) -> _Syntax | None:
 
     # A value's own white space is kept: only what the template itself puts around it is taken off.
     kinds = "|".join(re.escape(kind.rstrip()) for kind in (before_string, before_number))
-    padding = before_string[len(before_string.rstrip()) :], value_closing.removesuffix(value_closing.lstrip())
+    space_before = before_string.removeprefix(before_string.rstrip())
+    space_after = value_closing.removesuffix(value_closing.lstrip())
     inside = f"(?:(?!{re.escape(key_opening.strip())}).)*?"  # or a value that is never closed would take in the next
-    value = f"(?:{re.escape(padding[0])})?(?P<value>{inside})(?:{re.escape(padding[1])})?"
+    value = f"(?:{re.escape(space_before)})?(?P<value>{inside})(?:{re.escape(space_after)})?"
     key = rf"{pattern_for(key_opening)}(?P<key>[^<>\n]+?)"
     options: dict[str, Any] = {
         "tag_pattern": f"{key}(?P<kind>{kinds}){value}{re.escape(value_closing.strip())}"

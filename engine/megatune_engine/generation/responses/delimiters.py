@@ -17,7 +17,8 @@ def pattern_for(text: str, *, capture_name: bool = False) -> str:
     parts: list[str] = []
     for atom in _ATOM.findall(text.strip()):
         if atom.isspace():
-            parts += [] if parts[-1] == SPACE else [SPACE]
+            if parts[-1] != SPACE:
+                parts.append(SPACE)
         else:
             parts.append(r"\d+" if atom.isdigit() else re.escape(atom))
     pattern = "".join(parts).replace(probes.CALL_ID, _NAME)

@@ -29,7 +29,7 @@ class Excerpt:
         return cls(separator.join(texts), offsets)
 
     def without(self, spans: Iterable[tuple[int, int]]) -> Self:
-        """The spans are in order, and do not overlap."""
+        """The text outside `spans`, which must be in order and must not overlap."""
         kept, position = [], 0
         for start, end in spans:
             kept.append(self[position:start])

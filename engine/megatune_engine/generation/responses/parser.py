@@ -18,9 +18,8 @@ from megatune_engine.generation.responses.excerpts import Excerpt, LocatingParse
 from megatune_engine.generation.responses.template import ResponseTemplate, derive_template
 
 Part = Literal["answer", "reasoning", "calls"]
-_Content = tuple[
-    str, str, list[tuple[str, Any]]
-]  # the answer, the reasoning, and each call's name and arguments
+# The answer, the reasoning, and each call's name and arguments.
+_Content = tuple[str, str, list[tuple[str, Any]]]
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _PROMPT_TAIL_TOKENS = 256  # far more than a template writes of a reply's opening
@@ -42,7 +41,8 @@ class ReplyParser:
         self.has_reasoning = any(map(renderer.probe_turn, (probes.REASONED_REPLY, probes.REASONED_CALL)))
 
         own = getattr(self._tokenizer, "response_template", None)
-        candidates = [*([own] if own else []), derive_template(renderer)]
+        derived = derive_template(renderer)
+        candidates = [own, derived] if own else [derived]
         misread = [(self._misread(template), template) for template in candidates]
         self.unreadable, self._template = min(misread, key=lambda pair: len(pair[0]))
         if "calls" in self.unreadable:
@@ -61,7 +61,7 @@ class ReplyParser:
         """`tokens` lack the stop token. With no `finish_reason` more will come, and only what is certain is given.
 
         A call that cannot be read stays in the answer as text, and so does every call if `calls` is false.
-        With no `tools`, so does a call that nothing tells from an answer in JSON.
+        With no `tools`, so does a call that is bare JSON, since it may just as well be an answer.
         """
         return self.parse_and_locate(prompt, tokens, finish_reason, tools=tools, calls=calls)[0]
 
@@ -106,9 +106,8 @@ class ReplyParser:
     ) -> tuple[ParsedReply, Excerpt]:
         form = template["fields"].get("tool_calls", {})
         tag_pattern = form.get("content_args", {}).get("tag_pattern")
-        schemas = (
-            tools if tag_pattern else None
-        )  # in any other form, a value of the wrong type must stay wrong
+        # Only arguments in tags get their types from the tools. In JSON, a value of the wrong type must stay wrong.
+        schemas = tools if tag_pattern else None
         parser = LocatingParser(template, prefix, schemas)
         events = [*parser.initial_events, *parser.feed(text)]
         if finish_reason:
@@ -124,9 +123,10 @@ class ReplyParser:
             strips = any(field.get("content_args", {}).get("strip", True) for field in fields)
             return _unspelled(joined.stripped() if strips else joined, text)
 
-        for body in _regions(events, ["tool_calls"], parser.reply_start) if tag_pattern else ():
-            if re.sub(tag_pattern, "", body.text, flags=re.DOTALL).strip():
-                raise ValueError("the call holds more than arguments")
+        if tag_pattern:
+            for body in _regions(events, ["tool_calls"], parser.reply_start):
+                if re.sub(tag_pattern, "", body.text, flags=re.DOTALL).strip():
+                    raise ValueError("the call holds more than arguments")
         values = [e["value"] for e in events if e["type"] == "region_close" and e["field"] == "tool_calls"]
         functions = [_typed(function, schemas) for value in values for function in _functions(value)]
         answer = text_of(["content"])
@@ -140,7 +140,7 @@ class ReplyParser:
         return reply, answer
 
     def _misread(self, template: ResponseTemplate) -> set[Part]:
-        """The round trip: each probe is rendered as it would be trained, and parsed as it would be sampled."""
+        """The parts that `template` gets wrong, when each probe is rendered as in training and then parsed."""
         misread: set[Part] = set()
         for message in probes.REPLIES:
             if turn := self._renderer.probe_turn(message):
@@ -180,11 +180,14 @@ def _content_of(reply: ParsedReply) -> _Content:
 
 
 def _readings(message: ChatMessage) -> list[_Content]:
-    """A template may write the text beside a call just as it writes reasoning. Then that is what it is."""
+    """The right ways to parse `message`. Some templates write the text beside a call as they write reasoning."""
     functions = [call["function"] for call in message.get("tool_calls", ())]
     calls = [(each["name"], each["arguments"]) for each in functions]
     text, reasoning = message["content"], message.get("reasoning_content", "")
-    return [(text, reasoning, calls), *([("", text, calls)] if calls and not reasoning else [])]
+    readings = [(text, reasoning, calls)]
+    if calls and not reasoning:
+        readings.append(("", text, calls))
+    return readings
 
 
 def _without_calls(template: ResponseTemplate) -> ResponseTemplate:

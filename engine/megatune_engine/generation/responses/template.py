@@ -45,7 +45,8 @@ def derive_template(renderer: Renderer) -> ResponseTemplate:
     framing = list(_framing(replies, calls))
     if header := header_pattern(answer_opening):
         last = re.escape(TAG.findall(answer_opening)[-1])
-        framing += ["".join(header), rf"{header[0]}(?:(?!{last}).){{0,100}}\Z"]  # whole, or cut off
+        start, rest = header
+        framing += [start + rest, rf"{start}(?:(?!{last}).){{0,100}}\Z"]  # whole, or cut off
     # The answer is all that no other field takes. Its "close" only skips text, after which it goes on.
     fields["content"] = {"close_pattern": "|".join(framing) or "(?!)", **_TEXT}
     # Of the prompt, the parser is to see only a block of reasoning that it leaves open.
@@ -54,7 +55,7 @@ def derive_template(renderer: Renderer) -> ResponseTemplate:
 
 
 def _reasoning_delimiters(renderer: Renderer) -> tuple[str, str]:
-    """Empty if there are none. Some templates write reasoning only before a call."""
+    """The texts that open and close reasoning, or empty ones. Some templates write reasoning only before a call."""
     turn = renderer.probe_turn(probes.REASONED_REPLY) or renderer.probe_turn(probes.REASONED_CALL)
     if turn is None:
         return "", ""
@@ -68,11 +69,10 @@ def _reasoning_delimiters(renderer: Renderer) -> tuple[str, str]:
 
 def _reasoning_field(opener: str, closer: str) -> Field:
     opens, closes = pattern_for(opener), pattern_for(closer)
-    if header := header_pattern(
-        opener
-    ):  # the header of a message, which may have more fields than the probe's
+    if header := header_pattern(opener):  # a reply's header may have more fields than the probe's
         kind = opener.removesuffix(TAG.findall(opener)[-1])
-        opens = rf"{pattern_for(kind)}{header[1]}"
+        _, rest = header
+        opens = pattern_for(kind) + rest
     else:  # a tag. Once the answer has begun, it is only text about that tag
         opens = rf"(?<=\A|{closes})(?:{opens})+"  # a model may repeat what its prompt has opened
     return {"open_pattern": opens, "close_pattern": closes, **_TEXT}
