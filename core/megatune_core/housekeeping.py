@@ -16,7 +16,7 @@ from megatune_core.integrations.webhooks import deliveries, endpoints
 from megatune_core.jobs import inferences, leases, outbox, space, validation, workers
 from megatune_core.jobs.lifecycle import Status
 from megatune_core.processes.background import repeat
-from megatune_core.processes.turns import Turns
+from megatune_core.processes.round_robin import RoundRobin
 from megatune_core.service import Service
 from megatune_core.storage import scratch
 
@@ -80,5 +80,5 @@ def _start_checks(
         with service.db.read() as session:
             return {} if stop.is_set() else dict(session.execute(waiting).all())
 
-    turns = Turns(name, _CHECKS_AT_ONCE, next_by_project, partial(check, service, stop))
-    repeat(name, turns.start_next, 1, stop)
+    checks = RoundRobin(name, _CHECKS_AT_ONCE, next_by_project, partial(check, service, stop))
+    repeat(name, checks.start_next, 1, stop)
