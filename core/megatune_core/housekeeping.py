@@ -27,11 +27,11 @@ _UPLOADS_REMEMBERED_SECONDS = 24 * 3600
 
 
 def start(service: Service, stop: threading.Event) -> Senders:
-    """Each has a thread, so that none can delay the reaper. After `stop`, drain what this returns."""
+    """Start each task on a thread of its own, so that none delays another. After `stop`, call the result's `drain`."""
     _start_checks(service, stop, "file checks", validation.UNCHECKED_FILES, validation.check_file)
     _start_checks(service, stop, "job checks", validation.UNCHECKED_JOBS, validation.check_job)
     repeat("disk space", lambda: _keep_space(service), 5, stop)
-    repeat("reaper", lambda: reap(service), min(5, service.settings.lease_seconds / 4), stop)
+    repeat("reaper", lambda: reap(service), service.settings.heartbeat_seconds, stop)
     repeat("sizes", lambda: space.measure_older_states(service), 3600, stop)
     repeat("expiry", lambda: expire(service), 60, stop)
     return Senders(service, stop)
@@ -48,6 +48,7 @@ def reap(service: Service) -> None:
 
 
 def expire(service: Service) -> None:
+    """Remove what has outlived its time: dead workers, old requests and deliveries, idle uploads and expired files."""
     now = time.time()
     with service.db.write() as session:
         workers.remove_dead(session)

@@ -90,7 +90,7 @@ class Settings(BaseSettings):
 
     @property
     def private_redis(self) -> str | None:
-        """The program that `megatune serve` starts as the broker, where it can and has to."""
+        """The Redis that `megatune serve` starts, if no broker is set, one is installed and its socket's path fits."""
         if self.broker_url or len(bytes(self.redis_socket)) > _LONGEST_SOCKET_PATH:
             return None
         return shutil.which("redis-server") or shutil.which("valkey-server")
@@ -116,11 +116,17 @@ class Settings(BaseSettings):
         """Holds the URL of the `megatune serve` that has it locked."""
         return self.data_dir / "address"
 
+    @property
+    def heartbeat_seconds(self) -> float:
+        """How often a worker reports that it is alive, and how often expired leases are looked for."""
+        return min(5, self.lease_seconds / 4)
+
     def retry_pause(self, retries: int) -> float:
-        """Seconds before the next try after a passing fault. By default 15 at first, doubling up to 15 minutes."""
+        """Seconds before the next try after a transient fault: by default 15, doubling up to 15 minutes."""
         return self.lease_seconds * min(15, 2 ** min(retries, 8) / 4)
 
     def client_key(self) -> str | None:
+        """The key that the command line uses."""
         if self.api_key:
             return self.api_key.get_secret_value()
         return self.key_file.read_text().strip() if self.key_file.exists() else None
@@ -138,7 +144,7 @@ class Settings(BaseSettings):
 
 
 def _judge_server(name: str, entry: Any) -> JudgeServer:
-    """No error quotes a value, which could be a key in the wrong place."""
+    """Check one entry of MEGATUNE_JUDGES. No error quotes a value, since that could be a misplaced key."""
     if not re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", name, re.ASCII):
         raise ValueError(
             "a judge's name may have letters, digits, '.', '-', '_' and one '/', as a model's does"
@@ -181,7 +187,7 @@ def read_settings(data_dir: Path | None = None) -> Settings:
 
 
 def load_settings(data_dir: Path | None = None) -> Settings:
-    """The settings of a server process, whose data folder then exists."""
+    """`read_settings` for a server process: it also checks the judges' keys, and creates the data folder."""
     settings = read_settings(data_dir)
     for name, server in settings.judges.items():
         if server.api_key_env and not re.fullmatch(r"\s*[!-~]+\s*", os.environ.get(server.api_key_env, "")):

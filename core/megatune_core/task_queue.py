@@ -46,15 +46,15 @@ class TaskQueue:
 
     def __init__(self, settings: Settings) -> None:
         self._app = celery_app(settings)
-        self._outbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._unsent: SimpleQueue[Callable[[], object]] = SimpleQueue()
         threading.Thread(target=self._publish_forever, name="task queue", daemon=True).start()
 
     def send(self, row_id: str, task: str = JOB_TASK, queue: str = JOB_QUEUE) -> None:
         """Call this after the row is committed. The row's id is also the task's."""
-        self._outbox.put(partial(self._app.send_task, task, [row_id], task_id=row_id, queue=queue))
+        self._unsent.put(partial(self._app.send_task, task, [row_id], task_id=row_id, queue=queue))
 
     def resend_if_empty(self, job_ids: Sequence[str]) -> None:
-        """A queue that is not empty may still hold these jobs' messages, and copies would pile up."""
+        """Replace lost messages. A queue that is not empty may still hold the originals, and copies would pile up."""
 
         def resend() -> None:
             with self._app.connection_or_acquire() as connection:
@@ -62,13 +62,13 @@ class TaskQueue:
                     for job_id in job_ids:
                         self.send(job_id)
 
-        self._outbox.put(resend)
+        self._unsent.put(resend)
 
     def _publish_forever(self) -> None:
         while True:
-            publish = self._outbox.get()
+            publish = self._unsent.get()
             try:
                 publish()
             except Exception as error:  # each transport has its own
                 log.warning("The broker is out of reach, so workers will poll the database: %s", error)
-                self._outbox = SimpleQueue()  # each waiting message would take as long to fail
+                self._unsent = SimpleQueue()  # drop the rest: each would take as long to fail

@@ -58,12 +58,12 @@ def test_a_long_chat_shows_on_its_worker_and_gives_way_to_another_project_and_th
 
 
 def test_a_reply_that_never_begins_gives_way_too():
-    turn = inference_runner._Turn("one", lambda: (False, {"two": "inf-1"}))
+    preemption = inference_runner._Preemption("one", lambda: (False, {"two": "inf-1"}))
     with mock.patch("time.monotonic", return_value=time.monotonic() + 100) as clock:
-        turn.check()
+        preemption.check()
         clock.return_value += 600
         with pytest.raises(UnavailableError, match="another project had waited 600 seconds"):
-            turn.check()
+            preemption.check()
 
 
 def test_pieces_wait_in_the_worker_until_the_api_has_collected_the_last_ones(db, monkeypatch):

@@ -60,6 +60,7 @@ def run(device: str = "auto", trainer: str = TRAINER) -> None:
 
 
 def _detect(service: Service, device: str) -> Machine:
+    """Measure the hardware in a child process, so that this one never imports torch."""
     nobody = Requester("", lambda: None)
     try:
         machine: Machine = service.forks.call(work.DETECTION, nobody, device, service.settings.scratch_dir)
@@ -104,7 +105,7 @@ class CeleryWorker(WorkController):
         threading.Thread(target=self._exit_with_the_pool_process, daemon=True).start()
         with log_errors("heartbeat"):
             self._beat()
-        period = min(5, self._service.settings.lease_seconds / 4)
+        period = self._service.settings.heartbeat_seconds
         self._heartbeat = repeat("heartbeat", self._beat, period, self._stopped)
         repeat("poller", partial(poller.run_waiting_task, self._service, self._id, self), 1, self._stopped)
         log.info("%s is ready, on %s.", self._id, self._machine.gpu_name or "the CPU")
@@ -151,6 +152,8 @@ class CeleryWorker(WorkController):
 
 
 class _Consumer(Consumer):
+    """Celery's consumer, changed to outlast any broker error and to start a task as soon as the pool is free."""
+
     def start(self) -> None:
         self.controller.on_pool_started()
         self.channel_errors += (Exception,)  # reconnect after any error, or a damaged broker would stop a job

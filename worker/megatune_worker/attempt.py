@@ -26,6 +26,7 @@ from megatune_engine.errors import CapacityError, DownloadError, EngineError
 from megatune_engine.graders.judges.base import JudgeUnavailableError
 from megatune_engine.reports import Metrics, Planned, Progress, Saved
 from megatune_engine.system.disk_space import lack_of_space
+from megatune_engine.system.wording import gigabytes
 from megatune_worker import oom
 from megatune_worker.endings import end_push
 from megatune_worker.publisher import LeftInOutboxError, Publisher
@@ -39,7 +40,9 @@ JobUpdate = Callable[[Session, Job], None]
 
 _ENGINE_PROCESS = "megatune_worker.engine_process:run"
 _POLL_SECONDS = 0.1
-_LEASES_FOR_A_RESTART = 15  # after that, another machine may go on from an older checkpoint
+# A job whose newest checkpoint is in a stopped worker's outbox waits this many leases for that machine.
+# After that, another may go on from an older checkpoint.
+_LEASES_FOR_A_RESTART = 15
 
 
 class _StoppedError(Exception):
@@ -53,11 +56,12 @@ class Attempt:
         self._stopping = stopping
         self._recorder = Recorder(service.db, lease, stopping)
         self._outbox = outbox.Outbox(service.settings, lease)
-        self._allowed_until = float("inf")
+        self._allowed_until = float("inf")  # when the child kills itself, unless the lease is renewed
         self._process_name = "training" if lease.kind == Kind.TRAINING else lease.kind
         self._oom_kills = oom.kills()
 
     def run(self, trainer: str, device: str, make_room: Callable[[], None]) -> None:
+        """Run the job's stages, and record how the attempt ended. `make_room` frees the worker's memory and disk."""
         over = threading.Event()
         recording = threading.Thread(
             target=copy_context().run, args=[self._recorder.flush_periodically, over]
@@ -117,7 +121,7 @@ class Attempt:
         return spec, resume_from
 
     def _host_limits(self, session: Session, job: Job) -> dict[str, int]:
-        """As arguments of the engine's `train`."""
+        """This worker's share of a shared host, as arguments of the engine's `train`. An event states it."""
         share = workers.share_of(session, job.worker_id)
         if share is None or (share.workers == 1 and not share.machine.host_share):
             return {}
@@ -125,7 +129,7 @@ class Attempt:
         cause = (
             "MEGATUNE_HOST_SHARE is set" if machine.host_share else f"{share.workers} workers share this host"
         )
-        limits = f"{machine.host_bytes / 1e9:,.1f} GB of its memory and {machine.cores} of its cores"
+        limits = f"{gigabytes(machine.host_bytes)} of its memory and {machine.cores} of its cores"
         lifecycle.add_event(session, job, f"{cause}, so the {job.kind} plans for at most {limits}.")
         return {"host_bytes": machine.host_bytes, "cores": machine.cores}
 
@@ -133,17 +137,20 @@ class Attempt:
         """Relay the engine's reports up to its final result, waiting for neither database nor storage."""
         # Up to `safe_step`, a stop has nothing to save.
         step = safe_step = stage.checkpoint.step if stage.checkpoint else 0
-        last_step, has_asked, self._allowed_until = None, False, float("inf")
+        last_step = None  # once it is trained, the job finishes instead of stopping
+        has_asked_to_stop = False
+        self._allowed_until = float("inf")
         heard_at = time.monotonic()
         self._extend(child)
         while True:
             self._recorder.check()
             if self._recorder.deadline > self._allowed_until + self._lease.seconds / 10:
                 self._extend(child)
-            if self._should_stop() != has_asked and step != last_step:
+            if self._should_stop() != has_asked_to_stop and step != last_step:
                 if step <= safe_step or not stage.resumable:
                     raise _StoppedError
-                child.send(has_asked := not has_asked)
+                has_asked_to_stop = not has_asked_to_stop  # a pause can also be called off
+                child.send(has_asked_to_stop)
 
             match report := child.receive(_POLL_SECONDS):
                 case None:
@@ -158,13 +165,17 @@ class Attempt:
                     publisher.submit(replace(report, **stage.inherited))
                     if report.final:
                         return
-                    safe_step = report.step if report.kind == "results" else safe_step
+                    if report.kind == "results":
+                        safe_step = report.step
                 case Progress(phase, done, total, unit):
-                    step = done if phase == "evaluating" else step
+                    if phase == "evaluating":  # an evaluation's steps are its replies
+                        step = done
                     self._recorder.set_progress(phase, done, total, unit)
                 case _:
-                    step = report.step if isinstance(report, Metrics) else step
-                    last_step = report.steps if isinstance(report, Planned) else last_step
+                    if isinstance(report, Metrics):
+                        step = report.step
+                    elif isinstance(report, Planned):
+                        last_step = report.steps
                     self._recorder.add(report)
             heard_at = time.monotonic()
 
@@ -178,7 +189,7 @@ class Attempt:
         return self._recorder.pause_requested or self._stopping.is_set()
 
     def _on_wait(self, phase: str, done: int = 0, total: int | None = None) -> None:
-        """Before the trainer has started, when a stop loses nothing."""
+        """Report progress before the child has started. A pause or a shutdown need not wait, as nothing is lost."""
         self._recorder.check()
         if self._should_stop():
             raise _StoppedError

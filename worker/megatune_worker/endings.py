@@ -20,12 +20,12 @@ from megatune_engine.system.ranking import merit
 
 @dataclass(frozen=True)
 class Ending:
-    store: Callable[[], None]  # may be repeated until it works
-    commit: Callable[[Session, Job], None]
+    store: Callable[[], None]  # puts the result file in storage, and may be repeated until it works
+    commit: Callable[[Session, Job], None]  # then writes the rows, under the lease
 
 
 def ending_of(service: Service, lease: Lease, saved: Saved, key: str) -> Ending:
-    """`saved` is the final one, which is stored under `key`."""
+    """`saved` is the job's final checkpoint, which is stored under `key`."""
     match lease.kind:
         case Kind.EVALUATION:
             return _of_evaluation(service, saved)
@@ -65,13 +65,13 @@ def _of_evaluation(service: Service, saved: Saved) -> Ending:
 
 
 def _of_conversion(saved: Saved, key: str) -> Ending:
-    """An export that is to be pushed goes on, and a fault of the hub then costs no second conversion."""
+    """An export with a push still to do stays `running`. Its result is published now, so a retry need not convert."""
 
     def commit(session: Session, job: Job) -> None:
         checkpoint = checkpoints.publish(session, job, saved, key)
         job.outcome = {"checkpoint_id": checkpoint.id}
         if job.recipe["push_to_hub"]:
-            job.crashes = job.retries = 0
+            lifecycle.reset_failure_counts(job)
             session.merge(JobInput(job_id=job.id, input_id=checkpoint.id))
         else:
             lifecycle.move(session, job, Status.SUCCEEDED, "The export has succeeded.")

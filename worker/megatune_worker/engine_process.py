@@ -16,21 +16,23 @@ _SEND_SECONDS = 0.1
 def run(
     worker: Connection, function: str, spec: object, folder: Path, compiled: Path, options: dict[str, Any]
 ) -> Any:
-    """A function that takes `options` can also be stopped.
+    """Call the engine's `function`, and send its reports to the worker.
 
-    Reporting costs the engine one append to a queue; another thread does the pickling and the waiting.
+    Training and evaluation come with `options`, and also get `should_stop`. A report costs the engine one append
+    to a queue; another thread does the pickling and the waiting.
     """
     folder.mkdir()
-    # By default they are in /tmp and the home folder, which a restart or a new container may empty.
+    # By default the compilers' caches are in /tmp and the home folder, which a restart or a new container may empty.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))
     os.environ.setdefault("TRITON_CACHE_DIR", str(compiled / "triton"))
-    outbox: SimpleQueue[Report] = SimpleQueue()
+    reports: SimpleQueue[Report] = SimpleQueue()
     over = threading.Event()
-    sender = threading.Thread(target=_send, args=(outbox, worker, over), name="reports")
+    sender = threading.Thread(target=_send, args=(reports, worker, over), name="reports")
     sender.start()
     try:
-        options = options and options | {"should_stop": _StopFlag(worker)}
-        return load(function)(spec, folder=folder, report=outbox.put, **options)
+        if options:
+            options = options | {"should_stop": _StopFlag(worker)}
+        return load(function)(spec, folder=folder, report=reports.put, **options)
     finally:
         over.set()
         sender.join()
@@ -49,14 +51,14 @@ class _StopFlag:
         return self._is_set
 
 
-def _send(outbox: SimpleQueue[Report], worker: Connection, over: threading.Event) -> None:
+def _send(reports: SimpleQueue[Report], worker: Connection, over: threading.Event) -> None:
     """Of each batch's progress reports, only the newest is worth sending."""
     is_last = False
     while not is_last:
         is_last = over.wait(_SEND_SECONDS)
         progress = None
-        for _ in range(outbox.qsize()):
-            if isinstance(report := outbox.get(), Progress):
+        for _ in range(reports.qsize()):
+            if isinstance(report := reports.get(), Progress):
                 progress = report
             else:
                 worker.send(report)

@@ -1,4 +1,4 @@
-"""Answers short requests between jobs, with a child process that keeps its model loaded for a while."""
+"""Answers chats and grades between jobs, with a child process that keeps its model loaded for a while."""
 
 import threading
 import time
@@ -20,13 +20,15 @@ from megatune_core.service import Service
 _NICENESS = 10  # a reply can keep a core busy for minutes, and the API may share the machine
 _WRITE_SECONDS = 0.05
 _QUIET_SECONDS = 1  # with nothing to write, between looks at whether the reply is still wanted
+
+# How long a reply may keep a job, or another project's request, waiting.
 _SECONDS_AHEAD_OF_A_JOB = 10
 _SECONDS_AHEAD_OF_A_PROJECT = 60
-_SECONDS_TO_BEGIN = 600  # loading a model, as the next request would have to, and reading a prompt or grading
+_SECONDS_TO_BEGIN = 600  # the latter's limit until the first text, as loading a model can take minutes
 
 
-class _Turn:
-    """A reply may be as long as it likes while nothing waits for its worker."""
+class _Preemption:
+    """`check` cuts a reply short once it has kept other work waiting too long. While nothing waits, it has no limit."""
 
     def __init__(self, project: str, waiting: Callable[[], tuple[bool, dict[str, str]]]) -> None:
         self._has_begun = False
@@ -73,9 +75,11 @@ class InferenceRunner:
         self._lock = threading.RLock()  # another thread unloads a model that has been idle
 
     def answer_next(self) -> None:
-        """A job that waits goes first, and then the project that this worker has served least lately."""
+        """A job that waits goes first, and then the project that this worker has served least recently."""
         has_job, waiting = self._waiting()
-        for project in [] if has_job else sorted(waiting, key=lambda name: self._served_at.get(name, 0)):
+        if has_job:
+            return
+        for project in sorted(waiting, key=lambda name: self._served_at.get(name, 0)):
             if inference := inferences.claim(self._service.db, waiting[project], self._worker_id):
                 self._served_at[project] = time.monotonic()
                 self._answer(inference)
@@ -90,10 +94,10 @@ class InferenceRunner:
     def _answer(self, inference: Inference) -> None:
         with self._lock:
             try:
-                turn = _Turn(inference.project, self._waiting)
-                child = self._child_for(inference, turn)
+                preemption = _Preemption(inference.project, self._waiting)
+                child = self._child_for(inference, preemption)
                 child.send((inference.kind, inference.arguments))
-                if not self._relay(child, inference.id, turn):
+                if not self._relay(child, inference.id, preemption):
                     self.unload()
             except Exception as error:
                 self.unload()
@@ -109,13 +113,14 @@ class InferenceRunner:
                     self._warm = None
                     self._record_loaded_model(None, None)
 
-    def _child_for(self, inference: Inference, turn: _Turn) -> Child:
-        """A model that chats is loaded otherwise than one that judges, and one process must not hold it twice."""
+    def _child_for(self, inference: Inference, preemption: _Preemption) -> Child:
+        """Reuse the warm process only for the same kind of request, or it would load the model a second time."""
         wanted = inference.kind, inference.models
         if self._warm and self._warm[0] == wanted:
             return self._warm[1]
         self.unload()
-        fetcher = Fetcher(self._service, self._resources.enter_context(self._service.scratch()), turn.check)
+        folder = self._resources.enter_context(self._service.scratch())
+        fetcher = Fetcher(self._service, folder, preemption.check)
         sources = {name: fetcher.model(ModelRef(**ref)) for name, ref in inference.models.items()}
         child = Child(
             "megatune_worker.inference_process:serve", sources, self._device, self._service.settings.judges
@@ -126,7 +131,7 @@ class InferenceRunner:
         self._record_loaded_model(inference.project, inference.model)
         return child
 
-    def _relay(self, child: Child, inference_id: str, turn: _Turn) -> bool:
+    def _relay(self, child: Child, inference_id: str, preemption: _Preemption) -> bool:
         """Returns whether the reply ran to its end."""
         pieces: list[Json] = []
         looked_at = time.monotonic()
@@ -135,9 +140,9 @@ class InferenceRunner:
             if isinstance(message, dict):
                 inferences.append_reply(self._service.db, inference_id, pieces, **message)
                 return True
-            turn.check()
+            preemption.check()
             if message:
-                turn.on_text()
+                preemption.on_text()
                 pieces += message
             if time.monotonic() - looked_at > (_WRITE_SECONDS if pieces else _QUIET_SECONDS):
                 mailbox = inferences.mailbox(self._service.db, inference_id)

@@ -11,10 +11,11 @@ COUNTERS = (Path("/sys/fs/cgroup/memory.events"), Path("/proc/vmstat"))
 
 
 def explanation(kind: str) -> str:
-    text = "The machine ran out of memory, and the kernel killed the {} process. Free some and resume"
+    cause = "The machine ran out of memory, and the kernel killed the"
     if kind == Kind.TRAINING:
-        return f"{text.format('training')}, or start again with a smaller optimizer_state or with LoRA."
-    return f"{text.format(kind)}."
+        advice = "Free some and resume, or start again with a smaller optimizer_state or with LoRA."
+        return f"{cause} training process. {advice}"
+    return f"{cause} {kind} process. Free some and resume."
 
 
 def kills() -> int:

@@ -1,7 +1,7 @@
 """Takes the checkpoints that the trainer has saved into storage, while training goes on.
 
-Invariant: a checkpoint leaves the outbox only when it is published, or when a newer one takes its place.
-None takes the place of the best, and only a resumable or final one that of a resumable one.
+Invariant: a checkpoint leaves the outbox only when it is published, or when a newer one replaces it. The best
+checkpoint is never replaced. A resumable one is replaced only by one that is resumable or final.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class LeftInOutboxError(Exception):
 
 
 class _SupersededError(Exception):
-    pass
+    """A newer checkpoint has replaced the one that could not be stored."""
 
 
 class Publisher:
@@ -65,11 +65,11 @@ class Publisher:
         self.wait()
 
     def submit(self, saved: Saved) -> None:
-        """Publishing the final one ends the job, or its stage."""
+        """Publish a checkpoint in the background. Publishing the final one ends the job, or its stage."""
         self._enqueue(self._outbox.add(saved, self._recorder.unwritten()))
 
     def wait(self) -> None:
-        """Until the newest checkpoint is published, however long that takes."""
+        """Block until the newest checkpoint is published, however long that takes."""
         self._is_awaited = True
         submitted, self._submitted = self._submitted, []
         errors = [future.exception() for future in submitted]
@@ -119,13 +119,12 @@ class Publisher:
             self._recorder.write(lambda session, job: checkpoints.publish(session, job, saved, key))
 
     def _is_replaced(self, manifest: Manifest, by: int = 1) -> bool:
-        """By so many newer ones."""
+        """Whether at least `by` newer checkpoints are waiting, and can take this one's place."""
         if manifest is self._best or manifest not in self._waiting:
             return False
         newer = [each.saved for each in self._waiting[self._waiting.index(manifest) + 1 :]]
-        return len(newer) >= by and (
-            not manifest.saved.resumable or any(each.resumable or each.final for each in newer)
-        )
+        loses_state = manifest.saved.resumable and not any(each.resumable or each.final for each in newer)
+        return len(newer) >= by and not loses_state
 
     def _skip(self, manifest: Manifest, cause: str, level: Literal["info", "warn"]) -> None:
         self._remove(manifest)
@@ -140,7 +139,7 @@ class Publisher:
 
     def _keep_trying(self, action: Callable[[], None], manifest: Manifest) -> None:
         def on_failure(phase: str) -> None:
-            # Those behind this one too, or they would fill the disk while the best one waits.
+            # Skip the replaced ones behind this one too, or they would fill the disk while the best one waits.
             for each in [each for each in self._waiting if self._is_replaced(each)]:
                 self._skip(each, "it could not be stored, and there is a newer one", "warn")
             if manifest not in self._waiting:

@@ -40,22 +40,24 @@ _METRIC_EVENTS = 100  # in a whole job, so that they do not bury its warnings
 class Recorder:
     def __init__(self, db: Database, lease: Lease, stopping: Event) -> None:
         self.lease = lease
-        self.deadline = time.monotonic() + lease.seconds  # once written, never later than the database's
+        # When the lease ends. After the first write, this is never later than the database's time for it.
+        self.deadline = time.monotonic() + lease.seconds
         self.pause_requested = False
-        self.has_finished = False  # the job, by this attempt's own write
+        self.has_finished = False  # this attempt has written the job's end
         self._db = db
         self._stopping = stopping
         self._pending: deque[StoredReport] = deque()
         self._progress: Json | None = None
         self._log = self._written_log = ""
-        self._first_step: tuple[int, float] | None = None
+        self._first_step: tuple[int, float] | None = None  # its number, and when it was reported
         self._seconds_per_step: float | None = None
         self._failure: Exception | None = None
         self._writing = threading.Lock()
 
     def add(self, report: StoredReport) -> None:
         if isinstance(report, Metrics) and report.step > 0:
-            step, began = self._first_step = self._first_step or (report.step, time.monotonic())
+            self._first_step = self._first_step or (report.step, time.monotonic())
+            step, began = self._first_step
             if report.step > step:
                 self._seconds_per_step = (time.monotonic() - began) / (report.step - step)
         self._pending.append(report)
@@ -68,12 +70,13 @@ class Recorder:
 
     def add_output(self, line: str) -> None:
         text = f"{self._log}{redact(line)}\n"
-        # It starts at a whole line, unless one line is all of it.
-        self._log = (
-            text if len(text) <= _LOG_CHARS else text[-_LOG_CHARS:].partition("\n")[2] or text[-_LOG_CHARS:]
-        )
+        if len(text) > _LOG_CHARS:
+            tail = text[-_LOG_CHARS:]
+            text = tail.partition("\n")[2] or tail  # from the first whole line, if there is one
+        self._log = text
 
     def unwritten(self) -> tuple[Metrics | Planned | Samples, ...]:
+        """The reports that the database lacks, which a checkpoint's manifest keeps in case this worker dies."""
         return tuple(report for report in self._pending.copy() if not isinstance(report, Message))
 
     def set_progress(self, phase: str, done: int, total: int | None, unit: str = "bytes") -> None:
@@ -125,14 +128,14 @@ class Recorder:
             job = leases.renew(session, self.lease)
             if with_reports:
                 self._apply(session, job, batch)
-            if is_longer := output != self._written_log:
+            if has_new_output := output != self._written_log:
                 session.merge(JobLog(job_id=job.id, text=output))
             result = change(session, job)
         for _ in batch:
             self._pending.popleft()
         self.deadline = began + self.lease.seconds
         self.pause_requested, self.has_finished = job.pause_requested, job.status in FINISHED
-        if is_longer:
+        if has_new_output:
             self._written_log = output
         return result
 

@@ -18,7 +18,7 @@ class Stage:
     """One call of the engine, in a process of its own."""
 
     function: str  # `module:function`
-    spec: Callable[[Fetcher], object]
+    spec: Callable[[Fetcher], object]  # fetches the inputs, and builds the function's first argument
     uses_device: bool = True  # if so, the function takes all of `train`'s arguments
     resumable: bool = False  # if so, it is asked to stop. Otherwise it is killed
     checkpoint: Checkpoint | None = None  # that it resumes from

@@ -1,4 +1,4 @@
-"""Lists the fields of a stored file, from as little of it as will do."""
+"""Lists the fields of a stored file, from its first bytes where those are enough."""
 
 from megatune_core.db.tables import File
 from megatune_core.jobs import validation

@@ -52,6 +52,7 @@ def store(
 
 
 def keep(service: Service, project: str, file_id: str) -> File:
+    """Cancel the file's expiry."""
     with service.db.write(lock=project) as session:
         file = find(session, File, project, file_id)
         file.expires_at = None

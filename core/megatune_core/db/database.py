@@ -53,7 +53,10 @@ class Database:
 
     @contextmanager
     def write(self, lock: str | None = None, *, frees_space: bool = False) -> Iterator[Session]:
-        """One transaction. Those that name the same `lock` take turns; on SQLite, all do."""
+        """One transaction. Those that name the same `lock` run one at a time; on SQLite, all do.
+
+        `frees_space` marks a cancel or a delete, which on a full disk may use the last of the reserved space.
+        """
         self.reserve.make_room(frees_space)
         with Session(self.engine, expire_on_commit=False) as session, session.begin():
             if self.is_sqlite:
@@ -75,7 +78,7 @@ def find(session: Session, table: type[Row], project: str, row_id: str, *, lock:
 def find_job(
     session: Session, project: str, job_id: str, kind: Kind = Kind.TRAINING, *, lock: bool = False
 ) -> Job:
-    """So does a job of another kind."""
+    """Like `find`. A job of another kind also looks like a missing one."""
     job = session.get(Job, job_id, with_for_update=lock or None)
     if job is None or (job.project, job.kind) != (project, kind):
         raise NotFoundError(f"No {kind} has the id {job_id!r}.")

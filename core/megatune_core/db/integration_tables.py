@@ -57,7 +57,7 @@ class TrackerRun(Table, Retried):
     id: Mapped[str] = mapped_column(primary_key=True)
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), index=True)
     position: Mapped[int]  # in the job's list
-    is_pending: Mapped[bool] = mapped_column(default=True, index=True)  # the tracker is owed something
+    is_pending: Mapped[bool] = mapped_column(default=True, index=True)  # something is still to be sent
     attempt: Mapped[int] = mapped_column(default=0)
     has_opened: Mapped[bool] = mapped_column(default=False)
     has_warned: Mapped[bool] = mapped_column(default=False)

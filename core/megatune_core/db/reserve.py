@@ -27,7 +27,7 @@ class Reserve:
                 file.write(os.urandom(_BYTES - file.tell()))  # a file system may compress zeros away
 
     def make_room(self, frees_space: bool) -> None:
-        """Before a write. The second half of the reserve is only for writes that lead to free space."""
+        """On a full disk, release a slice for the write to come. The second half is kept for cancels and deletes."""
         if free_bytes(self._folder) < _LOW_BYTES:
             kept = 0 if frees_space else _BYTES // 2
             if (size := self._size()) > kept:

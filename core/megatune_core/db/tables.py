@@ -57,7 +57,7 @@ class Owned(Table):
 
 
 class Retried:
-    """A row whose work is put off after a passing fault."""
+    """A row whose work is put off until `deferred_until` after a transient fault."""
 
     retries: Mapped[int] = mapped_column(default=0, server_default="0")
     deferred_until: Mapped[float | None]
@@ -149,7 +149,7 @@ class Job(Owned, Retried):
 
     # Where it stands. Only `lifecycle` and `leases` write these.
     status: Mapped[str]
-    is_checked: Mapped[bool] = mapped_column(server_default=true())  # it has been past `validating_files`
+    is_checked: Mapped[bool] = mapped_column(server_default=true())  # it has left `validating_files`
     pause_requested: Mapped[bool] = mapped_column(default=False)
     attempt: Mapped[int] = mapped_column(default=0)
     crashes: Mapped[int] = mapped_column(default=0)  # since its last resumable checkpoint
@@ -173,6 +173,11 @@ class Job(Owned, Retried):
     estimated_finish: Mapped[float | None]
     result_file_id: Mapped[str | None]
     outcome: Mapped[Json | None]  # an evaluation's `results`; an export's `checkpoint_id` and `hub_url`
+
+    @property
+    def phase(self) -> str | None:
+        """What a running job is doing, such as `starting` or `waiting_for_space`."""
+        return (self.progress or {}).get("phase")
 
     @staticmethod
     def key_of(job_id: str) -> str:
@@ -222,7 +227,7 @@ class Event(Table):
 
 
 class Metric(Table):
-    """`loss`, `grad_norm` and `landmark` repeat `values`, so that thinning a curve reads only an index."""
+    """One step's values. The other columns are derived from them, so that thinning a curve reads only an index."""
 
     __tablename__ = "metrics"
     __table_args__ = (Index("ix_metrics_outline", "job_id", "step", "loss", "grad_norm", "landmark", "peak"),)
@@ -231,8 +236,8 @@ class Metric(Table):
     step: Mapped[int] = mapped_column(primary_key=True)
     loss: Mapped[float | None]
     grad_norm: Mapped[float | None]
-    landmark: Mapped[bool]
-    peak: Mapped[bool] = mapped_column(default=False)  # an extreme of its stretch: see `curves`
+    landmark: Mapped[bool]  # the step was validated, or it diverged
+    peak: Mapped[bool] = mapped_column(default=False)  # an extreme of its 128 steps: see `curves`
     values: Mapped[Json]
 
 
@@ -256,7 +261,7 @@ class Checkpoint(Owned):
     final: Mapped[bool]
     resumable: Mapped[bool]
     files: Mapped[list[Json]]
-    state_bytes: Mapped[int | None]  # of what makes it resumable. None until an older one has been measured
+    state_bytes: Mapped[int | None]  # of `state/`. The first release left it None: see `space`
     metrics: Mapped[Json]
 
 
@@ -270,6 +275,7 @@ class Worker(Table):
     started_at: Mapped[float]
     last_seen_at: Mapped[float]
     alive_until: Mapped[float]
+    # The model that it keeps loaded for chats and grades, and whose it is.
     warm_project: Mapped[str | None]
     warm_model: Mapped[str | None]
 

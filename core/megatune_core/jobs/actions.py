@@ -40,18 +40,26 @@ def submit(
     labels: Json | None = None,
     integrations: list[Json] | None = None,
 ) -> Job:
-    """A retry gets the earlier job without `make_recipe`, which may be slow, or fail by now."""
+    """Create a job. Small inputs are checked at once, and large ones afterwards, in `validating_files`.
+
+    A retried request gets its earlier job without a call of `make_recipe`, which may be slow, or may fail by now.
+    """
     with service.db.read() as session:
         if earlier := fingerprint.earlier_job(session):
             return earlier
     project, recipe = fingerprint.project, make_recipe()
     with service.db.read() as session:
         _require_room(service, session, project)
-        sizes = [file.bytes for file in usable_files(session, project, recipe)]
+        sizes = [file.bytes for file in _usable_files(session, project, recipe)]
     with blaming_deleted_inputs(service, project, recipe):
         is_small = sum(sizes) <= validation.QUICK_BYTES
         is_checked = is_small and validation.check_job_if_quick(service, requester, recipe)
-    status = Status.SUCCEEDED if recipe.is_idle else Status.QUEUED if is_checked else Status.VALIDATING
+    if recipe.has_nothing_to_do:
+        status = Status.SUCCEEDED
+    elif is_checked:
+        status = Status.QUEUED
+    else:
+        status = Status.VALIDATING
 
     with service.db.write(lock=project) as session:
         if earlier := fingerprint.earlier_job(session):
@@ -72,7 +80,7 @@ def submit(
             made_by_retry=fingerprint.retry_count > 0,
             status=status,
             is_checked=is_checked,
-            finished_at=time.time() if recipe.is_idle else None,
+            finished_at=time.time() if status == Status.SUCCEEDED else None,
         )
         job.name = recipe.name_for(job)
         session.add(job)
@@ -85,20 +93,9 @@ def submit(
     return job
 
 
-def usable_files(session: Session, project: str, recipe: Recipe) -> list[File]:
-    found = []
-    for param, use in recipe.files.items():
-        file = session.get(File, use.file)
-        if file is None or file.project != project:
-            raise InvalidRequestError(f"No file has the id {use.file!r}.", param=param, code="file_not_found")
-        validation.require_usable(file, param)
-        found.append(file)
-    return found
-
-
 @contextmanager
 def blaming_deleted_inputs(service: Service, project: str, recipe: Recipe) -> Iterator[None]:
-    """Until its job exists, nothing keeps an input from being deleted while it is read."""
+    """If the block fails and an input has been deleted, raise that as the cause. Only a job protects its inputs."""
     try:
         yield
     except (ChildError, OSError, ServiceError):
@@ -152,7 +149,8 @@ def delete(service: Service, project: str, job_id: str, kind: Kind = Kind.TRAINI
             keys.append(results.key)
             session.delete(results)
         session.delete(job)
-        if service.db.reserve.is_disk_full:  # deleting a long curve takes room for its journal
+        # On a full disk the files go before the commit, since deleting a long curve needs room for the journal.
+        if service.db.reserve.is_disk_full:
             service.storage.delete(*keys)
     service.storage.delete(*keys)
     outbox.remove_stale(service)
@@ -168,17 +166,27 @@ def queue_positions(session: Session, jobs: Sequence[Job | Row[*tuple[Any, ...]]
 
 
 def _require_room(service: Service, session: Session, project: str) -> None:
-    waiting = (
-        session.scalar(select(func.count()).where(Job.status.in_(_WAITING), Job.project == project)) or 0
-    )
+    count = select(func.count()).where(Job.status.in_(_WAITING), Job.project == project)
+    waiting = session.execute(count).scalar_one()
     if waiting >= service.settings.max_queued_jobs:
         raise QueueFullError(
             f"This project has {waiting} jobs waiting, which is the limit. Wait, or cancel some."
         )
 
 
+def _usable_files(session: Session, project: str, recipe: Recipe) -> list[File]:
+    found = []
+    for param, use in recipe.files.items():
+        file = session.get(File, use.file)
+        if file is None or file.project != project:
+            raise InvalidRequestError(f"No file has the id {use.file!r}.", param=param, code="file_not_found")
+        validation.require_usable(file, param)
+        found.append(file)
+    return found
+
+
 def _require_inputs(session: Session, project: str, recipe: Recipe) -> None:
-    usable_files(session, project, recipe)
+    _usable_files(session, project, recipe)
     for checkpoint_id in recipe.checkpoint_ids:
         if session.get(Checkpoint, checkpoint_id) is None:
             raise lookup.unknown_model(

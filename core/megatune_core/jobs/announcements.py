@@ -1,4 +1,4 @@
-"""What those outside the service are owed when a job's status changes. `integrations` sends it."""
+"""When a job's status changes, stores the webhook deliveries and tracker updates for `integrations` to send."""
 
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session

@@ -12,7 +12,7 @@ from megatune_core.errors import ConflictError
 from megatune_core.jobs import lifecycle
 from megatune_core.jobs.dependents import dependent_of, require_unneeded
 from megatune_core.jobs.leases import Lease
-from megatune_core.jobs.lifecycle import FINISHED, Status
+from megatune_core.jobs.lifecycle import FINISHED, TERMINAL, Status
 from megatune_core.models.lookup import ModelRef, checkpoint_named
 from megatune_core.service import Service
 from megatune_engine.reports import Saved
@@ -48,7 +48,7 @@ def publish(session: Session, job: Job, saved: Saved, key: str) -> Checkpoint:
     )
     session.add(checkpoint)
     if saved.resumable:
-        job.crashes = job.retries = 0
+        lifecycle.reset_failure_counts(job)
     if job.kind != Kind.EVALUATION:  # whose checkpoints hold only its replies so far
         message = f"Saved step {saved.step} as {name}."
         lifecycle.add_event(session, job, message, data={"checkpoint_id": checkpoint.id})
@@ -71,16 +71,16 @@ def resume_point(session: Session, job_id: str) -> Checkpoint | None:
 
 
 def best_of(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
-    """Of those whose step was validated. The earliest step wins a tie, as it does in training."""
+    """The one that validated best, if any was validated. The earliest step wins a tie, as it does in training."""
     validated = [checkpoint for checkpoint in checkpoints if merit(checkpoint.metrics) is not None]
     oldest_first = sorted(validated, key=lambda each: (each.step, each.id))
     return max(oldest_first, key=lambda each: merit(each.metrics) or 0, default=None)
 
 
 def prune(service: Service, project: str, job_id: str) -> None:
-    """Keep the best and the newest models, and one resumable state.
+    """Delete all of a job's checkpoints but the best and the newest, and all resumable states but one.
 
-    Drop what dead attempts stored but never published.
+    Also delete what dead attempts stored but never published.
     """
     stored = service.storage.children(Job.key_of(job_id))
     with service.db.write(lock=project, frees_space=True) as session:
@@ -92,7 +92,7 @@ def prune(service: Service, project: str, job_id: str) -> None:
             published = {checkpoint.key for checkpoint in of_job(session, job_id)}
             being_uploaded = {key for key in stored if _is_of_live_attempt(job, key)} - published
             unwanted = [*stale_states, *(set(stored) - published - being_uploaded)]
-            if not published and job.status in (Status.SUCCEEDED, Status.CANCELLED):
+            if not published and job.status in TERMINAL:
                 unwanted = [Job.key_of(job_id)]  # with its folder
     service.storage.delete(*unwanted)
 
@@ -101,8 +101,8 @@ def delete(service: Service, project: str, checkpoint_id: str) -> None:
     with service.db.write(lock=project, frees_space=True) as session:
         checkpoint = find(session, Checkpoint, project, checkpoint_id)
         job = session.get_one(Job, checkpoint.job_id, with_for_update=True)
-        # When newer weights wait for space, this may be all that there is left to delete.
-        makes_way = job.step > checkpoint.step and (job.progress or {}).get("phase") == "waiting_for_space"
+        # The checkpoint that a job would resume from is protected, unless newer weights are waiting for its space.
+        makes_way = job.step > checkpoint.step and job.phase == "waiting_for_space"
         if job.status not in FINISHED and not makes_way and checkpoint is resume_point(session, job.id):
             raise ConflictError(f"Job {job.id} is {job.status}, and would resume from this checkpoint.")
         require_unneeded(session, [checkpoint.id], checkpoint.name)
@@ -116,8 +116,8 @@ def delete(service: Service, project: str, checkpoint_id: str) -> None:
 
 
 def _apply_retention(session: Session, job: Job, keep: int) -> list[str]:
-    """Apply the retention rule to the rows. Returns the keys that they no longer cover."""
-    needed = None if job.status in (Status.SUCCEEDED, Status.CANCELLED) else resume_point(session, job.id)
+    """Delete or update the rows that `prune` does not keep. Returns the storage keys to delete after the commit."""
+    needed = None if job.status in TERMINAL else resume_point(session, job.id)
     saved, keys = of_job(session, job.id), []
     best = best_of(saved)
     for age, checkpoint in enumerate(saved):

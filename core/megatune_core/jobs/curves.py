@@ -17,10 +17,12 @@ from megatune_core.db.database import Database
 from megatune_core.db.tables import Event, Job, Json, Metric, SampleSet
 from megatune_engine.reports import Metrics
 
-Point = Sequence[Any]  # step, loss, grad_norm, landmark
+Point = Sequence[Any]  # the columns that thinning reads, as the driver's plain tuple
+_STEP, _LOSS, _GRAD_NORM, _LANDMARK = range(4)
 
 _PAGE = 5000
-# Once a stretch of this many steps is whole, its extremes are marked, and a long curve is thinned from those alone.
+# When a stretch of this many steps is complete, its extremes are marked as peaks. Thinning a long curve reads only
+# the peaks and the landmarks, and not every step.
 _STRETCH = 128
 _EXTREMES = 4  # the highest and lowest loss and gradient norm
 
@@ -44,15 +46,14 @@ def record(session: Session, job: Job, reports: Sequence[Metrics]) -> None:
 
 
 def _mark_peaks(session: Session, job_id: str, first: int, last: int) -> None:
-    start, stop = first - first % _STRETCH, (last + 1) - (last + 1) % _STRETCH
-    if start < stop:
-        stretches = groupby(
-            _outline(session, _between(job_id, start - 1, stop)), lambda point: point[0] // _STRETCH
-        )
-        for page in _pages([step for _, points in stretches for step in _extremes(list(points))]):
-            session.connection().execute(
-                update(Metric).where(Metric.job_id == job_id, Metric.step.in_(page)).values(peak=True)
-            )
+    """Mark the extremes of each stretch that the steps from `first` to `last` have completed."""
+    start, stop = first // _STRETCH * _STRETCH, (last + 1) // _STRETCH * _STRETCH
+    if start >= stop:
+        return
+    points = _outline(session, _between(job_id, start - 1, stop))
+    for page in _pages(_extremes(points, start, _STRETCH)):
+        peaks = update(Metric).where(Metric.job_id == job_id, Metric.step.in_(page))
+        session.connection().execute(peaks.values(peak=True))
 
 
 def _as_row(job_id: str, step: int, values: Json) -> Json:
@@ -100,20 +101,26 @@ def read_thinned(
 
 
 def thin(points: Sequence[Point], max_points: int) -> list[int]:
-    """The steps worth drawing. Averages would hide spikes."""
-    landmarks = [point[0] for point in points if point[3]]
-    landmarks = landmarks[:: math.ceil(len(landmarks) / max(1, max_points // 2)) or 1]
-    first, last = points[0][0], points[-1][0]
-    width = math.ceil((last - first + 1) / max(1, (max_points - 2 - len(landmarks)) // _EXTREMES))
-    buckets = groupby(points, lambda point: (point[0] - first) // width)
-    extremes = (step for _, bucket in buckets for step in _extremes(list(bucket)))
-    return sorted(list(dict.fromkeys([last, first, *extremes, *landmarks]))[:max_points])  # by importance
+    """The steps worth drawing: both ends, each bucket's extremes and the landmarks. Averages would hide spikes."""
+    first, last = points[0][_STEP], points[-1][_STEP]
+    landmarks = [point[_STEP] for point in points if point[_LANDMARK]]
+    stride = math.ceil(len(landmarks) / max(1, max_points // 2)) or 1  # they get at most half of the points
+    landmarks = landmarks[::stride]
+    buckets = max(1, (max_points - 2 - len(landmarks)) // _EXTREMES)
+    extremes = _extremes(points, first, width=math.ceil((last - first + 1) / buckets))
+    by_importance = list(dict.fromkeys([last, first, *extremes, *landmarks]))
+    return sorted(by_importance[:max_points])
 
 
-def _extremes(points: Sequence[Point]) -> Iterator[int]:
-    for choose, column in product((max, min), (1, 2)):
-        if known := [point for point in points if point[column] is not None]:
-            yield choose(known, key=itemgetter(column))[0]
+def _extremes(points: Sequence[Point], first: int, width: int) -> list[int]:
+    """The steps with the highest and lowest loss and gradient norm, in each bucket of `width` steps from `first`."""
+    steps = []
+    for _, group in groupby(points, lambda point: (point[_STEP] - first) // width):
+        bucket = list(group)
+        for choose, column in product((max, min), (_LOSS, _GRAD_NORM)):
+            if known := [point for point in bucket if point[column] is not None]:
+                steps.append(choose(known, key=itemgetter(column))[_STEP])
+    return steps
 
 
 def _outline(session: Session, where: list[ColumnElement[bool]]) -> Sequence[Point]:
@@ -146,7 +153,10 @@ def read_in_pages(db: Database, job_id: str, *, after: int = -1, before: int | N
 
 
 def _between(job_id: str, after: int, before: int | None) -> list[ColumnElement[bool]]:
-    return [Metric.job_id == job_id, Metric.step > after, *([] if before is None else [Metric.step < before])]
+    conditions = [Metric.job_id == job_id, Metric.step > after]
+    if before is not None:
+        conditions.append(Metric.step < before)
+    return conditions
 
 
 def _read(session: Session, where: list[ColumnElement[bool]], limit: int | None = None) -> list[Json]:

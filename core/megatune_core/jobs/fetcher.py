@@ -14,7 +14,7 @@ from megatune_engine.spec import DataFile, ModelSource
 
 @dataclass(frozen=True)
 class Fetcher:
-    """The paths last as long as `folder`. A preview needs no `weights`."""
+    """Copies from object storage go in `folder`. A preview turns `weights` off, to leave a model's weights out."""
 
     service: Service
     folder: Path

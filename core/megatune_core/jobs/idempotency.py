@@ -23,7 +23,11 @@ class RequestFingerprint:
     arrived_at: float = field(default_factory=time.time)
 
     def earlier_job(self, session: Session) -> Job | None:
-        """The job that another try of this request has already made."""
+        """The job that another try of this request has already made.
+
+        OpenAI's SDK sends no Idempotency-Key, but it counts its retries in a header. So a retry matches a job with
+        the same body that was made while the earlier tries could have run.
+        """
         jobs = select(Job).filter_by(project=self.project).order_by(Job.id.desc()).limit(1)
         if self.idempotency_key is not None:
             job = session.scalar(jobs.filter_by(idempotency_key=self.idempotency_key))

@@ -1,4 +1,7 @@
-"""Who may run a job. Each write of a worker first checks that the job's attempt number is still its own."""
+"""Who may run a job: the worker that holds its lease, a claim that expires unless it is renewed.
+
+The attempt number is a fencing token. Each write of a worker first checks that the job's number is still its own.
+"""
 
 import time
 from collections.abc import Collection
@@ -30,14 +33,17 @@ class Lease:
 
 
 def next_job_id(session: Session, worker_id: str, held: Collection[str] = ()) -> str | None:
-    """`held` are the jobs that have checkpoints in this machine's outbox."""
+    """`held` are the jobs with checkpoints in this machine's outbox, which it may start even if they are deferred."""
     return session.scalar(_next_job(worker_id, held).with_only_columns(Job.id))
 
 
 def claim(
     db: Database, job_id: str, worker_id: str, seconds: float, held: Collection[str] = ()
 ) -> Lease | None:
-    """Start the job if it is this worker's next. The order is the database's, as a resumed job's message is last."""
+    """Start the job, but only if it is the first in the database's queue that this worker can take.
+
+    The order of the broker's messages would not do: it ignores priorities, and puts a resumed job last.
+    """
     with db.write() as session:
         # PostgreSQL tests the status again once it has the row's lock.
         job = session.scalar(_next_job(worker_id, held).with_for_update(skip_locked=True, of=Job))
@@ -84,7 +90,7 @@ def expire(session: Session, job: Job) -> None:
 
 
 def reject_as_too_large(session: Session, job: Job, code: str, message: str, param: str | None) -> None:
-    """Requeue the job for a larger worker. It fails if there is none to try, and none to wait for."""
+    """Requeue the job for another worker. It fails if every live one has rejected it, and it never ran on a larger."""
     session.merge(CapacityFailure(job_id=job.id, worker_id=job.worker_id))
     untried = session.scalar(select(Worker.id).where(workers.ALIVE, _has_not_rejected(job.id)).limit(1))
     if untried or _has_run_on_a_larger_machine(session, job):

@@ -17,8 +17,8 @@ from megatune_engine.system.wording import duration
 
 log = logging.getLogger(__name__)
 
-CRASH_CAP = 3
-RETRY_CAP = 40  # about 9 hours of trying
+CRASH_CAP = 3  # a job fails at this many crashes with no checkpoint between them
+RETRY_CAP = 40  # or at this many transient faults, which is about 9 hours of trying
 
 
 class Status(StrEnum):
@@ -41,6 +41,7 @@ TRANSITIONS: dict[str, set[Status]] = {
     Status.CANCELLED: set(),
 }
 FINISHED = (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED)
+TERMINAL = (Status.SUCCEEDED, Status.CANCELLED)  # unlike a failed job, these can never be resumed
 
 
 def add_event(
@@ -105,8 +106,13 @@ def resume(session: Session, job: Job) -> None:
             move(session, job, Status.QUEUED, "Resumed, and waiting for a worker.")
         else:
             move(session, job, Status.VALIDATING, "Resumed. Checking its files.")
-        job.crashes = job.retries = 0
+        reset_failure_counts(job)
         session.execute(delete(CapacityFailure).where(CapacityFailure.job_id == job.id))
+
+
+def reset_failure_counts(job: Job) -> None:
+    """Once the job has saved some progress, or a user has resumed it, its earlier faults stop counting."""
+    job.crashes = job.retries = 0
 
 
 def release(session: Session, job: Job, reason: str, level: str = "info") -> None:
@@ -127,29 +133,25 @@ def crash(session: Session, job: Job, code: str, cause: str) -> None:
 
 
 def retry_later(session: Session, job: Job, code: str, cause: str, seconds: float) -> None:
-    """An attempt met a fault that should pass. Other jobs have the worker meanwhile."""
+    """An attempt met a transient fault, such as an outage of the hub. Other jobs get the worker meanwhile."""
     job.retries += 1
     if job.retries >= RETRY_CAP:
         fail(session, job, code, f"{cause} That makes {RETRY_CAP} tries.")
     elif job.pause_requested:
         release(session, job, cause, "warn")
     else:
-        defer(
-            session,
-            job,
-            f"{cause} The {job.kind} is back in the queue, to try again in {duration(seconds)}.",
-            seconds,
-        )
+        message = f"{cause} The {job.kind} is back in the queue, to try again in {duration(seconds)}."
+        defer(session, job, message, seconds)
 
 
 def defer(session: Session, job: Job, message: str, seconds: float) -> None:
-    """For `seconds`, only a worker that holds a checkpoint of the job in its outbox may start it."""
+    """Requeue the job. For `seconds`, only a worker that holds a checkpoint of the job in its outbox may start it."""
     move(session, job, Status.QUEUED, message, "warn")
     job.deferred_until = Now() + seconds
 
 
 def _time_the_attempt(session: Session, job: Job, *, is_starting: bool) -> None:
-    """An attempt ends with its lease at the latest, since a dead worker may not be noticed for hours."""
+    """Add up the job's running time. An attempt counts until its lease ends, however late a dead worker is noticed."""
     now = session.execute(select(Now())).scalar_one()
     if not is_starting and job.running_since is not None:
         job.running_seconds += max(0, min(now, job.lease_expires_at or now) - job.running_since)

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from megatune_core.db.tables import Job
 from megatune_core.jobs.leases import Lease
-from megatune_core.jobs.lifecycle import Status
+from megatune_core.jobs.lifecycle import TERMINAL
 from megatune_core.service import Service
 from megatune_core.settings import Settings
 from megatune_engine.reports import Metrics, Planned, Samples, Saved
@@ -48,7 +48,7 @@ _MANIFEST = TypeAdapter(Manifest)
 
 
 class Outbox:
-    """One attempt's folder. Open it before the job reports any progress: see `remove_stale`."""
+    """One attempt's folder. Open it before the job reports any progress: see `_may_be_published`."""
 
     def __init__(self, settings: Settings, lease: Lease) -> None:
         self.folder = settings.outbox_dir / f"{lease.job_id}.{lease.attempt}"
@@ -61,7 +61,7 @@ class Outbox:
         for path in self.folder.glob("*.json"):
             found = _MANIFEST.validate_python(json.loads(path.read_text()))
             manifests.append(replace(found, saved=replace(found.saved, folder=path.with_suffix(""))))
-        # It may have died before it had written a checkpoint's manifest.
+        # A checkpoint without a manifest, as when that attempt died in between, cannot be published.
         for path in set(self.folder.glob("*/")) - {manifest.saved.folder for manifest in manifests}:
             shutil.rmtree(path, ignore_errors=True)
         return sorted(manifests, key=lambda manifest: manifest.saved.step)
@@ -75,6 +75,7 @@ class Outbox:
 
 
 def held_jobs(settings: Settings) -> set[str]:
+    """The ids of the jobs that have a checkpoint in this machine's outbox."""
     return {manifest.parent.stem for manifest in settings.outbox_dir.glob("*/*.json")}
 
 
@@ -83,9 +84,11 @@ def remove_stale(service: Service) -> None:
     for folder in list(service.settings.outbox_dir.glob("*.*")):
         with service.db.read() as session:
             job = session.get(Job, folder.stem)
-        if job is None or job.status in (Status.SUCCEEDED, Status.CANCELLED):
+        if job is None or not _may_be_published(job, attempt=int(folder.suffix[1:])):
             shutil.rmtree(folder, ignore_errors=True)
-            continue
-        may_yet_adopt = (job.progress or {}).get("phase") == "starting"
-        if job.attempt > int(folder.suffix[1:]) + may_yet_adopt:
-            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _may_be_published(job: Job, attempt: int) -> bool:
+    """A folder is published by its own attempt or by the next, which adopts it while its phase is `starting`."""
+    is_about_to_be_adopted = job.attempt == attempt + 1 and job.phase == "starting"
+    return job.status not in TERMINAL and (job.attempt <= attempt or is_about_to_be_adopted)

@@ -11,7 +11,7 @@ from megatune_core.service import Service
 
 
 def stored_bytes(session: Session, jobs: Sequence[Job]) -> Counter[str]:
-    """By job: its checkpoints, their resumable state and its result file, which all go when it is deleted."""
+    """What deleting each job would free: its checkpoints, their resumable state and its result file."""
     sizes: Counter[str] = Counter()
     columns = Checkpoint.job_id, Checkpoint.files, Checkpoint.state_bytes
     for job_id, files, state_bytes in session.execute(

@@ -1,13 +1,12 @@
-"""Checks of files and jobs: a small one while its request waits, and any other afterwards.
+"""Checks files and jobs. Small ones are checked while their request waits, and the rest in the background.
 
-Only a fault of the input refuses it at once. After any other failure a file is checked again, and a job is queued,
-since its worker makes the same checks.
+An input is refused only if it is at fault. If the check itself fails, as on a full disk, a file is checked again
+later. A job is then queued unchecked, since its worker makes the same checks.
 """
 
 import math
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +35,7 @@ QUICK_BYTES = 8 * 2**20
 
 _QUICK_SECONDS = 20
 _QUICK_MODEL_SECONDS = 3  # with the wait for torch's import and for the hub. Some clients give up after 5
-# A check that keeps ending in one of these ways may be the file's doing.
+# A file whose check fails this often in one of these ways is refused, since the file may be the cause.
 _MOST_TRIES = {
     "crashed": lifecycle.CRASH_CAP,
     "internal_error": lifecycle.CRASH_CAP,
@@ -44,7 +43,7 @@ _MOST_TRIES = {
 }
 _PASSING_CODES = (CapacityError.code, DownloadError.code)  # the engine's errors that do not blame the input
 
-# Of each project, the oldest that waits for its check.
+# Each project's oldest file, or job, that waits for its check.
 UNCHECKED_FILES: Select[str, str] = (
     select(File.project, func.min(File.id))
     .where(File.status == "uploaded", File.is_due())
@@ -83,7 +82,7 @@ def check_job_if_quick(service: Service, requester: Requester, recipe: Recipe) -
         if not all(_is_small(fetcher.file(use.file).path) for use in recipe.files.values()):
             return False
         try:
-            _check_layouts(fetcher, requester, recipe, _quick)
+            _check_layouts(fetcher, requester, recipe, is_quick=True)
             _check_model(fetcher, _within(_QUICK_MODEL_SECONDS, requester), recipe)
         except _AbandonedError:
             return False
@@ -95,9 +94,9 @@ def check_job_if_quick(service: Service, requester: Requester, recipe: Recipe) -
 
 
 def check_file(service: Service, stop: threading.Event, project: str, file_id: str) -> None:
-    """Two processes may check the same file: they agree."""
+    """It needs no claim: if two processes check the same file, they get the same result."""
     is_waiting = select(File.id).filter_by(id=file_id, status="uploaded")
-    requester, tries = _requester(service, stop, project, is_waiting), 1.0
+    requester, most_tries = _requester(service, stop, project, is_waiting), 1.0
     try:
         with service.scratch() as folder:
             data = Fetcher(service, folder, requester.check).file(file_id)
@@ -105,13 +104,12 @@ def check_file(service: Service, stop: threading.Event, project: str, file_id: s
     except (_AbandonedError, *OUTAGES):
         return
     except Exception as error:  # each storage driver has its own
-        problem, code = str(error), getattr(error, "code", None)
-        tries = 1 if _blames_the_input(error) else _MOST_TRIES.get(code or "", math.inf)
+        problem, most_tries = str(error), _most_tries(error)
     with service.db.write() as session:
         file = session.get(File, file_id, with_for_update=True)
         if file is None or file.status != "uploaded":
             return
-        if file.retries + 1 < tries:
+        if file.retries + 1 < most_tries:
             pause = service.settings.retry_pause(file.retries)
             file.retries, file.deferred_until = file.retries + 1, Now() + pause
             file.status_details = redact(f"Not checked yet. {problem} Trying again in {duration(pause)}.")
@@ -126,7 +124,7 @@ def check_job(service: Service, stop: threading.Event, project: str, job_id: str
         recipe = recipe_of(service.db.find(Job, project, job_id))
         with service.scratch() as folder:
             fetcher = Fetcher(service, folder, requester.check, weights=False)
-            _check_layouts(fetcher, requester, recipe, lambda check: check)
+            _check_layouts(fetcher, requester, recipe, is_quick=False)
             _check_model(fetcher, requester, recipe)
     except (_AbandonedError, *OUTAGES):
         return
@@ -146,18 +144,18 @@ def check_job(service: Service, stop: threading.Event, project: str, job_id: str
     service.queue.send(job_id)
 
 
-def _check_layouts(
-    fetcher: Fetcher, requester: Requester, recipe: Recipe, limited: Callable[[work.Work], work.Work]
-) -> None:
-    call = fetcher.service.forks.call
+def _check_layouts(fetcher: Fetcher, requester: Requester, recipe: Recipe, *, is_quick: bool) -> None:
+    def run(check: work.Work, *arguments: object) -> None:
+        fetcher.service.forks.call(_quick(check) if is_quick else check, requester, *arguments)
+
     match recipe:
         case TrainingRecipe():
             files = {
                 param: (fetcher.file(use.file), use.columns or {}) for param, use in recipe.files.items()
             }
-            call(limited(work.LAYOUT_CHECK), requester, files, recipe.method, recipe.grader)
+            run(work.LAYOUT_CHECK, files, recipe.method, recipe.grader)
         case EvaluationRecipe():
-            call(limited(work.QUESTIONS_CHECK), requester, recipe.questions(fetcher))
+            run(work.QUESTIONS_CHECK, recipe.questions(fetcher))
 
 
 def _check_model(fetcher: Fetcher, requester: Requester, recipe: Recipe) -> None:
@@ -192,6 +190,12 @@ def _blames_the_input(error: Exception) -> bool:
     if isinstance(error, ChildError):
         return error.by_input and error.code not in _PASSING_CODES
     return isinstance(error, InvalidRequestError)
+
+
+def _most_tries(error: Exception) -> float:
+    if _blames_the_input(error):
+        return 1
+    return _MOST_TRIES.get(getattr(error, "code", None) or "", math.inf)
 
 
 def _is_small(path: Path) -> bool:

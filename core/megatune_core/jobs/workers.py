@@ -42,24 +42,38 @@ def heartbeat(session: Session, worker_id: str, device: str, machine: Machine, s
     session.add(worker)
 
 
+def deregister(session: Session, worker_id: str) -> None:
+    session.execute(delete(Worker).where(Worker.id == worker_id))
+
+
+def remove_dead(session: Session) -> None:
+    session.execute(delete(Worker).where(Worker.alive_until < Now() - _KEEP_DEAD_SECONDS))
+
+
 def list_all(session: Session) -> list[tuple[Worker, State, Job | None]]:
     """Every worker, oldest first, with the job that it holds."""
     jobs = {job.worker_id: job for job in session.scalars(select(Job).filter_by(status=Status.RUNNING))}
     listed: list[tuple[Worker, State, Job | None]] = []
     oldest_first = select(Worker, ALIVE, _ANSWERING).order_by(Worker.started_at)
     for worker, is_alive, is_answering in session.execute(oldest_first):
-        state: State = "training" if worker.id in jobs else "answering" if is_answering else "idle"
-        listed.append((worker, state if is_alive else "offline", jobs.get(worker.id)))
+        state: State
+        if not is_alive:
+            state = "offline"
+        elif worker.id in jobs:
+            state = "training"
+        else:
+            state = "answering" if is_answering else "idle"
+        listed.append((worker, state, jobs.get(worker.id)))
     return listed
 
 
 def idle_ids(session: Session, *conditions: ColumnElement[bool]) -> list[str]:
-    """Those that hold no job. They may be answering a short request."""
+    """The live workers that hold no job. They may be answering a chat or a grade."""
     return list(session.scalars(select(Worker.id).where(ALIVE, ~TRAINING, *conditions)))
 
 
 def largest_machine(session: Session) -> Machine | None:
-    """With only its share of its host."""
+    """The live worker's machine with the largest GPU, cut down to that worker's share of its host."""
     present = _present(session)
     alive = session.execute(select(Worker.id, Worker.machine).where(ALIVE))
     machines = [_share(id_, _MACHINE.validate_python(machine), present).machine for id_, machine in alive]
@@ -67,14 +81,17 @@ def largest_machine(session: Session) -> Machine | None:
 
 
 def share_of(session: Session, worker_id: str | None) -> Share | None:
-    """Of its host. None if it has not registered."""
+    """The worker's share of its host's memory and cores. None if it has not registered."""
     if (worker := session.get(Worker, worker_id)) is None:
         return None
     return _share(worker.id, _MACHINE.validate_python(worker.machine), _present(session))
 
 
 def _present(session: Session) -> dict[str, Machine]:
-    """A worker that crashed counts as alive until its lease ends, but must not halve its replacement's memory."""
+    """The workers that were heard from lately.
+
+    One that crashed counts as alive until its lease ends, but must not halve its replacement's memory meanwhile.
+    """
     rows = session.execute(
         select(Worker.id, Worker.machine).where(ALIVE, Worker.last_seen_at > Now() - _SILENT_SECONDS)
     )
@@ -83,11 +100,3 @@ def _present(session: Session) -> dict[str, Machine]:
 
 def _share(worker_id: str, machine: Machine, present: dict[str, Machine]) -> Share:
     return share_host(machine, [other for other_id, other in present.items() if other_id != worker_id])
-
-
-def deregister(session: Session, worker_id: str) -> None:
-    session.execute(delete(Worker).where(Worker.id == worker_id))
-
-
-def remove_dead(session: Session) -> None:
-    session.execute(delete(Worker).where(Worker.alive_until < Now() - _KEEP_DEAD_SECONDS))

@@ -1,6 +1,6 @@
 """Puts a peft adapter from the hub or a folder on the base model that its config names.
 
-That config is a stranger's text. So its base is looked up as any name in a request is, and is never a path.
+That config is untrusted. So its base is looked up as any name in a request is, and is never a path.
 """
 
 import json
@@ -26,7 +26,7 @@ _LONGEST_NAME = 512
 
 
 def find(name: str, resolve: Resolver, settings: Settings, param: str = "model") -> ModelRef:
-    """`resolve(name)`, once that is seen to exist. If it is an adapter, it comes with its base."""
+    """Resolve `name`, and check that the model exists. For an adapter, the reference also names its base."""
     ref = resolve(name)
     if ref.adapter or (ref.origin == "hub" and hub.is_cached_model(name)):
         return ref
@@ -44,7 +44,7 @@ def find(name: str, resolve: Resolver, settings: Settings, param: str = "model")
 def base_of(
     name: str, config_path: Path, resolve: Resolver, settings: Settings, param: str = "model"
 ) -> ModelRef:
-    """All of the adapter `name`'s reference but where its own files are. A base on the hub is pinned to a commit."""
+    """A reference to the base of the adapter `name`, for the caller to add the adapter to. It pins a hub commit."""
     try:
         config = _read(config_path)
         base = _named_in(config, resolve, settings, param)

@@ -43,13 +43,16 @@ def local_models(settings: Settings) -> dict[str, Path]:
 
 
 def linked_models(settings: Settings, project: str) -> dict[str, Path]:
-    """Also those whose folders have gone since."""
+    """The project's links by name, including those whose folders have gone since."""
     return {path.name: path for path in sorted((_links(settings) / project).glob(f"{LINK_PREFIX}*"))}
 
 
 def link(settings: Settings, project: str, folder: Path) -> Path:
-    """The link's name is the model's. Its end tells apart folders of one name, and the weights that one has held."""
-    label = re.sub(r"[^A-Za-z0-9_.-]+", "-", folder.name)[:_LONGEST_LABEL] or "model"
+    """Let a project use `folder` as a model, under the link's name: `local:FOLDER:HASH`.
+
+    The hash tells apart two folders of one name, and changes when a folder's weights are replaced.
+    """
+    label = url_safe(folder.name)[:_LONGEST_LABEL] or "model"
     path = _links(settings) / project / f"{LINK_PREFIX}{label}:{_stamp(project, folder)}"
     path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):
@@ -63,7 +66,7 @@ def is_intact(link: Path) -> bool:
 
 
 def folder_named(settings: Settings, name: str, param: str = "model") -> Path:
-    """Of any project, so `name` must be one that the caller has been shown to own."""
+    """This looks among every project's links, so the caller must have checked that `name` is its own."""
     if folder := local_models(settings).get(name):
         return folder
     if not _LINK_NAME.fullmatch(name):
@@ -90,12 +93,17 @@ def folder_named(settings: Settings, name: str, param: str = "model") -> Path:
     return path
 
 
+def url_safe(text: str) -> str:
+    """For a part of a model's name: `my model!` becomes `my-model-`."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text)
+
+
 def unknown_model(message: str, param: str) -> InvalidRequestError:
     return InvalidRequestError(message, param=param, code="model_not_found")
 
 
 def _stamp(project: str, folder: Path) -> str:
-    """Of evenly spaced samples of the weights: training changes nearly all of them, and reading all takes minutes."""
+    """A hash of the path and of samples of the weights. Training changes nearly all, and reading all takes minutes."""
     digest = hashlib.sha256(os.fsencode(f"{project}/{folder}"))
     for path in sorted(folder.glob("*.safetensors")):
         with suppress(OSError), path.open("rb") as file:  # the loader names a file that cannot be read

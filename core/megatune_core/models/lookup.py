@@ -11,7 +11,14 @@ from sqlalchemy.orm import Session
 
 from megatune_core.db.tables import Checkpoint, Job
 from megatune_core.errors import InvalidRequestError
-from megatune_core.models.folders import LINK_PREFIX, folder_named, linked_models, local_models, unknown_model
+from megatune_core.models.folders import (
+    LINK_PREFIX,
+    folder_named,
+    linked_models,
+    local_models,
+    unknown_model,
+    url_safe,
+)
 from megatune_core.settings import Settings
 from megatune_engine.catalog import METHODS
 from megatune_engine.spec import ModelSource
@@ -48,7 +55,7 @@ class ModelRef:
 
 
 def resolve(session: Session, settings: Settings, project: str, name: str, param: str = "model") -> ModelRef:
-    """Reads none of the model's files, so it takes an adapter from elsewhere for a model. See `adapters`."""
+    """This reads no files, so it takes an adapter on the hub or in a folder for a model. `adapters.find` does not."""
     if name.startswith("ft:"):
         checkpoint = checkpoint_named(session, project, name)
         if checkpoint is None:
@@ -82,7 +89,7 @@ def checkpoint_named(session: Session, project: str, name: str) -> Checkpoint | 
 
 
 def source_of(ref: ModelRef, settings: Settings, fetch_checkpoint: Callable[[str], Path]) -> ModelSource:
-    """What is on the hub is left for the engine to download, in a process that can be stopped."""
+    """Checkpoints are fetched here. What is on the hub is left for the engine, whose process can be stopped."""
 
     def folder(origin: Origin, name: str) -> Path:
         return fetch_checkpoint(name) if origin == "checkpoint" else folder_named(settings, name)
@@ -105,7 +112,7 @@ def fine_tuned_name(base: str, project: str, suffix: str | None, job_id: str) ->
     """As OpenAI's, `ft:base:project:suffix:id`, with nothing in it that a URL would have to escape."""
     root = base.split(":")[1] if base.startswith(("ft:", LINK_PREFIX)) else base.rpartition("/")[2]
     parts = (root, project, suffix or "", job_id[-10:])
-    return ":".join(["ft", *(re.sub(r"[^A-Za-z0-9_.-]+", "-", part) for part in parts)])
+    return "ft:" + ":".join(map(url_safe, parts))
 
 
 def _reference_to(session: Session, checkpoint: Checkpoint) -> ModelRef:

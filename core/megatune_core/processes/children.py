@@ -50,7 +50,8 @@ class Returned:
 class Child:
     """Calls `function(connection, *arguments)`, named as `module:function`.
 
-    Linux shares the CPU between sessions first, so niceness counts against the parent only without `own_session`.
+    Linux divides the CPU between sessions before it looks at niceness. So a child whose niceness should make it
+    give way to its parent needs `own_session=False`.
     """
 
     def __init__(

@@ -26,7 +26,7 @@ _CROWDING_SECONDS = 5
 
 
 class Requester:
-    """Whom some work is for. `watch` raises once they no longer want it."""
+    """The project that some work is for. `watch` raises to cancel the work, as when the client has disconnected."""
 
     def __init__(self, project: str, watch: Callable[[], None]) -> None:
         self.project = project
@@ -34,12 +34,14 @@ class Requester:
         self._watched_at = time.monotonic()
 
     def check(self, *_: object) -> None:
-        """Cheap enough to serve as a progress callback."""
+        """Call `watch`, at most four times a second, so that this can serve as a progress callback."""
         if time.monotonic() - self._watched_at >= _WATCH_SECONDS:
             self._watch()
             self._watched_at = time.monotonic()
 
     def also(self, watch: Callable[[], object]) -> "Requester":
+        """The same requester, with a second reason to cancel."""
+
         def both() -> None:
             self._watch()
             watch()

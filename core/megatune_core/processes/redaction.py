@@ -25,15 +25,16 @@ _SHORTEST_SECRET = 8  # anything shorter would match ordinary words
 
 
 def redact(text: str) -> str:
-    variables = (*_SECRET_VARIABLES, *_of_judges("api_key_env"))
-    for secret in (*(os.environ.get(name, "").strip() for name in variables), *_of_judges("base_url")):
+    variables = [*_SECRET_VARIABLES, *_of_judges("api_key_env")]
+    values = [os.environ.get(name, "").strip() for name in variables]
+    for secret in values + _of_judges("base_url"):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
     return _URL_PASSWORD.sub(r"\1***@", _SECRET_SHAPES.sub("***", text))
 
 
 def environment_for_engine() -> dict[str, str]:
-    """It needs `HF_TOKEN` and the judges' keys, but nothing that opens the database, broker, storage or a tracker."""
+    """The engine needs `HF_TOKEN` and the judges' keys, but nothing for the database, broker, storage or trackers."""
     keys = _of_judges("api_key_env")
     return {
         name: value
@@ -48,7 +49,10 @@ def tracker_variables() -> dict[str, str]:
 
 
 def _of_judges(field: str) -> list[str]:
-    """Not through `Settings`, whose import would slow the start of every child. That reports a malformed value."""
+    """One field of every server in MEGATUNE_JUDGES.
+
+    Importing `Settings` would slow the start of every child. A malformed value is ignored here, and refused there.
+    """
     with suppress(ValueError, AttributeError):
         servers = json.loads(os.environ.get("MEGATUNE_JUDGES", "{}")).values()
         return [value for server in servers if isinstance(value := server.get(field), str)]

@@ -1,4 +1,4 @@
-"""The engine code that a request can set going, and the time and memory that each kind may take."""
+"""The engine's functions that run in a fork for a request, and the time and memory that each kind may take."""
 
 from dataclasses import dataclass
 

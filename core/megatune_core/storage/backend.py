@@ -101,7 +101,7 @@ class Storage:
         return None
 
     def total_size(self, key: str) -> int:
-        """Of all the files under `key`."""
+        """The bytes of all the files under `key`."""
         return sum(entry["size"] for entry in self._fs.find(self._path(key), detail=True).values())
 
     def children(self, key: str) -> list[str]:

@@ -74,7 +74,7 @@ class RunLease:
             run.sent_step, run.sent_names, run.retries = step, names, 0
 
     def release(self, told: JobState) -> None:
-        """The run is closed. It is still owed something if its job runs, or has changed since `told`."""
+        """The run is closed. It stays pending if its job is still running, or has changed since the state `told`."""
         with self._locked() as (_, job, run):
             is_as_told = job is None or (job.status, job.attempt) == (told.status, told.attempt)
             run.is_pending = told.status == Status.RUNNING or not is_as_told
@@ -86,7 +86,7 @@ class RunLease:
         log.warning(message)
         with self._locked() as (session, job, run):
             if job and not run.has_warned:
-                outlook = "The job is not affected, and the run will catch up if this is mended."
+                outlook = "The job is not affected, and the run will catch up if this is fixed."
                 lifecycle.add_event(session, job, f"{message} {outlook}", "warn")
             run.has_warned = True
             run.deferred_until = Now() + self._settings.retry_pause(run.retries)

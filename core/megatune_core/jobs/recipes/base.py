@@ -20,26 +20,28 @@ class FileUse:
 
 
 class Recipe(ABC):
+    """What a user asked for, with files by id and models by reference. It is stored as JSON, in `Job.recipe`."""
+
     kind: ClassVar[Kind]
     id_prefix: ClassVar[str]
 
     @property
     @abstractmethod
     def files(self) -> dict[str, FileUse]:
-        """By the field that names each, with the columns that apply to it."""
+        """The files that it reads, by the request's field that names each, such as `training_file`."""
 
     @property
     @abstractmethod
     def checkpoint_ids(self) -> set[str]:
-        """Those that it reads."""
+        """The checkpoints that it reads."""
 
     @abstractmethod
     def name_for(self, job: Job) -> str:
-        """Of the model that the job will make."""
+        """The name of the model that the job will make."""
 
     @property
-    def is_idle(self) -> bool:
-        """Whether it leaves a worker nothing to do."""
+    def has_nothing_to_do(self) -> bool:
+        """If so, the job succeeds as it is created, as an export to the checkpoint's own format does."""
         return False
 
     def to_json(self) -> Json:

@@ -27,7 +27,7 @@ class ExportSource:
 
 
 def training_job_id(job: Job) -> str:
-    """Of the job that trained the model in `job`'s checkpoints."""
+    """The id of the job that trained the model in `job`'s checkpoints."""
     return job.recipe["source"]["training_job_id"] if job.kind == Kind.EXPORT else job.id
 
 
@@ -52,14 +52,14 @@ class ExportRecipe(Recipe):
         return {self.source.checkpoint_id} | checkpoints_under([self.converted] if self.converted else [])
 
     @property
-    def is_idle(self) -> bool:
+    def has_nothing_to_do(self) -> bool:
         return not (self.converted or self.push_to_hub)
 
     def name_for(self, job: Job) -> str:
         return f"{self.source.name}:{self.format}-{job.id[-10:]}"
 
     def checkpoint_id(self, job: Job) -> str | None:
-        """Of its result, once there is one."""
+        """The checkpoint that holds the export's result, once there is one."""
         return (job.outcome or {}).get("checkpoint_id") if self.converted else self.source.checkpoint_id
 
     def require_allowed(self, settings: Settings) -> None:

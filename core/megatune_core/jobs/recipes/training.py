@@ -65,7 +65,7 @@ class TrainingRecipe(Recipe):
         return fine_tuned_name(self.model.name, job.project, job.suffix, job.id)
 
     def check_settings(self) -> None:
-        """Raises what the engine's spec would, with nothing fetched."""
+        """Raise if the engine would refuse the settings. Its spec is built with placeholders, so nothing is fetched."""
         self._spec(lambda file_id: DataFile(Path(), file_id), lambda ref: ModelSource(location=ref.name))
 
     def spec(self, fetcher: Fetcher) -> JobSpec:
@@ -95,7 +95,10 @@ class TrainingRecipe(Recipe):
 
 
 def shown_hyperparameters(job: Job) -> Json:
-    """As planned, or else as asked. A plan has the path of each of LoRA's modules: these are their short names."""
+    """The hyperparameters as the worker resolved them, or as they were asked for until it has.
+
+    A plan lists each of LoRA's modules by its full path. Here they have short names, such as `q_proj`.
+    """
     asked = job.recipe["hyperparameters"]
     values = job.resolved_hyperparameters or asked
     if not (lora := values.get("lora")) or not lora.get("target_modules"):
