@@ -1,4 +1,3 @@
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub.constants
@@ -6,6 +5,7 @@ import pytest
 
 from megatune_core.errors import InvalidRequestError
 from megatune_core.models.hub import look_up as look_up_on_hub
+from testkit.loopback import serving
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -23,8 +23,7 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def look_up(monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Hub)) as server:
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(
             huggingface_hub,
@@ -32,7 +31,6 @@ def look_up(monkeypatch):
             lambda name, *_, **__: f"http://127.0.0.1:{server.server_port}/{name}/config.json",
         )
         yield lambda name: look_up_on_hub(name, None, "model")
-        server.shutdown()
 
 
 @pytest.mark.parametrize(("name", "cause"), [("401/RepoNotFound", "no model"), ("403/GatedRepo", "is gated")])
