@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -80,6 +81,15 @@ def test_exports_find_the_images_llama_cpp_and_push_only_if_that_is_allowed():
         assert f"--from=llama-cpp /opt/llama.cpp {settings['MEGATUNE_LLAMA_CPP_DIR']}\n" in dockerfile
         assert settings["MEGATUNE_ALLOW_HUB_PUSH"] == "false"
         assert allowed[name]["environment"]["MEGATUNE_ALLOW_HUB_PUSH"] == "true"
+
+
+def test_the_trackers_variables_in_the_manual_reach_the_api_and_not_the_worker():
+    names = set(re.findall(r"`((?:WANDB|MLFLOW)_[A-Z_]+)", (ROOT / "docs/integrations.md").read_text()))
+    given = dict.fromkeys(names - {"WANDB_DIR"}, "set")  # that one would be a path in the container
+    config = json.loads(compose_config(secrets=SECRETS | given).stdout)["services"]
+    assert "MLFLOW_DISABLE_TELEMETRY" in given
+    assert given.items() <= config["api"]["environment"].items()
+    assert given.keys().isdisjoint(config["worker"]["environment"])
 
 
 def test_the_commands_and_settings_train_a_model(tmp_path, tiny_model_folder):
