@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -6,6 +7,16 @@ from megatune_core.db.database import Database
 from megatune_core.errors import ServiceError
 from megatune_core.processes.redaction import environment_for_engine, redact
 from megatune_core.settings import Settings, load_settings, read_settings
+from testkit.processes import ROOT
+
+
+def test_the_manual_lists_every_setting_with_its_default():
+    section = (ROOT / "docs/deployment.md").read_text().partition("\n## Settings")[2].partition("\n#")[0]
+    listed = dict(re.findall(r"^\| `([A-Z_]+[A-Z])` \| `?([^|`]+)`? \|", section, re.MULTILINE))
+    assert listed.keys() == {name.upper() for name in Settings.model_fields}
+    for name, field in Settings.model_fields.items():
+        if (default := field.get_default(call_default_factory=True)) not in (None, (), {}):
+            assert listed[name.upper()] == str(default).lower(), name
 
 
 def test_a_bad_setting_is_named(monkeypatch):
