@@ -16,7 +16,7 @@ from megatune_core.integrations.webhooks import deliveries, endpoints
 from megatune_core.jobs import inferences, leases, outbox, space, validation, workers
 from megatune_core.jobs.lifecycle import Status
 from megatune_core.processes.background import repeat
-from megatune_core.processes.turns import Turns
+from megatune_core.processes.round_robin import RoundRobin
 from megatune_core.service import Service
 from megatune_core.storage import scratch
 
@@ -27,11 +27,11 @@ _UPLOADS_REMEMBERED_SECONDS = 24 * 3600
 
 
 def start(service: Service, stop: threading.Event) -> Senders:
-    """Each has a thread, so that none can delay the reaper. After `stop`, drain what this returns."""
+    """Start each task on a thread of its own, so that none delays another. After `stop`, call the result's `drain`."""
     _start_checks(service, stop, "file checks", validation.UNCHECKED_FILES, validation.check_file)
     _start_checks(service, stop, "job checks", validation.UNCHECKED_JOBS, validation.check_job)
     repeat("disk space", lambda: _keep_space(service), 5, stop)
-    repeat("reaper", lambda: reap(service), min(5, service.settings.lease_seconds / 4), stop)
+    repeat("reaper", lambda: reap(service), service.settings.heartbeat_seconds, stop)
     repeat("sizes", lambda: space.measure_older_states(service), 3600, stop)
     repeat("expiry", lambda: expire(service), 60, stop)
     return Senders(service, stop)
@@ -48,6 +48,7 @@ def reap(service: Service) -> None:
 
 
 def expire(service: Service) -> None:
+    """Remove what has outlived its time: dead workers, old requests and deliveries, idle uploads and expired files."""
     now = time.time()
     with service.db.write() as session:
         workers.remove_dead(session)
@@ -80,5 +81,5 @@ def _start_checks(
         with service.db.read() as session:
             return {} if stop.is_set() else dict(session.execute(waiting).all())
 
-    turns = Turns(name, _CHECKS_AT_ONCE, next_by_project, partial(check, service, stop))
-    repeat(name, turns.start_next, 1, stop)
+    checks = RoundRobin(name, _CHECKS_AT_ONCE, next_by_project, partial(check, service, stop))
+    repeat(name, checks.start_next, 1, stop)
