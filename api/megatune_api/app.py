@@ -50,7 +50,7 @@ def create_app(service: Service) -> FastAPI:
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    # Full lanes must leave the other requests all their threads.
+    # The lanes get threads of their own, so that other requests still find one when every lane is full.
     current_default_thread_limiter().total_tokens += lanes.MOST_THREADS
     senders = housekeeping.start(app.state.service, app.state.closing)
     try:

@@ -13,26 +13,17 @@ from megatune_engine.catalog import METHODS, Setting
 from megatune_engine.exporting.spec import DEFAULT_QUANTIZATION, Quantization
 
 _FOLDER = Path(__file__).with_name("dashboard")
-# Or after an upgrade a browser may run some old modules beside new ones. An unchanged file still costs only a 304.
-_REVALIDATE = {"cache-control": "no-cache"}
 
 
 def install(app: FastAPI) -> None:
     app.add_api_route("/", _page, include_in_schema=False)
     app.add_api_route("/dashboard/methods.js", _methods, include_in_schema=False)
     app.add_api_route("/dashboard/choices.js", _choices, include_in_schema=False)
-    app.mount("/dashboard", _RevalidatedFiles(directory=_FOLDER))
-
-
-class _RevalidatedFiles(StaticFiles):
-    def file_response(self, *arguments: Any, **keywords: Any) -> Response:
-        response = super().file_response(*arguments, **keywords)
-        response.headers.update(_REVALIDATE)
-        return response
+    app.mount("/dashboard", StaticFiles(directory=_FOLDER))
 
 
 def _page() -> FileResponse:
-    return FileResponse(_FOLDER / "index.html", headers=_REVALIDATE)
+    return FileResponse(_FOLDER / "index.html")
 
 
 def _methods() -> Response:
@@ -66,4 +57,4 @@ def _choices() -> Response:
 
 def _module(**constants: object) -> Response:
     lines = (f"export const {name} = {json.dumps(value)};\n" for name, value in constants.items())
-    return Response("".join(lines), headers=_REVALIDATE, media_type="text/javascript")
+    return Response("".join(lines), media_type="text/javascript")

@@ -65,14 +65,15 @@ def download(
 
 
 def _requested_range(header: str, size: int) -> tuple[int, int] | None:
-    """Anything but one well-formed range gets the whole, as HTTP allows."""
+    """`(start, stop)`, or None to send everything. HTTP lets a server ignore several ranges, or a malformed one."""
     match = _RANGE.fullmatch(header)
     if not match or not any(match.groups()):
         return None
     first, last = match.groups()
     if first:
-        start, stop = int(first), min(int(last) + 1, size) if last else size
-    else:
+        start = int(first)
+        stop = min(int(last) + 1, size) if last else size
+    else:  # "bytes=-N" asks for the last N
         start, stop = max(0, size - int(last)), size
     if start >= stop:
         raise HTTPException(

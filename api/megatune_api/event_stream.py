@@ -36,7 +36,8 @@ class JobStream:
                 try:
                     news = await watcher.news(job, Position(self._event_id, self._step))
                 except Exception as error:  # the HTTP status has been sent, so the error goes out as an event
-                    yield self._frame("error", json.dumps(errors.error_body(errors.as_service_error(error))))
+                    body = errors.error_body(errors.as_service_error(error))
+                    yield self._frame("error", json.dumps(body))
                     return
                 if news and (frames := self._frames_of(news)):
                     yield frames

@@ -11,7 +11,7 @@ _MOST_FIELD_BYTES = 2**14
 
 
 class SmallFormRoute(APIRoute):
-    """A form's file goes to disk, but its other fields stay in memory, and by default may take a gigabyte."""
+    """Limits a form's text fields. Starlette keeps them in memory, and by default lets them take a gigabyte."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()

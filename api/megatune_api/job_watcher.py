@@ -23,8 +23,8 @@ from megatune_core.jobs import actions, curves
 _POLL_SECONDS = 0.25
 _PAGE = 1000
 _LAST_EVENT = select(func.max(Event.id)).where(Event.job_id == Job.id).scalar_subquery()
-# Whatever else changes in a job comes with an event.
-_SIGNS = select(Job.id, Job.status, Job.step, Job.total_steps, Job.progress, Job.latest_metrics, _LAST_EVENT)
+# Enough of each job to tell that it has changed. Any other change to it also adds an event.
+_STATES = select(Job.id, Job.status, Job.step, Job.total_steps, Job.progress, Job.latest_metrics, _LAST_EVENT)
 
 
 class Position(NamedTuple):
@@ -46,9 +46,9 @@ class WatchedJob:
     id: str
     project: str
     streams: int = 0
-    signs: object = None
+    state: object = None  # its row of `_STATES` at the last poll
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # replaced each time that it is set
-    # Those that have begun since the last change.
+    # Reads under way that began after the last change. Streams at the same position share one.
     reads: dict[Position, asyncio.Task[News | None]] = field(default_factory=dict)
 
 
@@ -74,7 +74,10 @@ class JobWatcher:
                 del self._jobs[job_id]
 
     async def news(self, job: WatchedJob, after: Position) -> News | None:
-        """None if the job has been deleted. Each project reads on one thread."""
+        """The job, and its metrics and events past `after`. None if it has been deleted.
+
+        A project's reads run one at a time, so that its streams cannot take every thread.
+        """
         reads = job.reads
         if after not in reads:
             read = anyio.to_thread.run_sync(self._read, job.id, after, limiter=self._threads[job.project])
@@ -85,17 +88,19 @@ class JobWatcher:
     async def _poll(self) -> None:
         while self._jobs:
             await asyncio.sleep(_POLL_SECONDS)
-            jobs, signs = list(self._jobs.values()), {}
+            jobs, states = list(self._jobs.values()), {}
             with suppress(Exception):  # every stream then wakes, and its own read reports the error
-                signs = await anyio.to_thread.run_sync(self._signs_of, [job.id for job in jobs])
+                states = await anyio.to_thread.run_sync(self._states_of, [job.id for job in jobs])
             for job in jobs:
-                if job.id not in signs or signs[job.id] != job.signs or self.closing.is_set():
+                if job.id not in states or states[job.id] != job.state or self.closing.is_set():
                     job.changed.set()
-                    job.signs, job.changed, job.reads = signs.get(job.id), asyncio.Event(), {}
+                    job.state = states.get(job.id)
+                    job.changed = asyncio.Event()
+                    job.reads = {}
 
-    def _signs_of(self, job_ids: Collection[str]) -> dict[str, object]:
+    def _states_of(self, job_ids: Collection[str]) -> dict[str, object]:
         with self._db.read() as session:
-            rows = session.execute(_SIGNS.where(Job.id.in_(job_ids))).all()
+            rows = session.execute(_STATES.where(Job.id.in_(job_ids))).all()
             places = actions.queue_positions(session, rows)
         return {row.id: (*row, places.get(row.id)) for row in rows}
 

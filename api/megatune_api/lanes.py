@@ -1,6 +1,7 @@
 """Requests that cost much take turns, so that one project's cannot hold up another's.
 
-Each kind has a lane. A request waits there without a thread, and leaves as soon as its client does.
+Each kind of request has a lane: a limit on how many run at once, for one project and for all. A request that waits for
+its turn takes no thread, and is dropped as soon as its client disconnects.
 """
 
 import asyncio
@@ -21,20 +22,20 @@ from megatune_core.processes.forks import Requester
 
 @dataclass(frozen=True)
 class Lane:
-    what: str
+    what: str  # a plural noun, for the error message
     per_project: int
     in_all: int
     most_waiting: int = 256  # of one project
-    outlives_client: bool = False
+    outlives_client: bool = False  # the request goes on after its client has disconnected
 
     async def __call__(self, request: Request) -> AsyncIterator[Requester]:
-        """As a FastAPI dependency."""
+        """Makes a lane usable as a FastAPI dependency."""
         async with self.turn(request) as requester:
             yield requester
 
     @asynccontextmanager
     async def turn(self, request: Request) -> AsyncIterator[Requester]:
-        """Enter it only once the request's body has been read."""
+        """Wait for a slot, and hold it. Read the request's body first: listening for a disconnect discards it."""
         project, state = request.state.caller.project, request.app.state
         gone, waiting = threading.Event(), anyio.CancelScope()
 
@@ -61,7 +62,7 @@ class Lane:
 
 
 class Slots:
-    """Who is in one lane. A project waits behind its own requests first, and only then behind others'."""
+    """One lane's semaphores. A request takes its project's first, so a project cannot fill the shared queue."""
 
     def __init__(self, lane: Lane) -> None:
         self._lane = lane
@@ -90,7 +91,7 @@ GRADERS = Lane("grader trials", 2, 8)
 JOBS = Lane("requests for a job", 2, 8)
 FILES = Lane("uploads", 2, 8)
 FIELDS = Lane("requests for fields", 2, 8)
-COMPLETIONS = Lane("uploads to complete", 2, 8, outlives_client=True)  # after a timeout it will ask again
+COMPLETIONS = Lane("uploads to complete", 2, 8, outlives_client=True)  # a client retries a timeout
 LISTS = Lane("lists", 2, 8)
 BODIES = Lane("large requests", 1, 2)
 CHATS = Lane("chats", 4, 32)
@@ -100,7 +101,7 @@ STREAMS = Lane("event streams", 256, 4096, most_waiting=0)
 ALL = (PREVIEWS, GRADERS, JOBS, FILES, FIELDS, COMPLETIONS, LISTS, BODIES, CHATS, WEBHOOK_TESTS, STREAMS)
 MOST_THREADS = sum(lane.in_all for lane in ALL if lane is not STREAMS)
 
-# These end with their route's function, so that a client which reads slowly holds no turn.
+# These turns end when the route's function returns, so a client that reads its reply slowly holds no slot.
 PreviewTurn = Annotated[Requester, Depends(PREVIEWS, scope="function")]
 GraderTurn = Annotated[Requester, Depends(GRADERS, scope="function")]
 JobTurn = Annotated[Requester, Depends(JOBS, scope="function")]

@@ -23,7 +23,12 @@ from megatune_engine.system.disk_space import free_bytes
 
 log = logging.getLogger(__name__)
 
-_HEADERS = {"x-content-type-options": "nosniff", "x-frame-options": "DENY", "cache-control": "no-cache"}
+_HEADERS = {
+    "x-content-type-options": "nosniff",
+    "x-frame-options": "DENY",
+    # Without this, a browser may mix the dashboard's old and new modules after an upgrade.
+    "cache-control": "no-cache",
+}
 
 
 class MetricsCollector(Collector):
@@ -58,7 +63,7 @@ class MetricsCollector(Collector):
 
 
 class MonitoringMiddleware:
-    """Gives each request an id, turns an exception into an error response, and logs and times the request."""
+    """Logs and times each request, turns an exception into an error response, and adds the id and common headers."""
 
     def __init__(self, app: ASGIApp, metrics: MetricsCollector) -> None:
         self._app = app

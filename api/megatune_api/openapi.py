@@ -1,4 +1,4 @@
-"""The OpenAPI document, in a form that client generators read rightly."""
+"""Adjusts the OpenAPI document so that generated clients work."""
 
 from typing import Any
 
@@ -13,7 +13,10 @@ class MegaTuneApp(FastAPI):
 
 
 def _spell_choices_as_enums(node: object) -> None:
-    """Given a `const` among choices, such as a number or "auto", openapi-python-client refuses all the others."""
+    """Rewrite each `const` in an `anyOf` as an `enum` of one value.
+
+    For a field that is a number or the constant "auto", openapi-python-client would otherwise accept only "auto".
+    """
     if isinstance(node, dict):
         for choice in node.get("anyOf", []):
             if "const" in choice:

@@ -1,4 +1,4 @@
-"""Waits for a worker's reply to a short request."""
+"""Hands a chat or a grader trial to a worker, and follows its reply."""
 
 import time
 from collections.abc import AsyncIterator
@@ -65,6 +65,7 @@ async def follow(
 
 
 async def final(updates: AsyncIterator[Update]) -> Update:
+    """The last update, which has the result."""
     async for update in updates:
         last = update
     return last

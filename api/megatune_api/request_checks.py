@@ -68,7 +68,7 @@ class RequestCheckMiddleware:
         return _limited(self._spool, settings.max_upload_bytes, "A file", slack=_FORM_OVERHEAD_BYTES)
 
     async def _spool(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A chunked upload states no size, and other uploads may be taking the same free space."""
+        """Check the free space again at each chunk: an upload may state no size, and others use the same disk."""
 
         async def receive_if_it_fits() -> Message:
             message = await receive()
@@ -124,7 +124,7 @@ def _too_deep(path: tuple[str, ...]) -> InvalidRequestError:
 
 
 def _limited(app: ASGIApp, limit: int, what: str, slack: int = 0) -> ASGIApp:
-    """Starlette enforces the limit. Its 413 is plain text, so ours replaces it: JSON that states the limit."""
+    """`app`, for bodies of at most `limit + slack` bytes. Starlette's plain-text 413 is replaced by our JSON one."""
 
     async def limited(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_unless_413(message: Message) -> None:

@@ -1,7 +1,7 @@
 """Links that open one path for a while without a key.
 
-Each is signed with its key's digest, so it dies with the key, and with a secret that is kept among the stored
-files, so a copy of the database cannot make one.
+A link's HMAC key has two parts. One is the API key's digest, so the link stops working when that key is revoked.
+The other is a secret kept in the file storage, so a copy of the database is not enough to forge a link.
 """
 
 import hmac
@@ -15,7 +15,8 @@ from megatune_core.errors import AuthenticationError
 from megatune_core.service import Service
 
 _SIGNATURE = re.compile(r"(key-\w+)\.(\d{1,12})\.([0-9a-f]{64})", re.ASCII)
-_SECRET_KEY, _SECRET_BYTES = "links/secret", 32
+_SECRET_KEY = "links/secret"  # its place in the storage
+_SECRET_BYTES = 32
 
 
 def signed_url(service: Service, caller: keys.Caller, path: str, expires_at: int) -> str:

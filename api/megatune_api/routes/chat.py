@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from megatune_api import errors, replies
 from megatune_api.dependencies import ServiceDep
 from megatune_api.lanes import ChatTurn
-from megatune_api.planning import find_model
+from megatune_api.model_lookup import find_model
 from megatune_api.replies import Update
 from megatune_api.schemas.chat import ChatCompletion, ChatMessage, ChatRequest, Choice, FinishReason, Usage
 from megatune_core.db.tables import Json
@@ -50,7 +50,8 @@ async def _completion(body: ChatRequest, updates: AsyncIterator[Update]) -> str:
     completion = ChatCompletion(
         id=update.id, created=int(update.created_at), model=body.model, choices=[], usage=_usage(update)
     )
-    return _json_object(completion.model_dump(), choices=_json_array(_choice(body, own) for own in deltas))
+    choices = _json_array(_choice(body, of_choice) for of_choice in deltas)
+    return _json_object(completion.model_dump(), choices=choices)
 
 
 def _choice(body: ChatRequest, deltas: list[Json]) -> str:
@@ -69,7 +70,8 @@ def _choice(body: ChatRequest, deltas: list[Json]) -> str:
 def _ending(body: ChatRequest, last_delta: Json) -> tuple[list[Json], FinishReason]:
     if not (calls := last_delta["tool_calls"]):
         return [], last_delta["finish_reason"]
-    return calls[:1] if body.parallel_tool_calls is False else calls, "tool_calls"
+    kept = calls[:1] if body.parallel_tool_calls is False else calls
+    return kept, "tool_calls"
 
 
 def _usage(last: Update) -> Usage:
@@ -125,7 +127,7 @@ def _event(data: Json, **encoded: str) -> bytes:
 
 
 def _with_logprobs(choice: Json, entries: Iterable[str]) -> str:
-    """The worker sends each entry as JSON text, and there may be too many to parse."""
+    """Each entry arrives as JSON text and is copied as it is: parsing up to a million of them would stall the API."""
     return _json_object(choice, logprobs=_json_object({"refusal": None}, content=_json_array(entries)))
 
 

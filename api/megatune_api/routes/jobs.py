@@ -22,7 +22,7 @@ from megatune_core.jobs.lifecycle import Status
 
 router = APIRouter(prefix="/v1/fine_tuning/jobs", tags=["Jobs"])
 _JOBS = QueuedResource(Kind.TRAINING, JobObject, job_objects)
-# As a `response_model`, it would be split into two schemas, which would rename the types of generated clients.
+# As a `response_model`, JobRequest would be split into -Input and -Output schemas, renaming generated clients' types.
 _A_JOB_REQUEST = {"content": {"application/json": {"schema": {"$ref": "#/components/schemas/JobRequest"}}}}
 
 
@@ -62,7 +62,7 @@ def list_jobs(
 ) -> Page[JobObject]:
     """Newest first. `metadata[KEY]=VALUE` keeps the jobs that have that label."""
     labels = {
-        name[len("metadata[") : -1]: value
+        name.removeprefix("metadata[").removesuffix("]"): value
         for name, value in request.query_params.items()
         if name.startswith("metadata[") and name.endswith("]")
     }

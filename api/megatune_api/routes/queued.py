@@ -25,6 +25,8 @@ Shown = TypeVar("Shown", bound=QueuedObject)
 
 @dataclass(frozen=True)
 class QueuedResource(Generic[Shown]):
+    """One kind of queued work. `objects` turns its rows into the objects, of type `schema`, that replies show."""
+
     kind: Kind
     schema: type[Shown]
     objects: Callable[[Session, Sequence[Job]], list[Shown]]
@@ -50,7 +52,7 @@ class QueuedResource(Generic[Shown]):
                 with service.db.read() as session:
                     return self.objects(session, [find_job(session, project, job_id, kind)])[0]
 
-            # Clients poll this route. For a plain function, FastAPI would use a second thread to validate the response.
+            # Async because clients poll it: FastAPI would use a second thread to validate a plain function's reply.
             return await anyio.to_thread.run_sync(read)
 
         @router.post("/cancel", name=f"cancel_{kind}", response_model=schema)

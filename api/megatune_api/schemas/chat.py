@@ -12,7 +12,7 @@ from megatune_core.errors import InvalidRequestError
 from megatune_engine.generation.requests import DEFAULT_CHAT_TOKENS
 
 MAX_CHOICES = 128
-MAX_LOGPROBS = 1_000_000  # in one reply, all of which the API may have to hold at once
+MAX_LOGPROBS = 1_000_000  # in one reply, since the API may have to hold all of them in memory
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -28,7 +28,7 @@ _Stop = Annotated[
 
 
 def _only(*accepted: Any, why: str) -> AfterValidator:
-    """For a field that is taken only at null and at the values that ask for nothing."""
+    """For a feature that MegaTune lacks: accept null and the values that turn it off, and refuse others with `why`."""
     instead = f"Send {' or '.join(map(json.dumps, accepted))}" if accepted else "Leave this field out"
 
     def check(value: Any) -> Any:
@@ -122,7 +122,7 @@ class ChatRequest(_IgnoredFields, _UnsupportedFields):
             raise InvalidRequestError(
                 "top_logprobs needs logprobs. Send logprobs: true with it.", param="top_logprobs"
             )
-        each_token = 1 + (self.top_logprobs or 0) if self.logprobs else 0
+        each_token = (1 + (self.top_logprobs or 0)) if self.logprobs else 0
         if (count := self.choice_count * self.token_limit * each_token) > MAX_LOGPROBS:
             raise InvalidRequestError(
                 f"logprobs: {self.choice_count} x {self.token_limit:,} tokens with {each_token} each come to "

@@ -11,10 +11,10 @@ ItemT = TypeVar("ItemT")
 RowT = TypeVar("RowT")
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
-# For a field that the first release lacks. It is left out while unused, so that a request which is retried across an
-# upgrade keeps its digest.
-LATER = Field(exclude_if=lambda value: value is None)
-_FIRST_METHODS = ("supervised", "dpo", "reward_model", "reinforcement")
+# Marks a field that was added after the first release. A retry is recognized by a hash of the dumped body, so
+# leaving the field out while it is None gives a request the same hash before and after an upgrade.
+OMIT_IF_NONE = Field(exclude_if=lambda value: value is None)
+_FIRST_RELEASE_METHODS = ("supervised", "dpo", "reward_model", "reinforcement")
 
 Timestamp = Annotated[int, BeforeValidator(int)]
 ModelName = Annotated[
@@ -48,8 +48,9 @@ def with_methods(plain: type, *, graded: type, taught: type) -> Callable[[type[M
     """Adds a field named after each training method, whose type depends on whether it takes a grader or a teacher."""
     types: dict[str, Any] = {}
     for name, method in METHODS.items():
-        kind = (graded if method.takes_grader else taught if method.takes_teacher else plain) | None
-        types[name] = kind if name in _FIRST_METHODS else Annotated[kind, LATER]
+        settings = graded if method.takes_grader else taught if method.takes_teacher else plain
+        kind = settings | None
+        types[name] = kind if name in _FIRST_RELEASE_METHODS else Annotated[kind, OMIT_IF_NONE]
     return with_fields(types)
 
 

@@ -63,15 +63,13 @@ class EvaluationObject(QueuedObject):
 
 
 def evaluation_objects(session: Session, rows: Sequence[Job]) -> list[EvaluationObject]:
-    return [
-        EvaluationObject.model_validate(
-            job.recipe
-            | shared
-            | {
-                "models": [ref["name"] for ref in job.recipe["models"]],
-                "results": (job.outcome or {}).get("results"),
-                "result_file": job.result_file_id,
-            }
-        )
-        for job, shared in with_queue_fields(session, rows)
-    ]
+    return [_evaluation_object(job, shared) for job, shared in with_queue_fields(session, rows)]
+
+
+def _evaluation_object(job: Job, shared: dict[str, Any]) -> EvaluationObject:
+    derived = {
+        "models": [ref["name"] for ref in job.recipe["models"]],
+        "results": (job.outcome or {}).get("results"),
+        "result_file": job.result_file_id,
+    }
+    return EvaluationObject.model_validate(job.recipe | shared | derived)

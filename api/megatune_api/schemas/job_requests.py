@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from megatune_api.schemas.common import (
-    LATER,
+    OMIT_IF_NONE,
     Columns,
     ModelName,
     Priority,
@@ -25,17 +25,14 @@ _ENGINE_ADAPTER = TypeAdapter(spec.Hyperparameters)
 
 
 def _or_auto(kind: Any) -> BeforeValidator:
+    """Also accept "auto", and read it as None."""
     return BeforeValidator(
         lambda value: None if value == "auto" else value, json_schema_input_type=kind | Literal["auto"] | None
     )
 
 
-_FIRST_OWN_HYPERPARAMETERS = {"beta", "group_size", "max_new_tokens", "temperature", "top_p"}
-_LATER_HYPERPARAMETERS = {
-    "keep_best",
-    "early_stopping_patience",
-    *OWN_HYPERPARAMETERS,
-} - _FIRST_OWN_HYPERPARAMETERS
+_OWN_IN_FIRST_RELEASE = {"beta", "group_size", "max_new_tokens", "temperature", "top_p"}
+_ADDED_SINCE = {"keep_best", "early_stopping_patience", *OWN_HYPERPARAMETERS} - _OWN_IN_FIRST_RELEASE
 
 IntOrAuto = Annotated[int | None, _or_auto(int)]
 FloatOrAuto = Annotated[float | None, _or_auto(float)]
@@ -46,9 +43,9 @@ class LoraSettings(RequestModel):
     alpha: FloatOrAuto = None
     dropout: FloatOrAuto = None
     target_modules: Annotated[list[str] | None, _or_auto(list[str])] = None
-    train_tokens: Annotated[list[str] | None, _or_auto(list[str]), LATER] = None
-    base_precision: Annotated[spec.BasePrecision | None, LATER] = None
-    experts: Annotated[bool | None, LATER] = None
+    train_tokens: Annotated[list[str] | None, _or_auto(list[str]), OMIT_IF_NONE] = None
+    base_precision: Annotated[spec.BasePrecision | None, OMIT_IF_NONE] = None
+    experts: Annotated[bool | None, OMIT_IF_NONE] = None
     merge: bool | None = None
 
 
@@ -59,7 +56,7 @@ class BasicHyperparameters(RequestModel):
 
 
 _AUTO_FIELDS = {name: Annotated[kind | None, _or_auto(kind)] for name, kind in _ENGINE_TYPES.items()}
-_AUTO_FIELDS |= {name: Annotated[_AUTO_FIELDS[name], LATER] for name in _LATER_HYPERPARAMETERS}
+_AUTO_FIELDS |= {name: Annotated[_AUTO_FIELDS[name], OMIT_IF_NONE] for name in _ADDED_SINCE}
 
 
 @with_fields(_AUTO_FIELDS | {"lora": LoraSettings | None})
@@ -83,7 +80,7 @@ class EnvironmentRequest(RequestModel):
 
 class ReinforcementSettings(RequestModel):
     grader: dict[str, Any]
-    environment: Annotated[EnvironmentRequest | None, LATER] = None
+    environment: Annotated[EnvironmentRequest | None, OMIT_IF_NONE] = None
     hyperparameters: ReinforcementHyperparameters | None = None
 
 
@@ -155,12 +152,16 @@ class JobRequest(RequestModel):
     model: ModelName
     training_file: str | None = None
     training_files: Annotated[
-        list[_FileEntry] | None, Field(min_length=1, max_length=spec.MAX_FILES), LATER
+        list[_FileEntry] | None, Field(min_length=1, max_length=spec.MAX_FILES), OMIT_IF_NONE
     ] = None
     validation_file: str | None = None
-    validation_split: Annotated[float | None, Field(description="The share of rows held out."), LATER] = None
-    chat_template: Annotated[str | None, Field(description="Jinja, in place of the model's."), LATER] = None
-    new_tokens: Annotated[list[str] | None, LATER] = None
+    validation_split: Annotated[
+        float | None, Field(description="The share of rows held out."), OMIT_IF_NONE
+    ] = None
+    chat_template: Annotated[
+        str | None, Field(description="Jinja, in place of the model's."), OMIT_IF_NONE
+    ] = None
+    new_tokens: Annotated[list[str] | None, OMIT_IF_NONE] = None
     method: Annotated[MethodRequest, BeforeValidator(lambda value: {} if value is None else value)] = (
         MethodRequest()
     )
@@ -169,7 +170,7 @@ class JobRequest(RequestModel):
     )
     columns: Columns | None = None
     seed: Seed | None = None
-    priority: Annotated[Priority | None, LATER] = None
+    priority: Annotated[Priority | None, OMIT_IF_NONE] = None
     suffix: _Label | None = None
     metadata: dict[_Label, Annotated[str, Field(max_length=512)]] | None = Field(None, max_length=16)
     integrations: list[Integration] | None = Field(None, max_length=5)
@@ -178,10 +179,10 @@ class JobRequest(RequestModel):
         return tuple(FileUse(each.file, each.repeat, each.columns) for each in self.training_files or ())
 
     def engine_hyperparameters(self) -> spec.Hyperparameters:
-        older, given = (
-            part.model_dump(exclude_none=True) if part else {}
-            for part in (self.hyperparameters, self.method.hyperparameters())
-        )
+        """The method's hyperparameters, merged with those given at the top of the body."""
+        of_method = self.method.hyperparameters()
+        given = of_method.model_dump(exclude_none=True) if of_method else {}
+        older = self.hyperparameters.model_dump(exclude_none=True) if self.hyperparameters else {}
         for name in older.keys() & given.keys():
             if older[name] != given[name]:
                 raise InvalidRequestError(f"{name} is given twice, with different values.", param=name)
@@ -191,6 +192,7 @@ class JobRequest(RequestModel):
 
 
 def wire_param(param: str | None, method: str) -> str | None:
+    """Where the engine's field is in a request: `beta` becomes `method.dpo.hyperparameters.beta`."""
     head = (param or "").partition(".")[0]
     if head in _ENGINE_TYPES:
         return f"method.{method}.hyperparameters.{param}"

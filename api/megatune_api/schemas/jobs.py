@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field
 from sqlalchemy.orm import Session
 
-from megatune_api.schemas.common import LATER, ResponseModel, Timestamp, with_methods
+from megatune_api.schemas.common import OMIT_IF_NONE, ResponseModel, Timestamp, with_methods
 from megatune_api.schemas.job_requests import wire_param
 from megatune_api.schemas.queued import QueuedObject, with_queue_fields
 from megatune_core.db.tables import Job
@@ -29,7 +29,7 @@ class ShownSettings(ResponseModel):
 
 class ShownReinforcement(ShownSettings):
     grader: dict[str, Any]
-    environment: Annotated[Environment | None, LATER] = None
+    environment: Annotated[Environment | None, OMIT_IF_NONE] = None
 
 
 class ShownDistillation(ShownSettings):
@@ -76,6 +76,10 @@ class JobObject(QueuedObject):
     memory: dict[str, Any] | None
 
 
+_AS_ASKED = ("validation_file", "validation_split", "chat_template", "columns", "seed")
+_AS_STORED = [name for name in JobObject.model_fields if name in Job.__table__.columns]
+
+
 def job_objects(session: Session, rows: Sequence[Job]) -> list[JobObject]:
     return [_job_object(job, shared) for job, shared in with_queue_fields(session, rows)]
 
@@ -114,10 +118,6 @@ def _job_object(job: Job, shared: dict[str, Any]) -> JobObject:
     return JobObject.model_validate(shared | stored | derived)
 
 
-_AS_ASKED = ("validation_file", "validation_split", "chat_template", "columns", "seed")
-_AS_STORED = [name for name in JobObject.model_fields if name in Job.__table__.columns]
-
-
 class Segment(ResponseModel):
     text: str
     trained: bool
@@ -130,7 +130,9 @@ class PreviewSample(ResponseModel):
     model_config = ConfigDict(extra="allow")
 
     segments: list[Segment]
-    label: Annotated[bool | None, Field(description="In kto: whether the reply is desirable."), LATER] = None
+    label: Annotated[
+        bool | None, Field(description="In kto: whether the reply is desirable."), OMIT_IF_NONE
+    ] = None
 
 
 class Preview(ResponseModel):

@@ -101,6 +101,7 @@ def webhook_with_secret(endpoint: Webhook) -> WebhookWithSecret:
 
 def delivery_object(delivery: Delivery) -> DeliveryObject:
     derived = {
+        # `retries` counts the attempts that failed.
         "attempts": delivery.retries + (delivery.status == DeliveryStatus.DELIVERED),
         "next_attempt_at": delivery.deferred_until,
     }
