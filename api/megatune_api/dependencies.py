@@ -16,20 +16,20 @@ async def _project(request: Request) -> str:
     return request.state.caller.project
 
 
+After = Annotated[str | None, Query(description="The id of the last item of the previous page.")]
+Limit = Annotated[int, Query(ge=1, le=10_000, description="The most items in a page.")]
+
+
 @dataclass(frozen=True)
 class Paging:
     after: str | None
     limit: int
 
 
-async def _paging(
-    after: Annotated[str | None, Query(description="The id of the last item of the previous page.")] = None,
-    limit: Annotated[int, Query(ge=1, le=10_000)] = 20,
-) -> Paging:
+async def _paging(after: After = None, limit: Limit = 20) -> Paging:
     return Paging(after, limit)
 
 
 ServiceDep = Annotated[Service, Depends(_service)]
 Project = Annotated[str, Depends(_project)]
 PagingDep = Annotated[Paging, Depends(_paging)]
-StepQuery = Annotated[int | None, Query(ge=-1, le=2**31 - 1)]

@@ -23,7 +23,10 @@ class RetryHeaders:
 
 
 async def _retry_headers(
-    idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
+    idempotency_key: Annotated[
+        str | None,
+        Header(max_length=255, description="Any unique text. A retry with the same one creates nothing."),
+    ] = None,
     x_stainless_retry_count: Annotated[int, Header(ge=0, le=1000, include_in_schema=False)] = 0,
     x_stainless_read_timeout: Annotated[str, Header(include_in_schema=False)] = "",
 ) -> RetryHeaders:

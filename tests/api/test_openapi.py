@@ -12,6 +12,15 @@ def test_every_operation_has_a_distinct_id_and_typed_errors(client):
     assert all("default" in each["responses"] and "422" not in each["responses"] for each in operations)
 
 
+def test_every_operation_is_described_and_a_method_s_own_hyperparameters_name_it(client):
+    document = client.get("/openapi.json")
+    operations = [each for item in document["paths"].values() for each in item.values()]
+    assert [each["operationId"] for each in operations if not each.get("description")] == []
+    beta = document["components"]["schemas"]["Hyperparameters"]["properties"]["beta"]["description"]
+    assert "in dpo it must be above 0" in beta
+    assert "in reinforcement it must be 0 or more" in beta
+
+
 def test_no_choice_is_a_const_which_generated_clients_would_take_for_the_only_one(client):
     schemas = client.get("/openapi.json")["components"]["schemas"]
     assert schemas["ShownHyperparameters"]["properties"]["batch_size"]["anyOf"] == [

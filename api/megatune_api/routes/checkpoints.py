@@ -18,7 +18,7 @@ router = APIRouter(prefix="/v1/fine_tuning", tags=["Checkpoints"])
 def list_checkpoints(
     service: ServiceDep, project: Project, job_id: str, paging: PagingDep
 ) -> Page[CheckpointObject]:
-    """Newest first. A finished job's newest is its final model."""
+    """A job's checkpoints, newest first. The one with `final` is the model that the job ended with."""
     with service.db.read() as session:
         shown = checkpoint_objects(session, find_job(session, project, job_id))
     shown = [each for each in shown if not paging.after or each.id < paging.after]
@@ -27,6 +27,7 @@ def list_checkpoints(
 
 @router.get("/checkpoints/{checkpoint_id}")
 def get_checkpoint(service: ServiceDep, project: Project, checkpoint_id: str) -> CheckpointObject:
+    """One checkpoint of a job or of an export."""
     with service.db.read() as session:
         job = find(session, Job, project, find(session, Checkpoint, project, checkpoint_id).job_id)
         shown = {each.id: each for each in checkpoint_objects(session, job)}
@@ -37,12 +38,14 @@ def get_checkpoint(service: ServiceDep, project: Project, checkpoint_id: str) ->
 
 @router.delete("/checkpoints/{checkpoint_id}")
 def delete_checkpoint(service: ServiceDep, project: Project, checkpoint_id: str) -> Deleted:
+    """Delete a checkpoint and its files. It is a 409 while an unfinished job or an adapter needs it."""
     checkpoints.delete(service, project, checkpoint_id)
     return Deleted(id=checkpoint_id, object="fine_tuning.job.checkpoint")
 
 
 @router.get("/checkpoints/{checkpoint_id}/files")
 def list_checkpoint_files(service: ServiceDep, project: Project, checkpoint_id: str) -> Page[CheckpointFile]:
+    """The name, size and SHA-256 of each of a checkpoint's files."""
     checkpoint = service.db.find(Checkpoint, project, checkpoint_id)
     return Page(data=[CheckpointFile(**file) for file in checkpoint.files])
 
@@ -52,6 +55,7 @@ def list_checkpoint_files(service: ServiceDep, project: Project, checkpoint_id: 
 def download_checkpoint_file(
     request: Request, service: ServiceDep, project: Project, checkpoint_id: str, name: str
 ) -> Response:
+    """One file of a checkpoint. It takes a `Range` header."""
     checkpoint = service.db.find(Checkpoint, project, checkpoint_id)
     for file in checkpoint.files:  # the name picks from this list; it never reaches the storage
         if file["name"] == name:
@@ -64,7 +68,7 @@ def download_checkpoint_file(
 def download_checkpoint(
     request: Request, service: ServiceDep, project: Project, checkpoint_id: str
 ) -> Response:
-    """One tar, with the model's files at its root."""
+    """The whole checkpoint as one tar, with the model's files at its root. It takes a `Range` header."""
     checkpoint = service.db.find(Checkpoint, project, checkpoint_id)
     tar = tar_of(_stored(checkpoint), checkpoint.created_at)
     return download(request, service.storage, tar, f"{checkpoint.name.replace(':', '_')}.tar", checkpoint.id)

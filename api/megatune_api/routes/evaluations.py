@@ -36,7 +36,7 @@ def create_evaluation(
 def list_evaluations(
     service: ServiceDep, project: Project, paging: PagingDep, status: Status | None = None
 ) -> Page[EvaluationObject]:
-    """Newest first."""
+    """The project's evaluations, newest first."""
     return _EVALUATIONS.page(service, project, paging, status=status)
 
 

@@ -40,7 +40,7 @@ def list_exports(
     status: Status | None = None,
     fine_tuning_job_id: str | None = None,
 ) -> Page[ExportObject]:
-    """Newest first. `fine_tuning_job_id` keeps the exports of what that job trained."""
+    """The project's exports, newest first. With `fine_tuning_job_id`, only those of the model that job trained."""
     return _EXPORTS.page(service, project, paging, status=status, training_job_id=fine_tuning_job_id)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Form, Query, Request, Response, UploadFile
 from sqlalchemy import select
 
-from megatune_api.dependencies import Project, ServiceDep
+from megatune_api.dependencies import After, Limit, Project, ServiceDep
 from megatune_api.downloads import BINARY, StoredFile, download
 from megatune_api.forms import SmallFormRoute, chunks_of
 from megatune_api.lanes import LIST_TURN, FieldsTurn, FileTurn
@@ -31,7 +31,7 @@ def create_file(
     lifetime: Annotated[Lifetime | None, Form(alias="expires_after[seconds]")] = None,
     encoding: Annotated[Encoding | None, Form()] = None,
 ) -> FileObject:
-    """Upload training data. Its syntax is checked; its layout is checked when a job names it."""
+    """Upload training data. Its syntax is checked now, and its layout when a job or a preview names it."""
     filename = file.filename or "upload"
     if len(filename) > LONGEST_FILENAME:
         raise InvalidRequestError(
@@ -49,12 +49,13 @@ def create_file(
 def list_files(
     service: ServiceDep,
     project: Project,
-    after: str | None = None,
-    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    after: After = None,
+    limit: Limit = 10_000,
     order: Literal["asc", "desc"] = "desc",
     purpose: str | None = None,
-    sha256: Annotated[Sha256 | None, Query(description="Only files with these bytes.")] = None,
+    sha256: Annotated[Sha256 | None, Query(description="Only files whose content has this SHA-256.")] = None,
 ) -> Page[FileObject]:
+    """The project's uploads and result files, newest first by default."""
     query = select(File).filter_by(project=project).order_by(File.id if order == "asc" else File.id.desc())
     if after:
         query = query.where(File.id > after if order == "asc" else File.id < after)
@@ -68,6 +69,7 @@ def list_files(
 
 @router.get("/{file_id}")
 def get_file(service: ServiceDep, project: Project, file_id: str) -> FileObject:
+    """A file's details. Its `status` is `uploaded` until its syntax has been checked."""
     return FileObject.model_validate(service.db.find(File, project, file_id))
 
 
@@ -81,18 +83,20 @@ def get_file_fields(
 
 @router.post("/{file_id}/keep")
 def keep_file(service: ServiceDep, project: Project, file_id: str) -> FileObject:
-    """Take away a file's expiry, so that it stays until it is deleted."""
+    """Remove a file's expiry, so that it stays until it is deleted."""
     return FileObject.model_validate(files.keep(service, project, file_id))
 
 
 @router.head("/{file_id}/content", include_in_schema=False)
 @router.get("/{file_id}/content", response_class=Response, responses=BINARY)
 def download_file(request: Request, service: ServiceDep, project: Project, file_id: str) -> Response:
+    """A file's bytes, as they were uploaded. It takes a `Range` header."""
     file = service.db.find(File, project, file_id)
     return download(request, service.storage, [StoredFile(file.key, file.bytes)], file.filename, file.id)
 
 
 @router.delete("/{file_id}")
 def delete_file(service: ServiceDep, project: Project, file_id: str) -> Deleted:
+    """Delete a file. It is a 409 while an unfinished job or evaluation needs it."""
     files.delete(service, project, file_id)
     return Deleted(id=file_id, object="file")

@@ -25,6 +25,7 @@ router = APIRouter(prefix="/v1/fine_tuning/alpha/graders", tags=["Graders"])
 
 @router.post("/validate")
 def validate_grader(service: ServiceDep, requester: GraderTurn, body: GraderRequest) -> ValidGrader:
+    """Check a grader's configuration, and the names of any models in it. Nothing is graded."""
     grader, _ = checked_grader(service, requester, body.grader)
     return ValidGrader(grader={"name": grader.name, **body.grader})
 

@@ -28,7 +28,7 @@ _A_JOB_REQUEST = {"content": {"application/json": {"schema": {"$ref": "#/compone
 
 @router.post("")
 def create_job(service: ServiceDep, requester: JobTurn, body: JobRequest, retries: Retries) -> JobObject:
-    """Queue a fine-tune. A retry of the same request returns the same job."""
+    """Queue a fine-tune. With an `Idempotency-Key`, a retry returns the same job."""
     with planning.with_wire_params(body):
         job = actions.submit(
             service,
@@ -57,10 +57,11 @@ def list_jobs(
     paging: PagingDep,
     status: Status | None = None,
     search: Annotated[
-        str | None, Query(max_length=200, description="Words of its name, model or id.")
+        str | None,
+        Query(max_length=200, description="Each word must be part of the job's id, suffix or model names."),
     ] = None,
 ) -> Page[JobObject]:
-    """Newest first. `metadata[KEY]=VALUE` keeps the jobs that have that label."""
+    """The project's jobs, newest first. With `metadata[KEY]=VALUE`, only those that have that entry in `metadata`."""
     labels = {
         name.removeprefix("metadata[").removesuffix("]"): value
         for name, value in request.query_params.items()

@@ -31,7 +31,7 @@ class Link(ResponseModel):
 
 @router.post("/v1/links")
 def create_link(request: Request, service: ServiceDep, body: LinkRequest) -> Link:
-    """A URL that opens one download for an hour, without a key: for browsers, which cannot send one."""
+    """A URL that opens one download for an hour without a key, since a browser cannot add a header to a download."""
     path = unquote(body.path)
     if not _DOWNLOAD.fullmatch(path):
         raise InvalidRequestError(

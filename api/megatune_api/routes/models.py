@@ -37,13 +37,13 @@ class ProjectObject(ResponseModel):
 
 @router.get("/project")
 def get_project(project: Project) -> ProjectObject:
-    """The project of the key that asks."""
+    """The project that this API key belongs to."""
     return ProjectObject(id=project)
 
 
 @router.get("/judges")
 def list_judges(service: ServiceDep) -> Page[JudgeObject]:
-    """The operator's servers, which a `score_model` or `label_model` grader may name as its `model`."""
+    """The operator's judge servers. A `score_model` or `label_model` grader may name one as its `model`."""
     return Page(data=[JudgeObject(id=name) for name in service.settings.judges])
 
 
@@ -63,7 +63,7 @@ def list_models(service: ServiceDep, project: Project) -> Page[ModelObject]:
 
 @router.get("/models/{name}")
 def get_model(service: ServiceDep, project: Project, name: str) -> ModelObject:
-    """`name` may also be that of a checkpoint."""
+    """One model of the list, or a checkpoint by its `ft:` name. Hugging Face ids are not looked up."""
     if local := next((model for model in _in_folders(service, project) if model.id == name), None):
         return local
     return _of_checkpoint(_named(service, project, name))

@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import Field
 from sqlalchemy import select
 
-from megatune_api.dependencies import Project, ServiceDep, StepQuery
+from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.event_stream import JobStream
 from megatune_api.lanes import LIST_TURN, STREAMS
 from megatune_api.schemas.common import Page, page_of
@@ -18,20 +19,26 @@ from megatune_core.jobs import curve_means, curves
 
 router = APIRouter(prefix="/v1/fine_tuning/jobs/{job_id}", tags=["Jobs"])
 
+_Step = Annotated[int | None, Field(ge=-1, le=2**31 - 1)]
+_AfterStep = Annotated[_Step, Query(description="Only steps above this one.")]
+_BeforeStep = Annotated[_Step, Query(description="Only steps below this one.")]
+
 
 @router.get("/metrics", response_model=Page[MetricRow], dependencies=[LIST_TURN])
 def list_metrics(
     service: ServiceDep,
     project: Project,
     job_id: str,
-    after_step: StepQuery = None,
-    before_step: StepQuery = None,
-    max_points: Annotated[int | None, Query(ge=1, le=1_000_000)] = None,
-    mean_of: Annotated[int | None, Query(ge=1)] = None,
+    after_step: _AfterStep = None,
+    before_step: _BeforeStep = None,
+    max_points: Annotated[int | None, Query(ge=1, le=1_000_000, description="The most rows.")] = None,
+    mean_of: Annotated[
+        int | None, Query(ge=1, description="Give the mean of each so many steps, as one row.")
+    ] = None,
 ) -> Response:
-    """One row a step, ascending. `max_points` thins them, and keeps spikes and validation steps.
+    """A job's curves: one row for each step, ascending.
 
-    `mean_of=N` gives one row of means for steps 1 to N, one for the next N, and so on, each under its last step.
+    For a long job, `max_points` picks a subset that keeps the spikes, and `mean_of` averages groups of steps.
     """
     if max_points and mean_of:
         raise InvalidRequestError("Give max_points or mean_of, not both.", param="mean_of")
@@ -55,13 +62,13 @@ def list_samples(
     service: ServiceDep,
     project: Project,
     job_id: str,
-    step: StepQuery = None,
-    after_step: StepQuery = None,
-    before_step: StepQuery = None,
+    step: Annotated[_Step, Query(description="Only this step.")] = None,
+    after_step: _AfterStep = None,
+    before_step: _BeforeStep = None,
     order: Literal["asc", "desc"] = "asc",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Page[SamplesOfStep]:
-    """Replies that the model generated, by step."""
+    """Replies that the model generated during the job, grouped by step."""
     query = select(SampleSet).filter_by(job_id=job_id).limit(limit + 1)
     query = query.order_by(SampleSet.step if order == "asc" else SampleSet.step.desc())
     if step is not None:
@@ -86,10 +93,13 @@ def stream_job(
     service: ServiceDep,
     project: Project,
     job_id: str,
-    after_step: StepQuery = None,
-    last_event_id: Annotated[str | None, Header()] = None,
+    after_step: _AfterStep = None,
+    last_event_id: Annotated[str | None, Header(description="Go on after the event with this id.")] = None,
 ) -> Response:
-    """Server-sent events named `job`, `metrics`, `event` and, at the end, `done`."""
+    """Replay a job's history and then follow it, as server-sent events.
+
+    They are named `job`, `metrics` and `event`. The last is `done`, or `error` if the stream broke.
+    """
     with service.db.read() as session:
         find_job(session, project, job_id)
     stream = JobStream(last_event_id, -1 if after_step is None else after_step)

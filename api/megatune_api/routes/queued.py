@@ -10,7 +10,7 @@ from fastapi.responses import PlainTextResponse
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from megatune_api.dependencies import Paging, Project, ServiceDep
+from megatune_api.dependencies import Limit, Paging, Project, ServiceDep
 from megatune_api.lanes import LIST_TURN
 from megatune_api.schemas.common import Deleted, Page, page_of
 from megatune_api.schemas.progress import EVENT_PREFIX, EventObject
@@ -48,6 +48,8 @@ class QueuedResource(Generic[Shown]):
 
         @router.get("", name=f"get_{kind}", response_model=schema)
         async def get(service: ServiceDep, project: Project, job_id: str) -> Shown:
+            """Its status, its progress and, once it has succeeded, its results."""
+
             def read() -> Shown:
                 with service.db.read() as session:
                     return self.objects(session, [find_job(session, project, job_id, kind)])[0]
@@ -57,6 +59,7 @@ class QueuedResource(Generic[Shown]):
 
         @router.post("/cancel", name=f"cancel_{kind}", response_model=schema)
         def cancel(service: ServiceDep, project: Project, job_id: str) -> Shown:
+            """Stop it for good. The checkpoints that it has stored are kept, but it cannot be resumed."""
             return self.show(service, actions.cancel(service, project, job_id, kind))
 
         @router.post("/pause", name=f"pause_{kind}", response_model=schema)
@@ -66,12 +69,12 @@ class QueuedResource(Generic[Shown]):
 
         @router.post("/resume", name=f"resume_{kind}", response_model=schema)
         def resume(service: ServiceDep, project: Project, job_id: str) -> Shown:
-            """Queue it again after a pause or a failure. It goes on from what it had saved."""
+            """Queue it again after a pause or a failure, or call off a pause. It goes on from what it had saved."""
             return self.show(service, actions.resume(service, project, job_id, kind))
 
         @router.delete("", name=f"delete_{kind}")
         def delete(service: ServiceDep, project: Project, job_id: str) -> Deleted:
-            """Delete it with all that it has stored: checkpoints, curves and results."""
+            """Delete it with its checkpoints, curves and results. It is a 409 while it runs, or they are needed."""
             actions.delete(service, project, job_id, kind)
             return Deleted(id=job_id, object=schema.model_fields["object"].default)
 
@@ -92,10 +95,10 @@ class QueuedResource(Generic[Shown]):
             project: Project,
             job_id: str,
             after: Annotated[str | None, Query(pattern=rf"^{EVENT_PREFIX}[0-9]{{1,18}}$")] = None,
-            limit: Annotated[int, Query(ge=1, le=10_000)] = 20,
+            limit: Limit = 20,
             type: Literal["message", "metrics"] | None = None,
         ) -> Page[EventObject]:
-            """Newest first."""
+            """Its events, newest first. `type=message` leaves out those that only repeat a step's metrics."""
             query = select(Event).filter_by(job_id=job_id).order_by(Event.id.desc()).limit(limit + 1)
             if after:
                 query = query.where(Event.id < int(after.removeprefix(EVENT_PREFIX)))

@@ -65,14 +65,16 @@ def list_workers(service: ServiceDep, project: Project) -> Page[WorkerObject]:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def prometheus_metrics(request: Request) -> Response:
+    """The whole service's metrics, in Prometheus's text format."""
     return Response(generate_latest(request.app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 @open_router.get("/healthz")
 def health(service: ServiceDep) -> Health:
-    """Ready means that the database answers. Jobs are accepted and run without the broker.
+    """Answers 200 if the database can be reached, and 503 if not. It needs no key.
 
-    A full disk still answers 200, as users must be able to reach the API to free space.
+    The broker is not checked, since jobs run without it. A full disk is still a 200, with the status `disk_full`, since
+    users must be able to reach the API to free space.
     """
     with service.db.read() as session:
         session.execute(select(Worker.id).limit(1))

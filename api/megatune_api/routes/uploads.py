@@ -17,7 +17,7 @@ router = APIRouter(prefix="/v1/uploads", tags=["Files"], route_class=SmallFormRo
 
 @router.post("")
 def create_upload(service: ServiceDep, project: Project, body: UploadRequest) -> UploadObject:
-    """Begin a file that will come in parts. It expires an hour after its last part."""
+    """Begin a file that will come in parts. The upload expires after an hour with no new part."""
     lifetime = body.expires_after.seconds if body.expires_after else None
     upload = uploads.begin(service, project, body.filename, body.bytes, lifetime, body.encoding)
     return UploadObject.model_validate(upload)
@@ -25,6 +25,7 @@ def create_upload(service: ServiceDep, project: Project, body: UploadRequest) ->
 
 @router.post("/{upload_id}/parts")
 def add_upload_part(service: ServiceDep, requester: FileTurn, upload_id: str, data: UploadFile) -> PartObject:
+    """Add one part. Parts may be sent in any order, and at the same time."""
     with service.scratch() as folder:
         write_file(path := folder / "part", chunks_of(data), data.size or 0, "this upload")
         part_id = uploads.add_part(service, requester.project, upload_id, path)
@@ -45,4 +46,5 @@ def complete_upload(
 
 @router.post("/{upload_id}/cancel")
 def cancel_upload(service: ServiceDep, project: Project, upload_id: str) -> UploadObject:
+    """Give up an upload, and delete its parts."""
     return UploadObject.model_validate(uploads.cancel(service, project, upload_id))

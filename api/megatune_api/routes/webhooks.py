@@ -37,6 +37,7 @@ _Row = TypeVar("_Row", Webhook, Delivery)
 
 @router.get("/webhook_event_types")
 def list_webhook_event_types() -> EventTypeList:
+    """The events that an endpoint can subscribe to."""
     return EventTypeList(data=list(EVENT_TYPES.values()))
 
 
@@ -48,7 +49,7 @@ def create_webhook(service: ServiceDep, project: Project, body: WebhookRequest) 
 
 @router.get("/webhook_endpoints")
 def list_webhooks(service: ServiceDep, project: Project, paging: PagingDep) -> WebhookPage:
-    """Newest first."""
+    """The project's webhook endpoints, newest first."""
     page = page_of(_newest(service, Webhook, paging, project=project), paging.limit, webhook_object)
     first_id, last_id = (page.data[0].id, page.data[-1].id) if page.data else (None, None)
     return WebhookPage(data=page.data, has_more=page.has_more, first_id=first_id, last_id=last_id)
@@ -56,6 +57,7 @@ def list_webhooks(service: ServiceDep, project: Project, paging: PagingDep) -> W
 
 @router.get("/webhook_endpoints/{endpoint_id}")
 def get_webhook(service: ServiceDep, project: Project, endpoint_id: str) -> WebhookObject:
+    """One endpoint. Only the last four characters of its signing secret are shown."""
     return webhook_object(service.db.find(Webhook, project, endpoint_id))
 
 
@@ -63,7 +65,7 @@ def get_webhook(service: ServiceDep, project: Project, endpoint_id: str) -> Webh
 def update_webhook(
     service: ServiceDep, project: Project, endpoint_id: str, body: WebhookChange
 ) -> WebhookObject:
-    """Deliveries that are still pending go to the new URL."""
+    """Change an endpoint's name, URL or event types. Deliveries that are still pending go to the new URL."""
     return webhook_object(endpoints.change(service, project, endpoint_id, body.model_dump(exclude_none=True)))
 
 
@@ -78,6 +80,7 @@ def delete_webhook(service: ServiceDep, project: Project, endpoint_id: str) -> D
 def rotate_webhook_secret(
     service: ServiceDep, project: Project, endpoint_id: str, body: RotationRequest | None = None
 ) -> WebhookWithSecret:
+    """Replace an endpoint's signing secret. The new one is shown only in this reply."""
     keep_old = body is not None and body.keep_old_secret_active_for_24_hours
     return webhook_with_secret(endpoints.rotate_secret(service, project, endpoint_id, keep_old))
 
@@ -98,7 +101,7 @@ async def test_webhook(
 def list_webhook_deliveries(
     service: ServiceDep, project: Project, endpoint_id: str, paging: PagingDep
 ) -> Page[DeliveryObject]:
-    """Newest first, each with the result of its last attempt."""
+    """An endpoint's deliveries, newest first, each with the result of its last attempt."""
     service.db.find(Webhook, project, endpoint_id)
     return page_of(_newest(service, Delivery, paging, webhook_id=endpoint_id), paging.limit, delivery_object)
 

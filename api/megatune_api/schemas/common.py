@@ -19,9 +19,12 @@ _FIRST_RELEASE_METHODS = ("supervised", "dpo", "reward_model", "reinforcement")
 Timestamp = Annotated[int, BeforeValidator(int)]
 ModelName = Annotated[
     str,
-    Field(max_length=512, description="A Hugging Face id, a folder in the models folder, or an ft: name."),
+    Field(max_length=512, description="A Hugging Face id, a folder in MEGATUNE_MODELS_DIR, or an ft: name."),
 ]
-Columns = Annotated[dict[str, str], Field(description="Our name for a field, then the file's.")]
+Columns = Annotated[
+    dict[str, str],
+    Field(description='Maps each part, such as "prompt", to the name of the field that holds it.'),
+]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Priority = Annotated[
     int, Field(ge=-1_000_000, le=1_000_000, description="Higher starts first. The default is 0.")
@@ -41,7 +44,7 @@ class ResponseModel(BaseModel):
 def with_fields(types: dict[str, Any]) -> Callable[[type[ModelT]], type[ModelT]]:
     """A class decorator that adds fields which are known only at import. Each defaults to None."""
     fields: dict[str, Any] = {name: (kind, None) for name, kind in types.items()}
-    return lambda model: create_model(model.__name__, __base__=model, **fields)
+    return lambda model: create_model(model.__name__, __base__=model, __doc__=model.__doc__, **fields)
 
 
 def with_methods(plain: type, *, graded: type, taught: type) -> Callable[[type[ModelT]], type[ModelT]]:

@@ -23,7 +23,9 @@ class EvaluationRequest(RequestModel):
 
     models: list[ModelName] = Field(min_length=1, max_length=16)
     file: str
-    grader: dict[str, Any] | None = Field(None, description="With none, a reply must equal the row's own.")
+    grader: dict[str, Any] | None = Field(
+        None, description="Without one, a reply scores 1 if it equals the row's own reply."
+    )
     columns: Columns | None = None
     max_new_tokens: int | None = Field(None, ge=1, le=LARGEST_COUNT, description="256 by default.")
     temperature: float | None = Field(None, ge=0, description="0 by default.")
@@ -42,9 +44,13 @@ class EvaluationRequest(RequestModel):
 class ModelResult(ResponseModel):
     model: str
     rows: int
-    loss: float | None = Field(description="Of the rows' own replies, a token. Null if the rows have none.")
-    score: float | None = Field(description="The mean. Null for plain text, which has no prompts.")
-    score_low: float | None = Field(description="With score_high, its 95% confidence interval.")
+    loss: float | None = Field(
+        description="The mean loss per token on the rows' own replies. Null if they have none."
+    )
+    score: float | None = Field(
+        description="The mean over the rows. Null for plain text, which has no prompts."
+    )
+    score_low: float | None = Field(description="The low end of the score's 95% confidence interval.")
     score_high: float | None
 
 

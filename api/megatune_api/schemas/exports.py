@@ -41,7 +41,7 @@ class ExportObject(QueuedObject):
     quantization: Quantization | None
     push_to_hub: ShownHubRepo | None
     checkpoint_id: str | None = Field(
-        description="The result. It is the source, if that had the format already."
+        description="The checkpoint that it made, or the source if nothing had to be converted."
     )
     hub_url: str | None
 

@@ -19,8 +19,12 @@ def _check_encoding(name: str) -> str:
     return name
 
 
-Encoding = Annotated[str, Field(max_length=64, examples=["cp1250"]), AfterValidator(_check_encoding)]
-Lifetime = Annotated[int, Field(ge=3600, le=30 * 24 * 3600)]
+Encoding = Annotated[
+    str,
+    Field(max_length=64, examples=["cp1250"], description="Of the text. By default it is detected."),
+    AfterValidator(_check_encoding),
+]
+Lifetime = Annotated[int, Field(ge=3600, le=30 * 24 * 3600, description="Seconds until the file is deleted.")]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")]
 
 
@@ -35,9 +39,7 @@ class FileObject(ResponseModel):
     status: Literal["uploaded", "processed", "error"]
     status_details: str | None
     encoding: str | None
-    sha256: str | None = Field(
-        description="Null for results, and for a file that an earlier release took in."
-    )
+    sha256: str | None = Field(description="Null for results, and for files uploaded to the first release.")
 
 
 class FileField(ResponseModel):

@@ -57,7 +57,7 @@ class TrialMetadata(ResponseModel):
     error: str | None = Field(description="Why the reply could not be graded, in words.")
     execution_time: float
     scores: dict[str, float] = Field(description="The probability of each of a judge's labels.")
-    token_usage: int | None = Field(description="All that the judges read and wrote.")
+    token_usage: int | None = Field(description="The tokens that its judges read and wrote, in all.")
     sampled_model_name: str | None = Field(description="The judge, if the grader has just one.")
 
 

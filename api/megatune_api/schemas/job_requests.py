@@ -39,6 +39,8 @@ FloatOrAuto = Annotated[float | None, _or_auto(float)]
 
 
 class LoraSettings(RequestModel):
+    """Train a LoRA adapter, and not every weight. An empty object asks for the defaults."""
+
     rank: IntOrAuto = None
     alpha: FloatOrAuto = None
     dropout: FloatOrAuto = None
@@ -55,13 +57,21 @@ class BasicHyperparameters(RequestModel):
     n_epochs: IntOrAuto = None
 
 
-_AUTO_FIELDS = {name: Annotated[kind | None, _or_auto(kind)] for name, kind in _ENGINE_TYPES.items()}
-_AUTO_FIELDS |= {name: Annotated[_AUTO_FIELDS[name], OMIT_IF_NONE] for name in _ADDED_SINCE}
+def _request_type(name: str, kind: Any) -> Any:
+    """The type that a request gives one of the engine's hyperparameters."""
+    field: Any = Annotated[kind | None, _or_auto(kind)]
+    if settings := OWN_HYPERPARAMETERS.get(name):
+        rules = "; ".join(f"in {method} it must be {each.rule.wanted}" for method, each in settings.items())
+        field = Annotated[field, Field(description=f"Only some methods have it: {rules}.")]
+    return Annotated[field, OMIT_IF_NONE] if name in _ADDED_SINCE else field
+
+
+_AUTO_FIELDS = {name: _request_type(name, kind) for name, kind in _ENGINE_TYPES.items()}
 
 
 @with_fields(_AUTO_FIELDS | {"lora": LoraSettings | None})
 class Hyperparameters(BasicHyperparameters):
-    pass
+    """A key that is left out, null or "auto" is chosen for you. A key that the job's method lacks is a 400."""
 
 
 class ReinforcementHyperparameters(Hyperparameters):
@@ -90,6 +100,8 @@ class DistillationSettings(MethodSettings):
 
 @with_methods(MethodSettings, graded=ReinforcementSettings, taught=DistillationSettings)
 class MethodRequest(RequestModel):
+    """`type` names the method, and the field of that name holds its settings."""
+
     type: spec.Method = DEFAULT_METHOD
 
     def hyperparameters(self) -> Hyperparameters | None:
@@ -150,28 +162,32 @@ class JobRequest(RequestModel):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})  # type: ignore[list-item]
 
     model: ModelName
-    training_file: str | None = None
+    training_file: str | None = Field(None, description="A file's id. Give either this or training_files.")
     training_files: Annotated[
         list[_FileEntry] | None, Field(min_length=1, max_length=spec.MAX_FILES), OMIT_IF_NONE
     ] = None
     validation_file: str | None = None
     validation_split: Annotated[
-        float | None, Field(description="The share of rows held out."), OMIT_IF_NONE
+        float | None,
+        Field(description="In place of validation_file: the share of rows to hold out."),
+        OMIT_IF_NONE,
     ] = None
     chat_template: Annotated[
-        str | None, Field(description="Jinja, in place of the model's."), OMIT_IF_NONE
+        str | None, Field(description="A Jinja template to use in place of the model's."), OMIT_IF_NONE
     ] = None
-    new_tokens: Annotated[list[str] | None, OMIT_IF_NONE] = None
+    new_tokens: Annotated[
+        list[str] | None, Field(description="Tokens to add to the vocabulary."), OMIT_IF_NONE
+    ] = None
     method: Annotated[MethodRequest, BeforeValidator(lambda value: {} if value is None else value)] = (
         MethodRequest()
     )
     hyperparameters: BasicHyperparameters | None = Field(
-        None, description="OpenAI's older place for these three."
+        None, description="OpenAI's older place for three of the method's hyperparameters."
     )
     columns: Columns | None = None
-    seed: Seed | None = None
+    seed: Seed | None = Field(None, description="Random by default.")
     priority: Annotated[Priority | None, OMIT_IF_NONE] = None
-    suffix: _Label | None = None
+    suffix: _Label | None = Field(None, description="A name for the job, which becomes part of its ft: name.")
     metadata: dict[_Label, Annotated[str, Field(max_length=512)]] | None = Field(None, max_length=16)
     integrations: list[Integration] | None = Field(None, max_length=5)
 

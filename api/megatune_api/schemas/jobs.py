@@ -53,7 +53,7 @@ class JobObject(QueuedObject):
     model: str
     model_revision: str | None
     fine_tuned_model: str | None
-    training_file: str = Field(description="With several, the first.")
+    training_file: str = Field(description="If it has several training files, the first.")
     training_files: list[ShownFile] | None
     validation_file: str | None
     validation_split: float | None
@@ -122,7 +122,7 @@ class Segment(ResponseModel):
     text: str
     trained: bool
     row: int = Field(
-        description="Which sequence of its sample it is in. In a pair, 0 is chosen and 1 rejected."
+        description="Which of its sample's sequences it is in, from 0. In a pair, 0 is chosen and 1 rejected."
     )
 
 
@@ -138,14 +138,16 @@ class PreviewSample(ResponseModel):
 class Preview(ResponseModel):
     model_config = ConfigDict(extra="allow")
 
-    examples: int = Field(description="In an epoch, with repeats.")
+    examples: int = Field(description="The training examples in one epoch, counting repeats.")
     validation_examples: int
     tokens: int
-    trained_tokens: int = Field(description="Those that carry loss, in one epoch.")
+    trained_tokens: int = Field(description="The tokens that carry loss, in one epoch.")
     truncated: int
     dropped: int
     steps: int
     memory: dict[str, Any] | None
-    estimated_seconds: int | None = Field(description="From loading the weights to the last checkpoint.")
+    estimated_seconds: int | None = Field(
+        description="The time from loading the weights to the last checkpoint."
+    )
     warnings: list[str]
     samples: list[PreviewSample]

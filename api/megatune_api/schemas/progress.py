@@ -55,7 +55,7 @@ class SampleObject(ResponseModel):
     messages: list[dict[str, Any]] = Field(
         default_factory=list,
         exclude_if=operator.not_,
-        description="Of a rollout of several turns: all that followed the prompt, with the tools' results.",
+        description="For a rollout of several turns: every message after the prompt, with the tools' results.",
     )
 
 
@@ -81,7 +81,7 @@ class CheckpointObject(ResponseModel):
     kind: str
     final: bool
     resumable: bool
-    best: bool = Field(description="Of its job's checkpoints, this one validated best.")
+    best: bool = Field(description="It has the best validation result of its job's checkpoints.")
     bytes: int
 
     @staticmethod

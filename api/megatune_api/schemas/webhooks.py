@@ -54,7 +54,7 @@ class WebhookObject(ResponseModel):
 
 
 class WebhookWithSecret(WebhookObject):
-    signing_secret: str = Field(repr=False, description="Shown only now.")
+    signing_secret: str = Field(repr=False, description="Shown only when it is created or rotated.")
 
 
 class WebhookPage(Page[WebhookObject]):
@@ -86,7 +86,7 @@ class DeliveryObject(ResponseModel):
     attempts: int
     attempted_at: Timestamp | None
     next_attempt_at: Timestamp | None
-    status_code: int | None = Field(description="Of the last attempt, if it got an answer.")
+    status_code: int | None = Field(description="The receiver's answer to the last attempt, if it gave one.")
     error: str | None = Field(description="Why the last attempt failed.")
 
 
