@@ -26,6 +26,13 @@ log = logging.getLogger(__name__)
 
 _WORTH_RETRYING = (500, 503)
 _STATUS_OF_CODE = {"too_large": 413, DownloadError.code: 503, "timeout": 504, "disk_full": 507}
+# In place of pydantic's own, by its type of error.
+_WORDINGS = {
+    "missing": "is required",
+    "extra_forbidden": "is not a known field",
+    "model_attributes_type": "must be a JSON object",
+    "dict_type": "must be a JSON object",
+}
 
 
 def install(app: FastAPI) -> None:
@@ -88,6 +95,7 @@ def _first_problem(error: RequestValidationError) -> ServiceError:
     problem = error.errors()[0]
     param = ".".join(str(part) for part in problem["loc"][1:]) or None
     subject = param or "The body"
-    wordings = {"missing": f"{subject} is required.", "extra_forbidden": f"{subject} is not a known field."}
+    if wording := _WORDINGS.get(problem["type"]):
+        return InvalidRequestError(f"{subject} {wording}.", param=param)
     cause = problem["msg"].removeprefix("Value error, ")
-    return InvalidRequestError(wordings.get(problem["type"], f"{subject}: {cause}."), param=param)
+    return InvalidRequestError(f"{subject}: {cause}.", param=param)

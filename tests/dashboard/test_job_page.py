@@ -132,6 +132,16 @@ def test_a_long_prompt_opens_at_its_question(page, visit, service, project):
     assert text["y"] + text["height"] == pytest.approx(window["y"] + window["height"], abs=1)
 
 
+def test_either_of_two_sampled_steps_can_be_chosen_when_there_is_no_step_0(page, visit, service, project):
+    job_id = project.train()["id"]
+    with service.db.write() as session:  # as a reinforcement job with no validation data leaves them
+        session.get_one(SampleSet, (job_id, 0)).step = 1
+    visit(f"jobs/{job_id}")
+    expect(page.locator(".reply")).to_have_text([re.compile("After step 5")])
+    page.get_by_label("Step of the replies").select_option("1", timeout=10_000)
+    expect(page.locator(".reply")).to_have_text([re.compile(r"After step 1\s+What\?")])
+
+
 def test_a_long_setting_is_folded(page, visit, project):
     paths = [f"model.layers.{layer}.self_attn.q_proj" for layer in range(80)]
     visit(f"jobs/{project.train(lora={'rank': 4, 'target_modules': paths})['id']}")

@@ -32,7 +32,7 @@ def create_file(
     encoding: Annotated[Encoding | None, Form()] = None,
 ) -> FileObject:
     """Upload training data. Its syntax is checked now, and its layout when a job or a preview names it."""
-    filename = file.filename or "upload"
+    filename = storable(file.filename or "upload")  # no middleware checks a form's text
     if len(filename) > LONGEST_FILENAME:
         raise InvalidRequestError(
             f"A file's name may have at most {LONGEST_FILENAME} characters.", param="file"

@@ -130,3 +130,11 @@ def test_results_and_damaged_files_have_no_fields(client):
     }
     for file_id, cause in causes.items():
         assert cause in error_of(client.http.get(f"/v1/files/{file_id}/fields"), 400)["message"]
+
+
+def test_an_upload_s_reply_has_the_name_that_was_stored(client):
+    head = 'Content-Disposition: form-data; name="{}"'.format
+    form = f'--b\r\n{head("purpose")}\r\n\r\nfine-tune\r\n--b\r\n{head("file")}; filename="a\0.jsonl"\r\n\r\n'
+    headers = {"content-type": "multipart/form-data; boundary=b"}
+    file = client.post("/v1/files", content=form.encode() + CONTENT + b"\r\n--b--\r\n", headers=headers)
+    assert file["filename"] == client.get(f"/v1/files/{file['id']}")["filename"] == "a\ufffd.jsonl"

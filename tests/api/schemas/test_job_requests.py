@@ -25,6 +25,7 @@ def refusal(client, body, status=400):
         ({"lora": {"rank": 0}}, "lora.rank", "between 1 and"),
         ({"lora": {"base_precision": "int8"}}, "lora.base_precision", "'nf4'"),
         ({"lora": {"experts": True, "dropout": 0.1}}, "lora.dropout", "lora.experts"),
+        ({"lora": "auto"}, "lora", "must be a JSON object"),
         ({"lora": {"r": 8}}, "lora.r", "not a known field"),
     ],
 )

@@ -35,7 +35,8 @@ export function samplesCard(sets, chosenStep, choose) {
       ${options(names, step)}
     </select>
   `;
-  return card("Sample replies", exchanges, steps.length > 2 ? chooser : nothing);
+  const hasChoice = steps.filter((one) => one > 0).length > 1; // step 0 is shown beside any other
+  return card("Sample replies", exchanges, hasChoice ? chooser : nothing);
 }
 
 const stepName = (step) => (step ? `After step ${format.whole(step)}` : "Before training");
