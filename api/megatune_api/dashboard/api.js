@@ -31,7 +31,7 @@ export const post = async (path, body, headers) =>
 export const remove = (path) => send("DELETE", path);
 export const tryKey = (key) => send("GET", "project", { key });
 
-/** Something that may have been deleted, or else null. */
+/** Like `get`, but null for something that has been deleted. */
 export const getIfPresent = (path) =>
   get(path).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
 
@@ -50,7 +50,8 @@ export async function newest(path, count, params = {}) {
 /** Save a file through a signed link, so the browser streams it to disk: 200 GB could never pass through a page. */
 export async function download(path) {
   try {
-    await (await getStream(path)).cancel(); // a page is never told that the link's own request was refused
+    // The browser does not tell a page that a download was refused, so try the request here first.
+    await (await getStream(path)).cancel();
     const link = await post("links", { path: `/v1/${path}` });
     Object.assign(document.createElement("a"), { href: `.${link.url}`, download: "" }).click();
   } catch (error) {

@@ -12,13 +12,14 @@ export class History {
    * metric's mean over a group of steps, placed at the group's middle. Otherwise this is null.
    */
   means = null;
-  range = null; // that of `visible`
+  range = null; // the zoom that `visible` was fetched for
   #seen;
   #groups = { size: 0, rows: [] };
 
   async update(job, range) {
     const state = [job.status, job.step, job.progress?.phase].join();
-    const [moved, zoomed] = [state !== this.#seen, range !== this.range];
+    const moved = state !== this.#seen;
+    const zoomed = range !== this.range;
     if (!moved && !zoomed) return;
 
     const fetchRows = async (params) => (await get(pathOf(JOBS, job.id, "metrics"), params)).data;
@@ -36,11 +37,15 @@ export class History {
       range,
       means: groups.size ? centred(groups, visible[0].step) : null,
     });
-    [this.#seen, this.#groups] = [state, groups];
+    this.#seen = state;
+    this.#groups = groups;
   }
 }
 
-/** A group's size is a power of two, so as a job goes on it seldom changes, and only new groups are fetched. */
+/**
+ * The means of groups of steps over `visible`, as `{ size, rows }`. A size of 0 says that nothing was thinned.
+ * The size is a power of two, so it seldom changes as a job goes on, and the `known` groups need not be fetched again.
+ */
 async function groupsOver(visible, known, fetchRows) {
   const last = visible.at(-1)?.step;
   const span = visible.length && last - visible[0].step;

@@ -21,12 +21,16 @@ function pointsOf(rows, key) {
   return { steps: held.map((row) => row.step), values: held.map((row) => row[key]) };
 }
 
-/** Validations are far apart, so a zoomed line runs on toward those just outside the range, such as `before`. */
+/**
+ * Validations are far apart, and a zoomed range may hold none, so the line is extended toward the nearest point on
+ * each side. `before` is the one on the left, for the legend to read out.
+ */
 function drawnToTheEdges(measured, { whole, range }, key) {
   if (!range) return { trend: measured };
   const { first, last = Infinity } = range;
   const outline = pairsOf(pointsOf(whole, key));
-  const [before, after] = [outline.findLast(([step]) => step < first), outline.find(([step]) => step > last)];
+  const before = outline.findLast(([step]) => step < first);
+  const after = outline.find(([step]) => step > last);
   const inside = pairsOf(measured);
   const pairs = [
     ...crossing(first, before, inside[0] ?? after),

@@ -28,7 +28,8 @@ const TITLES = {
   tokens_per_second: "Tokens a second",
   memory: "Memory",
 };
-const FROM_ZERO = ["learning_rate", "grad_norm", "tokens_per_second", "memory"]; // or a steady figure would look like a wild one
+// These axes start at zero, so that small changes in a steady figure do not look like large ones.
+const FROM_ZERO = ["learning_rate", "grad_norm", "tokens_per_second", "memory"];
 const FORMATS = { memory: format.bytes, learning_rate: format.scientific };
 const SPLITS = { train: "Training", valid: "Validation" };
 const MEMORY = { gpu: "GPU", host: "Host" };

@@ -15,7 +15,8 @@ export class ChartView {
   #refetch;
 
   constructor({ redraw, refetch }) {
-    [this.#redraw, this.#refetch] = [redraw, refetch];
+    this.#redraw = redraw;
+    this.#refetch = refetch;
   }
 
   /** The steps at the two ends of the horizontal axis. */
@@ -38,7 +39,10 @@ export class ChartView {
     else if (first > this.lastStep)
       this.#mistake = `There are only ${format.counted(this.lastStep, "step")} so far.`;
     else if (first >= last) this.#mistake = "The first step must come before the last.";
-    else [this.#mistake, this.range] = [null, first || last ? { first, last } : null];
+    else {
+      this.#mistake = null;
+      this.range = first || last ? { first, last } : null;
+    }
     this.#redraw();
     this.#refetch();
   }

@@ -33,20 +33,16 @@ const MODELS = Array.from({ length: MOST_MODELS }, (_, index) => ({
   kind: word,
   list: "models",
   required: index === 0,
-  placeholder: index ? "optional" : "the one that the others are held against",
+  placeholder: index ? "optional" : "the one that the others are compared with",
 }));
 
 export const evaluationDraft = () => Draft.named("evaluation");
 
-/** There is always an empty one for the next model. */
-export const modelFields = (form) =>
-  MODELS.slice(
-    0,
-    Math.max(
-      MODELS.findLastIndex((field) => form.text(field)),
-      0,
-    ) + 2,
-  );
+/** The fields that are filled in, and an empty one for the next model. There are at least two. */
+export function modelFields(form) {
+  const filled = MODELS.findLastIndex((field) => form.text(field)) + 1;
+  return MODELS.slice(0, Math.max(filled + 1, 2));
+}
 
 export const fileOf = (draft) => (draft.files[0] ??= draft.newFile());
 
@@ -72,7 +68,7 @@ export async function evaluate(page, settings) {
   if (await evaluationDraft().replace(contents)) page.leaveFor("#/evaluations/new");
 }
 
-/** Beside the model that the job started from, and scored as the job validates. */
+/** Open the form to compare `checkpoints` with the job's base model, on its validation file and with its grader. */
 export function evaluateCheckpoints(page, job, checkpoints) {
   const isReadable = ["demonstrations", "prompts"].includes(METHODS[job.method.type].data); // not pairs or labels
   return evaluate(page, {

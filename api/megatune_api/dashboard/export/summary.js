@@ -22,16 +22,15 @@ export function exportsTable(exports, act, { withModel }) {
     ${one.push_to_hub ? html`<small>To ${one.push_to_hub.repo}</small>` : nothing}
     ${withModel ? html`<small>${one.model}</small>` : nothing}
   `;
+  const download = ({ checkpoint_id: id }) => {
+    const save = act(() => downloadArchive(id));
+    return id && button("Download", save);
+  };
   return table(exports, {
     Export: name,
     Status: (one) => [statusBadge(one), standing(one)],
     Size: ({ bytes }) => (bytes ? format.bytes(bytes) : null),
     Created: created,
-    "": ({ checkpoint_id: id }) =>
-      id &&
-      button(
-        "Download",
-        act(() => downloadArchive(id)),
-      ),
+    "": download,
   });
 }

@@ -33,7 +33,7 @@ const PARTS_OF = {
   prompts: [["prompt"], CONTEXT],
 };
 
-/** It opens by itself when the file cannot be read without it. */
+/** Lets the user map the file's columns. It starts open if the file cannot be read without a mapping. */
 export function columnPicker(file, { method, columns, hasError, onChange }) {
   const mapped = Object.keys(columns);
   const [needed, optional] = PARTS_OF[METHODS[method].data];

@@ -20,11 +20,11 @@ export function control(form, field) {
   return form.place([name, ...(field.aliases ?? [])], content, kind.isLong || field.isWide ? "wide" : "");
 }
 
-/** Short fields stand two abreast. */
+/** Two short fields to a row. */
 export const grid = (form, fields) =>
   html`<div class="field-grid">${fields.map((field) => control(form, field))}</div>`;
 
-/** Folded away, but never silently: the summary counts what is set in it. */
+/** A folded section. Its summary counts the `fields` that are set, so that none is overlooked. */
 export function moreSettings(form, fields, content) {
   const count = fields.filter((field) => form.isSet(field)).length;
   return html`

@@ -15,10 +15,10 @@ export class DataFile {
   share = null; // of the upload that is done
   isUploading = false;
   problem = null;
-  #turn = 0; // counts the files chosen, so that a slow answer about an earlier one is ignored
-  #uploading; // a promise, as is the next
-  #describing;
-  #describedFor;
+  #choiceCount = 0; // lets a slow answer about a file that was chosen earlier be ignored
+  #uploading; // a promise
+  #describing; // a promise
+  #describedFor; // the method that `layout` was fetched for
   #carriedColumns; // those mapped for an earlier file, which are dropped if this one lacks them
   #listeners;
 
@@ -36,7 +36,7 @@ export class DataFile {
     return Boolean(this.id || this.local);
   }
 
-  /** Whether it has every field that `columns` names. Until its fields are known, it is taken to. */
+  /** Whether it has every field that `columns` names. True until its fields are known. */
   hasColumns(columns) {
     const isField = (name) => this.layout.fields.some((field) => field.name === name);
     return !this.layout || Object.values(columns).every(isField);
@@ -49,7 +49,7 @@ export class DataFile {
 
   /** Use a file that the service has already or, with null, none. */
   pick(id, local = null) {
-    this.#turn += 1;
+    this.#choiceCount += 1;
     this.#uploading = this.#describing = this.#describedFor = null;
     const columns = id || local ? this.columns : null;
     this.#carriedColumns = columns;
@@ -80,7 +80,7 @@ export class DataFile {
     );
   }
 
-  /** It may have been deleted while the form was closed. */
+  /** Have `describe` fetch again: the file may have been deleted while the form was closed. */
   forgetDetails() {
     this.#describedFor = null;
   }
@@ -90,7 +90,7 @@ export class DataFile {
     if (this.id && this.#describedFor !== method) this.#describing = this.#fetchDetails(method);
   }
 
-  /** A request must wait for its id, and for its fields, which decide the columns that it takes over. */
+  /** Wait for the file's id, and for its fields, which decide whether it shares the first file's columns. */
   async settled() {
     await this.#uploading;
     await this.#describing;
@@ -98,7 +98,8 @@ export class DataFile {
 
   async #fetchDetails(method) {
     this.#describedFor = method;
-    const [path, update] = [pathOf(FILES, this.id), this.#updater()];
+    const path = pathOf(FILES, this.id);
+    const update = this.#updater();
     try {
       const stored = await getIfPresent(path);
       update({ stored, problem: stored ? null : "This file has been deleted. Choose another." });
@@ -114,10 +115,11 @@ export class DataFile {
     }
   }
 
+  /** A function that applies changes and returns true, unless another file has been chosen since. */
   #updater() {
-    const turn = this.#turn;
+    const choice = this.#choiceCount;
     return (changes) => {
-      if (turn !== this.#turn) return false;
+      if (choice !== this.#choiceCount) return false;
       Object.assign(this, changes);
       this.#listeners.onProgress();
       return true;

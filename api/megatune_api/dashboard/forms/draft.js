@@ -66,7 +66,8 @@ export class Draft {
     this.#save();
     try {
       const created = await post(path, body, { "Idempotency-Key": this.#idempotencyKey });
-      [this.#idempotencyKey, this.#isUnsent] = [null, false];
+      this.#idempotencyKey = null;
+      this.#isUnsent = false;
       return created;
     } catch (error) {
       if (error.status === 0) error.message += " Try again: it will not be started twice.";
@@ -82,8 +83,11 @@ export class Draft {
   }
 
   #fill({ texts = {}, files = [], failure, isUnsent = false, idempotencyKey = null }) {
-    [this.texts, this.files] = [texts, files.map((saved) => this.newFile(saved))];
-    [this.failure, this.#isUnsent, this.#idempotencyKey] = [failure, isUnsent, idempotencyKey];
+    this.texts = texts;
+    this.files = files.map((saved) => this.newFile(saved));
+    this.failure = failure;
+    this.#isUnsent = isUnsent;
+    this.#idempotencyKey = idempotencyKey;
   }
 
   #save() {

@@ -11,7 +11,7 @@ import { notice, showProblem } from "../parts/messages.js";
 import { FormErrors, placeOf, showFirstError, WHOLE_FORM } from "./errors.js";
 
 const CLEAR = { title: "Clear the form?", text: "Files that you have uploaded are kept.", verb: "Clear it" };
-const WORD_FOR_EMPTY = /^(none|never|random|all)\b/; // as a placeholder has it
+const WORD_FOR_EMPTY = /^(none|never|random|all)\b/; // at the start of a placeholder
 
 export class Form {
   busy = null; // the value of the button that was pressed
@@ -89,7 +89,7 @@ export class Form {
     `;
   }
 
-  /** Wraps whatever answers for these of the API's `names`. Its error is kept under the first. */
+  /** Wrap `content` as the place that shows errors about any of the API's `names`. They are kept under the first. */
   place(names, content, kind = "") {
     const error = this.errors.get(names[0]);
     return html`
@@ -127,7 +127,8 @@ export class Form {
   }
 
   #showFailure(label) {
-    const [{ failure }, element] = [this.draft, document.querySelector("form")];
+    const { failure } = this.draft;
+    const element = document.querySelector("form");
     if (!failure || element?.ariaLabel !== label) return;
     this.draft.failure = null;
     const place = placeOf(failure.param, element);

@@ -1,5 +1,6 @@
 // The kinds of field. Each reads typed text as the value that the API takes, and writes such a value back as text.
-// `read` gets no blank text. It returns undefined for "leave it to the service", and throws what follows the label.
+// `read` is never given blank text. It returns undefined for "leave it to the service". The message of an error that
+// it throws is shown after the field's label, as in "Epochs must be a number".
 
 import * as json from "../json.js";
 

@@ -7,7 +7,10 @@ const QUOTED_OR_NAME = /"[^"\n]*"|(?<!\w)'[^'\n]*'|[\w/-]+(\.[\w/-]+)*/g;
 /** `method.dpo.hyperparameters.lora.rank` is `["lora", "rank"]`. */
 export const fieldPath = (param) => param?.replace(METHOD_PREFIX, "").match(/[^.[\]]+/g) ?? [];
 
-/** `labels` are by the API's names. A name that is also a plain word, such as `seed`, counts only as the subject. */
+/**
+ * An error's message with the API's names replaced by their `labels`: `learning_rate` becomes “Learning rate”.
+ * A name that is also a plain word, such as `seed`, is replaced only where it opens a message about that field.
+ */
 export function reworded({ message, param }, labels) {
   return message.replace(QUOTED_OR_NAME, (found, _, offset) => {
     const name = found.replace(METHOD_PREFIX, "");

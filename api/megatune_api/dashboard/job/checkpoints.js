@@ -37,6 +37,7 @@ export function checkpointsCard(page, job, checkpoints, files, act) {
   function row(checkpoint) {
     const { measure, validation } = headline(job, checkpoint.metrics);
     const score = validation == null ? "" : ` · validation ${measure} ${format.number(validation)}`;
+    const save = act(() => downloadArchive(checkpoint.id));
     const toggle = async ({ target: details }) => {
       if (details.open) files[checkpoint.id] = await fetchFiles(checkpoint.id);
       else delete files[checkpoint.id];
@@ -50,10 +51,7 @@ export function checkpointsCard(page, job, checkpoints, files, act) {
         </h3>
         <div class="actions">
           ${shippingButtons(page, job, checkpoint, [checkpoint], act)}
-          ${button(
-            `Download ${format.bytes(checkpoint.bytes)}`,
-            act(() => downloadArchive(checkpoint.id)),
-          )}
+          ${button(`Download ${format.bytes(checkpoint.bytes)}`, save)}
         </div>
         <code class="copyable">${checkpoint.fine_tuned_model_checkpoint}</code>
         <details .open=${checkpoint.id in files} @toggle=${act(toggle)}>

@@ -23,7 +23,8 @@ export function samplesCard(sets, chosenStep, choose) {
   const step = chosenStep ?? steps.at(-1);
   const samplesAt = (step) =>
     sets.find((set) => set.step === step)?.samples.map((one) => ({ ...one, step })) ?? [];
-  const [before, after] = [step ? samplesAt(0) : [], samplesAt(step)];
+  const before = step ? samplesAt(0) : [];
+  const after = samplesAt(step);
   const prompts = new Set(after.map((sample) => sample.prompt));
 
   const repliesTo = (prompt) =>

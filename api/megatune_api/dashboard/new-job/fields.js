@@ -16,7 +16,9 @@ const fieldWithin = (within) => (name, label, kind, placeholder, more) => ({
   placeholder,
   ...more,
 });
-const [ofJob, ofMethod, tuning] = ["job", "method", "hyperparameters"].map(fieldWithin);
+const ofJob = fieldWithin("job");
+const ofMethod = fieldWithin("method");
+const tuning = fieldWithin("hyperparameters");
 
 const TITLES = Object.fromEntries(Object.entries(METHODS).map(([type, { title }]) => [type, title]));
 const TRACKERS = {
@@ -130,7 +132,7 @@ export function neededBy(method) {
   return [...(takes_grader ? [JOB_GRADER] : []), ...(takes_teacher ? [TEACHER] : [])];
 }
 
-/** Each is kept under its method's name too, since DPO's beta is not KTO's. `setting` is the method's description. */
+/** The fields that only `method` has. A draft keeps each under its method's name, since DPO's beta is not KTO's. */
 export function ownedBy(method) {
   const own = Object.entries(METHODS[method].hyperparameters).map(([name, setting]) => {
     const kind = setting.choices.length ? choice(setting.choices) : KINDS[setting.type];

@@ -26,14 +26,17 @@ export function layoutOf(form) {
 
   const withDefault = (field) => {
     if (!field.setting) return field;
-    const special = field.setting.default_with.find(([name, value]) => current(name) === value);
+    // A default may depend on another setting, as DPO's beta does on its loss.
+    const match = field.setting.default_with.find(([name, value]) => current(name) === value);
+    const [, , defaultValue = field.setting.default] = match ?? [];
     const isChosenLater = field.name === "max_turns" && form.isSet(ENVIRONMENT);
-    return {
-      ...field,
-      placeholder: isChosenLater ? "auto" : shown(field, special?.[2] ?? field.setting.default),
-    };
+    return { ...field, placeholder: isChosenLater ? "auto" : shown(field, defaultValue) };
   };
-  const applies = ({ setting }) => !setting?.needs || current(setting.needs[0]) === setting.needs[1];
+  const applies = ({ setting }) => {
+    if (!setting?.needs) return true;
+    const [name, value] = setting.needs;
+    return current(name) === value;
+  };
   const withOther = (field) => {
     const given = field.within === "hyperparameters" ? valueAt(other, field.name) : undefined;
     return given == null ? field : { ...field, placeholder: `${shown(field, given)}, from the JSON` };

@@ -44,7 +44,7 @@ function readHyperparameters(form, fields) {
   return values;
 }
 
-/** `[name, value]` in the JSON. `"lora": null` speaks for `lora.rank` too. */
+/** What the JSON says about `name`, as `[name, value]`. For `lora.rank`, `"lora": null` gives `["lora", null]`. */
 function givenAt(values, name) {
   const [head] = name.split(".");
   return values[head]?.constructor === Object ? [name, valueAt(values, name)] : [head, values[head]];

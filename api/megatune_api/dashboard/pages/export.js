@@ -17,6 +17,7 @@ export function exportPage(page, id) {
   const activity = new Activity(path, act);
   let shown, result, files; // `result` is the checkpoint that it made, and null if that has been deleted
 
+  const save = act(() => downloadArchive(result.id));
   const buttons = () => [
     lifecycleButtons(shown, act, {
       path,
@@ -25,13 +26,7 @@ export function exportPage(page, id) {
       list: "#/exports",
       editAgain: () => exportAgain(page, shown),
     }),
-    result
-      ? button(
-          `Download ${format.bytes(result.bytes)}`,
-          act(() => downloadArchive(result.id)),
-          true,
-        )
-      : nothing,
+    result ? button(`Download ${format.bytes(result.bytes)}`, save, true) : nothing,
   ];
 
   function outcome() {
@@ -68,7 +63,8 @@ export function exportPage(page, id) {
     await activity.update(current);
     if (current.checkpoint_id && result === undefined) {
       const checkpoint = await getIfPresent(pathOf(CHECKPOINTS, current.checkpoint_id));
-      [result, files] = [checkpoint, checkpoint && (await fetchFiles(checkpoint.id))];
+      files = checkpoint && (await fetchFiles(checkpoint.id));
+      result = checkpoint;
     }
     shown = current;
     draw();

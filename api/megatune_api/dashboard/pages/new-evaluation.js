@@ -28,7 +28,7 @@ export function newEvaluationPage(page) {
   };
 
   function draw() {
-    const method = "supervised"; // an evaluation reads a file's columns as that does
+    const method = "supervised"; // an evaluation reads a file's columns as a supervised job does
     const fields = html`
       ${form.place(
         ["models"],

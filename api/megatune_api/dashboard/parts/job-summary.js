@@ -5,7 +5,7 @@ import { METHODS } from "../methods.js"; // the service generates this module
 
 export const methodTitle = (job) => METHODS[job.method.type].title;
 export const modelName = (job) => job.model.split("/").at(-1);
-// An unnamed job goes by the end of its id, as its ft: name does. Its base model's name would be another job's.
+// An unnamed job goes by the end of its id, as its ft: name does. Many jobs share a base model, so that would not do.
 export const jobName = (job) => job.suffix || `Job ${job.id.slice(-10)}`;
 
 /** By the speed so far or, until that is known, by the plan's. */

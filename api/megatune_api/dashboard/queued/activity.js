@@ -18,7 +18,8 @@ export class Activity {
   #fetchedFor;
 
   constructor(path, act) {
-    [this.#path, this.#act] = [path, act];
+    this.#path = path;
+    this.#act = act;
   }
 
   async update(item) {

@@ -7,7 +7,7 @@ import { confirmed } from "../parts/confirm.js";
 import { isActive, statusBadge } from "./status.js";
 
 // These blame a machine or a server. After any other failure, the same settings would most likely fail the same way.
-const PASSING_FAULTS = [
+const TRANSIENT_FAULTS = [
   "crashed",
   "killed",
   "stalled",
@@ -21,7 +21,7 @@ const PASSING_FAULTS = [
 ];
 
 /** Whether it has failed in a way that calls for other settings, and not for another try. */
-const needsEditing = (item) => item.status === "failed" && !PASSING_FAULTS.includes(item.error.code);
+const needsEditing = (item) => item.status === "failed" && !TRANSIENT_FAULTS.includes(item.error.code);
 
 export const header = (item, { title, subtitle, buttons }) => html`
   <header class="page-header">
@@ -40,7 +40,7 @@ export const button = (label, onClick, isMain = false) =>
   html`<button class=${isMain ? "primary" : ""} @click=${onClick}>${label}</button>`;
 
 /**
- * Each button keeps its place when its opposite takes over, so that the keyboard's focus stays on it.
+ * Pause and Resume share one element, as do Cancel and Delete, so that the keyboard's focus stays when they swap.
  * `holds` says what deleting would destroy, `list` is where to go afterwards, and `editAgain` fills its form.
  */
 export function lifecycleButtons(item, act, { path, noun, holds, list, editAgain, canPause = true }) {

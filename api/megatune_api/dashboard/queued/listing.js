@@ -9,7 +9,7 @@ import { STATUSES } from "./status.js";
 const PAGE_SIZE = 25;
 const LONGEST_SEARCH = 200;
 
-/** A list of jobs, evaluations or exports. Its filters are in the address, and Back finds it as long as it was. */
+/** A list of jobs, evaluations or exports. Its filters are kept in the address, and Back restores its length. */
 export class Listing {
   items = [];
   #hasMore;
@@ -19,7 +19,8 @@ export class Listing {
   #path;
 
   constructor(page, path) {
-    [this.#page, this.#path] = [page, path];
+    this.#page = page;
+    this.#path = path;
     const { search = "", status } = currentQuery();
     this.#filters = {
       search: search.slice(0, LONGEST_SEARCH),
@@ -31,7 +32,9 @@ export class Listing {
   async update() {
     const filters = Object.entries(this.#filters).filter(([, value]) => value.trim());
     const { items, hasMore } = await newest(this.#path, this.#page.place.count, Object.fromEntries(filters));
-    [this.items, this.#hasMore, this.#isFiltered] = [items, hasMore, filters.length > 0];
+    this.items = items;
+    this.#hasMore = hasMore;
+    this.#isFiltered = filters.length > 0;
   }
 
   /** `table` draws the items, and `welcome` stands in while the project has none. */
