@@ -22,13 +22,13 @@ from megatune_core.jobs.lifecycle import Status
 
 router = APIRouter(prefix="/v1/fine_tuning/jobs", tags=["Jobs"])
 _JOBS = QueuedResource(Kind.TRAINING, JobObject, job_objects)
-# As a `response_model`, it would be split into two schemas, which would rename the types of generated clients.
+# As a `response_model`, JobRequest would be split into -Input and -Output schemas, renaming generated clients' types.
 _A_JOB_REQUEST = {"content": {"application/json": {"schema": {"$ref": "#/components/schemas/JobRequest"}}}}
 
 
 @router.post("")
 def create_job(service: ServiceDep, requester: JobTurn, body: JobRequest, retries: Retries) -> JobObject:
-    """Queue a fine-tune. A retry of the same request returns the same job."""
+    """Queue a fine-tune. With an `Idempotency-Key`, a retry returns the same job."""
     with planning.with_wire_params(body):
         job = actions.submit(
             service,
@@ -57,12 +57,13 @@ def list_jobs(
     paging: PagingDep,
     status: Status | None = None,
     search: Annotated[
-        str | None, Query(max_length=200, description="Words of its name, model or id.")
+        str | None,
+        Query(max_length=200, description="Each word must be part of the job's id, suffix or model names."),
     ] = None,
 ) -> Page[JobObject]:
-    """Newest first. `metadata[KEY]=VALUE` keeps the jobs that have that label."""
+    """The project's jobs, newest first. With `metadata[KEY]=VALUE`, only those that have that entry in `metadata`."""
     labels = {
-        name[len("metadata[") : -1]: value
+        name.removeprefix("metadata[").removesuffix("]"): value
         for name, value in request.query_params.items()
         if name.startswith("metadata[") and name.endswith("]")
     }

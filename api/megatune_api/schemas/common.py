@@ -11,17 +11,20 @@ ItemT = TypeVar("ItemT")
 RowT = TypeVar("RowT")
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
-# For a field that the first release lacks. It is left out while unused, so that a request which is retried across an
-# upgrade keeps its digest.
-LATER = Field(exclude_if=lambda value: value is None)
-_FIRST_METHODS = ("supervised", "dpo", "reward_model", "reinforcement")
+# Marks a field that was added after the first release. A retry is recognized by a hash of the dumped body, so
+# leaving the field out while it is None gives a request the same hash before and after an upgrade.
+OMIT_IF_NONE = Field(exclude_if=lambda value: value is None)
+_FIRST_RELEASE_METHODS = ("supervised", "dpo", "reward_model", "reinforcement")
 
 Timestamp = Annotated[int, BeforeValidator(int)]
 ModelName = Annotated[
     str,
-    Field(max_length=512, description="A Hugging Face id, a folder in the models folder, or an ft: name."),
+    Field(max_length=512, description="A Hugging Face id, a folder in MEGATUNE_MODELS_DIR, or an ft: name."),
 ]
-Columns = Annotated[dict[str, str], Field(description="Our name for a field, then the file's.")]
+Columns = Annotated[
+    dict[str, str],
+    Field(description='Maps each part, such as "prompt", to the name of the field that holds it.'),
+]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Priority = Annotated[
     int, Field(ge=-1_000_000, le=1_000_000, description="Higher starts first. The default is 0.")
@@ -41,15 +44,16 @@ class ResponseModel(BaseModel):
 def with_fields(types: dict[str, Any]) -> Callable[[type[ModelT]], type[ModelT]]:
     """A class decorator that adds fields which are known only at import. Each defaults to None."""
     fields: dict[str, Any] = {name: (kind, None) for name, kind in types.items()}
-    return lambda model: create_model(model.__name__, __base__=model, **fields)
+    return lambda model: create_model(model.__name__, __base__=model, __doc__=model.__doc__, **fields)
 
 
 def with_methods(plain: type, *, graded: type, taught: type) -> Callable[[type[ModelT]], type[ModelT]]:
     """Adds a field named after each training method, whose type depends on whether it takes a grader or a teacher."""
     types: dict[str, Any] = {}
     for name, method in METHODS.items():
-        kind = (graded if method.takes_grader else taught if method.takes_teacher else plain) | None
-        types[name] = kind if name in _FIRST_METHODS else Annotated[kind, LATER]
+        settings = graded if method.takes_grader else taught if method.takes_teacher else plain
+        kind = settings | None
+        types[name] = kind if name in _FIRST_RELEASE_METHODS else Annotated[kind, OMIT_IF_NONE]
     return with_fields(types)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field
 from sqlalchemy.orm import Session
 
-from megatune_api.schemas.common import LATER, ResponseModel, Timestamp, with_methods
+from megatune_api.schemas.common import OMIT_IF_NONE, ResponseModel, Timestamp, with_methods
 from megatune_api.schemas.job_requests import wire_param
 from megatune_api.schemas.queued import QueuedObject, with_queue_fields
 from megatune_core.db.tables import Job
@@ -29,7 +29,7 @@ class ShownSettings(ResponseModel):
 
 class ShownReinforcement(ShownSettings):
     grader: dict[str, Any]
-    environment: Annotated[Environment | None, LATER] = None
+    environment: Annotated[Environment | None, OMIT_IF_NONE] = None
 
 
 class ShownDistillation(ShownSettings):
@@ -53,7 +53,7 @@ class JobObject(QueuedObject):
     model: str
     model_revision: str | None
     fine_tuned_model: str | None
-    training_file: str = Field(description="With several, the first.")
+    training_file: str = Field(description="If it has several training files, the first.")
     training_files: list[ShownFile] | None
     validation_file: str | None
     validation_split: float | None
@@ -74,6 +74,10 @@ class JobObject(QueuedObject):
     trained_tokens: int | None
     latest_metrics: dict[str, float | None]
     memory: dict[str, Any] | None
+
+
+_AS_ASKED = ("validation_file", "validation_split", "chat_template", "columns", "seed")
+_AS_STORED = [name for name in JobObject.model_fields if name in Job.__table__.columns]
 
 
 def job_objects(session: Session, rows: Sequence[Job]) -> list[JobObject]:
@@ -114,15 +118,11 @@ def _job_object(job: Job, shared: dict[str, Any]) -> JobObject:
     return JobObject.model_validate(shared | stored | derived)
 
 
-_AS_ASKED = ("validation_file", "validation_split", "chat_template", "columns", "seed")
-_AS_STORED = [name for name in JobObject.model_fields if name in Job.__table__.columns]
-
-
 class Segment(ResponseModel):
     text: str
     trained: bool
     row: int = Field(
-        description="Which sequence of its sample it is in. In a pair, 0 is chosen and 1 rejected."
+        description="Which of its sample's sequences it is in, from 0. In a pair, 0 is chosen and 1 rejected."
     )
 
 
@@ -130,20 +130,24 @@ class PreviewSample(ResponseModel):
     model_config = ConfigDict(extra="allow")
 
     segments: list[Segment]
-    label: Annotated[bool | None, Field(description="In kto: whether the reply is desirable."), LATER] = None
+    label: Annotated[
+        bool | None, Field(description="In kto: whether the reply is desirable."), OMIT_IF_NONE
+    ] = None
 
 
 class Preview(ResponseModel):
     model_config = ConfigDict(extra="allow")
 
-    examples: int = Field(description="In an epoch, with repeats.")
+    examples: int = Field(description="The training examples in one epoch, counting repeats.")
     validation_examples: int
     tokens: int
-    trained_tokens: int = Field(description="Those that carry loss, in one epoch.")
+    trained_tokens: int = Field(description="The tokens that carry loss, in one epoch.")
     truncated: int
     dropped: int
     steps: int
     memory: dict[str, Any] | None
-    estimated_seconds: int | None = Field(description="From loading the weights to the last checkpoint.")
+    estimated_seconds: int | None = Field(
+        description="The time from loading the weights to the last checkpoint."
+    )
     warnings: list[str]
     samples: list[PreviewSample]

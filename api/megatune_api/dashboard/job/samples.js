@@ -23,7 +23,8 @@ export function samplesCard(sets, chosenStep, choose) {
   const step = chosenStep ?? steps.at(-1);
   const samplesAt = (step) =>
     sets.find((set) => set.step === step)?.samples.map((one) => ({ ...one, step })) ?? [];
-  const [before, after] = [step ? samplesAt(0) : [], samplesAt(step)];
+  const before = step ? samplesAt(0) : [];
+  const after = samplesAt(step);
   const prompts = new Set(after.map((sample) => sample.prompt));
 
   const repliesTo = (prompt) =>
@@ -35,7 +36,8 @@ export function samplesCard(sets, chosenStep, choose) {
       ${options(names, step)}
     </select>
   `;
-  return card("Sample replies", exchanges, steps.length > 2 ? chooser : nothing);
+  const hasChoice = steps.filter((one) => one > 0).length > 1; // step 0 is shown beside any other
+  return card("Sample replies", exchanges, hasChoice ? chooser : nothing);
 }
 
 const stepName = (step) => (step ? `After step ${format.whole(step)}` : "Before training");
