@@ -74,7 +74,7 @@ class _Download:
 def _fetch(client: Client, file: _Download) -> Iterator[int]:
     """Yields the bytes downloaded so far. A file takes its real name only once its sum is right."""
     file.path.parent.mkdir(parents=True, exist_ok=True)
-    for _ in range(2):  # bytes from an earlier run may be damaged or another model's: then start afresh
+    for _ in range(2):  # an earlier run's bytes may be damaged or another model's, so try once from the start
         yield from _complete(client, file)
         if file.matches(file.partial):
             file.partial.replace(file.path)
@@ -84,6 +84,7 @@ def _fetch(client: Client, file: _Download) -> Iterator[int]:
 
 
 def _complete(client: Client, file: _Download) -> Iterator[int]:
+    """Download the rest of the partial file, connecting again whenever the connection breaks."""
     file.partial.touch()
     is_lost = retry_if_exception_type(ConnectionLostError)
     try:
@@ -92,7 +93,7 @@ def _complete(client: Client, file: _Download) -> Iterator[int]:
                 if (before := file.downloaded) < file.size:
                     yield from _append(client, file)
             if file.downloaded > before:
-                attempt.retry_state.attempt_number = 1
+                attempt.retry_state.attempt_number = 0  # it made progress, so the count starts again
     except ConnectionLostError as error:
         raise ConnectionLostError(f"{error}\nDownload again to go on from where it stopped.") from error
 

@@ -9,6 +9,7 @@ from tenacity import wait_none
 
 from megatune_cli import downloads
 from testkit.client import CHECKPOINTS
+from testkit.loopback import serving
 
 
 @pytest.fixture(scope="module")
@@ -62,12 +63,8 @@ def relay(url, *, cut_after, drop=None):
                     service.sendall(data)
                 service.shutdown(socket.SHUT_RDWR)
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_address[1]}", asked
-        finally:
-            server.shutdown()
+    with serving(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)) as server:
+        yield f"http://127.0.0.1:{server.server_address[1]}", asked
 
 
 def test_a_job_a_checkpoint_and_an_ft_name_each_find_their_files(megatune, project, job, weights, tmp_path):
@@ -115,6 +112,14 @@ def test_a_download_that_gets_nothing_gives_up_and_says_how_to_go_on(megatune, p
         megatune.set(MEGATUNE_URL=url)
         assert "Download again" in megatune(f"download {job['id']} -o model", exits=3).err
     assert asked.count(b"model.safetensors HTTP") == 6
+
+
+def test_a_download_that_broke_off_midway_also_gets_six_more_tries(megatune, project, job, monkeypatch):
+    monkeypatch.setattr(downloads, "_BACKOFF", wait_none())
+    with relay(project.url, cut_after=4000, drop=b"Range:") as (url, asked):
+        megatune.set(MEGATUNE_URL=url)
+        megatune(f"download {job['id']} -o model", exits=3)
+    assert asked.count(b"Range:") == 6
 
 
 @pytest.mark.parametrize("size", [100, 6400, 9999])
