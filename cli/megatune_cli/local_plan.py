@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from megatune_cli.errors import InputError
 from megatune_cli.local_models import folder_at, is_path
+from megatune_cli.names import ID_PREFIXES
 from megatune_core.models import adapters, lookup
 from megatune_core.models.folders import adapter_config_in
 from megatune_core.settings import Settings, load_settings
@@ -65,13 +66,21 @@ def plan(
 
 
 def _hyperparameters(given: dict[str, Any]) -> Hyperparameters:
-    chosen = {key: value for key, value in given.items() if value != "auto"}
     try:
-        return TypeAdapter(Hyperparameters).validate_python(chosen, extra="forbid")
+        return TypeAdapter(Hyperparameters).validate_python(_without_auto(given), extra="forbid")
     except ValidationError as error:
         problem = error.errors()[0]
         cause = "no such hyperparameter" if problem["type"].startswith("unexpected") else problem["msg"]
         raise InputError(f"{'.'.join(map(str, problem['loc']))}: {cause}.") from None
+
+
+def _without_auto(settings: dict[str, Any]) -> dict[str, Any]:
+    """The API takes "auto" or null for a setting's default, in `lora` too. The engine wants it left out."""
+    return {
+        key: _without_auto(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if value not in ("auto", None)
+    }
 
 
 def _source(model: str, settings: Settings) -> ModelSource:
@@ -86,7 +95,9 @@ def _source(model: str, settings: Settings) -> ModelSource:
 
 
 def _resolve(settings: Settings, name: str) -> lookup.ModelRef:
-    return _refuse_trained(name) if name.startswith("ft:") else lookup.resolve_untrained(settings, name)
+    if name.startswith(("ft:", *ID_PREFIXES)):
+        _refuse_trained(name)
+    return lookup.resolve_untrained(settings, name)
 
 
 def _refuse_trained(name: str) -> NoReturn:

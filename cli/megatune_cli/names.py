@@ -5,6 +5,7 @@ from megatune_cli.errors import InputError
 from megatune_engine.catalog import DEFAULT_METHOD, METHODS, MethodDescription
 
 _BEST = ":best"
+ID_PREFIXES = ("ftjob-", "ftexport-", "ftckpt_")  # of the ids that stand for a trained model
 
 
 def method_named(name: str) -> MethodDescription:
@@ -51,8 +52,7 @@ def checkpoint_id(client: Client, name: str, *, best: bool = False) -> str:
 
 def trained_model_name(client: Client, name: str) -> str:
     """The `ft:` name that the id of a job, an export or a checkpoint stands for. Any other name passes through."""
-    is_id = name.startswith(("ftjob-", "ftexport-", "ftckpt_"))
-    return _checkpoint(client, name)["fine_tuned_model_checkpoint"] if is_id else name
+    return _checkpoint(client, name)["fine_tuned_model_checkpoint"] if name.startswith(ID_PREFIXES) else name
 
 
 def _checkpoint(client: Client, name: str) -> Json:

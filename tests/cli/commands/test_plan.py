@@ -41,6 +41,20 @@ def test_a_plan_that_cannot_be_made_says_why(terminal, tiny_model_folder, flags,
     assert message in terminal(f"plan {tiny_model_folder} {flags}", exits=exits).err
 
 
+@pytest.mark.parametrize("name", ["ft:tiny:default::0", "ftjob-0", "ftjob-0:best", "ftckpt_0", "ftexport-0"])
+def test_a_trained_model_is_refused_without_asking_the_hub(terminal, name):
+    assert f"Only the service knows {name}" in terminal(f"plan {name}", exits=2).err
+
+
+@pytest.mark.parametrize("value", ["auto", "null"])
+def test_auto_leaves_any_hyperparameter_at_its_default_as_in_a_job(terminal, tiny_model_folder, value):
+    def trained(flags):
+        return terminal(f"plan {tiny_model_folder} {flags} --json").json["trainable_parameters"]
+
+    names = ("batch_size", "resumable", "lora.rank", "lora.alpha", "lora.target_modules", "lora.train_tokens")
+    assert trained(" ".join(f"--set {name}={value}" for name in names)) == trained("--lora-rank 16")
+
+
 def test_a_folder_is_planned_where_it_lies_and_an_adapter_on_its_base(terminal, tiny_model_folder, tmp_path):
     terminal.set(MEGATUNE_MODELS_DIR=shutil.copytree(tiny_model_folder, tmp_path / "models/tiny").parent)
     save_peft_adapter(tiny_model_folder, tmp_path / "models/tuned", named="tiny")
