@@ -1,9 +1,7 @@
 """A job as a user writes it down: the API's request, flattened, with paths in place of file ids."""
 
 import difflib
-import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
 from importlib.util import decode_source
@@ -11,27 +9,33 @@ from pathlib import Path
 from types import UnionType
 from typing import Any
 
-import yaml
-
 from megatune_cli.errors import InputError
 from megatune_cli.local_models import model_in, with_models
 from megatune_cli.paths import expanded
+from megatune_cli.yaml_reader import read_mapping
 from megatune_engine.catalog import DEFAULT_METHOD
 
 SUFFIXES = (".yaml", ".yml")
 _JINJA = re.compile(r"{[{%]")
+# The type of each key that is not text, and what an error calls it.
+_SHAPES: dict[str, tuple[type | UnionType, str]] = {
+    **dict.fromkeys(("seed", "priority"), (int, "a whole number")),
+    **dict.fromkeys(("validation_split", "repeat"), (int | float, "a number")),
+    **dict.fromkeys(("training_files", "new_tokens", "integrations"), (list, "a list")),
+    **dict.fromkeys(("hyperparameters", "grader", "columns", "metadata"), (dict, "a mapping")),
+}
 
 
 @dataclass(frozen=True)
 class TrainingData:
-    file: str  # or any other data source
+    file: str  # a file, a pattern, a folder or an hf:// address
     repeat: float | None = None
     columns: dict[str, str] | None = None
 
 
 @dataclass(kw_only=True)
 class JobFile:
-    """Only the shape is checked here. The service judges the values, and names the one at fault."""
+    """Only keys and types are checked here. The service checks the values."""
 
     model: str | None = None
     training_files: list[TrainingData] = field(default_factory=list)
@@ -43,7 +47,7 @@ class JobFile:
     method: str = DEFAULT_METHOD
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     grader: dict[str, Any] | None = None
-    environment: str | None = None  # its source. A job file gives its path
+    environment: str | None = None  # Python source, which a job file gives by its path
     teacher: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
     metadata: dict[str, str] | None = None
@@ -56,13 +60,15 @@ class JobFile:
     def read(cls, path: Path) -> "JobFile":
         """Paths in the file are relative to its own folder."""
         known = ["training_file", *(entry.name for entry in fields(cls))]
-        given, folder = _checked(str(path), read_mapping(path), known), path.parent
+        given = _checked(str(path), read_mapping(path), known)
         if "training_file" in given and "training_files" in given:
             raise InputError(f"{path}: give training_file or training_files, not both.")
-        entries = (
-            [given.pop("training_file")] if "training_file" in given else given.pop("training_files", [])
-        )
-        job = cls(**given, training_files=[_training_data(path, *each) for each in enumerate(entries)])
+        entries = given.pop("training_files", [])
+        if "training_file" in given:
+            entries = [given.pop("training_file")]
+        training_files = [_training_data(path, index, entry) for index, entry in enumerate(entries)]
+
+        job, folder = cls(**given, training_files=training_files), path.parent
         job.model = job.model and model_in(folder, job.model)
         job.teacher = job.teacher and model_in(folder, job.teacher)
         job.environment = job.environment and read_environment(folder / expanded(job.environment))
@@ -107,43 +113,11 @@ def read_environment(path: Path) -> str:
 
 
 def read_template(path: Path) -> str:
+    """As transformers reads one: any line ending becomes a newline."""
     try:
-        return path.read_text(
-            encoding="utf-8-sig"
-        )  # as transformers reads one, with any line end as a newline
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, as a chat template must be.") from None
-
-
-def read_mapping(path: Path) -> dict[str, Any]:
-    value = parse_yaml(path.read_bytes(), place=str(path))
-    if not isinstance(value, dict):
-        raise InputError(f"{path} must hold `key: value` lines.")
-    return value
-
-
-def parse_yaml(text: str | bytes, *, place: str) -> Any:
-    try:
-        value = _load(text)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{place}{line}: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{place} is not YAML: {error}") from None
-    try:
-        json.dumps(value, allow_nan=False)
-    except (TypeError, ValueError, RecursionError):
-        raise InputError(
-            f"{place} may hold only what JSON can: text, finite numbers, lists and mappings."
-        ) from None
-    return value
-
-
-def _load(text: str | bytes) -> Any:
-    """YAML is not quite a superset of JSON, whose tabs and surrogate pairs it misreads."""
-    with suppress(ValueError):
-        return json.loads(text)
-    return yaml.load(text, _Loader)
 
 
 def _training_data(path: Path, index: int, entry: Any) -> TrainingData:
@@ -162,7 +136,7 @@ def _source_in(folder: Path, source: str) -> str:
 
 
 def _checked(place: str, mapping: dict[str, Any], known: list[str]) -> dict[str, Any]:
-    """`mapping` without its nulls."""
+    """`mapping` without its nulls. Refuses a key that is not `known`, and a value of the wrong type."""
     given = {key: value for key, value in mapping.items() if value is not None}
     for key, value in given.items():
         if key not in known:
@@ -173,34 +147,3 @@ def _checked(place: str, mapping: dict[str, Any], known: list[str]) -> dict[str,
         if not isinstance(value, kind):
             raise InputError(f"{place}: {key} must be {name}, not {value!r}.")
     return given
-
-
-_SHAPES: dict[str, tuple[type | UnionType, str]] = {
-    **dict.fromkeys(("seed", "priority"), (int, "a whole number")),
-    **dict.fromkeys(("validation_split", "repeat"), (int | float, "a number")),
-    **dict.fromkeys(("training_files", "new_tokens", "integrations"), (list, "a list")),
-    **dict.fromkeys(("hyperparameters", "grader", "columns", "metadata"), (dict, "a mapping")),
-}
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads scalars as JSON does. In YAML 1.1, `1e-4` is text, `no` is false and `2026-01-01` is a date."""
-
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-for _tag, _pattern in {
-    "null": r"null|~|",
-    "bool": r"true|false|True|False",
-    "int": r"-?(0|[1-9][0-9]*)",
-    "float": r"-?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"({_pattern})\Z"), None)

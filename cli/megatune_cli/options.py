@@ -12,6 +12,7 @@ from typer import Argument, Option
 from megatune_cli import job_file
 from megatune_cli.errors import InputError
 from megatune_cli.job_file import JobFile, TrainingData
+from megatune_cli.yaml_reader import parse_yaml
 from megatune_engine.catalog import METHODS, OWN_HYPERPARAMETERS
 from megatune_engine.spec import Method
 
@@ -43,7 +44,7 @@ class TrainingFlags:
         """`base`, with what the flags say on top."""
         given = {key: value for key, value in self._named().items() if value is not None}
         for key, text in pairs("--set", self.settings).items():
-            given[key] = job_file.parse_yaml(text, place=f"--set {key}")
+            given[key] = parse_yaml(text, place=f"--set {key}")
 
         merged = dict(base)
         for key, value in given.items():

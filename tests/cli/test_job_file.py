@@ -1,16 +1,10 @@
-import json
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from megatune_cli.errors import InputError
-from megatune_cli.job_file import JobFile, TrainingData, parse_yaml
+from megatune_cli.job_file import JobFile, TrainingData
 from megatune_cli.options import JobFlags
-
-quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 
 
 @pytest.fixture
@@ -25,43 +19,12 @@ def write(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "value"),
-    [("1e-5", 1e-5), ("2.5E3", 2500.0), ("16", 16), ("007", "007"), ("no", "no"), ("false", False),
-     ("2026-01-01", "2026-01-01"), ("1:30", "1:30"), (".nan", ".nan"), ("", None), ("[q, v]", ["q", "v"])],
-)  # fmt: skip
-def test_scalars_are_read_as_json_reads_them(text, value):
-    parsed = parse_yaml(f"key: {text}", place="job.yaml")["key"]
-    assert (parsed, type(parsed)) == (value, type(value))
-
-
-@quick
-@given(
-    st.recursive(
-        st.none()
-        | st.booleans()
-        | st.integers()
-        | st.floats(allow_nan=False, allow_infinity=False)
-        | st.text(),
-        lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=20), inner),
-        max_leaves=8,
-    )
-)
-def test_json_is_read_unchanged(value):
-    assert parse_yaml(json.dumps(value, indent="\t"), place="grader.json") == value
-
-
-@quick
-@given(st.text("ab1e.-:[]{},&*!?|>'\"#% \n\t\0") | st.binary())
-def test_any_text_is_read_as_plain_data_or_refused_with_a_message(text):
-    with suppress(InputError):
-        json.dumps(parse_yaml(text, place="job.yaml"), allow_nan=False)
-
-
-@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("modle: tiny", "unknown key modle. Did you mean model?"),
         ("model: a\nseed: 1\nmodel: b", "line 3: model is given twice"),
+        ('{\n\t"model": "a",\n\t"model": "b"\n}', "model is given twice"),
+        ('{"hyperparameters": {"beta": 1, "beta": 2}}', "beta is given twice"),
         ("model: a\nhyperparameters: [1", "line 2"),
         ("hyperparameters: 3", "hyperparameters must be a mapping"),
         ("training_file: [a, b]", "training_file must be text"),

@@ -8,9 +8,10 @@ from typer import Argument, Option
 from megatune_cli.connection import connect
 from megatune_cli.display.console import details_table, err, literal, note, out, print_json
 from megatune_cli.errors import InputError
-from megatune_cli.job_file import parse_yaml, read_grader
+from megatune_cli.job_file import read_grader
 from megatune_cli.local_models import model_name, with_model_names
 from megatune_cli.options import AsJson
+from megatune_cli.yaml_reader import parse_yaml
 
 _SHOWN_LABELS = 8
 
