@@ -19,16 +19,23 @@ _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _TIMEOUT = httpx.Timeout(3600, connect=10)
 
 
+def without_nulls(fields: Json) -> Json:
+    """What the user did not give is left out of a request, so that the service's default applies."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def escaped(name: str) -> str:
-    """One segment of a path, whatever the user typed. An empty one would name the whole list."""
+    """`name` as one segment of a URL path. An empty one, or only dots, would reach another route."""
     if not name.strip("."):
         raise InputError(f"{name!r} is not an id.")
     return quote(name, safe="", errors="replace")
 
 
 class Kind(NamedTuple):
+    """A kind of queued work. In this package "job" also covers evaluations and exports, which run as jobs do."""
+
     noun: str
-    command: str
+    command: str  # the group of commands for it
     path: str
 
 
@@ -44,7 +51,7 @@ def kind_of(job_id: str) -> Kind:
 
 
 def job_path(job_id: str, *rest: str) -> str:
-    """Of a job, an evaluation or an export."""
+    """The route of a job, an evaluation or an export."""
     return "/".join([kind_of(job_id).path, escaped(job_id), *rest])
 
 
@@ -69,7 +76,7 @@ class Client:
         self._http.close()
 
     def get(self, path: str, **params: Any) -> Json:
-        return self._call("GET", path, params={k: v for k, v in params.items() if v is not None})
+        return self._call("GET", path, params=without_nulls(params))
 
     def post(self, path: str, body: Json | None = None, **options: Any) -> Json:
         return self._call("POST", path, body=body, **options)
@@ -91,7 +98,9 @@ class Client:
     def stream(
         self, method: str, path: str, body: Json | None = None, **options: Any
     ) -> Iterator[httpx.Response]:
-        if body is not None:  # httpx would raise on a NaN or a stray byte; the service names the field
+        if (
+            body is not None
+        ):  # not `json=`, which raises on a NaN or a stray byte: let the service name the field
             options |= {"content": json.dumps(body), "headers": {"Content-Type": "application/json"}}
         try:
             with self._http.stream(method, path, **options) as response:
@@ -117,7 +126,7 @@ class Client:
             error = response.json()["error"]
             message, code = error["message"], error["code"]
         except (ValueError, KeyError, TypeError):
-            # Not one of ours: a proxy whose service is away, or another program on that port.
+            # Not MegaTune's reply: it is from a proxy whose service is down, or another program on that port.
             kind = ConnectionLostError if response.is_server_error else ServiceAccessError
             return kind(f"{self.url} answered {status} {response.reason_phrase}. Is MegaTune there?")
         if status == httpx.codes.UNAUTHORIZED:

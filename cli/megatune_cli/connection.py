@@ -14,10 +14,10 @@ from megatune_cli.errors import InputError, ServiceAccessError
 
 @contextmanager
 def connect(*, worker: bool = False, reuse: bool = False) -> Iterator[Client]:
-    """MEGATUNE_URL; else the `megatune serve` on this data folder; else a service for this command alone.
+    """A client of MEGATUNE_URL, or else of the service on this data folder, which is started if there is none.
 
-    A command's own service stops when that command ends. So a command that needs a `worker` waits to start
-    its own, unless it sets `reuse`. Any other command uses the one that is running.
+    A service that a command started stops when that command ends, even if another is using it. So a command that
+    needs a `worker` waits for that end and starts its own, unless it sets `reuse`. Other commands use it meanwhile.
     """
     from megatune_core.settings import read_settings  # pydantic is slow to import, and --help needs none
 
@@ -35,7 +35,8 @@ def connect(*, worker: bool = False, reuse: bool = False) -> Iterator[Client]:
             with err.status("Starting the service"):
                 from megatune_cli.embedded import running_service
 
-                client = Client(*stack.enter_context(running_service(worker=worker)), embedded=True)
+                url, key = stack.enter_context(running_service(worker=worker))
+            client = Client(url, key, embedded=True)
         yield stack.enter_context(closing(client))
 
 

@@ -60,7 +60,7 @@ def serve(
             command = [redis, "--unixsocket", str(settings.redis_socket), *options]
             stack.enter_context(closing(KeptRunning(command, settings, signal.SIGTERM)))
         workers = []
-        if worker:  # unlike SIGTERM, SIGHUP is safe to repeat
+        if worker:  # its stop signal may come more than once, which is safe with SIGHUP and not with SIGTERM
             command = [sys.executable, "-P", "-m", "megatune_worker"]
             workers.append(stack.enter_context(closing(KeptRunning(command, settings, signal.SIGHUP))))
         print(f"MegaTune's dashboard is at {url}, and its API at {url}/v1", flush=True)
@@ -74,7 +74,7 @@ def running_service(data_dir: Path | None = None, worker: bool = True) -> Iterat
     with ExitStack() as stack:
         process = None
         if settings.local_url() is None:
-            # Here, so that no log holds a new key.
+            # Made here, because `serve` would print a new key into the log.
             keys.ensure_local_key(migrate(settings.data_dir), settings)
             output = stack.enter_context((settings.data_dir / "service.log").open("w"))
             command = [sys.executable, "-P", "-m", __name__, *(["--worker"] if worker else [])]
@@ -105,7 +105,7 @@ def _url_of(listener: socket.socket) -> str:
 
 @contextmanager
 def _advertising(settings: Settings, url: str) -> Iterator[None]:
-    """Leave the address where the CLI finds it. Services can share a data folder only with a broker URL."""
+    """Write the URL where other commands find it. A second service on the folder needs a MEGATUNE_BROKER_URL."""
     with settings.address_file.open("a") as file:
         for _ in range(10):  # a reader holds the lock for an instant
             with suppress(BlockingIOError):

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any
 
+from megatune_cli.client import without_nulls
 from megatune_cli.errors import InputError
 from megatune_cli.local_models import model_in, with_models
 from megatune_cli.paths import expanded
@@ -82,9 +83,8 @@ class JobFile:
         """All of the API's request but its files."""
         environment = None if self.environment is None else {"source": self.environment}
         extras = {"grader": self.grader, "environment": environment, "teacher": self.teacher}
-        details = {"hyperparameters": self.hyperparameters} | {
-            key: value for key, value in extras.items() if value
-        }
+        details: dict[str, Any] = {"hyperparameters": self.hyperparameters}
+        details |= {key: value for key, value in extras.items() if value}
         body = {
             "model": self.model,
             "validation_split": self.validation_split,
@@ -98,7 +98,7 @@ class JobFile:
             "priority": self.priority,
             "integrations": self.integrations or None,
         }
-        return {key: value for key, value in body.items() if value is not None}
+        return without_nulls(body)
 
 
 def read_grader(path: Path) -> dict[str, Any]:
@@ -137,7 +137,7 @@ def _source_in(folder: Path, source: str) -> str:
 
 def _checked(place: str, mapping: dict[str, Any], known: list[str]) -> dict[str, Any]:
     """`mapping` without its nulls. Refuses a key that is not `known`, and a value of the wrong type."""
-    given = {key: value for key, value in mapping.items() if value is not None}
+    given = without_nulls(mapping)
     for key, value in given.items():
         if key not in known:
             close = difflib.get_close_matches(str(key), known, n=1, cutoff=0.75)

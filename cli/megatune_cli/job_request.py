@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatune_cli.client import Client, Json
+from megatune_cli.client import Client, Json, without_nulls
 from megatune_cli.data.sources import find_source
 from megatune_cli.errors import InputError
 from megatune_cli.job_file import JobFile, TrainingData
@@ -21,7 +21,7 @@ class JobData:
 
 
 def find_data(job: JobFile) -> JobData:
-    """Needs no service, so a wrong name is told before one starts."""
+    """The job's data as local files. It needs no service, so a wrong name is reported before one is started."""
     training: list[tuple[Path, TrainingData]] = []
     validation: list[Path] = []
     for entry in job.training_files:
@@ -43,7 +43,7 @@ def find_data(job: JobFile) -> JobData:
 
 @contextmanager
 def job_request(client: Client, job: JobFile, data: JobData, *, keep: bool) -> Iterator[Json]:
-    """Uploads `data`, as `uploading` says, and yields the request."""
+    """Uploads `data` and yields the request. `uploading` explains `keep`, and what a failure deletes."""
     assert job.model is not None
     grader = job.grader and with_model_names(client, job.grader)
     teacher = job.teacher and model_name(client, job.teacher)
@@ -61,12 +61,15 @@ def job_request(client: Client, job: JobFile, data: JobData, *, keep: bool) -> I
 
 
 def _takes_validation_of(job: JobFile, entry: TrainingData) -> bool:
-    """One source's split would not stand for a mixture, and the validation file is read by the job's columns."""
+    """Whether the job validates on the `validation` split of this training source.
+
+    Not if it has several sources, since one's split would not represent them all. Nor if the source has its own
+    columns, since a validation file is read with the job's.
+    """
     has_own = job.validation_file or job.validation_split is not None
     return not has_own and len(job.training_files) == 1 and entry.columns is None
 
 
 def _entry(file_id: str, entry: TrainingData) -> str | Json:
-    options = {"repeat": entry.repeat, "columns": entry.columns}
-    given = {key: value for key, value in options.items() if value is not None}
+    given = without_nulls({"repeat": entry.repeat, "columns": entry.columns})
     return {"file": file_id, **given} if given else file_id

@@ -14,12 +14,12 @@ from megatune_cli.paths import expanded
 
 
 def is_path(text: str) -> bool:
-    """Whether it could be nothing else. `org/model` is a name, whatever the working directory holds."""
+    """Whether a model's name can only be a path. `org/model` is a name, whatever the working directory holds."""
     return text.startswith((".", "/", "~")) or text.endswith("/") or text.count("/") > 1
 
 
 def model_in(folder: Path, text: str) -> str:
-    """A model as a file in `folder` gives it."""
+    """The model that a job or grader file in `folder` names. A path is relative to that folder."""
     return str(folder.absolute() / expanded(text)) if is_path(text) else text
 
 
@@ -45,10 +45,8 @@ def model_name(client: Client, text: str) -> str:
         return trained_model_name(client, text)
     folder, settings = folder_at(text), read_settings()
     if settings.data_dir.is_dir():
-        with (
-            suppress(InputError),
-            ExitStack() as undo,
-        ):  # a service with another data folder does not see the link
+        # A service with another data folder does not see the link, and answers 404. A new link is then removed.
+        with suppress(InputError), ExitStack() as undo:
             project = escaped(client.get("/project")["id"])
             earlier = folders.linked_models(settings, project)
             if (link := folders.link(settings, project, folder)).name not in earlier:

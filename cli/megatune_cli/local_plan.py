@@ -26,7 +26,7 @@ def machine_with(*, card: str | None, gpu: int | None, host: int | None, disk: i
     known = card_named(card) if card else None
     machine = Machine.detect(folder=load_settings().data_dir)
     if known or gpu is not None:
-        # A machine that is described has a GPU's usual host, whatever this one has.
+        # This may be a laptop, so assume the cores and the disk that a GPU server usually has.
         machine = replace(machine, disk_bytes=AMPLE_DISK, cores=max(machine.cores, _USUAL_CORES))
     if known:
         size, unified = gpu or known.gigabytes * 10**9, known.unified_memory

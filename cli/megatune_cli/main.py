@@ -56,7 +56,8 @@ def _options(
 ) -> None:
     """Fine-tune models larger than your GPU.
 
-    Commands talk to MEGATUNE_URL with MEGATUNE_API_KEY, or else to the service on this machine.
+    Commands use the service at MEGATUNE_URL, with the key in MEGATUNE_API_KEY.
+    Without that, they use the one that is running on this machine, or start their own.
     """
 
 

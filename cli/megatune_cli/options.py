@@ -1,180 +1,35 @@
-"""Flags that several commands share."""
+"""Flags that several commands share. Those that describe a training job are in `job_flags`."""
 
-import functools
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Annotated, Any
+import sys
+from typing import Annotated
 
-from typer import Argument, Option
+import typer
+from typer import Option
 
-from megatune_cli import job_file
 from megatune_cli.errors import InputError
-from megatune_cli.job_file import JobFile, TrainingData
-from megatune_cli.yaml_reader import parse_yaml
-from megatune_engine.catalog import METHODS, OWN_HYPERPARAMETERS
-from megatune_engine.spec import Method
+from megatune_engine.catalog import METHODS
 
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-_FILES_HELP = "Data: files, folders or hf://datasets/ addresses. Or one job file ending in .yaml."
-_SET_HELP = f"Any hyperparameter: lora.alpha=32. Some methods add {', '.join(OWN_HYPERPARAMETERS)}."
+Detach = Annotated[
+    bool, Option("--detach", help="Submit the work, print its id and exit. Needs a running service.")
+]
+Limit = Annotated[int, Option(min=1, help="How many to list, at most.")]
+Priority = Annotated[int | None, Option(help="Work with a higher priority starts first. The default is 0.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
+
+COLUMN_HELP = "Say which field of the data plays a role, as in prompt=text. Repeatable."
+ENCODING_HELP = "The data's text encoding, such as cp1250. Detected unless given."
+METHOD_HELP = f"The training method: {', '.join(METHODS)}."
 
 
-def _data(*names: str, **details: Any) -> Any:
-    return Option(*names, rich_help_panel="Data", **details)
-
-
-def _setting(*names: str, **details: Any) -> Any:
-    return Option(*names, rich_help_panel="Training (automatic unless given)", **details)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingFlags:
-    method: Annotated[Method | None, _setting(metavar="NAME", help=f"One of {', '.join(METHODS)}.")] = None
-    epochs: Annotated[int | None, _setting(help="Passes over the data.")] = None
-    max_steps: Annotated[int | None, _setting(help="Optimizer steps; overrides --epochs.")] = None
-    batch_size: Annotated[int | None, _setting(help="Rows, pairs or prompts a step.")] = None
-    learning_rate: Annotated[float | None, _setting(help="Peak learning rate.")] = None
-    max_seq_len: Annotated[int | None, _setting(help="Longest row, in tokens.")] = None
-    lora_rank: Annotated[int | None, _setting(help="Train a LoRA adapter, not every weight.")] = None
-    settings: Annotated[list[str] | None, _setting("--set", metavar="KEY=VALUE", help=_SET_HELP)] = None
-
-    def hyperparameters(self, base: dict[str, Any]) -> dict[str, Any]:
-        """`base`, with what the flags say on top."""
-        given = {key: value for key, value in self._named().items() if value is not None}
-        for key, text in pairs("--set", self.settings).items():
-            given[key] = parse_yaml(text, place=f"--set {key}")
-
-        merged = dict(base)
-        for key, value in given.items():
-            outer, _, inner = key.partition(".")
-            group = merged.get(outer)
-            merged[outer] = (group if isinstance(group, dict) else {}) | {inner: value} if inner else value
-        return merged
-
-    def _named(self) -> dict[str, Any]:
-        return {
-            "n_epochs": self.epochs,
-            "max_steps": self.max_steps,
-            "batch_size": self.batch_size,
-            "learning_rate": self.learning_rate,
-            "max_seq_len": self.max_seq_len,
-            "lora.rank": self.lora_rank,
-        }
-
-
-@dataclass(frozen=True, kw_only=True)
-class JobFlags(TrainingFlags):
-    files: Annotated[list[str], Argument(metavar="FILE...", help=_FILES_HELP)]
-    model: Annotated[
-        str | None,
-        Option("--model", "-m", help="A Hugging Face id, a local model's name, a ./folder or an ft: name."),
-    ] = None
-    validation: Annotated[str | None, _data(metavar="FILE", help="Held-out data.")] = None
-    validation_split: Annotated[
-        float | None, _data(metavar="SHARE", help="Hold out this share of the rows: 0.1.")
-    ] = None
-    encoding: Annotated[str | None, _data(metavar="NAME", help="The files' text encoding: cp1250.")] = None
-    columns: Annotated[
-        list[str] | None, _data("--column", metavar="ROLE=NAME", help="Name a field: prompt=text.")
-    ] = None
-    chat_template: Annotated[Path | None, _data(metavar="FILE", help="Jinja, in place of the model's.")] = (
-        None
-    )
-    new_tokens: Annotated[
-        list[str] | None, _data("--new-token", metavar="TOKEN", help="Add a token to the vocabulary.")
-    ] = None
-    grader: Annotated[Path | None, _data(metavar="FILE", help="The grader, as YAML or JSON.")] = None
-    environment: Annotated[
-        Path | None, _data(metavar="FILE", help="Python that answers the model's tool calls.")
-    ] = None
-    teacher: Annotated[str | None, _data(metavar="MODEL", help="The model to distil from.")] = None
-    keep_best: Annotated[bool, _setting("--keep-best", help="Save the model at each best validation.")] = (
-        False
-    )
-    early_stopping_patience: Annotated[
-        int | None, _setting(help="Stop after this many validations with no new best.")
-    ] = None
-    seed: Annotated[int | None, _setting(help="Seeds shuffling, dropout and sampling.")] = None
-    suffix: Annotated[str | None, Option(help="A word to put in the new model's name.")] = None
-    priority: Annotated[int | None, Option(help="Higher starts first. The default is 0.")] = None
-    wandb: Annotated[str | None, Option(metavar="PROJECT", help="Report to Weights & Biases.")] = None
-    mlflow: Annotated[str | None, Option(metavar="EXPERIMENT", help="Report to MLflow.")] = None
-
-    def job(self) -> JobFile:
-        """The job that FILE and the flags describe together. Flags win."""
-        job = self._from_files()
-        job.model = self.model or job.model
-        job.method = self.method or job.method
-        if self.validation or self.validation_split is not None:
-            job.validation_file, job.validation_split = self.validation, self.validation_split
-        job.encoding = self.encoding or job.encoding
-        job.chat_template = (
-            job_file.read_template(self.chat_template) if self.chat_template else job.chat_template
-        )
-        job.new_tokens = self.new_tokens or job.new_tokens
-        job.hyperparameters = self.hyperparameters(job.hyperparameters)
-        job.grader = job_file.read_grader(self.grader) if self.grader else job.grader
-        job.environment = job_file.read_environment(self.environment) if self.environment else job.environment
-        job.teacher = self.teacher or job.teacher
-        job.columns |= pairs("--column", self.columns)
-        job.suffix = self.suffix or job.suffix
-        job.seed = job.seed if self.seed is None else self.seed
-        job.priority = job.priority if self.priority is None else self.priority
-        job.integrations = self._integrations(job.integrations)
-
-        if job.model is None:
-            raise InputError("Name the model to train, as in --model HuggingFaceTB/SmolLM2-135M-Instruct.")
-        if not job.training_files:
-            raise InputError(f"{self.files[0]} names no training_file.")
-        if job.validation_file and job.validation_split is not None:
-            raise InputError("Give a validation file or a validation split, not both.")
-        return job
-
-    def _named(self) -> dict[str, Any]:
-        stopping = {
-            "keep_best": self.keep_best or None,
-            "early_stopping_patience": self.early_stopping_patience,
-        }
-        return super()._named() | stopping
-
-    def _from_files(self) -> JobFile:
-        job_files = [file for file in self.files if file.lower().endswith(job_file.SUFFIXES)]
-        if job_files and len(self.files) > 1:
-            raise InputError(
-                f"{job_files[0]} describes the whole job. List the data under its training_files."
-            )
-        if job_files:
-            return JobFile.read(Path(job_files[0]))
-        return JobFile(training_files=[TrainingData(file) for file in self.files])
-
-    def _integrations(self, base: list[Any]) -> list[Any]:
-        """`base`, where a flag takes the place of any entry for its tracker."""
-        flags = {"wandb": ("project", self.wandb), "mlflow": ("experiment", self.mlflow)}
-        given = {kind: {key: value} for kind, (key, value) in flags.items() if value is not None}
-        kept = [entry for entry in base if not (isinstance(entry, dict) and entry.get("type") in list(given))]
-        return kept + [{"type": kind, kind: settings} for kind, settings in given.items()]
-
-
-def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Spread a command's first parameter, a dataclass, into one flag a field. Typer has no such groups."""
-    group, *own = inspect.signature(command).parameters.values()
-    names = [entry.name for entry in fields(group.annotation)]
-
-    @functools.wraps(command)
-    def spread(**values: Any) -> None:
-        command(group.annotation(**{name: values.pop(name) for name in names}), **values)
-
-    parameters = [*inspect.signature(group.annotation).parameters.values(), *own]
-    spread.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
-    )
-    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return spread
+def confirm(question: str, yes: bool) -> None:
+    """Ends the command unless the user agrees. A script, which has no terminal, is not asked."""
+    if not yes and sys.stdin.isatty():
+        typer.confirm(question, abort=True, err=True)
 
 
 def pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
+    """The values of a repeatable flag such as `--column prompt=text`."""
     found = {}
     for text in texts or []:
         key, equals, value = text.partition("=")

@@ -1,4 +1,4 @@
-"""The processes that a command starts for its service. The terminal does not reach them, and they end with it."""
+"""The processes that a command starts for its service. Ctrl-C does not reach them, and they end with it."""
 
 import ctypes
 import logging
@@ -51,7 +51,7 @@ class KeptRunning:
         return not self._keeper.is_alive()
 
     def close(self) -> None:
-        """If it has been asked to stop before, and has not, it is killed."""
+        """Stop it and wait. If `wind_down` has already asked and it is still running, it is killed."""
         (self._kill if self._stop.is_set() else self._stop).set()
         self._keeper.join()
 

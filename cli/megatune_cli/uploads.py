@@ -61,15 +61,14 @@ class Uploader:
                 self._client.delete(f"/files/{file_id}")
 
     def _earlier_copy(self, path: Path) -> Json | None:
-        """A file that would be read just as this one would. One with an error is tried afresh."""
+        """An uploaded file with the same bytes, format and encoding, which has no error and will last long enough."""
         with path.open("rb") as source:
             sha256 = hashlib.file_digest(source, "sha256").hexdigest()
         for file in self._client.items("/files", purpose="fine-tune", sha256=sha256):
             if file.get("sha256") != sha256:  # an older service knows no sums, and lists every file
                 return None
-            is_alike = file["encoding"] == self._encoding and format_of(file["filename"]) == format_of(
-                path.name
-            )
+            has_same_format = format_of(file["filename"]) == format_of(path.name)
+            is_alike = has_same_format and file["encoding"] == self._encoding
             lasts = not file["expires_at"] or file["expires_at"] > time.time() + _LEAST_LIFE_LEFT
             if is_alike and lasts and file["status"] != "error":
                 return file
@@ -91,7 +90,7 @@ class Uploader:
 
 @contextmanager
 def uploading(client: Client, encoding: str | None, *, keep: bool) -> Iterator[Uploader]:
-    """If the block fails, the files that it uploaded are deleted. Those that it found there never are.
+    """If the block fails, the files that it uploaded are deleted. Earlier copies that it reused are not.
 
     Unless `keep`, new files expire in a day, which leaves time to go from a preview to a job.
     """

@@ -58,7 +58,7 @@ def require_success(job: Json) -> None:
 
 @contextmanager
 def _noticing_a_closed_terminal() -> Iterator[None]:
-    """A write to it can fail before its SIGHUP has arrived."""
+    """Writing to a closed terminal can fail before its SIGHUP arrives, so raise that signal here."""
     try:
         yield
     except OSError as error:
@@ -75,6 +75,7 @@ def _warn_if_no_worker(client: Client, job: Json) -> None:
 
 
 def _handle_interrupt(client: Client, job_id: str) -> None:
+    """After Ctrl-C the job runs on, unless its service stops with this command. Then it is paused."""
     noun, group, _ = kind_of(job_id)
     if not client.embedded:
         note(f"\nThe {noun} goes on.\nTo follow it again: megatune {group} watch {job_id}")
@@ -142,7 +143,8 @@ def _log(updates: Iterator[_JobUpdate]) -> Json:
     last_line, due = "", 0.0
     for update in updates:
         job = update.job
-        lines, is_over = list(map(display.event_line, update.new_events)), job["status"] not in ACTIVE
+        lines = [display.event_line(event) for event in update.new_events]
+        is_over = job["status"] not in ACTIVE
         line = display.metrics_line(job, update.rows[-1]) if update.rows else display.activity(job)
         if line and line != last_line and (time.monotonic() >= due or is_over):
             lines.insert(-1 if is_over else len(lines), literal(line))  # keep the final event last

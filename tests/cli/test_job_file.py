@@ -4,7 +4,7 @@ import pytest
 
 from megatune_cli.errors import InputError
 from megatune_cli.job_file import JobFile, TrainingData
-from megatune_cli.options import JobFlags
+from megatune_cli.job_flags import JobFlags
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from megatune_cli.client import Client, Json
+from megatune_cli.client import Client, Json, without_nulls
 from megatune_cli.connection import connect
 from megatune_cli.display.console import err, list_table, literal, note, out, print_json, print_verbatim
 from megatune_cli.errors import CommandError, InputError
@@ -25,17 +25,17 @@ def chat(
         str, Argument(metavar="MODEL", help="An ft: name, a job's id, a ./folder or a base model.")
     ],
     message: Annotated[
-        str | None, Argument(metavar="[MESSAGE]", help="Ask this and leave. Without it, hold a conversation.")
+        str | None, Argument(metavar="MESSAGE", help="Ask this and exit. Without it, hold a conversation.")
     ] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
-    max_tokens: Annotated[int, Option(help="The longest reply.")] = 512,
+    max_tokens: Annotated[int, Option(help="The longest reply, in tokens.")] = 512,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.7,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     presence_penalty: Annotated[
-        float | None, Option(help="From -2 to 2. Makes each token that the reply has used less likely.")
+        float | None, Option(help="From -2 to 2. Penalizes any token that the reply already has.")
     ] = None,
     frequency_penalty: Annotated[
-        float | None, Option(help="The same, for each time that it was used.")
+        float | None, Option(help="From -2 to 2. Penalizes a token for each time that the reply has it.")
     ] = None,
     n: Annotated[int | None, Option("--n", "-n", help="Give this many replies to MESSAGE.")] = None,
     logprobs: Annotated[
@@ -65,7 +65,7 @@ def chat(
     with connect(worker=True) as client:
         model = model_name(client, model)
         messages = [{"role": "system", "content": system}] if system else []
-        settings = {"model": model} | {name: value for name, value in given.items() if value is not None}
+        settings = {"model": model} | without_nulls(given)
         for question in _questions(model) if message is None else [message]:
             messages.append({"role": "user", "content": question})
             request = settings | {"messages": messages}
@@ -78,7 +78,7 @@ def chat(
 
 
 def _questions(model: str) -> Iterator[str]:
-    """One a line, typed or piped in."""
+    """Each line of standard input, typed or piped in."""
     prompt = ""
     if sys.stdin.isatty():
         with suppress(ImportError):
@@ -92,7 +92,7 @@ def _questions(model: str) -> Iterator[str]:
 
 
 def _print_choices(chunks: Iterator[Json]) -> None:
-    """They are written together, and shown one after another."""
+    """The stream interleaves the replies, so they are collected first and then shown one by one."""
     by_choice = defaultdict(list)
     with err.status("Waiting for the model"):
         for chunk in chunks:
@@ -138,7 +138,7 @@ def _print_logprobs(tokens: list[Json]) -> None:
 
 
 def _quoted(token: Json) -> str:
-    """So that its spaces show. Part of a character is shown as bytes."""
+    """The token in quotes, so that its spaces show. One that is only part of a character is shown as bytes."""
     spelled = bytes(token["bytes"] or ())
     return repr(token["token"] if token["token"].encode() == spelled else spelled)
 

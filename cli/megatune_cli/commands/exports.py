@@ -12,25 +12,21 @@ from megatune_cli import names
 from megatune_cli.client import EXPORTS, Client, Json, checkpoint_path, job_path
 from megatune_cli.commands import queued
 from megatune_cli.commands.download import Best, CheckpointName
-from megatune_cli.commands.queued import Detach, Id, Limit
+from megatune_cli.commands.lists import print_list
+from megatune_cli.commands.queued import Id
 from megatune_cli.connection import connect
 from megatune_cli.display import jobs
-from megatune_cli.display.console import (
-    details_table,
-    list_table,
-    literal,
-    out,
-    print_json,
-)
+from megatune_cli.display.console import details_table, list_table, literal, out, print_json
 from megatune_cli.downloads import download_checkpoint
 from megatune_cli.errors import InputError
-from megatune_cli.options import AsJson
+from megatune_cli.options import AsJson, Detach, Limit, Priority
 from megatune_engine.exporting.spec import DEFAULT_QUANTIZATION, Quantization
 
 app = typer.Typer(help="List, follow and control exports.", no_args_is_help=True)
 
 _FORMAT_HELP = (
-    "merged: an adapter in its base, as one model. gguf: for llama.cpp and Ollama. as_is: only to push it."
+    "merged: one model, with any LoRA adapter merged into its base. gguf: for llama.cpp and Ollama. "
+    "as_is: the checkpoint unchanged, for --push-to-hub."
 )
 _QUANTIZATION_HELP = f"For gguf: {', '.join(get_args(Quantization))}."
 
@@ -52,17 +48,14 @@ def export(
         str | None, Option(metavar="REPO", help="Push the result to a private Hugging Face repository.")
     ] = None,
     public: Annotated[bool, Option("--public", help="Make that repository public.")] = False,
-    priority: Annotated[int | None, Option(help="Higher starts first. The default is 0.")] = None,
+    priority: Priority = None,
     detach: Detach = False,
     as_json: AsJson = False,
 ) -> None:
     """Merge a model's adapter, convert it to GGUF, or push it to Hugging Face."""
     if public and not push_to_hub:
         raise InputError("--public needs --push-to-hub.")
-    if output and detach:
-        raise InputError("--output waits for the export, so it cannot go with --detach.")
-    if output:
-        output.mkdir(parents=True, exist_ok=True)  # better to fail here than after the work
+    queued.prepare_output(output, detach)
     request = {
         "format": format,
         "quantization": quantization and quantization.lower(),  # llama.cpp spells them in capitals
@@ -83,13 +76,15 @@ def export(
 @app.command("list")
 def list_exports(
     limit: Limit = 20,
-    job: Annotated[str | None, Option(metavar="ID", help="Only those of what this job trained.")] = None,
+    job: Annotated[
+        str | None, Option(metavar="ID", help="List only the exports of this job's checkpoints.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """List exports, newest first."""
     none_yet = f"{job} has no exports" if job else "No exports yet"
     if_empty = f"{none_yet}. Start one with: megatune export {job or 'NAME'} --format gguf"
-    queued.print_list(EXPORTS, limit, _table, if_empty, as_json, fine_tuning_job_id=job)
+    print_list(EXPORTS, _table, if_empty, as_json, limit, fine_tuning_job_id=job)
 
 
 @app.command()
@@ -107,7 +102,7 @@ def show(job_id: Id, as_json: AsJson = False) -> None:
             "Checkpoint": job["checkpoint_id"],
             "Pushed to": job["hub_url"],
         }
-        out.print(details_table(jobs.standing(job) | details))
+        out.print(details_table(jobs.status_rows(job) | details))
         queued.print_latest_events(client, job_id)
 
 
@@ -134,4 +129,4 @@ def _show_result(client: Client, job: Json, output: Path | None = None) -> None:
     out.print("", details_table(rows))
 
 
-queued.add_shared_commands(app, _show_result)
+queued.add_shared_commands(app, "export", _show_result)

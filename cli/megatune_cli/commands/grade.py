@@ -19,12 +19,15 @@ _SHOWN_LABELS = 8
 def grade(
     grader: Annotated[Path | None, Argument(metavar="GRADER", help="The grader, as YAML or JSON.")] = None,
     reply: Annotated[str | None, Argument(metavar="REPLY", help="The text to grade.")] = None,
-    item: Annotated[str, Option(metavar="JSON", help='The row that it answers: {"answer": "42"}.')] = "{}",
+    item: Annotated[
+        str, Option(metavar="JSON", help='The data row that the reply answers, as in {"answer": "42"}.')
+    ] = "{}",
     model: Annotated[
-        str | None, Option("--model", "-m", help="Read reasoning and tool calls as this model writes them.")
+        str | None,
+        Option("--model", "-m", help="Parse the reply's reasoning and tool calls in this model's format."),
     ] = None,
     judges: Annotated[
-        bool, Option("--judges", help="List the judges on the operator's servers instead.")
+        bool, Option("--judges", help="Only list the remote judges that the service has.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:

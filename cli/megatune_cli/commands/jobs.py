@@ -8,26 +8,27 @@ from typer import Option
 from megatune_cli import watching
 from megatune_cli.client import JOBS, job_path
 from megatune_cli.commands import queued
-from megatune_cli.commands.queued import Id, Limit
+from megatune_cli.commands.lists import print_list
+from megatune_cli.commands.queued import Id
 from megatune_cli.connection import connect
 from megatune_cli.display import jobs as display
 from megatune_cli.display.console import out, print_json
-from megatune_cli.options import AsJson
+from megatune_cli.options import AsJson, Limit
 
-app = typer.Typer(help="List, follow and control jobs.", no_args_is_help=True)
+app = typer.Typer(help="List, follow and control training jobs.", no_args_is_help=True)
+
+_NO_JOBS = "No jobs yet. Start one with: megatune train FILE --model MODEL"
 
 
 @app.command("list")
 def list_jobs(
     limit: Limit = 20,
-    search: Annotated[str | None, Option(metavar="TEXT", help="Words of a job's name, model or id.")] = None,
+    search: Annotated[str | None, Option(metavar="TEXT", help="Find jobs by name, model or id.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    if_empty = (
-        "No job matches." if search else "No jobs yet. Start one with: megatune train FILE --model MODEL"
-    )
-    queued.print_list(JOBS, limit, display.job_table, if_empty, as_json, search=search)
+    if_empty = "No job matches." if search else _NO_JOBS
+    print_list(JOBS, display.job_table, if_empty, as_json, limit, search=search)
 
 
 @app.command()
@@ -56,4 +57,4 @@ def show(
         queued.print_latest_events(client, job_id)
 
 
-queued.add_shared_commands(app, lambda client, job: print(job["fine_tuned_model"]))
+queued.add_shared_commands(app, "job", lambda client, job: print(job["fine_tuned_model"]))

@@ -10,7 +10,10 @@ from megatune_cli.display import units
 from megatune_cli.display.console import list_table, note, out, print_json, print_result
 from megatune_cli.options import AsJson
 
-app = typer.Typer(help="Make and revoke API keys, on the service's own machine.", no_args_is_help=True)
+app = typer.Typer(
+    help="Create and revoke API keys. Opens the database, so it needs the service's settings.",
+    no_args_is_help=True,
+)
 
 KeyName = Annotated[str, Argument(metavar="NAME", help="Who or what the key is for.")]
 
@@ -21,7 +24,7 @@ def create(
     project: Annotated[str, Option(help="The key sees only this project's files and jobs.")] = "default",
     as_json: AsJson = False,
 ) -> None:
-    """Make a key and print it, this once."""
+    """Create a key. It is printed only this once."""
     from megatune_cli.embedded import migrate
     from megatune_core import keys
 

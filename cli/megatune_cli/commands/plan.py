@@ -7,14 +7,16 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from megatune_cli.display import units
-from megatune_cli.display.console import err, literal, out, print_json
+from megatune_cli.display.console import err, literal, out, print_json, print_warnings
 from megatune_cli.display.memory import memory_plan
-from megatune_cli.options import AsJson, TrainingFlags, with_flags
+from megatune_cli.job_flags import TrainingFlags, with_flags
+from megatune_cli.options import AsJson
 from megatune_engine.catalog import DEFAULT_METHOD
 from megatune_engine.system.rates import CARDS
 
-_SHOWN = ("gpu_name", "gpu_bytes", "host_bytes", "disk_bytes", "cores", "unified_memory", "rates")
-_GPU_HELP = f"Its GPU, for its memory and speed: {', '.join(card.name for card in CARDS)}."
+_MACHINE_FIELDS = ("gpu_name", "gpu_bytes", "host_bytes", "disk_bytes", "cores", "unified_memory", "rates")
+_POWERS = {"M": 2, "G": 3, "T": 4}
+_GPU_HELP = f"Its GPU, which sets the GPU memory and the speed: {', '.join(card.name for card in CARDS)}."
 
 
 def parse_size(text: str) -> int:
@@ -22,7 +24,7 @@ def parse_size(text: str) -> int:
     if not match:
         raise BadParameter(f"Give a size such as 80GB, 512GiB or 1.5TB, not {text!r}.")
     amount, prefix, binary = match.groups()
-    return round(float(amount) * (1024 if binary else 1000) ** (" KMGT".index(prefix)))
+    return round(float(amount) * (1024 if binary else 1000) ** _POWERS[prefix])
 
 
 def _size(text: str) -> Any:
@@ -39,10 +41,10 @@ def plan(
     ] = None,
     gpu_memory: Annotated[int | None, _size("Its GPU's memory, such as 141GB.")] = None,
     host_memory: Annotated[int | None, _size("Its RAM, such as 1.5TB.")] = None,
-    disk: Annotated[int | None, _size("Its free disk; ample unless given.")] = None,
+    disk: Annotated[int | None, _size("Its free disk space. Assumed to be enough unless given.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show how a model would be trained on this machine, or on one that you describe."""
+    """Show whether and how a model fits this machine, or one that you describe. Needs no weights."""
     with err.status("Planning"):
         from megatune_cli import local_plan
 
@@ -52,17 +54,14 @@ def plan(
         given = flags.hyperparameters({})
         memory = local_plan.plan(model, method, given, tokens_per_step, machine, is_another=is_another)
     if as_json:
-        print_json(
-            memory | {"machine": {name: value for name, value in asdict(machine).items() if name in _SHOWN}}
-        )
+        shown = {name: value for name, value in asdict(machine).items() if name in _MACHINE_FIELDS}
+        print_json(memory | {"machine": shown})
         return
     capacity = {"gpu": machine.gpu_bytes, "host": machine.host_bytes}
     if machine.disk_bytes != local_plan.AMPLE_DISK:
         capacity["disk"] = machine.disk_bytes
     card = f"a GPU of {units.size(machine.gpu_bytes)}" if machine.gpu_bytes else "no GPU"
-    out.print(
-        literal(f"{model} fits a machine with {card} and {units.size(machine.host_bytes)} of RAM.\n", "bold")
-    )
+    verdict = f"{model} fits a machine with {card} and {units.size(machine.host_bytes)} of RAM.\n"
+    out.print(literal(verdict, "bold"))
     out.print(memory_plan(memory, capacity))
-    for warning in memory["warnings"]:
-        out.print(literal(f"Warning: {warning}", "yellow"), soft_wrap=True)
+    print_warnings(memory["warnings"])

@@ -8,11 +8,20 @@ from rich.text import Text
 from megatune_cli.client import JOBS, Json
 from megatune_cli.connection import connect
 from megatune_cli.display import units
-from megatune_cli.display.console import details_table, err, literal, out, print_json, print_verbatim
+from megatune_cli.display.console import (
+    details_table,
+    err,
+    literal,
+    out,
+    print_json,
+    print_verbatim,
+    print_warnings,
+)
 from megatune_cli.display.memory import memory_plan
+from megatune_cli.job_flags import JobFlags, with_flags
 from megatune_cli.job_request import find_data, job_request
 from megatune_cli.names import method_named
-from megatune_cli.options import AsJson, JobFlags, with_flags
+from megatune_cli.options import AsJson
 
 _TRAINED_STYLE = "black on green"
 _SIDES = ("Chosen", "Rejected")
@@ -21,7 +30,7 @@ _LABELS = {True: ", desirable", False: ", undesirable", None: ""}
 
 @with_flags
 def preview(flags: JobFlags, as_json: AsJson = False) -> None:
-    """Show the text that would carry loss, the token counts and the memory plan. Trains nothing."""
+    """Show what train would do: the text that carries loss, the token counts, the memory and the time."""
     job_file = flags.job()
     data = find_data(job_file)
     with (
@@ -42,8 +51,7 @@ def preview(flags: JobFlags, as_json: AsJson = False) -> None:
     out.print(Rule("Data", align="left", style="dim"), details_table(_counts(result)))
     if result["memory"]:
         out.print(Rule("Memory", align="left", style="dim"), memory_plan(result["memory"]))
-    for warning in result["warnings"]:
-        out.print(literal(f"Warning: {warning}", "yellow"), soft_wrap=True)
+    print_warnings(result["warnings"])
 
 
 def _print_rows(segments: list[Json], is_pair: bool) -> None:
@@ -60,7 +68,7 @@ def _segment(segment: Json) -> Text:
 
 
 def _marked(text: str) -> Text:
-    """Where there is no colour, as in a pipe, brackets do its work."""
+    """Text that carries loss: in colour, or in brackets where there is none, as in a pipe."""
     coloured = out.color_system is not None and not out.no_color
     return literal(text.replace("\n", "↵\n"), _TRAINED_STYLE) if coloured else literal(f"[[{text}]]")
 

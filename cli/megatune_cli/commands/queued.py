@@ -1,14 +1,13 @@
 """The commands that jobs, evaluations and exports share."""
 
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
+from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.table import Table
-from typer import Argument, Option
+from typer import Argument
 
 from megatune_cli import watching
 from megatune_cli.client import KINDS, Client, Json, job_path, kind_of
@@ -16,69 +15,74 @@ from megatune_cli.connection import connect
 from megatune_cli.display import jobs as display
 from megatune_cli.display.console import literal, note, out, print_json, print_result, print_verbatim
 from megatune_cli.errors import InputError
-from megatune_cli.options import AsJson
+from megatune_cli.options import AsJson, Yes, confirm
 
-Limit = Annotated[int, Option(min=1, help="The most to show.")]
-Detach = Annotated[bool, Option("--detach", help="Submit it, print its id and leave.")]
 ShowResult = Callable[[Client, Json], None]
 
 _EVENTS_SHOWN = 10
+_CTRL_C_HELP = "Ctrl-C leaves it running. If this command had to start the service, Ctrl-C pauses it."
+_RESUME_HELP = "If no service is running, this command starts one and stays until the work stops."
 
 
 def _of_this_group(context: typer.Context, job_id: str) -> str:
+    """An id's prefix picks its route, so without this check `evals delete` could delete a training job."""
     assert context.parent
-    kind = kind_of(job_id)
-    if kind.command != context.parent.info_name:
-        known = job_id.partition("-")[0] in KINDS
-        raise InputError(
-            f"{job_id} belongs to `megatune {kind.command}`." if known else f"{job_id!r} is not such an id."
-        )
-    return job_id
+    group, kind = context.parent.info_name, kind_of(job_id)
+    if kind.command == group:
+        return job_id
+    if job_id.partition("-")[0] in KINDS:
+        raise InputError(f"{job_id} belongs to `megatune {kind.command}`.")
+    raise InputError(
+        f"{job_id!r} is not an id that `megatune {group}` takes. `megatune {group} list` shows those."
+    )
 
 
-Id = Annotated[str, Argument(metavar="ID", help="Its id.", callback=_of_this_group)]
+Id = Annotated[str, Argument(metavar="ID", help="Its id, as `list` shows it.", callback=_of_this_group)]
 
 
-def add_shared_commands(app: typer.Typer, show_result: ShowResult) -> None:
+def add_shared_commands(app: typer.Typer, noun: str, show_result: ShowResult) -> None:
+    """`show_result` prints what a job, an evaluation or an export has made, once it has succeeded."""
+
     def follow(client: Client, job_id: str, as_json: bool) -> None:
         job = _run_to_success(client, job_id, as_json)
         if not as_json:
             show_result(client, job)
 
-    @app.command()
     def watch(job_id: Id, as_json: AsJson = False) -> None:
-        """Follow it until it stops. Ctrl-C leaves it running."""
         with connect(worker=True, reuse=True) as client:
             follow(client, job_id, as_json)
 
-    @app.command()
     def resume(job_id: Id, as_json: AsJson = False) -> None:
-        """Put it back in the queue, after a pause or a failure."""
         with connect(worker=True) as client:
             job = client.post(job_path(job_id, "resume"))
-            if client.embedded:  # it runs only for as long as this command does
+            if client.embedded:  # the service stops with this command, so the command has to stay
                 follow(client, job_id, as_json)
             else:
                 _report_status(job, job["status"], as_json)
 
-    for command in (pause, cancel, log, delete):
-        app.command()(command)
+    help_texts: dict[Callable[..., None], str] = {
+        watch: f"Show the {noun}'s progress until it stops.\n\n{_CTRL_C_HELP}",
+        pause: f"Pause the {noun}, saving its progress and freeing its worker.",
+        resume: f"Put a paused or failed {noun} back in the queue.\n\n{_RESUME_HELP}",
+        cancel: f"Stop the {noun} for good. Any checkpoints are kept.",
+        log: f"Print the end of what the {noun}'s process wrote.",
+        delete: f"Delete the {noun} and all that it made. If it is running, cancel it first.",
+    }
+    for command, text in help_texts.items():
+        app.command(help=text)(command)
 
 
 def pause(job_id: Id, as_json: AsJson = False) -> None:
-    """Save its state and free its GPU."""
     with connect() as client:
         _report_status(client.post(job_path(job_id, "pause")), "paused", as_json)
 
 
 def cancel(job_id: Id, as_json: AsJson = False) -> None:
-    """Stop it for good. Its checkpoints are kept."""
     with connect() as client:
         _report_status(client.post(job_path(job_id, "cancel")), "cancelled", as_json)
 
 
 def log(job_id: Id, as_json: AsJson = False) -> None:
-    """Print the end of its process's output."""
     with connect() as client, client.stream("GET", job_path(job_id, "log")) as response:
         text = response.read().decode()
     if as_json:
@@ -89,40 +93,25 @@ def log(job_id: Id, as_json: AsJson = False) -> None:
         note(f"{job_id} has no log yet.")
 
 
-def delete(
-    job_id: Id,
-    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Delete it with its checkpoints, curves and results."""
-    if not yes and sys.stdin.isatty():
-        typer.confirm(f"Delete {job_id} and all that it made?", abort=True, err=True)
+def delete(job_id: Id, yes: Yes = False, as_json: AsJson = False) -> None:
+    confirm(f"Delete {job_id} and all that it made?", yes)
     with connect() as client:
         deleted = client.delete(job_path(job_id))
     print_result(deleted, f"{job_id} is deleted.", as_json)
 
 
-def print_list(
-    path: str,
-    limit: int,
-    table: Callable[[Iterable[Json]], Table],
-    if_empty: str,
-    as_json: bool,
-    **filters: str | None,
-) -> None:
-    with connect() as client:
-        jobs = list(islice(client.items(path, **filters), limit))
-    if as_json:
-        print_json(jobs)
-    elif jobs:
-        out.print(table(jobs))
-    else:
-        note(if_empty)
-
-
 def print_latest_events(client: Client, job_id: str) -> None:
     events = list(islice(client.items(job_path(job_id, "events"), type="message"), _EVENTS_SHOWN))
     out.print("", *map(display.event_line, reversed(events)), sep="\n")
+
+
+def prepare_output(folder: Path | None, detach: bool) -> None:
+    """Make the folder that `--output` writes to, so that a bad path fails before the work and not after it."""
+    if folder is None:
+        return
+    if detach:
+        raise InputError("--output waits for the result, so it cannot go with --detach.")
+    folder.mkdir(parents=True, exist_ok=True)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The commands that run the service. They import it late, so that the other commands start quickly."""
+"""`megatune serve`, `worker` and `migrate`. They import the service late, so that the other commands start quickly."""
 
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +16,7 @@ def serve(
         ),
     ] = None,
     no_worker: Annotated[
-        bool, Option("--no-worker", help="Run only the API; workers run elsewhere.")
+        bool, Option("--no-worker", help="Start no worker, as when they run elsewhere.")
     ] = False,
 ) -> None:
     """Run the API, the dashboard, the broker and one worker."""
@@ -26,7 +26,7 @@ def serve(
 
 
 def worker(device: Annotated[str, Option(help="auto, cpu, or a GPU such as cuda:1.")] = "auto") -> None:
-    """Run one more worker."""
+    """Run a worker alone, to add a GPU or a machine to a service."""
     from megatune_worker.app import run
 
     run(device)

@@ -9,28 +9,25 @@ from megatune_cli.client import JOBS, Json
 from megatune_cli.commands import queued
 from megatune_cli.display.console import details_table, out
 from megatune_cli.downloads import download_checkpoint
-from megatune_cli.errors import InputError
+from megatune_cli.job_flags import JobFlags, with_flags
 from megatune_cli.job_request import find_data, job_request
 from megatune_cli.names import best_checkpoint, method_named, newest_checkpoint
-from megatune_cli.options import AsJson, JobFlags, with_flags
+from megatune_cli.options import AsJson, Detach
 
 
 @with_flags
 def train(
     flags: JobFlags,
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="DIR", help="Download the model's files into DIR.")
+        Path | None, Option("--output", "-o", metavar="DIR", help="Download the final model into DIR.")
     ] = None,
-    detach: Annotated[bool, Option("--detach", help="Submit the job, print its id and leave.")] = False,
+    detach: Detach = False,
     as_json: AsJson = False,
 ) -> None:
-    """Upload data, fine-tune a model on it, and download the result."""
+    """Upload data and fine-tune a model on it. With --output, download the result."""
     job_file = flags.job()
     data = find_data(job_file)
-    if output and detach:
-        raise InputError("--output waits for the model, so it cannot go with --detach.")
-    if output:
-        output.mkdir(parents=True, exist_ok=True)  # better to fail here than after training
+    queued.prepare_output(output, detach)
 
     with queued.connect_to_submit(detach) as client:
         with job_request(client, job_file, data, keep=True) as request:

@@ -1,14 +1,14 @@
 """`megatune webhooks ...`."""
 
-import sys
-from itertools import islice
 from typing import Annotated
 
 import httpx
 import typer
+from rich.table import Table
 from typer import Argument, Option
 
 from megatune_cli.client import Json, escaped
+from megatune_cli.commands.lists import print_list
 from megatune_cli.connection import connect
 from megatune_cli.display import units
 from megatune_cli.display.console import (
@@ -21,18 +21,18 @@ from megatune_cli.display.console import (
     print_result,
 )
 from megatune_cli.errors import CommandError, InputError
-from megatune_cli.options import AsJson
+from megatune_cli.options import AsJson, Limit, Yes, confirm
 
-app = typer.Typer(help="Be told when a job ends.", no_args_is_help=True)
+app = typer.Typer(help="Manage the URLs that are called when a job ends.", no_args_is_help=True)
 
 _ENDPOINTS = "/webhook_endpoints"
 _EVENT_PREFIX = "fine_tuning.job."
-_EVENT_HELP = "succeeded, failed or cancelled."
-_URL_HELP = "What to call, on a host that the operator allows."
+_EVENT_HELP = "A job's outcome: succeeded, failed or cancelled."
+_URL_HELP = "The URL to call. Its host must be in the service's MEGATUNE_WEBHOOK_HOSTS."
 
 EndpointId = Annotated[str, Argument(metavar="ENDPOINT", help="The endpoint's id.")]
-Name = Annotated[str | None, Option(help="What to call it in lists.")]
-Events = Annotated[list[str] | None, Option("--event", help=f"{_EVENT_HELP} Repeat it for several.")]
+Name = Annotated[str | None, Option(help="A name to show in lists.")]
+Events = Annotated[list[str] | None, Option("--event", help=f"{_EVENT_HELP} Repeatable.")]
 
 
 @app.command()
@@ -42,7 +42,7 @@ def create(
     events: Events = None,
     as_json: AsJson = False,
 ) -> None:
-    """Add an endpoint, by default for every event, and print its secret, this once."""
+    """Add an endpoint, by default for every event. Its signing secret is printed only this once."""
     with connect() as client:
         event_types = _event_types(events) or client.get("/webhook_event_types")["data"]
         endpoint = client.post(
@@ -54,19 +54,8 @@ def create(
 @app.command("list")
 def list_endpoints(as_json: AsJson = False) -> None:
     """List endpoints, newest first."""
-    with connect() as client:
-        endpoints = list(client.items(_ENDPOINTS))
-    if as_json:
-        print_json(endpoints)
-    elif endpoints:
-        table = list_table("ENDPOINT", "NAME", "URL", "EVENTS")
-        for each in endpoints:
-            table.add_row(
-                each["id"], literal(each["name"]), literal(each["url"]), _short(*each["event_types"])
-            )
-        out.print(table)
-    else:
-        note("No endpoints yet. Add one with: megatune webhooks create URL")
+    if_empty = "No endpoints yet. Add one with: megatune webhooks create URL"
+    print_list(_ENDPOINTS, _endpoint_table, if_empty, as_json)
 
 
 @app.command()
@@ -122,35 +111,18 @@ def send_sample(
 
 
 @app.command()
-def deliveries(
-    endpoint_id: EndpointId,
-    limit: Annotated[int, Option(min=1, help="The most deliveries to show.")] = 20,
-    as_json: AsJson = False,
-) -> None:
+def deliveries(endpoint_id: EndpointId, limit: Limit = 20, as_json: AsJson = False) -> None:
     """List what an endpoint was sent, newest first, and why any failed."""
-    with connect() as client:
-        found = list(islice(client.items(_path(endpoint_id, "deliveries")), limit))
-    if as_json:
-        print_json(found)
-    elif found:
-        table = list_table("JOB", "EVENT", "TIME", "STATUS", "ATTEMPTS", "PROBLEM")
-        for each in found:
-            event = each["job_id"], _short(each["event_type"]), units.moment(each["created_at"])
-            table.add_row(*event, each["status"], str(each["attempts"]), literal(each["error"] or ""))
-        out.print(table)
-    else:
-        note(f"No deliveries in the last 7 days. Try the endpoint with: megatune webhooks test {endpoint_id}")
+    if_empty = (
+        f"No deliveries in the last 7 days. Try the endpoint with: megatune webhooks test {endpoint_id}"
+    )
+    print_list(_path(endpoint_id, "deliveries"), _delivery_table, if_empty, as_json, limit)
 
 
 @app.command()
-def delete(
-    endpoint_id: EndpointId,
-    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Delete an endpoint, and whatever it has not yet been sent."""
-    if not yes and sys.stdin.isatty():
-        typer.confirm(f"Delete {endpoint_id} and its secret?", abort=True, err=True)
+def delete(endpoint_id: EndpointId, yes: Yes = False, as_json: AsJson = False) -> None:
+    """Delete an endpoint, with any deliveries that are still pending."""
+    confirm(f"Delete {endpoint_id} and its secret?", yes)
     with connect() as client:
         print_result(client.delete(_path(endpoint_id)), f"{endpoint_id} is deleted.", as_json)
 
@@ -169,6 +141,27 @@ def _event_types(events: list[str] | None) -> list[str] | None:
 
 def _short(*event_types: str) -> str:
     return ", ".join(event_type.removeprefix(_EVENT_PREFIX) for event_type in event_types)
+
+
+def _endpoint_table(endpoints: list[Json]) -> Table:
+    table = list_table("ENDPOINT", "NAME", "URL", "EVENTS")
+    for each in endpoints:
+        table.add_row(each["id"], literal(each["name"]), literal(each["url"]), _short(*each["event_types"]))
+    return table
+
+
+def _delivery_table(deliveries: list[Json]) -> Table:
+    table = list_table("JOB", "EVENT", "TIME", "STATUS", "ATTEMPTS", "PROBLEM")
+    for each in deliveries:
+        table.add_row(
+            each["job_id"],
+            _short(each["event_type"]),
+            units.moment(each["created_at"]),
+            each["status"],
+            str(each["attempts"]),
+            literal(each["error"] or ""),
+        )
+    return table
 
 
 def _print_secret(endpoint: Json, as_json: bool) -> None:

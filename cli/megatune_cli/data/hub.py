@@ -14,14 +14,13 @@ PREFIX = "hf://datasets/"
 
 
 def open_address(address: str) -> tuple["HfFileSystem", str]:
-    """A file system, and the address as a path in it. That names a commit, so all shards are of one version."""
+    """A file system, and the address as a path in it. The path names a commit, so all shards are of one version."""
     from huggingface_hub import HfApi, HfFileSystem, parse_hf_uri  # slow to import
 
     uri = parse_hf_uri(address.rstrip("/"))
     commit = HfApi().dataset_info(uri.id, revision=uri.revision).sha
-    return HfFileSystem(skip_instance_cache=True), f"datasets/{uri.id}@{commit}/{uri.path_in_repo}".rstrip(
-        "/"
-    )
+    path = f"datasets/{uri.id}@{commit}/{uri.path_in_repo}".rstrip("/")
+    return HfFileSystem(skip_instance_cache=True), path
 
 
 def download(address: str) -> Path:
@@ -34,6 +33,7 @@ def download(address: str) -> Path:
 
 @contextmanager
 def explained(address: str) -> Iterator[None]:
+    """Turns the hub client's errors into messages that say what to do."""
     import httpx2
     from huggingface_hub import errors
 

@@ -38,20 +38,20 @@ def title(split: str) -> str:
 
 
 def split_for(purpose: str, splits: Iterable[str]) -> str | None:
-    """The split that is called so, or else the only one with that word in its name, such as `train_sft`."""
+    """The split named for `purpose`, or else the only one with such a word in its name, like `train_sft`."""
     found = [split for split in splits if purpose_in(split) == purpose]
     exact = [split for split in found if split.lower() in _PURPOSES]
-    return exact[0] if exact else found[0] if len(found) == 1 else None
+    if exact:
+        return exact[0]
+    return found[0] if len(found) == 1 else None
 
 
 def by_split(names: Iterable[str], folder: str) -> dict[str, list[str]]:
-    """`names` are relative to `folder`."""
+    """The data files among `names`, which are relative to `folder`, grouped by their split."""
     splits = defaultdict(list)
     for name in sorted(names):
         path = PurePosixPath(name)
-        if format_of(name) in _FORMATS and not (
-            _NOT_DATA.fullmatch(path.name) or any(map(is_hidden, path.parts))
-        ):
+        if _is_data(path):
             splits[split_of(path)].append(name)
     if not splits:
         raise InputError(f"{folder} holds no data: no file in it ends in .{', .'.join(_FORMATS)}.")
@@ -59,6 +59,11 @@ def by_split(names: Iterable[str], folder: str) -> dict[str, list[str]]:
         if split != UNNAMED or "train" not in splits:  # beside a train split, stray files are only left out
             _require_one_dataset(files, folder)
     return dict(splits)
+
+
+def _is_data(path: PurePosixPath) -> bool:
+    is_skipped = _NOT_DATA.fullmatch(path.name) or any(map(is_hidden, path.parts))
+    return format_of(path.name) in _FORMATS and not is_skipped
 
 
 def _require_one_dataset(names: list[str], folder: str) -> None:
@@ -91,6 +96,6 @@ def split_of(path: PurePosixPath) -> str:
 
 
 def purpose_in(name: str) -> str | None:
-    """That of the last word which has one."""
+    """Which of train, validation and test the name speaks of, if any. Its last such word decides."""
     words = re.findall("[a-z]+", name.lower())
-    return next(filter(None, map(_PURPOSES.get, reversed(words))), None)
+    return next((_PURPOSES[word] for word in reversed(words) if word in _PURPOSES), None)

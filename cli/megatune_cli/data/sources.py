@@ -29,7 +29,7 @@ class Source:
         return next(filter(None, (shards.split_for(purpose, self.splits) for purpose in purposes)), None)
 
     def choose(self, *purposes: str) -> str:
-        """The same. Failing that, the files that name no split, or else the only split."""
+        """The split for one of `purposes`. Failing that, the files that name no split, or else the only split."""
         if (split := self.split_for(*purposes)) is not None:
             return split
         if shards.UNNAMED in self.splits:
@@ -45,7 +45,10 @@ class Source:
         return only
 
     def fetch(self, **split_by_use: str) -> dict[str, list[Path]]:
-        """Local files for each use. Says what was chosen, where there was a choice."""
+        """The local files of the split given for each use, as in `fetch(training="train")`.
+
+        If the source has several splits, it tells the user which are used and which are left out.
+        """
         if len(self.splits) > 1:
             said = [f"{use} on {shards.title(split)}" for use, split in split_by_use.items()]
             if unused := [shards.title(name) for name in self.splits if name not in split_by_use.values()]:
@@ -81,9 +84,8 @@ def _splits_at(fs: "AbstractFileSystem", path: str, text: str) -> dict[str, list
     if fs.isfile(f"{path}/{_SAVED_SHARDS}") and fs.isfile(f"{path}/{_SAVED_INFO}"):
         return _with_rows({shards.UNNAMED: _saved_shards(fs, path)}, text)
     names = [found.removeprefix(f"{path}/") for found in fs.find(path)]
-    return {
-        split: [f"{path}/{name}" for name in each] for split, each in shards.by_split(names, text).items()
-    }
+    splits = shards.by_split(names, text)
+    return {split: [f"{path}/{name}" for name in each] for split, each in splits.items()}
 
 
 def _matches(fs: "AbstractFileSystem", pattern: str, text: str) -> list[str]:
@@ -94,10 +96,8 @@ def _matches(fs: "AbstractFileSystem", pattern: str, text: str) -> list[str]:
     if not (found := [path for path in found if not shards.is_hidden(path.rpartition("/")[2])]):
         raise InputError(f"There is no file at {text}.")
     shared = len(posixpath.commonpath(found))
-    if (
-        len(splits := {shards.split_of(PurePosixPath(path[shared:])) for path in found} - {shards.UNNAMED})
-        > 1
-    ):
+    splits = {shards.split_of(PurePosixPath(path[shared:])) for path in found} - {shards.UNNAMED}
+    if len(splits) > 1:
         note(f"{text} takes the files of several splits together: {', '.join(sorted(splits))}.", "yellow")
     return found
 
@@ -110,12 +110,12 @@ def _with_rows(splits: dict[str, list[str]], text: str) -> dict[str, list[str]]:
 
 
 def _saved_shards(fs: "AbstractFileSystem", folder: str) -> list[str]:
-    """Only those that it lists: `map` and `filter` leave their cache files in the same folder."""
+    """Only the shards that a saved dataset lists, since `map` and `filter` leave cache files beside them."""
     return [f"{folder}/{name}" for name in _listed(fs, f"{folder}/{_SAVED_SHARDS}", "_data_files")]
 
 
 def _listed(fs: "AbstractFileSystem", path: str, key: str) -> list[str]:
-    """Names in the folder of `path`. A dataset may be a stranger's, so none can lead out of it."""
+    """The file names under `key` in the JSON at `path`. One that leads out of its folder is refused."""
     try:
         entries = json.loads(fs.cat_file(path))[key]
         names = [entry["filename"] if isinstance(entry, dict) else entry for entry in entries]

@@ -17,12 +17,12 @@ _SHOWN_CONTROLS = {code: ascii(chr(code)).strip("'") for code in _CONTROLS}
 
 
 def literal(text: str, style: str = "") -> Text:
-    """Text from a file or a model, with the characters that would steer the terminal spelled out."""
+    """Text from a file or a model, with its control characters escaped so that the terminal does not obey them."""
     return Text(text.translate(_SHOWN_CONTROLS), style)
 
 
 def print_verbatim(*parts: Text, end: str = "\n") -> None:
-    """With no layout, which would turn tabs into spaces."""
+    """Print without rich's layout, which would wrap lines and turn tabs into spaces."""
     out.print(Segments(Text().join(parts).render(out, end)), crop=False)
 
 
@@ -30,11 +30,18 @@ def note(text: str, style: str = "") -> None:
     err.print(literal(text, style), soft_wrap=True)
 
 
+def print_warnings(warnings: list[str]) -> None:
+    """Those of a plan or a preview, which are part of its result."""
+    for warning in warnings:
+        out.print(literal(f"Warning: {warning}", "yellow"), soft_wrap=True)
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
 def print_result(value: Any, line: str, as_json: bool) -> None:
+    """`value` for --json, and otherwise one `line`."""
     print(json.dumps(value, indent=2) if as_json else line)
 
 

@@ -27,7 +27,7 @@ def evaluation_table(evaluations: Iterable[Json]) -> Table:
 def comparison(
     results: Sequence[Json], rows: Iterable[Json] | None, most_shown: int
 ) -> Iterator[RenderableType]:
-    """The models are lettered in the order given. Where there are `rows`, each is held against the first."""
+    """The models are lettered in the order given. With `rows`, each model is also compared with the first."""
     is_compared = rows is not None and len(results) > 1 and results[0]["score"] is not None
     differing = [row for row in rows or () if len({reply["score"] for reply in row["replies"]}) > 1]
     table = list_table("", "MODEL", "LOSS", "SCORE", "95% INTERVAL", *(["AGAINST A"] if is_compared else []))

@@ -23,7 +23,7 @@ _REWARD = {"train_reward_mean": "training reward", "valid_reward_mean": "validat
 
 
 def is_training(job: Json) -> bool:
-    """And not an evaluation or an export, which have no steps and no curves."""
+    """False for an evaluation or an export, which have no steps and no curves."""
     return job["object"] == "fine_tuning.job"
 
 
@@ -58,14 +58,14 @@ def _phase(work: Json) -> str:
 
 def job_table(jobs: Iterable[Json]) -> Table:
     has_size = out.width >= _WIDTH_FOR_SIZES
-    table = list_table("ID", "STATUS", "NAME", "PROGRESS", "LOSS (VALID)", *["SIZE"] * has_size, "AGE")
+    last_headers = ["SIZE", "AGE"] if has_size else ["AGE"]
+    table = list_table("ID", "STATUS", "NAME", "PROGRESS", "LOSS (VALID)", *last_headers)
     for column in (table.columns[1], *table.columns[5:]):
         column.no_wrap = True
     for job in jobs:
         name = literal(job["suffix"] or job["model"].rpartition("/")[2])
-        table.add_row(
-            job["id"], status(job), name, activity(job), _latest(job), *[size(job)] * has_size, age(job)
-        )
+        last_cells = [size(job), age(job)] if has_size else [age(job)]
+        table.add_row(job["id"], status(job), name, activity(job), _latest(job), *last_cells)
     return table
 
 
@@ -79,11 +79,11 @@ def _latest(job: Json) -> str:
     training, validation = (job["latest_metrics"].get(key) for key in curves)
     if training is None:
         return ""
-    words = ["reward"] if curves is _REWARD else []
-    return " ".join([*words, f"{training:.3f}", *([] if validation is None else [f"({validation:.3f})"])])
+    text = f"{training:.3f}" if validation is None else f"{training:.3f} ({validation:.3f})"
+    return f"reward {text}" if curves is _REWARD else text
 
 
-def standing(job: Json) -> dict[str, str | Text | None]:
+def status_rows(job: Json) -> dict[str, str | Text | None]:
     """The first rows of the details of a job, an evaluation or an export."""
     return {
         "ID": job["id"],
@@ -105,7 +105,7 @@ def job_details(job: Json) -> Table:
     settings = job["method"][method]["hyperparameters"].items()
     return details_table(
         {
-            **standing(job),
+            **status_rows(job),
             "Base model": job["model"],
             "Result": job["fine_tuned_model"],
             "Method": method,
@@ -148,11 +148,10 @@ def metrics_line(job: Json, row: Json) -> str:
 
 
 def job_curve(job: Json, rows: Sequence[Json]) -> Curve | None:
-    lines = [
-        Line(name, style, points)
-        for (key, name), style in zip(_main_curves(job).items(), ("cyan", "magenta"), strict=True)
-        if (points := [(row["step"], row[key]) for row in rows if row.get(key) is not None])
-    ]
+    lines = []
+    for (key, name), style in zip(_main_curves(job).items(), ("cyan", "magenta"), strict=True):
+        if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
+            lines.append(Line(name, style, points))
     return Curve(lines) if lines else None
 
 
