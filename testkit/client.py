@@ -28,7 +28,7 @@ def jsonl(rows):
 
 
 def path_of(job_id):
-    """Of a job, an evaluation or an export."""
+    """The route of a job, an evaluation or an export."""
     return f"/v1{job_path(job_id)}"
 
 

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+_MEGABYTES = 192
+
 
 class CannotMountError(Exception):
     pass
@@ -40,9 +42,9 @@ class Disk:
 
 
 @contextmanager
-def mounted(folder, megabytes=192):
+def mounted(folder):
     folder.mkdir(parents=True, exist_ok=True)
-    command = ["mount", "-t", "tmpfs", "-o", f"size={megabytes}m", "tmpfs", str(folder)]
+    command = ["mount", "-t", "tmpfs", "-o", f"size={_MEGABYTES}m", "tmpfs", str(folder)]
     try:
         subprocess.run(command, check=True, capture_output=True, text=True)
     except (OSError, subprocess.CalledProcessError) as error:
@@ -55,9 +57,9 @@ def mounted(folder, megabytes=192):
 
 
 @contextmanager
-def mounted_or_skip(folder, megabytes=192):
+def mounted_or_skip(folder):
     try:
-        with mounted(folder, megabytes) as disk:
+        with mounted(folder) as disk:
             yield disk
     except CannotMountError as error:
         pytest.skip(str(error))

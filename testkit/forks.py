@@ -34,7 +34,7 @@ class ForkedProcess(Process):
 
 
 class _Server:
-    """It lasts for as long as the cache or one of its forks refers to it."""
+    """A `testkit.fork_server` process. It lasts for as long as the cache or one of its forks refers to it."""
 
     def __init__(self, modules, environment):
         self._connection, theirs = Pipe()
@@ -56,7 +56,7 @@ _server = lru_cache(maxsize=3)(_Server)
 
 
 class EngineServer:
-    """It lasts for as long as the cache or a service refers to it."""
+    """A `testkit.engine_server` process. It lasts for as long as the cache or a service refers to it."""
 
     def __init__(self, environment):
         self._folder = tempfile.TemporaryDirectory(prefix="megatune-engine-")

@@ -1,4 +1,4 @@
-"""One streamed step on a model loaded from its files, held against autograd on `from_pretrained`'s."""
+"""Compares the gradients of one streamed step with autograd's, on the same model loaded by `from_pretrained`."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.streams import open_streams
 from testkit.plain_pytorch import assert_same_gradients, plain_scores, random_rows
 
-# A real model's windows are too long for the start-up check to see. So are these, but not for these rows.
+# Attention windows that are longer than the engine's start-up check, as a real model's are, but shorter than ROWS.
 LONG_WINDOWS = {"window": 20}
 ROWS = random_rows([31, 6, 25, 9, 17])
 PLAN = StepPlan(micro_batch_tokens=62, head_chunk_tokens=16)
@@ -33,7 +33,7 @@ def streamed_step(loaded):
 
 
 def own_router_loss(model):
-    """Over all the rows at once, as the engine takes it."""
+    """transformers' auxiliary router loss, over all the rows at once as the engine takes it."""
     tokens = pad_sequence([torch.from_numpy(row.tokens).long() for row in ROWS], batch_first=True)
     output = model(
         input_ids=tokens, attention_mask=(tokens > 0).long(), use_cache=False, output_router_logits=True

@@ -1,4 +1,4 @@
-"""One project that asks for the costliest things it can, all at once, and again as soon as it is answered."""
+"""A noisy neighbour, for tests of fairness: one project that keeps sending the costliest requests, all at once."""
 
 import io
 import threading
@@ -76,8 +76,8 @@ def greed(client, model):
             client.delete(f"/v1/files/{answer.json()['id']}")
         return answer
 
-    def post(path, body, patience):
-        return lambda: client.http.post(path, json=body, timeout=patience)
+    def post(path, body, timeout):
+        return lambda: client.http.post(path, json=body, timeout=timeout)
 
     bomb, csv = dictionary_bomb(), wide_csv(2000, 500)
     requests = {

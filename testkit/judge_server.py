@@ -3,9 +3,9 @@
 import json
 import threading
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
-from testkit.loopback import serving
+from testkit.loopback import QuietHandler, serving
 
 KEY = "key-of-the-judge"
 
@@ -39,9 +39,9 @@ class JudgeStandIn(ThreadingHTTPServer):
         return {"base_url": self.url, "model": "served", "api_key_env": api_key_env}
 
 
-class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+class _Handler(QuietHandler):
+    def respond(self):
+        request = json.loads(self.read_body())
         self.server.requests.append(request)
         if self.headers["authorization"] != f"Bearer {KEY}":
             status, body, headers = refusal(401, f"Incorrect key: {self.headers['authorization']}")
@@ -49,16 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
             status, body, headers = refusal(404, f"There is no such model at {self.server.url}.")
         else:
             status, body, headers = self.server.answer(request["messages"][-1]["content"].split("\n\n")[0])
-        content = json.dumps(body).encode()
         with suppress(ConnectionError):
-            self.send_response(status)
-            for name, value in {"content-length": len(content), **headers}.items():
-                self.send_header(name.replace("_", "-"), str(value))
-            self.end_headers()
-            self.wfile.write(content)
-
-    def log_message(self, *_):
-        pass
+            self.reply(status, json.dumps(body).encode(), **headers)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from testkit.tiny_models import save_tiny_model
 
 
 def quantize_to_fp8(weight, rows, columns):
-    """Block by block, as DeepSeek does. Also returns what the result stands for."""
+    """Block by block, as DeepSeek does. Returns the FP8 values, their scales, and the dequantized weight."""
     starts = range(0, weight.shape[0], rows), range(0, weight.shape[1], columns)
     values, meant = torch.empty_like(weight, dtype=torch.float8_e4m3fn), torch.empty_like(weight)
     scales = torch.empty([len(each) for each in starts])

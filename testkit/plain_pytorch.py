@@ -1,4 +1,4 @@
-"""The yardstick for the engine: a resident model, one row at a time, autograd and `torch.optim.AdamW`."""
+"""The engine's reference in tests: a resident model, one row at a time, autograd and `torch.optim.AdamW`."""
 
 import copy
 
@@ -96,7 +96,7 @@ def assert_same_gradients(engine, model, tolerance=2e-4):
 
 
 def weights_of(engine):
-    """Exact, and as of its last step."""
+    """The engine's exact weights, once its last update is done."""
     with engine.lend_weights() as feed:
         return {name: feed.store.read(name).clone() for block in feed.store.arrays for name in block.places}
 

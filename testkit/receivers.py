@@ -4,9 +4,9 @@ import json
 import threading
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
-from testkit.loopback import serving
+from testkit.loopback import QuietHandler, serving
 from testkit.processes import wait_until
 
 
@@ -37,25 +37,15 @@ class Receiver(ThreadingHTTPServer):
         return self.calls
 
 
-class _Handler(BaseHTTPRequestHandler):
-    def handle_call(self):
+class _Handler(QuietHandler):
+    def respond(self):
         answer = self.server.answer
-        body = self.rfile.read(int(self.headers.get("content-length", 0)))
-        self.server.calls.append(Call(self.path, dict(self.headers), body))
+        self.server.calls.append(Call(self.path, dict(self.headers), self.read_body()))
         with suppress(ConnectionError):
-            self.reply(answer) if isinstance(answer, int) else answer(self)
-
-    do_GET = do_POST = handle_call  # noqa: N815
-
-    def reply(self, status, body=b"", **headers):
-        self.send_response(status)
-        for name, value in {"content-length": len(body), **headers}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
+            if isinstance(answer, int):
+                self.reply(answer)
+            else:
+                answer(self)
 
 
 def hang(handler):

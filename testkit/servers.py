@@ -61,19 +61,11 @@ def active_tasks(broker_url):
 @contextmanager
 def run_redis(folder, password=""):
     (port,) = free_ports(1)
-    command = [
-        program("redis-server"),
-        "--bind",
-        "127.0.0.1",
-        "--port",
-        port,
-        "--save",
-        "",
-        "--requirepass",
-        password,
-    ]
+    command = [program("redis-server"), "--bind", "127.0.0.1", "--port", port]
+    command += ["--save", "", "--requirepass", password]
     with Process(command, folder / "redis.log", lambda: accepts_connections(port), cwd=folder) as server:
-        server.url = f"redis://{password and f':{password}@'}127.0.0.1:{port}/0"
+        credentials = f":{password}@" if password else ""
+        server.url = f"redis://{credentials}127.0.0.1:{port}/0"
         yield server
 
 
@@ -103,18 +95,7 @@ def run_postgresql():
         if os.geteuid() == 0:
             shutil.chown(folder, "nobody")
             options["user"] = "nobody"
-        initdb = [
-            binaries / "initdb",
-            "-D",
-            "data",
-            "-U",
-            "megatune",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
-            "--no-sync",
-        ]
+        initdb = [binaries / "initdb", "-Ddata", "-Umegatune", "--auth=trust", "--encoding=UTF8", "--no-sync"]
         subprocess.run(initdb, check=True, capture_output=True, **options)
         command = [binaries / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", port, "-k", ""]
         with Process(command, folder / "log", lambda: execute("SELECT 1"), **options) as server:
@@ -170,28 +151,30 @@ def run_s3(folder):
         yield server
 
 
+def _inherited_variables():
+    """Without the developer's own settings and AWS account."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(("MEGATUNE_", "AWS_"))}
+
+
+def _as_variables(settings):
+    return {f"MEGATUNE_{name.upper()}": str(value) for name, value in settings.items() if value is not None}
+
+
 class RunningService(Client):
     """The API and each worker as a process of its own."""
 
-    def __init__(self, folder, toy, trainer, api_setup, environment, fresh_children, settings, stack):
+    def __init__(self, folder, toy, api_setup, environment, fresh_children, settings, stack):
         (port,) = free_ports(1)
         super().__init__(f"http://127.0.0.1:{port}", f"test-{secrets.token_hex(16)}")
         self.folder, self.workers = folder, []
-        self._trainer, self._stack = trainer, stack
+        self._trainer = TOY_TRAINER if toy else None
+        self._stack = stack
         settings = {"data_dir": folder / "data", "api_key": self.api_key, **settings}
         self.settings = Settings(**settings)
         self.db = Database(self.settings)
         self.environment = {
-            **{
-                name: value
-                for name, value in os.environ.items()
-                if not name.startswith(("MEGATUNE_", "AWS_"))
-            },
-            **{
-                f"MEGATUNE_{name.upper()}": str(value)
-                for name, value in settings.items()
-                if value is not None
-            },
+            **_inherited_variables(),
+            **_as_variables(settings),
             "MEGATUNE_URL": self.url,
             "AWS_EC2_METADATA_DISABLED": "true",
             "OMP_NUM_THREADS": "1",
@@ -206,11 +189,10 @@ class RunningService(Client):
         self.api = self._process(code, "api", lambda: answers(f"{self.url}/healthz"))
 
     def add_worker(self, trainer=None, setup="pass", in_terminal=False, **environment):
-        """`setup` is Python that runs in the worker before it starts."""
+        """`trainer` is a `module:function` to run jobs with. `setup` is Python that runs before the worker starts."""
         trainer = trainer or self._trainer
-        code = (
-            f"{setup}\nfrom megatune_worker.app import run\nrun('cpu'{f', {trainer!r}' if trainer else ''})"
-        )
+        arguments = f"'cpu', {trainer!r}" if trainer else "'cpu'"
+        code = f"{setup}\nfrom megatune_worker.app import run\nrun({arguments})"
         log = self.folder / f"worker-{len(self.workers)}.log"
         worker = self._process(
             code, log.stem, lambda: "is ready" in log.read_text(), in_terminal, **environment
@@ -243,7 +225,6 @@ def run_service(
     folder,
     *,
     toy=False,
-    trainer=None,
     workers=1,
     api_setup="",
     environment=None,
@@ -253,21 +234,18 @@ def run_service(
     """`settings` are those of `Settings`. With `toy`, jobs take a second and a model is named `toy`.
 
     `api_setup` is Python that runs in the API's process before it starts. In a test, the real engine runs in forks of
-    an `engine_server`. One that looks at those processes needs `fresh_children`.
+    an `engine_server`. A test that inspects those processes needs `fresh_children`.
     """
     environment = dict(environment or {})
     folder.mkdir(parents=True, exist_ok=True)
     if toy:
-        trainer = trainer or TOY_TRAINER
         environment["HF_HUB_OFFLINE"] = "1"
         if settings.get("models_dir") is None:
             settings["models_dir"] = folder / "models"
             (folder / "models/toy").mkdir(parents=True, exist_ok=True)
             (folder / "models/toy/config.json").write_text("{}")
     with ExitStack() as stack:
-        service = RunningService(
-            folder, toy, trainer, api_setup, environment, fresh_children, settings, stack
-        )
+        service = RunningService(folder, toy, api_setup, environment, fresh_children, settings, stack)
         stack.callback(service.http.close)
         stack.callback(service.db.close)
         service.api.start().wait_until_ready()

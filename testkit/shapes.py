@@ -135,7 +135,7 @@ def shape(name: str, layers: int | None = None) -> PreTrainedConfig:
 def training_flops(skeleton: Skeleton, rows: Sequence[Row]) -> float:
     """Useful work only: no recompute, no padding, and the head only where it is applied.
 
-    A token costs 6 for each trained parameter of a matrix product that it meets, 4 for each frozen one, and
+    A token costs 6 FLOPs for each trained parameter of a matrix product that it meets, 4 for each frozen one, and
     6 x attention width x its row's length for each layer whose attention is not linear.
     """
     config = skeleton.model.config

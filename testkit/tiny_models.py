@@ -56,7 +56,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
-# Each value goes to whichever of its names a config has.
+# Each key lists the names that different configs have for one size.
 _SIZES = {
     "vocab_size vocab_size_per_layer_input": VOCAB_SIZE,
     "pad_token_id": 0,
@@ -107,7 +107,7 @@ _WINDOWS = (
 _ALTERNATING = ["sliding_attention", "full_attention"] * 2
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
 
-# What sets a family apart, turned up until getting it wrong shows.
+# What sets a family apart, exaggerated so that a test notices if the engine gets it wrong.
 _TRAITS = {
     "llama4_text": {"no_rope_layer_interval": 2, "interleave_moe_layer_step": 2},
     "qwen2": {"tie_word_embeddings": True},

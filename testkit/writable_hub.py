@@ -6,10 +6,10 @@ import json
 import re
 import time
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from urllib.parse import urlsplit
 
-from testkit.loopback import serving
+from testkit.loopback import QuietHandler, serving
 
 TOKEN, USER = "hf_may_write", "me"
 _PART_BYTES = 2**20  # a larger file is uploaded in parts
@@ -38,9 +38,8 @@ class WritableHub(ThreadingHTTPServer):
         self.parts = {}  # of each large file, by its SHA-256 and the part's number
         self.large_files = {}  # by SHA-256
         self.received_bytes = 0  # of large files
-        self.xet_folder = (
-            None  # where a client that uses Xet puts its chunks. `files` then has only the SHA-256
-        )
+        # Where a client that uses Xet puts its chunks. A repository's `files` then has only their SHA-256.
+        self.xet_folder = None
         self.faults = {}  # a route's name, such as "commit", to its status. None drops the connection
 
 
@@ -61,10 +60,12 @@ _ROUTES = {
 }
 
 
-class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
+class _Handler(QuietHandler):
+    """Each of `_ROUTES` is answered by the method of its name, such as `_commit`."""
+
+    def respond(self):
         hub, path = self.server, urlsplit(self.path).path
-        self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.body = self.read_body()
         routes = ((name, found) for name, route in _ROUTES.items() if (found := re.fullmatch(route, path)))
         name, found = next(routes, (None, None))
         if name is None:
@@ -80,15 +81,6 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(403, {"error": "You may not write to this repository"})
         else:
             self._reply(*getattr(self, f"_{name}")(hub, *found.groups()))
-
-    def do_GET(self):
-        self.do_POST()
-
-    def do_PUT(self):
-        self.do_POST()
-
-    def log_message(self, *_):
-        pass
 
     def _create(self, hub):
         request = json.loads(self.body)
@@ -111,18 +103,12 @@ class _Handler(BaseHTTPRequestHandler):
     def _preupload(self, hub, name):
         answers = []
         for path in (file["path"] for file in json.loads(self.body)["files"]):
-            is_large, held = (
-                path.endswith((".safetensors", ".gguf", ".model")),
-                hub.repos[name].files.get(path),
-            )
-            answers.append(
-                {"path": path, "uploadMode": "lfs" if is_large else "regular", "shouldIgnore": False}
-            )
-            if held is not None:
-                digest = (
-                    hashlib.sha256(held) if is_large else hashlib.sha1(b"blob %d\0%b" % (len(held), held))
-                )
-                answers[-1]["oid"] = digest.hexdigest()
+            is_large = path.endswith((".safetensors", ".gguf", ".model"))
+            answer = {"path": path, "uploadMode": "lfs" if is_large else "regular", "shouldIgnore": False}
+            if (held := hub.repos[name].files.get(path)) is not None:
+                git_blob = b"blob %d\0%b" % (len(held), held)
+                answer["oid"] = (hashlib.sha256(held) if is_large else hashlib.sha1(git_blob)).hexdigest()
+            answers.append(answer)
         return 200, {"files": answers}
 
     def _batch(self, hub, name):
@@ -170,13 +156,4 @@ class _Handler(BaseHTTPRequestHandler):
         return 200, {"commitUrl": f"{hub.url}/{name}/commit/{repo.head}", "commitOid": repo.head}
 
     def _reply(self, status, answer):
-        body = json.dumps(answer).encode()
-        self.send_response(status)
-        for name, value in {
-            "Content-Type": "application/json",
-            "Content-Length": len(body),
-            "ETag": "x",
-        }.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body)
+        self.reply(status, json.dumps(answer).encode(), content_type="application/json", etag="x")
