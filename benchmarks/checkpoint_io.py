@@ -65,7 +65,7 @@ def fill_with_noise(store: HostStore) -> None:
                 piece.copy_(noise[: len(piece)])
 
 
-def forget(folder: Path) -> int:
+def drop_from_cache(folder: Path) -> int:
     """Drops the folder's files from the page cache, and returns their size."""
     paths = [path for path in folder.rglob("*") if path.is_file()]
     for path in paths:
@@ -103,12 +103,12 @@ def measure(folder: Path, config: Qwen2Config) -> dict[str, Figures]:
     fill_with_noise(store)
     store.read(next(iter(skeleton.tensors)))  # compiles
 
-    sizes = {"load": forget(source)}
+    sizes = {"load": drop_from_cache(source)}
     with measured() as load:
         load_weights(files, skeleton, store, seed=0, report=ignore)
     with measured() as save:
         Loaded(files, skeleton, store).save(step, progress={}, tokenizer=tiny_tokenizer())
-    sizes |= {"save": forget(step), "restore": forget(step / "state")}
+    sizes |= {"save": drop_from_cache(step), "restore": drop_from_cache(step / "state")}
     with measured() as restore:
         open_state(step).restore(store, ignore)
 

@@ -203,7 +203,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=MODELS, help="keeps the other models' figures")
     options = parser.parse_args()
-    results = Results("generation" if ON_GPU else "generation-cpu", update=bool(options.only))
+    results = Results("generation" if ON_GPU else "generation-tiny", update=bool(options.only))
     for name in options.only or [name for name in MODELS if name != "tiny"]:
         config, figures = MODELS[name]
         bench = Bench(config())

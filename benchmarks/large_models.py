@@ -81,7 +81,7 @@ def _deepseek_at(tiny: bool, layers: int, tokens: int) -> Figures:
 
 
 def _as_in_a_deep_model(plan: Plan) -> Plan:
-    """Nearly all of whose activations spill."""
+    """In the whole model nearly all activations spill to the host and no layer is cached, so none is here."""
     return dataclasses.replace(plan, step=dataclasses.replace(plan.step, activation_bytes=0, cached_units=0))
 
 

@@ -52,10 +52,8 @@ def fine_tune(job: PreparedJob, model: PreTrainedModel, variant: Variant) -> Fig
     assert job.validation is not None
     store, settings = HostStore(job.skeleton, variant.layout), job.hyperparameters
     load_weights(job.files, job.skeleton, store, seed=0, report=ignore)
-    optimizer, no_cache = (
-        Optimizer(store, Streams(CPU), seed=0),
-        DeviceCache(store, [], Streams(CPU), fresh=True),
-    )
+    optimizer = Optimizer(store, Streams(CPU), seed=0)
+    no_cache = DeviceCache(store, [], Streams(CPU), fresh=True)
     losses = {0: _validation_loss(model, store, job.validation)}
     for step in range(1, settings.max_steps + 1):
         chosen = examples_at(step, examples=len(job.training), batch_size=settings.batch_size, seed=0)

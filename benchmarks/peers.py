@@ -164,9 +164,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=TRAINERS, default=(), help="repeat just these")
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
-    config, sizes = (
-        (shape("tiny"), [32, 64]) if options.tiny else (shape("7b", _LAYERS), [SMALL_STEP, LARGE_STEP])
-    )
+    config = shape("tiny") if options.tiny else shape("7b", _LAYERS)
+    sizes = [32, 64] if options.tiny else [SMALL_STEP, LARGE_STEP]
     packages = ("torch", "transformers", "deepspeed", "roundpipe", "liger-kernel")
     results = Results("peers" + "-tiny" * options.tiny, packages, update=bool(options.only))
     for name in options.only or TRAINERS:

@@ -76,7 +76,7 @@ def milliseconds(seconds: list[float]) -> Figures:
 
 
 def in_fresh_process(function: Callable[..., Result], *arguments: Any, preload: Sequence[str] = ()) -> Result:
-    """So that its peak memory is its own, and all of it is free again afterwards.
+    """Call `function` in a new process, so that its peak memory is its own and is freed afterwards.
 
     The modules in `preload` are imported once for all such processes.
     """

@@ -53,7 +53,7 @@ def even_rows(config: PreTrainedConfig, tokens: int, length: int = ROW, seed: in
 
 
 def fill_at_random(skeleton: Skeleton, store: HostStore, *, is_new_adapter: bool = False) -> None:
-    """Never zeros, which a GPU multiplies faster, but for the second factors of a new adapter."""
+    """A GPU multiplies zeros faster, so only a new adapter's `lora_B` matrices are left as zeros."""
     torch.manual_seed(0)
     for arrays in store.arrays.values():
         host_memory.touch(arrays.weight)
@@ -124,7 +124,7 @@ class Rig:
         self.replan(planner.plan_for(self.layout, self._on_disk))
 
     def hold_to(self, gpu_bytes: int | None) -> int:
-        """Make a card of this size, CUDA's context included. Returns the bytes that are free on it."""
+        """Cap the GPU's memory at this size, CUDA's context included. Returns the bytes that are free under the cap."""
         if DEVICE.type != "cuda":
             return 0
         torch.cuda.empty_cache()

@@ -138,9 +138,8 @@ def draw(results: Json) -> None:
         for split, style in {"train": {"color": "0.7"}, "valid": {"color": "C0", "marker": "o"}}.items():
             rows = [row for row in results.get(name, {}).get("curves", []) if f"{split}_{curve}" in row]
             label = "held out" if split == "valid" else "training batch"
-            axes.plot(
-                [row["step"] for row in rows], [row[f"{split}_{curve}"] for row in rows], label=label, **style
-            )
+            values = [row[f"{split}_{curve}"] for row in rows]
+            axes.plot([row["step"] for row in rows], values, label=label, **style)
         axes.set(title=title, xlabel="step")
         axes.locator_params(axis="x", integer=True)
         axes.spines[["top", "right"]].set_visible(False)

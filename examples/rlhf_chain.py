@@ -42,6 +42,7 @@ THINGS = [
 TROUBLES = ["is broken", "never came", "is the wrong size", "came late"]
 KIND = ["Sorry! We will replace your {}.", "Sorry! We will refund your {}."]
 CURT = ["No refunds on that {}.", "Not our problem.", "Read the {} manual.", "Buy another {}."]
+HELD_OUT = 16  # complaints, which each job validates on
 
 
 def make_data() -> tuple[list[Json], list[Json], list[Json]]:
@@ -55,7 +56,8 @@ def make_data() -> tuple[list[Json], list[Json], list[Json]]:
             {"role": "system", "content": "Help desk."},
             {"role": "user", "content": f"My {thing} {trouble}."},
         ]
-        kind, curt = ([{"role": "assistant", "content": draw.choice(s).format(thing)}] for s in (KIND, CURT))
+        kind = [{"role": "assistant", "content": draw.choice(KIND).format(thing)}]
+        curt = [{"role": "assistant", "content": draw.choice(CURT).format(thing)}]
         conversations.append({"messages": messages + (curt if number % 3 else kind)})
         pairs.append(
             {"input": {"messages": messages}, "preferred_output": kind, "non_preferred_output": curt}
@@ -124,32 +126,33 @@ def run_chain(api: httpx.Client, model: str, max_steps: int | None = None) -> li
         return {"max_steps": max_steps or count, "eval_interval": 4, "resumable": False, **more}
 
     settings = steps(8, batch_size=8, learning_rate=3e-4, eval_samples=0)
-    tuned = run_job(api, model, "supervised", conversations, 16, hyperparameters=settings)
+    tuned = run_job(api, model, "supervised", conversations, HELD_OUT, hyperparameters=settings)
+    tuned_model = tuned["fine_tuned_model"]
 
     settings = steps(4, batch_size=8, learning_rate=1e-4)
-    judge = run_job(api, tuned["fine_tuned_model"], "reward_model", pairs, 16, hyperparameters=settings)
+    reward_model = run_job(api, tuned_model, "reward_model", pairs, HELD_OUT, hyperparameters=settings)
 
-    grader = {"type": "reward_model", "name": "kindness", "model": judge["fine_tuned_model"]}
+    grader = {"type": "reward_model", "name": "kindness", "model": reward_model["fine_tuned_model"]}
     settings = steps(8, batch_size=2, group_size=8, max_new_tokens=12, learning_rate=2e-5, beta=0.05)
     policy = run_job(
-        api, tuned["fine_tuned_model"], "reinforcement", prompts, 16, grader=grader, hyperparameters=settings
+        api, tuned_model, "reinforcement", prompts, HELD_OUT, grader=grader, hyperparameters=settings
     )
-    return [tuned, judge, policy]
+    return [tuned, reward_model, policy]
+
+
+def parse_options(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--max-steps", type=int, help="the steps of each job, for a quick trial")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--max-steps", type=int, help="of each job, for a quick trial")
-    options = parser.parse_args()
-
+    options = parse_options(__doc__)
     with connect() as api:
-        _, judge, policy = run_chain(api, options.model, options.max_steps)
-        print(
-            f"\nThe reward model ranks {judge['latest_metrics']['valid_accuracy']:.0%} of held-out pairs rightly."
-        )
+        _, reward_model, policy = run_chain(api, options.model, options.max_steps)
+        accuracy = reward_model["latest_metrics"]["valid_accuracy"]
+        print(f"\nThe reward model ranks {accuracy:.0%} of held-out pairs rightly.")
         history = call(api, "GET", f"/fine_tuning/jobs/{policy['id']}/samples")["data"]
         for title, moment in {"Before": history[0], "After": history[-1]}.items():
             print(f"\n{title} reinforcement, rewards and replies to held-out complaints:")

@@ -8,13 +8,12 @@ It uses the service at MEGATUNE_URL with MEGATUNE_API_KEY, which must allow Pyth
     MEGATUNE_ALLOW_PYTHON_GRADERS=true python -m examples.tool_use
 """
 
-import argparse
 import random
 from pathlib import Path
 
 import httpx
 
-from examples.rlhf_chain import THINGS, Json, call, connect, run_job
+from examples.rlhf_chain import THINGS, Json, call, connect, parse_options, run_job
 
 ENVIRONMENT = Path(__file__).with_name("stock_environment.py")
 GRADER = {"type": "math_answer", "name": "count", "reference": "{{item.count}}"}
@@ -77,20 +76,17 @@ def run_tool_task(api: httpx.Client, model: str, max_steps: int | None = None) -
         "group_size": 4,
         "learning_rate": 1e-5,
         "beta": 0,
+        "max_turns": 3,
+        "max_new_tokens": 32,
+        "max_seq_len": 512,
+        "eval_interval": 3,
     }
-    settings |= {"max_turns": 3, "max_new_tokens": 32, "max_seq_len": 512, "eval_interval": 3}
     task = {"grader": GRADER, "environment": {"source": ENVIRONMENT.read_text()}, "hyperparameters": settings}
     return [tuned, run_job(api, tuned["fine_tuned_model"], "reinforcement", prompts, 48, **task)]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--max-steps", type=int, help="of each job, for a quick trial")
-    options = parser.parse_args()
-
+    options = parse_options(__doc__)
     with connect() as api:
         _, policy = run_tool_task(api, options.model, options.max_steps)
         path = f"/fine_tuning/jobs/{policy['id']}"
