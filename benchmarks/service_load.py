@@ -21,7 +21,7 @@ from sqlalchemy import insert, select
 
 from benchmarks.record import Figures, Result, Results, milliseconds
 from megatune_core.db.tables import Job, new_id
-from megatune_core.jobs import curves
+from megatune_core.jobs.results import curves
 from megatune_engine.reports import Metrics
 from testkit.client import JOBS, Client
 from testkit.servers import RunningService, run_postgresql, run_redis, run_service

@@ -25,7 +25,7 @@ from testkit.terminals import TerminalProcess
 TOY_TRAINER = "testkit.toy_trainer:train"
 
 # However busy the machine is, a job on small files is then checked while its request waits.
-PATIENT_CHECKS = "import megatune_core.jobs.validation as checks; checks._QUICK_MODEL_SECONDS = 1000"
+PATIENT_CHECKS = "import megatune_core.jobs.checks.validation as checks; checks._QUICK_MODEL_SECONDS = 1000"
 
 _WITH_THE_TOY_PRECHECK = f"""
 {PATIENT_CHECKS}

@@ -11,7 +11,7 @@ from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
 from megatune_api import errors
 from megatune_api.job_watcher import JobWatcher, News, Position
 from megatune_core.errors import InvalidRequestError
-from megatune_core.jobs.lifecycle import FINISHED
+from megatune_core.jobs.scheduling.lifecycle import FINISHED
 
 _KEEPALIVE_SECONDS = 15
 _POSITION = re.compile(r"(\d{1,18}):(-1|\d{1,18})", re.ASCII)

@@ -18,7 +18,8 @@ from megatune_api.schemas.jobs import job_objects
 from megatune_api.schemas.progress import EventObject
 from megatune_core.db.database import Database
 from megatune_core.db.tables import Event, Job, Json
-from megatune_core.jobs import actions, curves
+from megatune_core.jobs import actions
+from megatune_core.jobs.results import curves
 
 _POLL_SECONDS = 0.25
 _PAGE = 1000

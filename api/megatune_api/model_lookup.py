@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from megatune_core.db.tables import Json
 from megatune_core.errors import InvalidRequestError
-from megatune_core.jobs.data_checks import GraderOutline
+from megatune_core.jobs.checks.data_checks import GraderOutline
 from megatune_core.models import adapters, hub, lookup
 from megatune_core.models.lookup import ModelRef
 from megatune_core.processes import work

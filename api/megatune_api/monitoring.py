@@ -15,8 +15,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from megatune_api import errors
 from megatune_core.db.tables import Job
-from megatune_core.jobs import workers
-from megatune_core.jobs.lifecycle import Status
+from megatune_core.jobs.scheduling import workers
+from megatune_core.jobs.scheduling.lifecycle import Status
 from megatune_core.processes.logs import log_context
 from megatune_core.service import Service
 from megatune_engine.system.disk_space import free_bytes

@@ -14,7 +14,7 @@ from megatune_api.schemas.job_requests import JobRequest, wire_param
 from megatune_core.db.database import find
 from megatune_core.db.tables import Checkpoint, Job, Json
 from megatune_core.errors import InvalidRequestError
-from megatune_core.jobs import actions, workers
+from megatune_core.jobs import actions
 from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.jobs.recipes import (
     EvaluationRecipe,
@@ -23,6 +23,7 @@ from megatune_core.jobs.recipes import (
     TrainingRecipe,
     training_job_id,
 )
+from megatune_core.jobs.scheduling import workers
 from megatune_core.models import lookup
 from megatune_core.models.lookup import ModelRef
 from megatune_core.processes import work

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from megatune_core.db.tables import Json
 from megatune_core.errors import ServiceError
-from megatune_core.jobs import inferences
+from megatune_core.jobs.scheduling import inferences
 from megatune_core.models.lookup import ModelRef
 from megatune_core.service import Service
 

@@ -13,8 +13,10 @@ from megatune_core.db.tables import File, Job, Upload
 from megatune_core.errors import ConflictError, NotFoundError
 from megatune_core.integrations.senders import Senders
 from megatune_core.integrations.webhooks import deliveries, endpoints
-from megatune_core.jobs import inferences, leases, outbox, space, validation, workers
-from megatune_core.jobs.lifecycle import Status
+from megatune_core.jobs.checks import validation
+from megatune_core.jobs.results import outbox, space
+from megatune_core.jobs.scheduling import inferences, leases, workers
+from megatune_core.jobs.scheduling.lifecycle import Status
 from megatune_core.processes.background import repeat
 from megatune_core.processes.round_robin import RoundRobin
 from megatune_core.service import Service

@@ -1,7 +1,7 @@
 """Curves to look at, and ways of looking at a canvas."""
 
 from megatune_core.db.tables import Job
-from megatune_core.jobs import curves
+from megatune_core.jobs.results import curves
 from megatune_engine.reports import Metrics
 
 _HEIGHTS = """(canvas, [series, share]) => {

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from megatune_core.db.tables import Checkpoint, Job, SampleSet
-from megatune_core.jobs import lifecycle
+from megatune_core.jobs.scheduling import lifecycle
 from megatune_core.storage.backend import Storage
 from testkit.client import CHECKPOINTS, JOBS, chat_rows
 

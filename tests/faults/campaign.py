@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from megatune_core.jobs.lifecycle import CRASH_CAP
+from megatune_core.jobs.scheduling.lifecycle import CRASH_CAP
 from megatune_worker.app import TRAINER
 from testkit.client import FINISHED, JOBS, chat_rows
 from testkit.disks import CannotMountError, mounted

@@ -14,8 +14,8 @@ from alembic.operations import Operations
 from megatune_core.db.schema import alembic_config, migrate
 from megatune_core.db.tables import Event, Job
 from megatune_core.errors import ServiceError
-from megatune_core.jobs import leases
 from megatune_core.jobs.recipes import recipe_of
+from megatune_core.jobs.scheduling import leases
 from testkit.client import CHECKPOINTS, JOBS, Client
 from testkit.processes import wait_until
 from testkit.servers import run_service

@@ -3,7 +3,7 @@ import signal
 import psutil
 import pytest
 
-from megatune_core.jobs.lifecycle import CRASH_CAP
+from megatune_core.jobs.scheduling.lifecycle import CRASH_CAP
 from testkit.client import JOBS, error_of
 from testkit.processes import is_alive, wait_until
 from testkit.servers import run_service

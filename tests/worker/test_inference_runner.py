@@ -8,7 +8,7 @@ import pytest
 
 from megatune_core.db.tables import Inference
 from megatune_core.errors import UnavailableError
-from megatune_core.jobs import inferences, workers
+from megatune_core.jobs.scheduling import inferences, workers
 from megatune_engine.system.machine import Machine
 from megatune_worker import inference_runner
 from testkit.client import error_of

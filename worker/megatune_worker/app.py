@@ -22,7 +22,7 @@ from celery.worker import WorkController, state
 from celery.worker.consumer import Consumer
 
 from megatune_core.errors import ServiceError
-from megatune_core.jobs import leases, workers
+from megatune_core.jobs.scheduling import leases, workers
 from megatune_core.processes import work
 from megatune_core.processes.background import log_errors, repeat
 from megatune_core.processes.children import ChildError

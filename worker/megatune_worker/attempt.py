@@ -16,9 +16,10 @@ from sqlalchemy.orm import Session
 
 from megatune_core.db.tables import Job, Kind
 from megatune_core.errors import DiskFullError, ServiceError
-from megatune_core.jobs import checkpoints, leases, lifecycle, outbox, workers
 from megatune_core.jobs.fetcher import Fetcher
-from megatune_core.jobs.leases import Lease, LeaseLostError
+from megatune_core.jobs.results import checkpoints, outbox
+from megatune_core.jobs.scheduling import leases, lifecycle, workers
+from megatune_core.jobs.scheduling.leases import Lease, LeaseLostError
 from megatune_core.processes.children import Child, ChildDiedError, ChildError, Returned
 from megatune_core.service import Service
 from megatune_core.storage.scratch import require_space

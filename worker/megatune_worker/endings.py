@@ -9,9 +9,10 @@ from pathlib import Path
 from sqlalchemy.orm import Session
 
 from megatune_core.db.tables import File, Job, JobInput, Kind, new_id
-from megatune_core.jobs import checkpoints, curves, lifecycle
-from megatune_core.jobs.leases import Lease
-from megatune_core.jobs.lifecycle import Status
+from megatune_core.jobs.results import checkpoints, curves
+from megatune_core.jobs.scheduling import lifecycle
+from megatune_core.jobs.scheduling.leases import Lease
+from megatune_core.jobs.scheduling.lifecycle import Status
 from megatune_core.service import Service
 from megatune_engine.evaluation.spec import RESULT_ROWS, RESULT_SUMMARY
 from megatune_engine.reports import Saved

@@ -7,7 +7,7 @@ from sqlalchemy import select
 
 from megatune_core.db.database import Database
 from megatune_core.db.tables import Worker
-from megatune_core.jobs import workers
+from megatune_core.jobs.scheduling import workers
 from megatune_core.settings import read_settings
 
 if __name__ == "__main__":

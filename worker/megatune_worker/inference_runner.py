@@ -10,8 +10,9 @@ from sqlalchemy import update
 
 from megatune_core.db.tables import Inference, Json, Worker
 from megatune_core.errors import ServiceError, UnavailableError
-from megatune_core.jobs import inferences, leases, outbox
 from megatune_core.jobs.fetcher import Fetcher
+from megatune_core.jobs.results import outbox
+from megatune_core.jobs.scheduling import inferences, leases
 from megatune_core.models.lookup import ModelRef
 from megatune_core.processes.background import log_errors
 from megatune_core.processes.children import Child, ChildDiedError, ChildError

@@ -8,7 +8,8 @@ from celery.worker import WorkController, state
 from celery.worker.request import Request
 from kombu import Message, serialization
 
-from megatune_core.jobs import inferences, leases, outbox, workers
+from megatune_core.jobs.results import outbox
+from megatune_core.jobs.scheduling import inferences, leases, workers
 from megatune_core.service import Service
 from megatune_core.task_queue import INFERENCE_TASK, JOB_TASK
 

@@ -12,8 +12,8 @@ from multiprocessing.synchronize import Event
 from typing import Literal
 
 from megatune_core.db.tables import Job
-from megatune_core.jobs import checkpoints
-from megatune_core.jobs.outbox import Manifest, Outbox
+from megatune_core.jobs.results import checkpoints
+from megatune_core.jobs.results.outbox import Manifest, Outbox
 from megatune_core.processes.background import log_errors
 from megatune_core.service import Service
 from megatune_engine.reports import Message, Metrics, Saved

@@ -21,9 +21,10 @@ from sqlalchemy.orm import Session
 
 from megatune_core.db.database import OUTAGES, Database, describe_outage, is_full
 from megatune_core.db.tables import Job, JobLog, Json, SampleSet
-from megatune_core.jobs import curves, leases, lifecycle
-from megatune_core.jobs.leases import Lease, LeaseLostError
-from megatune_core.jobs.lifecycle import FINISHED
+from megatune_core.jobs.results import curves
+from megatune_core.jobs.scheduling import leases, lifecycle
+from megatune_core.jobs.scheduling.leases import Lease, LeaseLostError
+from megatune_core.jobs.scheduling.lifecycle import FINISHED
 from megatune_core.processes.redaction import redact
 from megatune_engine.reports import Message, Metrics, Planned, Samples
 

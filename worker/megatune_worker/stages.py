@@ -8,9 +8,10 @@ from typing import Any
 from sqlalchemy.orm import Session
 
 from megatune_core.db.tables import Checkpoint, Job, Kind
-from megatune_core.jobs import checkpoints, curves, lifecycle
 from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.jobs.recipes import EvaluationRecipe, ExportRecipe, TrainingRecipe
+from megatune_core.jobs.results import checkpoints, curves
+from megatune_core.jobs.scheduling import lifecycle
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,8 @@ from multiprocessing.synchronize import Event
 
 from celery import Celery, signals
 
-from megatune_core.jobs import leases, outbox
+from megatune_core.jobs.results import outbox
+from megatune_core.jobs.scheduling import leases
 from megatune_core.processes.background import log_errors, repeat
 from megatune_core.processes.logs import log_context
 from megatune_core.service import Service

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from megatune_core.errors import DiskFullError
-from megatune_core.jobs.leases import LeaseLostError
+from megatune_core.jobs.scheduling.leases import LeaseLostError
 from megatune_engine.reports import Message
 from megatune_engine.system.disk_space import is_disk_full
 from megatune_worker.recorder import Recorder

@@ -9,7 +9,7 @@ from megatune_api.schemas.progress import CheckpointFile, CheckpointObject, chec
 from megatune_core.db.database import find, find_job
 from megatune_core.db.tables import Checkpoint, Job
 from megatune_core.errors import NotFoundError
-from megatune_core.jobs import checkpoints
+from megatune_core.jobs.results import checkpoints
 
 router = APIRouter(prefix="/v1/fine_tuning", tags=["Checkpoints"])
 

@@ -11,7 +11,7 @@ from megatune_api.schemas.common import Page
 from megatune_api.schemas.evaluations import EvaluationObject, EvaluationRequest, evaluation_objects
 from megatune_core.db.tables import Kind
 from megatune_core.jobs import actions
-from megatune_core.jobs.lifecycle import Status
+from megatune_core.jobs.scheduling.lifecycle import Status
 
 router = APIRouter(prefix="/v1/evaluations", tags=["Evaluations"])
 _EVALUATIONS = QueuedResource(Kind.EVALUATION, EvaluationObject, evaluation_objects)

@@ -11,7 +11,7 @@ from megatune_api.schemas.common import Page
 from megatune_api.schemas.exports import ExportObject, ExportRequest, export_objects
 from megatune_core.db.tables import Kind
 from megatune_core.jobs import actions
-from megatune_core.jobs.lifecycle import Status
+from megatune_core.jobs.scheduling.lifecycle import Status
 
 router = APIRouter(prefix="/v1/fine_tuning", tags=["Exports"])
 _EXPORTS = QueuedResource(Kind.EXPORT, ExportObject, export_objects)

@@ -12,7 +12,7 @@ from megatune_api.lanes import GraderTurn
 from megatune_api.model_lookup import checked_grader, find_model
 from megatune_api.schemas.graders import GraderRequest, Trial, TrialRequest, ValidGrader, trial_of
 from megatune_core.db.tables import Json
-from megatune_core.jobs.data_checks import GraderOutline
+from megatune_core.jobs.checks.data_checks import GraderOutline
 from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.processes import work
 from megatune_core.processes.forks import Requester

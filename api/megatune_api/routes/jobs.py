@@ -18,7 +18,7 @@ from megatune_core.db.columns import storable
 from megatune_core.db.database import find_job
 from megatune_core.db.tables import Kind
 from megatune_core.jobs import actions
-from megatune_core.jobs.lifecycle import Status
+from megatune_core.jobs.scheduling.lifecycle import Status
 
 router = APIRouter(prefix="/v1/fine_tuning/jobs", tags=["Jobs"])
 _JOBS = QueuedResource(Kind.TRAINING, JobObject, job_objects)

@@ -10,7 +10,7 @@ from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.schemas.common import Deleted, Page, ResponseModel
 from megatune_core.db.tables import Checkpoint
 from megatune_core.errors import NotFoundError
-from megatune_core.jobs import checkpoints
+from megatune_core.jobs.results import checkpoints
 from megatune_core.models import folders, lookup
 from megatune_core.service import Service
 

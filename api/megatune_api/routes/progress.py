@@ -15,7 +15,7 @@ from megatune_api.schemas.progress import MetricRow, SamplesOfStep
 from megatune_core.db.database import find_job
 from megatune_core.db.tables import SampleSet
 from megatune_core.errors import InvalidRequestError
-from megatune_core.jobs import curve_means, curves
+from megatune_core.jobs.results import curve_means, curves
 
 router = APIRouter(prefix="/v1/fine_tuning/jobs/{job_id}", tags=["Jobs"])
 

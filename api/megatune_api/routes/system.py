@@ -11,7 +11,7 @@ from sqlalchemy import select
 from megatune_api.dependencies import Project, ServiceDep
 from megatune_api.schemas.common import Page, ResponseModel, Timestamp
 from megatune_core.db.tables import Worker
-from megatune_core.jobs import workers
+from megatune_core.jobs.scheduling import workers
 
 router = APIRouter(tags=["System"])
 open_router = APIRouter(tags=["System"])

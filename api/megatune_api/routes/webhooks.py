@@ -27,7 +27,7 @@ from megatune_api.schemas.webhooks import (
 )
 from megatune_core.db.integration_tables import Delivery, Webhook
 from megatune_core.integrations.webhooks import endpoints, sending
-from megatune_core.jobs.announcements import EVENT_TYPES
+from megatune_core.jobs.scheduling.announcements import EVENT_TYPES
 from megatune_core.service import Service
 
 router = APIRouter(prefix="/v1", tags=["Webhooks"])

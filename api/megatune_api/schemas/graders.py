@@ -6,7 +6,7 @@ from pydantic import Field
 
 from megatune_api.schemas.common import RequestModel, ResponseModel
 from megatune_core.db.columns import storable
-from megatune_core.jobs.data_checks import GraderOutline
+from megatune_core.jobs.checks.data_checks import GraderOutline
 from megatune_engine.graders import Grade
 from megatune_engine.graders.grades import Failure, Usage
 

@@ -10,8 +10,8 @@ from megatune_api.schemas.common import OMIT_IF_NONE, ResponseModel, Timestamp, 
 from megatune_api.schemas.job_requests import wire_param
 from megatune_api.schemas.queued import QueuedObject, with_queue_fields
 from megatune_core.db.tables import Job
-from megatune_core.jobs.lifecycle import Status
 from megatune_core.jobs.recipes import shown_hyperparameters
+from megatune_core.jobs.scheduling.lifecycle import Status
 from megatune_engine.spec import Environment, Method
 
 

@@ -8,8 +8,8 @@ from sqlalchemy.orm import Session
 
 from megatune_api.schemas.common import ResponseModel, Timestamp
 from megatune_core.db.tables import Checkpoint, Event, Job, Kind
-from megatune_core.jobs import checkpoints
 from megatune_core.jobs.recipes import training_job_id
+from megatune_core.jobs.results import checkpoints
 
 EVENT_PREFIX = "ftevent-"
 _VALIDATED = ("valid_loss", "valid_mean_token_accuracy")

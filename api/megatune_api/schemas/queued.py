@@ -8,8 +8,9 @@ from sqlalchemy.orm import Session
 
 from megatune_api.schemas.common import ResponseModel, Timestamp
 from megatune_core.db.tables import Job
-from megatune_core.jobs import actions, space
-from megatune_core.jobs.lifecycle import Status
+from megatune_core.jobs import actions
+from megatune_core.jobs.results import space
+from megatune_core.jobs.scheduling.lifecycle import Status
 
 
 class JobError(ResponseModel):

@@ -8,7 +8,7 @@ from megatune_api.schemas.common import Page, RequestModel, ResponseModel, Times
 from megatune_api.schemas.integrations import Text
 from megatune_core.db.integration_tables import Delivery, DeliveryStatus, Webhook
 from megatune_core.integrations.webhooks.endpoints import SECRET_PREFIX
-from megatune_core.jobs.announcements import EVENT_TYPES
+from megatune_core.jobs.scheduling.announcements import EVENT_TYPES
 
 if TYPE_CHECKING:
     EventType = str

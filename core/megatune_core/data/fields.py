@@ -1,7 +1,7 @@
 """Lists the fields of a stored file, from its first bytes where those are enough."""
 
 from megatune_core.db.tables import File
-from megatune_core.jobs import validation
+from megatune_core.jobs.checks import validation
 from megatune_core.jobs.fetcher import Fetcher
 from megatune_core.processes import work
 from megatune_core.processes.forks import Requester

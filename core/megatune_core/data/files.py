@@ -8,8 +8,8 @@ from sqlalchemy import update
 
 from megatune_core.db.database import find
 from megatune_core.db.tables import File, Job, Kind, new_id
-from megatune_core.jobs import validation
-from megatune_core.jobs.dependents import require_unneeded
+from megatune_core.jobs.checks import validation
+from megatune_core.jobs.results.dependents import require_unneeded
 from megatune_core.processes.forks import Requester
 from megatune_core.service import Service
 from megatune_core.storage.scratch import write_file

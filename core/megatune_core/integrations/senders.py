@@ -1,4 +1,4 @@
-"""The API's threads that send the webhooks and tracker updates which `jobs.announcements` has stored."""
+"""The API's threads that send the webhooks and tracker updates which `jobs.scheduling.announcements` has stored."""
 
 import threading
 import time

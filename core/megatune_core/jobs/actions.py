@@ -11,11 +11,13 @@ from sqlalchemy.orm import Session
 from megatune_core.db.database import find_job
 from megatune_core.db.tables import Checkpoint, File, Job, JobInput, Json, Kind, new_id
 from megatune_core.errors import ConflictError, InvalidRequestError, QueueFullError, ServiceError
-from megatune_core.jobs import checkpoints, leases, lifecycle, outbox, validation
-from megatune_core.jobs.dependents import require_unneeded
+from megatune_core.jobs.checks import validation
 from megatune_core.jobs.idempotency import RequestFingerprint
-from megatune_core.jobs.lifecycle import Status
 from megatune_core.jobs.recipes import Recipe, recipe_of
+from megatune_core.jobs.results import checkpoints, outbox
+from megatune_core.jobs.results.dependents import require_unneeded
+from megatune_core.jobs.scheduling import leases, lifecycle
+from megatune_core.jobs.scheduling.lifecycle import Status
 from megatune_core.models import lookup
 from megatune_core.processes.children import ChildError
 from megatune_core.processes.forks import Requester

@@ -6,7 +6,7 @@ _GB = 10**9
 
 # Each of these sets has a fork server, which has imported it.
 _FIELD_LIST = "megatune_engine.data.layouts.field_list"
-_DATA = ("megatune_core.jobs.data_checks", "megatune_engine.evaluation.cases", _FIELD_LIST)
+_DATA = ("megatune_core.jobs.checks.data_checks", "megatune_engine.evaluation.cases", _FIELD_LIST)
 _GRADERS = (
     "megatune_engine.graders",
     "rapidfuzz",
@@ -32,10 +32,10 @@ class Work:
 
 
 SYNTAX_CHECK = Work(
-    "Checking the file", "megatune_core.jobs.data_checks:syntax_problem", _DATA, 4 * 3600, 8 * _GB
+    "Checking the file", "megatune_core.jobs.checks.data_checks:syntax_problem", _DATA, 4 * 3600, 8 * _GB
 )
 LAYOUT_CHECK = Work(
-    "Checking the files", "megatune_core.jobs.data_checks:check_layouts", _DATA, 4 * 3600, 8 * _GB
+    "Checking the files", "megatune_core.jobs.checks.data_checks:check_layouts", _DATA, 4 * 3600, 8 * _GB
 )
 HEAD_FIELDS = Work("Reading the file's fields", f"{_FIELD_LIST}:list_fields_of_head", _DATA, 120, _GB)
 FILE_FIELDS = Work("Reading the file's fields", f"{_FIELD_LIST}:list_fields", _DATA, 300, 8 * _GB)
@@ -50,7 +50,9 @@ PREVIEW = Work("The preview", "megatune_engine.training.preview:preview", _MODEL
 SAMPLE_PARSE = Work(
     "Reading the sample", "megatune_engine.graders.reply_parts:parse_sample", _MODELS, 300, 2 * _GB
 )
-GRADER_CHECK = Work("Checking the grader", "megatune_core.jobs.data_checks:check_grader", _DATA, 120, _GB)
+GRADER_CHECK = Work(
+    "Checking the grader", "megatune_core.jobs.checks.data_checks:check_grader", _DATA, 120, _GB
+)
 ENVIRONMENT_CHECK = Work(
     "Checking the environment", "megatune_engine.graders.environment:check_environment", _DATA, 120, _GB
 )

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from megatune_core.db.tables import Job
+from megatune_core.jobs.checks.validation import QUICK_BYTES
 from megatune_core.jobs.idempotency import RequestFingerprint
-from megatune_core.jobs.validation import QUICK_BYTES
 from testkit.client import JOBS, chat_rows, error_of, jsonl
 from testkit.processes import wait_until
 from testkit.servers import run_service
@@ -160,7 +160,7 @@ def test_of_a_job_and_the_deletion_of_its_file_exactly_one_wins(client_on_each):
 
 
 def test_a_slow_check_of_the_model_goes_on_after_its_request(tmp_path):
-    hasty = "import megatune_core.jobs.validation as checks; checks._QUICK_MODEL_SECONDS = 0.5"
+    hasty = "import megatune_core.jobs.checks.validation as checks; checks._QUICK_MODEL_SECONDS = 0.5"
     with run_service(tmp_path, toy=True, workers=0, api_setup=hasty) as service:
         job_id = service.submit(script={"check_hangs": True, "release": str(tmp_path / "go")})
         assert service.job(job_id)["status"] == "validating_files"

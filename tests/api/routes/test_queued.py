@@ -1,7 +1,7 @@
 """Priorities, search, logs and sizes."""
 
 from megatune_core.db.tables import Job
-from megatune_core.jobs.leases import Lease
+from megatune_core.jobs.scheduling.leases import Lease
 from megatune_engine.reports import Saved
 from megatune_worker.endings import ending_of
 from testkit.client import CHECKPOINTS, EVALUATIONS, EXPORTS, JOBS, error_of

@@ -1,7 +1,7 @@
 from sqlalchemy import select
 
 from megatune_core.db.tables import Event, Job
-from megatune_core.jobs import lifecycle
+from megatune_core.jobs.scheduling import lifecycle
 from tests.core.queued_jobs import load, queue_jobs
 
 

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from sqlalchemy import select, update
 
 from megatune_core.db.tables import Event, Job
-from megatune_core.jobs import curves, lifecycle
+from megatune_core.jobs.results import curves
+from megatune_core.jobs.scheduling import lifecycle
 from megatune_engine.reports import Metrics
 from tests.core.queued_jobs import queue_jobs
 

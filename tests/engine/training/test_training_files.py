@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from megatune_core.jobs.data_checks import check_layouts
+from megatune_core.jobs.checks.data_checks import check_layouts
 from megatune_engine.catalog import METHODS
 from megatune_engine.data import parallel
 from megatune_engine.errors import CheckpointError, ConfigError, DataError, EngineError

@@ -15,9 +15,9 @@ from megatune_core.db.columns import Now
 from megatune_core.db.integration_tables import TrackerRun
 from megatune_core.db.tables import Job
 from megatune_core.integrations.trackers.client_process import TRACKERS, JobState
-from megatune_core.jobs import lifecycle
-from megatune_core.jobs.leases import LeaseLostError
-from megatune_core.jobs.lifecycle import Status
+from megatune_core.jobs.scheduling import lifecycle
+from megatune_core.jobs.scheduling.leases import LeaseLostError
+from megatune_core.jobs.scheduling.lifecycle import Status
 from megatune_core.service import Service
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from megatune_core.integrations.trackers import client_process, runs
 from megatune_core.integrations.trackers.client_process import JobState, RunSpec
 from megatune_core.integrations.trackers.runs import RunLease
 from megatune_core.integrations.trackers.updates import Updates
-from megatune_core.jobs.leases import LeaseLostError
+from megatune_core.jobs.scheduling.leases import LeaseLostError
 from megatune_core.processes.children import Child, ChildDiedError, ChildError
 from megatune_core.processes.logs import log_context
 from megatune_core.processes.redaction import tracker_variables

@@ -7,9 +7,9 @@ from megatune_core.db.database import Database
 from megatune_core.db.integration_tables import TrackerRun
 from megatune_core.db.tables import Job, Json
 from megatune_core.integrations.trackers.client_process import JobState, Update
-from megatune_core.jobs import curves
-from megatune_core.jobs.lifecycle import FINISHED, Status
 from megatune_core.jobs.recipes import shown_hyperparameters
+from megatune_core.jobs.results import curves
+from megatune_core.jobs.scheduling.lifecycle import FINISHED, Status
 
 _PAGE = 500
 

@@ -5,8 +5,9 @@ import pytest
 from megatune_core.db.integration_tables import TrackerRun
 from megatune_core.integrations.trackers import runs
 from megatune_core.integrations.trackers.client_process import JobState
-from megatune_core.jobs import actions, lifecycle
-from megatune_core.jobs.leases import LeaseLostError
+from megatune_core.jobs import actions
+from megatune_core.jobs.scheduling import lifecycle
+from megatune_core.jobs.scheduling.leases import LeaseLostError
 from tests.core.integrations.job_rows import MLFLOW, WANDB, JobRow, skip_the_wait
 
 

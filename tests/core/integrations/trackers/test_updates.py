@@ -5,7 +5,8 @@ import pytest
 from megatune_core.db.integration_tables import TrackerRun
 from megatune_core.integrations.trackers import runs
 from megatune_core.integrations.trackers.updates import Updates
-from megatune_core.jobs import actions, curves
+from megatune_core.jobs import actions
+from megatune_core.jobs.results import curves
 from tests.core.integrations.job_rows import MLFLOW, JobRow, rows
 
 

@@ -10,8 +10,9 @@ from megatune_core.db.integration_tables import Delivery, TrackerRun, Webhook
 from megatune_core.db.tables import Kind
 from megatune_core.integrations.senders import Senders
 from megatune_core.integrations.webhooks import deliveries, endpoints, sending
-from megatune_core.jobs import actions, lifecycle
-from megatune_core.jobs.announcements import EVENT_TYPES
+from megatune_core.jobs import actions
+from megatune_core.jobs.scheduling import lifecycle
+from megatune_core.jobs.scheduling.announcements import EVENT_TYPES
 from testkit.processes import wait_until
 from testkit.receivers import hang, run_receiver
 from tests.core.integrations.job_rows import WANDB, JobRow, rows, skip_the_wait

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from megatune_core.db.columns import Now
 from megatune_core.db.tables import CapacityFailure, Event, Job, Kind
 from megatune_core.errors import InvalidRequestError
-from megatune_core.jobs.announcements import announce
+from megatune_core.jobs.scheduling.announcements import announce
 from megatune_core.processes.redaction import redact
 from megatune_engine.system.wording import duration
 

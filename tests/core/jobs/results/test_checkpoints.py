@@ -3,7 +3,7 @@
 import re
 
 from megatune_core.db.tables import Checkpoint
-from megatune_core.jobs.checkpoints import best_of
+from megatune_core.jobs.results.checkpoints import best_of
 from testkit.client import CHECKPOINTS
 from testkit.processes import wait_until
 

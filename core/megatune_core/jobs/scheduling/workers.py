@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from megatune_core.db.columns import Now
 from megatune_core.db.tables import Inference, Job, Worker
-from megatune_core.jobs.lifecycle import Status
+from megatune_core.jobs.scheduling.lifecycle import Status
 from megatune_engine.system.machine import Machine
 from megatune_engine.system.sharing import Share, share_host
 

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from megatune_core.db.tables import Job
-from megatune_core.jobs import curve_means, curves
+from megatune_core.jobs.results import curve_means, curves
 from megatune_engine.reports import Metrics
 from tests.core.queued_jobs import queue_jobs
 

@@ -7,7 +7,7 @@ from itertools import chain, groupby, islice
 
 from megatune_core.db.database import Database
 from megatune_core.db.tables import Json
-from megatune_core.jobs import curves
+from megatune_core.jobs.results import curves
 
 _BATCH = 1000  # rows of a group that are held at once
 # Totals are kept at this scale, where no curve has enough values to overflow. A power of two changes no digit.

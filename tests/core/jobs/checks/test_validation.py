@@ -6,8 +6,8 @@ import pytest
 
 from megatune_core.db.schema import migrate
 from megatune_core.db.tables import File
-from megatune_core.jobs import validation
-from megatune_core.jobs.lifecycle import CRASH_CAP
+from megatune_core.jobs.checks import validation
+from megatune_core.jobs.scheduling.lifecycle import CRASH_CAP
 from megatune_core.processes import work
 from megatune_core.service import Service
 from megatune_core.settings import load_settings

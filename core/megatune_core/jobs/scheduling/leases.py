@@ -13,8 +13,8 @@ from sqlalchemy.orm import Session
 from megatune_core.db.columns import Now
 from megatune_core.db.database import Database
 from megatune_core.db.tables import CapacityFailure, Job, Worker
-from megatune_core.jobs import lifecycle, workers
-from megatune_core.jobs.lifecycle import Status
+from megatune_core.jobs.scheduling import lifecycle, workers
+from megatune_core.jobs.scheduling.lifecycle import Status
 
 QUEUE_ORDER = (Job.priority.desc(), Job.created_at, Job.id)
 

@@ -4,7 +4,7 @@ import pytest
 
 from megatune_core.db.tables import Job, Worker
 from megatune_core.errors import UnavailableError
-from megatune_core.jobs import inferences, leases, workers
+from megatune_core.jobs.scheduling import inferences, leases, workers
 from megatune_core.models.lookup import ModelRef
 from megatune_engine.system.machine import Machine
 

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from megatune_core.db.tables import CapacityFailure, Job, Worker
-from megatune_core.jobs import leases, lifecycle, workers
-from megatune_core.jobs.lifecycle import CRASH_CAP
+from megatune_core.jobs.scheduling import leases, lifecycle, workers
+from megatune_core.jobs.scheduling.lifecycle import CRASH_CAP
 from megatune_engine.system.machine import Machine
 from tests.core.queued_jobs import load, queue_jobs
 

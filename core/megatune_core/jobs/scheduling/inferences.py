@@ -19,7 +19,7 @@ from megatune_core.db.columns import Now
 from megatune_core.db.database import Database
 from megatune_core.db.tables import Inference, Json, Worker, new_id
 from megatune_core.errors import UnavailableError
-from megatune_core.jobs import workers
+from megatune_core.jobs.scheduling import workers
 from megatune_core.models.lookup import ModelRef
 from megatune_core.service import Service
 from megatune_core.task_queue import INFERENCE_TASK

@@ -9,10 +9,10 @@ from sqlalchemy.orm import Session
 from megatune_core.db.database import find
 from megatune_core.db.tables import Checkpoint, Job, Kind, new_id
 from megatune_core.errors import ConflictError
-from megatune_core.jobs import lifecycle
-from megatune_core.jobs.dependents import dependent_of, require_unneeded
-from megatune_core.jobs.leases import Lease
-from megatune_core.jobs.lifecycle import FINISHED, TERMINAL, Status
+from megatune_core.jobs.results.dependents import dependent_of, require_unneeded
+from megatune_core.jobs.scheduling import lifecycle
+from megatune_core.jobs.scheduling.leases import Lease
+from megatune_core.jobs.scheduling.lifecycle import FINISHED, TERMINAL, Status
 from megatune_core.models.lookup import ModelRef, checkpoint_named
 from megatune_core.service import Service
 from megatune_engine.reports import Saved

@@ -17,10 +17,10 @@ from megatune_core.db.columns import Now
 from megatune_core.db.database import OUTAGES
 from megatune_core.db.tables import File, Job
 from megatune_core.errors import InvalidRequestError
-from megatune_core.jobs import lifecycle
 from megatune_core.jobs.fetcher import Fetcher
-from megatune_core.jobs.lifecycle import Status
 from megatune_core.jobs.recipes import EvaluationRecipe, Recipe, TrainingRecipe, recipe_of
+from megatune_core.jobs.scheduling import lifecycle
+from megatune_core.jobs.scheduling.lifecycle import Status
 from megatune_core.processes import work
 from megatune_core.processes.children import ChildError
 from megatune_core.processes.forks import Requester

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from megatune_core.db.tables import Checkpoint, Job, JobInput
 from megatune_core.errors import ConflictError
-from megatune_core.jobs.lifecycle import FINISHED
+from megatune_core.jobs.scheduling.lifecycle import FINISHED
 
 
 def dependent_of(session: Session, input_ids: Collection[str], besides: str = "") -> str | None:

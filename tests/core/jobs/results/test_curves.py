@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatune_core.db.tables import Job
-from megatune_core.jobs import curves
+from megatune_core.jobs.results import curves
 from megatune_engine.reports import Metrics
 
 maybe = st.none() | st.floats(0, 10)

@@ -2,8 +2,8 @@ import pytest
 
 from megatune_core.db.tables import Job
 from megatune_core.errors import InvalidRequestError
-from megatune_core.jobs import lifecycle
-from megatune_core.jobs.lifecycle import Status
+from megatune_core.jobs.scheduling import lifecycle
+from megatune_core.jobs.scheduling.lifecycle import Status
 
 
 @pytest.mark.parametrize("final", [Status.SUCCEEDED, Status.CANCELLED])

@@ -13,8 +13,8 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from megatune_core.db.tables import Job
-from megatune_core.jobs.leases import Lease
-from megatune_core.jobs.lifecycle import TERMINAL
+from megatune_core.jobs.scheduling.leases import Lease
+from megatune_core.jobs.scheduling.lifecycle import TERMINAL
 from megatune_core.service import Service
 from megatune_core.settings import Settings
 from megatune_engine.reports import Metrics, Planned, Samples, Saved

@@ -1,0 +1,1 @@
+"""Checks of files and jobs, before a worker gets them."""
