@@ -20,7 +20,7 @@ import psutil
 from benchmarks.record import Figures, Results, milliseconds
 from testkit.client import JOBS, Client
 from testkit.greed import GRADERS, STREAMS, fuzzy, greed, idle_job
-from testkit.servers import RunningService, run_service
+from testkit.service import RunningService, run_service
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 3

@@ -15,7 +15,7 @@ from benchmarks.rig import Rig
 from benchmarks.timeline import profile_step
 from megatune_engine.data.examples import Row
 from megatune_engine.spec import Lora
-from megatune_engine.streaming import kernel_check
+from megatune_engine.streaming.checks import kernel_check
 from testkit.shapes import RECENT_MODELS, recent_shape, shape
 
 _WITH_LORA = ("qwen3-235b", "gpt-oss-120b")

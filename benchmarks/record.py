@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 import psutil
 
-from megatune_engine.system.machine import resolve_device, usable_cores
+from megatune_engine.system.devices import resolve_device
+from megatune_engine.system.machine import usable_cores
 
 Figures = dict[str, Any]
 Result = TypeVar("Result")

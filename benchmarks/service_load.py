@@ -24,7 +24,8 @@ from megatune_core.db.tables import Job, new_id
 from megatune_core.jobs.results import curves
 from megatune_engine.reports import Metrics
 from testkit.client import JOBS, Client
-from testkit.servers import RunningService, run_postgresql, run_redis, run_service
+from testkit.servers import run_postgresql, run_redis
+from testkit.service import RunningService, run_service
 
 CLIENTS = 50
 

@@ -153,9 +153,7 @@ def training_flops(skeleton: Skeleton, rows: Sequence[Row]) -> float:
         for layer in skeleton.model.get_submodule(skeleton.layers_path)
         if hasattr(layer, "self_attn")
     )
-    return sum(
-        len(row) * (in_layers + attention * len(row)) + in_head * int(row.trained.sum()) for row in rows
-    )
+    return sum(len(row) * (in_layers + attention * len(row)) + in_head * row.trained_tokens for row in rows)
 
 
 def _head_size(attention: Any) -> float:

@@ -5,7 +5,8 @@ import pytest
 from megatune_core.db.database import Database
 from megatune_core.db.schema import migrate
 from megatune_core.settings import Settings
-from testkit.servers import run_postgresql, run_redis, run_service
+from testkit.servers import run_postgresql, run_redis
+from testkit.service import run_service
 
 DATABASES = ["sqlite", "postgresql"]
 HF_TOKEN = "a-token-for-gated-models"

@@ -7,9 +7,11 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import httpx
 
@@ -23,6 +25,8 @@ from megatune_core.processes import children
 from megatune_core.processes.hang_up import on_hang_up
 from megatune_core.processes.logs import configure_logging
 from megatune_core.settings import Settings, load_settings
+
+Found = TypeVar("Found")
 
 _START_SECONDS = 300
 
@@ -81,9 +85,11 @@ def running_service(data_dir: Path | None = None, worker: bool = True) -> Iterat
             process = subprocesses.start(command, settings, signal.SIGHUP, output.fileno())
             stack.callback(process.wait)
             stack.callback(process.send_signal, signal.SIGHUP)
-        url = _wait_until_ready(settings, process)
+        url = _wait_for(partial(_healthy_url, settings), "The service", settings, process)
         if (key := settings.client_key()) is None:
             raise ServiceError(f"The service at {url} has its own MEGATUNE_API_KEY. Set the same one here.")
+        if process and worker:  # a chat or a grade is refused until a worker has registered
+            _wait_for(partial(_has_worker, url, key), "The service's worker", settings, process)
         yield url, key
 
 
@@ -122,14 +128,26 @@ def _advertising(settings: Settings, url: str) -> Iterator[None]:
         yield
 
 
-def _wait_until_ready(settings: Settings, process: subprocess.Popen[bytes] | None) -> str:
+def _healthy_url(settings: Settings) -> str | None:
+    url = settings.local_url()
+    return url if url and httpx.get(f"{url}/healthz", trust_env=False).is_success else None
+
+
+def _has_worker(url: str, key: str) -> bool:
+    reply = httpx.get(f"{url}/v1/workers", headers={"Authorization": f"Bearer {key}"}, trust_env=False)
+    return reply.is_success and any(worker["status"] != "offline" for worker in reply.json()["data"])
+
+
+def _wait_for(
+    find: Callable[[], Found | None], name: str, settings: Settings, process: subprocess.Popen[bytes] | None
+) -> Found:
     deadline = time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline and (process is None or process.poll() is None):
         with suppress(httpx.TransportError):
-            if (url := settings.local_url()) and httpx.get(f"{url}/healthz", trust_env=False).is_success:
-                return url
+            if found := find():
+                return found
         time.sleep(0.1)
-    raise ServiceError(f"The service did not start. Its log is {settings.data_dir / 'service.log'}.")
+    raise ServiceError(f"{name} did not start. Its log is {settings.data_dir / 'service.log'}.")
 
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ class JobFlags(TrainingFlags):
         float | None, _data(metavar="SHARE", help="Validate on this share of the training rows, such as 0.1.")
     ] = None
     encoding: Annotated[str | None, _data(metavar="NAME", help=ENCODING_HELP)] = None
-    columns: Annotated[list[str] | None, _data("--column", metavar="ROLE=NAME", help=COLUMN_HELP)] = None
+    columns: Annotated[list[str] | None, _data("--column", metavar="PART=FIELD", help=COLUMN_HELP)] = None
     chat_template: Annotated[
         Path | None, _data(metavar="FILE", help="A Jinja chat template to use in place of the model's.")
     ] = None

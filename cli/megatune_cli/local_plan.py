@@ -13,9 +13,9 @@ from megatune_core.models import adapters, lookup
 from megatune_core.models.folders import adapter_config_in
 from megatune_core.settings import Settings, load_settings
 from megatune_engine.spec import Hyperparameters, Method, ModelSource
+from megatune_engine.system.cards import card_named
 from megatune_engine.system.machine import Machine
-from megatune_engine.system.rates import card_named
-from megatune_engine.training.preview import plan_model
+from megatune_engine.training.model_plan import plan_model
 
 AMPLE_DISK = 10**15
 _USUAL_CORES = 16

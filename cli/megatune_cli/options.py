@@ -17,7 +17,7 @@ Limit = Annotated[int, Option(min=1, help="How many to list, at most.")]
 Priority = Annotated[int | None, Option(help="Work with a higher priority starts first. The default is 0.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
 
-COLUMN_HELP = "Say which field of the data plays a role, as in prompt=text. Repeatable."
+COLUMN_HELP = "Say which field of the data plays a part, as in prompt=text. Repeatable."
 ENCODING_HELP = "The data's text encoding, such as cp1250. Detected unless given."
 METHOD_HELP = f"The training method: {', '.join(METHODS)}."
 

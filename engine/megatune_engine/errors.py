@@ -24,7 +24,7 @@ class DataError(EngineError):
 
 
 class ModelError(EngineError):
-    """The model cannot be found, read or trained exactly."""
+    """The model cannot be found, read or trained."""
 
     code = "invalid_model"
 

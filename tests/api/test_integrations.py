@@ -6,7 +6,7 @@ import pytest
 from megatune_core.db.integration_tables import TrackerRun
 from testkit.client import JOBS, error_of
 from testkit.processes import wait_until
-from testkit.servers import run_service
+from testkit.service import run_service
 from testkit.trackers import MLFLOW_TOKEN, WANDB_KEY, local_trackers, mlflow_runs, wandb_sessions
 
 WANDB = {

@@ -7,7 +7,7 @@ import pytest
 
 from testkit.client import error_of
 from testkit.judge_server import KEY, completion, refusal, result, run_judge_server
-from testkit.servers import run_service
+from testkit.service import run_service
 from tests.engine.graders.judges.configs import LABEL, SCORE
 from tests.terminal import Terminal
 

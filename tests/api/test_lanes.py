@@ -13,7 +13,7 @@ from megatune_core.db.tables import File
 from testkit.client import JOBS, chat_rows, error_of, jsonl
 from testkit.greed import GRADERS, fuzzy, multi
 from testkit.processes import is_alive, wait_until
-from testkit.servers import PATIENT_CHECKS, run_service
+from testkit.service import PATIENT_CHECKS, run_service
 
 # Two million rows: checking them takes most of a minute, and previewing them far longer.
 HUGE = gzip.compress(jsonl(chat_rows(1000))) * 2000

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from testkit.servers import run_service
+from testkit.service import run_service
 
 
 def test_every_operation_has_a_distinct_id_and_typed_errors(client):

@@ -7,7 +7,7 @@ import pytest
 from megatune_api.request_checks import MAX_JSON_BYTES, MAX_JSON_DEPTH
 from megatune_core import keys
 from testkit.client import CHECKPOINTS, JOBS, Client, error_of
-from testkit.servers import run_service
+from testkit.service import run_service
 
 
 def status_without_sending_the_body(client, path, size, key):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from testkit.client import JOBS, chat_rows, error_of
-from testkit.servers import run_service
+from testkit.service import run_service
 from tests.engine.generation.scripts import save_model_wearing
 from tests.terminal import Terminal
 

@@ -1,7 +1,7 @@
 import pytest
 
 from testkit.client import chat_rows, jsonl
-from testkit.servers import run_service
+from testkit.service import run_service
 from tests.terminal import Terminal
 
 

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-from testkit.servers import run_service
+from testkit.service import run_service
 from tests.new_method import GRADER, ROWS, environment_with_new_method
 
 

@@ -5,7 +5,8 @@ from megatune_cli import watching
 from megatune_cli.client import Client
 from testkit.client import JOBS
 from testkit.processes import wait_until
-from testkit.servers import run_postgresql, run_service
+from testkit.servers import run_postgresql
+from testkit.service import run_service
 
 
 def test_a_watch_outlasts_a_restart_of_the_service(megatune, project, toy_service, tmp_path):

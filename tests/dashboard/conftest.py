@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from testkit.processes import program
-from testkit.servers import run_service
+from testkit.service import run_service
 from tests.dashboard.forms import FormDriver
 
 CHROMIUM_FLAGS = [

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from testkit.client import JOBS, jsonl
-from testkit.servers import run_service
+from testkit.service import run_service
 from tests.new_method import GRADER, ROWS, environment_with_new_method
 
 

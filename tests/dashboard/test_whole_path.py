@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from testkit.client import CHECKPOINTS, EVALUATIONS, EXPORTS, JOBS, jsonl
-from testkit.servers import run_service
+from testkit.service import run_service
 from tests.dashboard.forms import FormDriver
 
 QUESTION, ANSWER = "<b>Who?</b>", "  <img src=x>\nMe."

@@ -7,7 +7,7 @@ from pathlib import Path
 from testkit.client import CHECKPOINTS, EVALUATIONS, EXPORTS, JOBS, error_of
 from testkit.llama_cpp import chat, llama_cpp_dir, llama_server, save_convertible_model
 from testkit.processes import ROOT, program
-from testkit.servers import run_service
+from testkit.service import run_service
 
 
 def test_the_script_trains_evaluates_and_exports_the_best_checkpoint(tmp_path):

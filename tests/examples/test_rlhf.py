@@ -9,7 +9,8 @@ import pytest
 
 from examples.tool_use import ENVIRONMENT
 from testkit.client import JOBS, chat_rows, error_of, jsonl
-from testkit.servers import ROOT, run_service
+from testkit.processes import ROOT
+from testkit.service import run_service
 from tests.terminal import Terminal
 
 

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from testkit.processes import ROOT
-from testkit.servers import run_service
+from testkit.service import run_service
 
 PAGE = (ROOT / "docs/openai-sdk.md").read_text()
 

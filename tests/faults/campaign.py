@@ -15,7 +15,8 @@ from megatune_worker.app import TRAINER
 from testkit.client import FINISHED, JOBS, chat_rows
 from testkit.disks import CannotMountError, mounted
 from testkit.processes import Process, is_alive, wait_until
-from testkit.servers import TOY_TRAINER, run_postgresql, run_redis, run_service
+from testkit.servers import run_postgresql, run_redis
+from testkit.service import TOY_TRAINER, run_service
 from tests.faults.faults import FAULTS, LEASE_RAN_OUT
 from tests.faults.full_disks import DISK_FAULTS
 

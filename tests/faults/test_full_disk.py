@@ -13,7 +13,7 @@ from megatune_engine.system.disk_space import SPARE_BYTES
 from testkit.client import CHECKPOINTS, JOBS, chat_rows, error_of
 from testkit.disks import mounted_or_skip
 from testkit.processes import wait_until
-from testkit.servers import run_service
+from testkit.service import run_service
 
 LEASE_SECONDS = 5
 MB = 2**20

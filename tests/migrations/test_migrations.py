@@ -18,7 +18,7 @@ from megatune_core.jobs.recipes import recipe_of
 from megatune_core.jobs.scheduling import leases
 from testkit.client import CHECKPOINTS, JOBS, Client
 from testkit.processes import wait_until
-from testkit.servers import run_service
+from testkit.service import run_service
 
 RELEASE = Path(__file__).with_name("release_0_1")
 RELEASE_KEY = "the-key-of-release-0.1"

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from testkit.processes import is_alive, wait_until
-from testkit.servers import run_service
+from testkit.service import run_service
 
 
 @pytest.fixture

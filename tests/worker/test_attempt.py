@@ -6,7 +6,7 @@ import pytest
 from megatune_core.jobs.scheduling.lifecycle import CRASH_CAP
 from testkit.client import JOBS, error_of
 from testkit.processes import is_alive, wait_until
-from testkit.servers import run_service
+from testkit.service import run_service
 from tests.service_fixtures import HF_TOKEN
 
 

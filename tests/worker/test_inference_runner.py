@@ -13,7 +13,7 @@ from megatune_engine.system.machine import Machine
 from megatune_worker import inference_runner
 from testkit.client import error_of
 from testkit.processes import wait_until
-from testkit.servers import run_service
+from testkit.service import run_service
 
 SETUP = """
 import megatune_worker.inference_runner as runner

@@ -13,7 +13,8 @@ from megatune_core.jobs.recipes import TrainingRecipe
 from megatune_core.service import Service
 from testkit.client import CHECKPOINTS, JOBS
 from testkit.processes import wait_until
-from testkit.servers import run_redis, run_s3, run_service
+from testkit.servers import run_redis, run_s3
+from testkit.service import run_service
 
 
 @pytest.fixture(scope="module")

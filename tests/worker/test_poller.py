@@ -6,7 +6,8 @@ import pytest
 
 from testkit.client import JOBS
 from testkit.processes import wait_until
-from testkit.servers import active_tasks, run_redis, run_service
+from testkit.servers import active_tasks, run_redis
+from testkit.service import run_service
 
 
 @pytest.fixture

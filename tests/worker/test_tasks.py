@@ -12,7 +12,8 @@ from megatune_core.service import Service
 from megatune_core.task_queue import JOB_QUEUE, JOB_TASK, celery_app
 from testkit.client import JOBS
 from testkit.processes import wait_until
-from testkit.servers import active_tasks, run_redis, run_service
+from testkit.servers import active_tasks, run_redis
+from testkit.service import run_service
 
 NEVER_POLLS = "import megatune_worker.poller as poller; poller.run_waiting_task = lambda *arguments: None"
 

@@ -15,8 +15,8 @@ from megatune_core.jobs.scheduling.leases import Lease
 from megatune_core.jobs.scheduling.lifecycle import Status
 from megatune_core.service import Service
 from megatune_engine.evaluation.spec import RESULT_ROWS, RESULT_SUMMARY
+from megatune_engine.ranking import merit
 from megatune_engine.reports import Saved
-from megatune_engine.system.ranking import merit
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from megatune_core.jobs.results import checkpoints
 from megatune_core.jobs.results.outbox import Manifest, Outbox
 from megatune_core.processes.background import log_errors
 from megatune_core.service import Service
+from megatune_engine.ranking import merit
 from megatune_engine.reports import Message, Metrics, Saved
-from megatune_engine.system.ranking import merit
 from megatune_engine.system.wording import gigabytes
 from megatune_worker.endings import ending_of
 from megatune_worker.recorder import Recorder

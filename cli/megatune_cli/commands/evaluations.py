@@ -49,7 +49,7 @@ def evaluate(
             metavar="FILE", help="A grader, as YAML or JSON. By default a reply must equal the row's own."
         ),
     ] = None,
-    columns: Annotated[list[str] | None, Option("--column", metavar="ROLE=NAME", help=COLUMN_HELP)] = None,
+    columns: Annotated[list[str] | None, Option("--column", metavar="PART=FIELD", help=COLUMN_HELP)] = None,
     encoding: Annotated[str | None, Option(metavar="NAME", help=ENCODING_HELP)] = None,
     max_new_tokens: Annotated[
         int | None, Option(help="The longest reply, in tokens.", show_default="256")

@@ -12,7 +12,7 @@ from megatune_cli.display.memory import memory_plan
 from megatune_cli.job_flags import TrainingFlags, with_flags
 from megatune_cli.options import AsJson
 from megatune_engine.catalog import DEFAULT_METHOD
-from megatune_engine.system.rates import CARDS
+from megatune_engine.system.cards import CARDS
 
 _MACHINE_FIELDS = ("gpu_name", "gpu_bytes", "host_bytes", "disk_bytes", "cores", "unified_memory", "rates")
 _POWERS = {"M": 2, "G": 3, "T": 4}

@@ -12,9 +12,9 @@ from megatune_engine.data.example_file import ExampleFile
 from megatune_engine.data.findings import Findings, blame_file, warnings_of
 from megatune_engine.data.formats import Record, Source
 from megatune_engine.data.layouts import entries
-from megatune_engine.data.parallel import tokenize_batches
 from megatune_engine.data.rendering import Renderer
 from megatune_engine.data.tokenizing.entry_batches import EntryBatch, entry_batches
+from megatune_engine.data.tokenizing.parallel import tokenize_batches
 from megatune_engine.data.tokenizing.pipeline import TokenizedBatch, tokenize
 from megatune_engine.data.tokenizing.representatives import SeenShapes
 from megatune_engine.errors import EngineError

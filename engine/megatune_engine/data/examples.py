@@ -17,6 +17,10 @@ class Row:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def trained_tokens(self) -> int:
+        return int(self.trained.sum())
+
 
 @dataclass(frozen=True)
 class Example:

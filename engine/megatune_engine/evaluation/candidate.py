@@ -81,7 +81,7 @@ class Candidate:
                 parsed = self.parser.parse(
                     prompt, reply.written, reply.finish_reason, tools=case.prompt.tools
                 )
-            tokens = sum(int(row.trained.sum()) for row in its_rows)
+            tokens = sum(row.trained_tokens for row in its_rows)
             answers.append(Answer(parsed, sum(next(losses) for _ in its_rows), tokens))
         return answers
 

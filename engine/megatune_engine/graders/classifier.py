@@ -28,7 +28,7 @@ from megatune_engine.system.streams import compute_dtype, open_streams
 class Classifier:
     def __init__(self, source: ModelSource, device: str, report: Reporter, now: datetime | None) -> None:
         files = locate_classifier(source)
-        self._source = source
+        self._files = files
         self._report = report
         streams = open_streams(device, report)
         self._tokenizer = files.load_tokenizer()
@@ -69,7 +69,7 @@ class Classifier:
 
     def score(self, rows: list[list[int]], label: str | None) -> list[float]:
         """A single output as it is, or the probability of `label` among several."""
-        column = self.column_of(label)
+        column = label_column(self._files, label)
         longest = max(map(len, rows))
         row_bytes = self._model.memory.reading(1, longest)
         placement = self._model.place(
@@ -84,18 +84,6 @@ class Classifier:
                 self._report(Progress("generating", start + len(outputs[-1]), len(rows), "rewards"))
         logits = torch.cat(outputs)
         return (logits[:, 0] if column is None else logits.softmax(-1)[:, column]).tolist()
-
-    def column_of(self, label: str | None) -> int | None:
-        """Which of the logits belongs to `label`. None for a model with a single output."""
-        columns = {name: column for column, name in self._config.id2label.items()}
-        if len(columns) == 1:
-            return None
-        if label not in columns:
-            raise ConfigError(
-                f"{self._source} has several labels. Set the grader's label to one of {', '.join(columns)}.",
-                param="grader.label",
-            )
-        return columns[label]
 
     def _logits(self, rows: list[list[int]], padding: int | None) -> torch.Tensor:
         width, device = max(map(len, rows)), self._model.device
@@ -119,6 +107,19 @@ def _as_plain_turns(messages: list[ChatMessage]) -> list[ChatMessage]:
 def _with_calls_as_text(message: ChatMessage) -> str:
     calls = ["{name}({arguments})".format_map(call["function"]) for call in message.get("tool_calls", ())]
     return "\n".join(filter(None, [message["content"], *calls]))
+
+
+def label_column(files: ModelFiles, label: str | None) -> int | None:
+    """Which of a classifier's logits belongs to `label`. None for a model with a single output."""
+    columns = {name: column for column, name in (files.config.id2label or {}).items()}
+    if files.source.adapter or len(columns) == 1:  # an adapter brings a scalar head of its own
+        return None
+    if label not in columns:
+        raise ConfigError(
+            f"{files.source} has several labels. Set the grader's label to one of {', '.join(columns)}.",
+            param="grader.label",
+        )
+    return columns[label]
 
 
 def is_classifier(files: ModelFiles) -> bool:

@@ -25,12 +25,12 @@ class RewardModel(Grader):
         return {self.model}
 
     def check(self, context: GradingContext) -> None:
-        from megatune_engine.graders.classifier import locate_classifier
+        from megatune_engine.graders.classifier import label_column, locate_classifier
 
-        locate_classifier(context.source(self.model))
+        label_column(locate_classifier(context.source(self.model)), self.label)
 
     def prepare(self, context: GradingContext) -> None:
-        context.classifier(self.model).column_of(self.label)
+        context.classifier(self.model)
 
     def grade(self, completions: Sequence[Completion], context: GradingContext) -> list[Grade]:
         classifier = context.classifier(self.model)

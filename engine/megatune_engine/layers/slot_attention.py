@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from megatune_engine.layers.attention import describe_mask, refuse_tensors
+from megatune_engine.layers.attention import refuse_tensors
+from megatune_engine.layers.masks import describe_mask
 
 _NAME = "megatune_slots"
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatune_engine.layers.attention import AttentionSpan, RowMask
 from megatune_engine.layers.batches import MicroBatch
+from megatune_engine.layers.masks import AttentionSpan, RowMask
 from megatune_engine.layers.templates import Arguments, OutputSpec
 from megatune_engine.layers.trees import leaves, map_leaves
 

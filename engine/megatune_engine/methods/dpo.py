@@ -144,4 +144,4 @@ def log_odds(log_probs: Tensor) -> Tensor:
 
 
 def _pair_lengths(rows: Iterable[Row]) -> Tensor:
-    return torch.tensor([int(row.trained.sum()) for row in rows]).view(-1, 2)
+    return torch.tensor([row.trained_tokens for row in rows]).view(-1, 2)

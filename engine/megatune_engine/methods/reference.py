@@ -51,7 +51,7 @@ def score_rows(algorithm: Algorithm, examples: Iterable[Example]) -> Tensor:
 
 
 def row_sums(scores: Tensor, rows: Sequence[Row]) -> Tensor:
-    return sums_of(scores, [int(row.trained.sum()) for row in rows])
+    return sums_of(scores, [row.trained_tokens for row in rows])
 
 
 def sums_of(values: Tensor, counts: list[int]) -> Tensor:

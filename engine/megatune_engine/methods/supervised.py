@@ -23,7 +23,7 @@ DESCRIPTION = MethodDescription(
 
 class CrossEntropy(TokenObjective):
     def __init__(self, rows: Sequence[Row]) -> None:
-        self._trained_tokens = sum(int(row.trained.sum()) for row in rows)
+        self._trained_tokens = sum(row.trained_tokens for row in rows)
 
     def token_losses(self, scores: Tensor, index: Tensor) -> Tensor:
         return -scores / self._trained_tokens

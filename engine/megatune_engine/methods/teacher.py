@@ -73,7 +73,8 @@ class Teacher:
 
     def score(self, machine: Machine, device: str, report: Reporter) -> dict[str, Path]:
         """Writes its distribution at each trained token that the job will read. Returns the files, by name."""
-        estimate, total = duration(self.seconds_on(machine)), sum(map(_trained_tokens, self._rows()))
+        estimate = duration(self.seconds_on(machine))
+        total = sum(row.trained_tokens for row in self._rows())
         if lack := lack_of_space(self._job.scratch, total * record_type(self._own["top_k"]).itemsize):
             raise CapacityError(
                 f"The disk has no room for the teacher's tokens: {lack}. Lower top_k.", param="top_k"
@@ -178,10 +179,6 @@ class Teacher:
             f"and {ids[1]} in the teacher. {advice}.",
             param="teacher",
         )
-
-
-def _trained_tokens(row: Row) -> int:
-    return int(row.trained.sum())
 
 
 @contextlib.contextmanager

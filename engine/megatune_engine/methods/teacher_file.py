@@ -41,7 +41,7 @@ def write_distributions(
             file.write(records.data)
             for row in rows:
                 entries.append((digest_of(row), written))
-                written += int(row.trained.sum())
+                written += row.trained_tokens
     np.save(folder / INDEX, np.array(entries, _INDEX_ENTRY))
     return {name: folder / name for name in (RECORDS, INDEX)}
 
@@ -58,4 +58,4 @@ class TeacherFile:
 
     def _records_of(self, row: Row) -> np.ndarray:
         offset = self._first_records[digest_of(row)] * self._record.itemsize
-        return np.fromfile(self._path, self._record, int(row.trained.sum()), offset=offset)
+        return np.fromfile(self._path, self._record, row.trained_tokens, offset=offset)

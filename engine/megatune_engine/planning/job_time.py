@@ -12,8 +12,8 @@ from megatune_engine.planning.step_time import StepTime
 from megatune_engine.planning.training_memory import TrainingMemory
 from megatune_engine.planning.workload import Generation, Workload
 from megatune_engine.store.units import Unit
+from megatune_engine.system.cards import TYPICAL_CPU, card_of_size
 from megatune_engine.system.machine import Machine
-from megatune_engine.system.rates import TYPICAL_CPU, card_of_size
 from megatune_engine.system.wording import duration, gigabytes
 
 _SECONDS_A_LAYER = 3e-4  # of one generated token, apart from reading weights

@@ -12,7 +12,7 @@ from megatune_engine.planning.workload import Workload
 from megatune_engine.spec import StateLayout
 from megatune_engine.store.host_store import STATE_ARRAYS, array_dtypes, block_layout
 from megatune_engine.store.units import Unit, group_into_units
-from megatune_engine.streaming.checked_layer import DISTINCT_EXPERTS
+from megatune_engine.streaming.checks.checked_layer import DISTINCT_EXPERTS
 from megatune_engine.streaming.experts_on_demand import on_demand_group
 from megatune_engine.streaming.plan import StepPlan
 

@@ -25,12 +25,12 @@ from megatune_engine.store.decoding import WeightDecoder
 from megatune_engine.store.device_cache import DeviceCache
 from megatune_engine.store.host_store import FrozenWeights, HostStore
 from megatune_engine.store.units import Block
-from megatune_engine.streaming import kernel_check
 from megatune_engine.streaming.activations import Activations
+from megatune_engine.streaming.checks import kernel_check
+from megatune_engine.streaming.checks.self_check import StreamingMode, check_streaming
 from megatune_engine.streaming.gradient_drain import GradientDrain
 from megatune_engine.streaming.objectives import Objective, Shortlist, TopK
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.self_check import StreamingMode, check_streaming
 from megatune_engine.streaming.step import Predictions, Step, StepResult
 from megatune_engine.streaming.weight_feed import Fp32Feed, WeightFeed
 from megatune_engine.system.compiler import Compiler

@@ -13,8 +13,8 @@ import dataclasses
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from megatune_engine.layers.attention import AttentionSpan, RowMask
 from megatune_engine.layers.kernels.attention_results import AttentionResults
+from megatune_engine.layers.masks import AttentionSpan, RowMask
 from megatune_engine.layers.templates import LayerInputs
 from megatune_engine.layers.trees import map_leaves
 from megatune_engine.streaming.activations import Activations

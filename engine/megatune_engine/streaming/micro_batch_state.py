@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from megatune_engine.layers.attention import RowMask
 from megatune_engine.layers.batches import MicroBatch
+from megatune_engine.layers.masks import RowMask
 from megatune_engine.layers.templates import LayerInputs
 from megatune_engine.layers.trace import Slot, Trace
 from megatune_engine.layers.trees import map_leaves

@@ -1,19 +1,16 @@
 """What a machine has free. This module imports torch only to ask about a GPU."""
 
-import os
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from megatune_engine.errors import ConfigError
+from megatune_engine.system.devices import find_gpu_problem, resolve_device
 from megatune_engine.system.disk_space import free_bytes
 from megatune_engine.system.host_limits import core_limits, memory_limits
 from megatune_engine.system.rates import Rates, measure_rates
 
 _AMPERE = (8, 0)
-_GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # Linux's, and WSL's
-_LEAST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Machine:
         """This machine as it is now. Its disk is the one that `folder` is on, or will be on."""
         gpu_name, gpu_bytes, unified, memory = None, 0, False, memory_limits()
         host_bytes = min(memory.values())
-        problem = _gpu_problem() if device == "auto" else None
+        problem = find_gpu_problem() if device == "auto" else None
         if (device := resolve_device(device)) != "cpu":
             import torch
 
@@ -78,49 +75,6 @@ class Machine:
         return replace(
             self, gpu_bytes=gpu_bytes, host_bytes=host_bytes, cores=min(self.cores, cores or self.cores)
         )
-
-
-def resolve_device(device: str) -> str:
-    """`cpu` or `cuda:N`."""
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-        raise ConfigError(f"The device must be auto, cpu, cuda or cuda:N, not {device!r}.", param="device")
-    if device == "cpu" or (device == "auto" and (not _has_driver() or _gpu_problem())):
-        return "cpu"
-    if problem := _gpu_problem():
-        raise ConfigError(problem, param="device")
-    import torch
-
-    count, index = torch.cuda.device_count(), int(device.partition(":")[2] or 0)
-    if index < count:
-        return f"cuda:{index}"
-    if device == "auto":
-        return "cpu"
-    raise ConfigError(f"There is no device {device}: PyTorch sees {count} GPUs.", param="device")
-
-
-def _has_driver() -> bool:
-    return any(driver.exists() for driver in _GPU_DRIVERS)
-
-
-def _gpu_problem() -> str | None:
-    """Why PyTorch cannot use the NVIDIA driver, if there is one and the operator has not hidden its GPUs."""
-    if not _has_driver() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return None
-    import torch
-
-    if (cuda := torch.version.cuda) is None:
-        return f"PyTorch {torch.__version__} is built without CUDA, so it cannot use this machine's GPU."
-    try:
-        torch.cuda.init()
-    except RuntimeError as error:
-        cause = str(error).split(". ")[0].rstrip(".")
-        driver = _LEAST_DRIVERS.get(cuda.partition(".")[0])
-        needs = f", which needs NVIDIA driver {driver} or newer" if driver else ""
-        return (
-            f"PyTorch cannot use the GPU: {cause}. PyTorch {torch.__version__} is built for CUDA {cuda}{needs}. "
-            "Update the driver, or install a PyTorch that suits it, as docs/deployment.md shows."
-        )
-    return None
 
 
 def free_host_bytes() -> int:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megatune_engine.reports import Message, Reporter
 from megatune_engine.system import host_memory
-from megatune_engine.system.machine import resolve_device
+from megatune_engine.system.devices import resolve_device
 
 StreamEvent = Any  # opaque outside this module; None has always happened
 Copies = Iterable[tuple[Tensor, Tensor]]  # (to, from)

@@ -17,7 +17,7 @@ from megatune_engine.spec import JobSpec
 from megatune_engine.store.host_store import HostStore
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.system.compiler import warming_up_compiler
-from megatune_engine.system.machine import resolve_device
+from megatune_engine.system.devices import resolve_device
 from megatune_engine.system.streams import compute_dtype, open_streams
 from megatune_engine.training.advice import plan_or_advise
 from megatune_engine.training.current_plan import CurrentPlan

@@ -20,9 +20,9 @@ from megatune_engine.checkpoints.state import ResumableState
 from megatune_engine.data.examples import Row
 from megatune_engine.errors import CheckpointError, TrainingError
 from megatune_engine.methods.base import Algorithm
+from megatune_engine.ranking import merit
 from megatune_engine.reports import Message, Metrics, Saved
 from megatune_engine.spec import StateLayout
-from megatune_engine.system.ranking import merit
 from megatune_engine.system.seeds import derive_seed
 from megatune_engine.training.resuming import Fingerprint
 from megatune_engine.training.waiting import when_there_is_room
@@ -154,7 +154,7 @@ class Loop:
             dropout_seed=derive_seed(seed, "dropout", step) if method.dropout else None,
         )
         state.step = step
-        state.trained_tokens += sum(int(row.trained.sum()) for row in batch.rows)
+        state.trained_tokens += sum(row.trained_tokens for row in batch.rows)
         state.skips_in_a_row = 0 if result.applied else state.skips_in_a_row + 1
         if result.applied or not self._probe_rows:
             self._probe_rows = batch.rows[:1]

@@ -12,7 +12,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from testkit.processes import ROOT
-from testkit.servers import run_service
+from testkit.service import run_service
 from tests.engine.data.files import TOOLS, user
 from tests.engine.generation.scripts import save_model_wearing
 from tests.terminal import Terminal

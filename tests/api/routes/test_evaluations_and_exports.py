@@ -12,7 +12,7 @@ from testkit import writable_hub
 from testkit.client import CHECKPOINTS, EVALUATIONS, EXPORTS, JOBS, chat_rows, error_of
 from testkit.judge_server import KEY, run_judge_server
 from testkit.processes import wait_until
-from testkit.servers import PATIENT_CHECKS, run_service
+from testkit.service import PATIENT_CHECKS, run_service
 from tests.engine.graders.judges.configs import SCORE
 from tests.terminal import Terminal
 

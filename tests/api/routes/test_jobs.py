@@ -9,7 +9,7 @@ from megatune_core.jobs.checks.validation import QUICK_BYTES
 from megatune_core.jobs.idempotency import RequestFingerprint
 from testkit.client import JOBS, chat_rows, error_of, jsonl
 from testkit.processes import wait_until
-from testkit.servers import run_service
+from testkit.service import run_service
 
 
 def refusal(client, body):

@@ -6,7 +6,7 @@ from megatune_engine.reports import Saved
 from megatune_worker.endings import ending_of
 from testkit.client import CHECKPOINTS, EVALUATIONS, EXPORTS, JOBS, error_of
 from testkit.processes import wait_until
-from testkit.servers import run_service
+from testkit.service import run_service
 from tests.service_fixtures import HF_TOKEN
 
 

@@ -11,7 +11,7 @@ from megatune_core.processes.redaction import redact
 from testkit.client import JOBS, error_of
 from testkit.processes import wait_until
 from testkit.receivers import hang, run_receiver
-from testkit.servers import run_service
+from testkit.service import run_service
 
 ENDPOINTS = "/v1/webhook_endpoints"
 SUCCEEDED, FAILED, CANCELLED = EVENTS = [

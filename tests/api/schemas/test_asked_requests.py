@@ -3,7 +3,7 @@ import pytest
 from megatune_core.db.tables import Job
 from megatune_engine.catalog import METHODS
 from testkit.client import JOBS, chat_rows
-from testkit.servers import run_service
+from testkit.service import run_service
 
 ROWS = {
     "demonstrations": chat_rows(),

@@ -3,7 +3,7 @@
 import pytest
 
 from testkit.client import JOBS, error_of
-from testkit.servers import run_service
+from testkit.service import run_service
 from tests.new_method import GRADER, ROWS, environment_with_new_method
 
 

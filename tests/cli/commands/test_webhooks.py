@@ -1,7 +1,7 @@
 from testkit.client import JOBS
 from testkit.processes import wait_until
 from testkit.receivers import run_receiver
-from testkit.servers import run_service
+from testkit.service import run_service
 
 
 def test_by_default_the_operator_must_list_a_host_first(megatune):

@@ -12,9 +12,8 @@ import psutil
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from megatune_engine.data import parallel
 from megatune_engine.data.rendering import Renderer
-from megatune_engine.data.tokenizing import entry_batches
+from megatune_engine.data.tokenizing import entry_batches, parallel
 from megatune_engine.data.tokenizing.exact_pickle import pickle_exactly
 from megatune_engine.errors import DataError, TrainingError
 from megatune_engine.reports import Message

@@ -66,6 +66,14 @@ def test_several_labels_need_a_choice(encoder):
         run_grader(parse_grader(MOOD, allow_python=False), {"topic": ""}, "", models=encoder[1], device="cpu")
 
 
+def test_a_wrong_label_is_refused_before_any_weights_are_read(encoder, tmp_path):
+    encoder[0].config.save_pretrained(tmp_path)
+    context = GradingContext({"mood": ModelSource(location=str(tmp_path))}, "cpu")
+    parse_grader(MOOD | {"label": "glad"}, allow_python=False).check(context)
+    with pytest.raises(ConfigError, match="one of sad, glad"):
+        parse_grader(MOOD | {"label": "mad"}, allow_python=False).check(context)
+
+
 def test_a_language_model_is_not_taken_for_a_reward_model(tiny_model_folder):
     models = {"mood": ModelSource(location=str(tiny_model_folder))}
     with pytest.raises(ModelError, match="neither a reward model nor"):

@@ -9,7 +9,7 @@ from torch._inductor.utils import fresh_cache
 from megatune_engine.layers.outer_model import working_copy
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.reports import Message
-from megatune_engine.streaming import kernel_check
+from megatune_engine.streaming.checks import kernel_check
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system.streams import open_streams
 from testkit.plain_pytorch import (

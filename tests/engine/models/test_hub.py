@@ -13,7 +13,7 @@ from megatune_engine.models.hub import locate
 from megatune_engine.reports import Progress
 from megatune_engine.spec import Lora, ModelSource
 from megatune_engine.system.machine import Machine
-from megatune_engine.training.preview import plan_model
+from megatune_engine.training.model_plan import plan_model
 from testkit.loaded_models import assert_same_bits, edit_json, ignore, load, load_files, stored_tensors
 from testkit.tiny_models import save_tiny_model, tiny_model
 from tests.engine.models.local_hub import TOKEN

@@ -16,8 +16,9 @@ from megatune_engine.planning.planner import Planner
 from megatune_engine.planning.workload import Generation, Workload
 from megatune_engine.spec import Lora
 from megatune_engine.streaming.plan import StepPlan
+from megatune_engine.system.cards import card_named
 from megatune_engine.system.machine import Machine
-from megatune_engine.system.rates import Rates, card_named
+from megatune_engine.system.rates import Rates
 from testkit.shapes import RECENT_MODELS, large_shape, recent_shape, shape
 
 GB = 10**9

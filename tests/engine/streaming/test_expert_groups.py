@@ -9,7 +9,7 @@ from megatune_engine.errors import ModelError
 from megatune_engine.layers import templates
 from megatune_engine.layers.expert_groups import Dispatch
 from megatune_engine.methods.supervised import CrossEntropy
-from megatune_engine.streaming import reference
+from megatune_engine.streaming.checks import reference
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.weight_feed import Fp32Feed, WeightFeed
 from testkit.plain_pytorch import (
@@ -125,7 +125,7 @@ def test_a_recomputation_that_lists_the_chosen_experts_in_another_order_changes_
 def test_neither_a_step_nor_the_checks_before_it_ever_hold_a_layers_experts(monkeypatch):
     model, held = sparse_model(num_experts=8), set()
     monkeypatch.setattr("megatune_engine.streaming.experts_on_demand._GROUP_PARAMETERS", 1)
-    monkeypatch.setattr("megatune_engine.streaming.kernel_check.applies_to", lambda device: True)
+    monkeypatch.setattr("megatune_engine.streaming.checks.kernel_check.applies_to", lambda device: True)
 
     def noting(fetch):
         def fetch_and_note(*arguments):

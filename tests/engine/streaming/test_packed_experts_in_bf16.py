@@ -17,7 +17,7 @@ from megatune_engine.layers.kernels import experts
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.reports import Message
 from megatune_engine.spec import Lora
-from megatune_engine.streaming import kernel_check
+from megatune_engine.streaming.checks import kernel_check
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.streaming.weight_feed import WeightFeed

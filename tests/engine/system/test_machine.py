@@ -7,9 +7,10 @@ import torch
 
 from megatune_engine.errors import ConfigError
 from megatune_engine.system import host_limits
+from megatune_engine.system.cards import card_named
+from megatune_engine.system.devices import resolve_device
 from megatune_engine.system.host_limits import cgroup_headroom, cgroup_quotas
-from megatune_engine.system.machine import Machine, resolve_device, usable_cores
-from megatune_engine.system.rates import card_named
+from megatune_engine.system.machine import Machine, usable_cores
 from megatune_engine.system.sharing import share_host
 from megatune_engine.system.streams import use_expandable_segments
 
@@ -41,7 +42,7 @@ def test_a_gpu_that_this_pytorch_cannot_use_is_passed_over_with_the_cause(monkey
         )
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("megatune_engine.system.machine._has_driver", lambda: True)
+    monkeypatch.setattr("megatune_engine.system.devices._has_driver", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "init", init)
     machine = Machine.detect()

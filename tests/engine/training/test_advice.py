@@ -12,8 +12,8 @@ from megatune_engine.models.hub import locate
 from megatune_engine.spec import Hyperparameters, JobSpec, Lora, ModelSource
 from megatune_engine.system.machine import Machine
 from megatune_engine.training.advice import Advisor
+from megatune_engine.training.model_plan import plan_model, size_model
 from megatune_engine.training.prepare import prepare_job, skeleton_for
-from megatune_engine.training.preview import plan_model, size_model
 from megatune_engine.training.sizing import Sizing
 from testkit.loaded_models import ignore
 from testkit.shapes import large_shape, shape

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 from megatune_engine.data.order import examples_at
 from megatune_engine.errors import ConfigError
 from megatune_engine.methods.supervised import Supervised
+from megatune_engine.ranking import merit
 from megatune_engine.reports import Message, Saved
-from megatune_engine.system.ranking import merit
 from megatune_engine.training.loop import CheckpointTimer
 from megatune_engine.training.prepare import prepare_job
 from tests.engine.jobs import run_job, supervised_spec

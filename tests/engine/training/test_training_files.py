@@ -10,7 +10,7 @@ import torch
 
 from megatune_core.jobs.checks.data_checks import check_layouts
 from megatune_engine.catalog import METHODS
-from megatune_engine.data import parallel
+from megatune_engine.data.tokenizing import parallel
 from megatune_engine.errors import CheckpointError, ConfigError, DataError, EngineError
 from megatune_engine.spec import TrainingFile
 from megatune_engine.training.precheck import precheck

@@ -15,8 +15,8 @@ from megatune_core.jobs.scheduling.leases import Lease
 from megatune_core.jobs.scheduling.lifecycle import FINISHED, TERMINAL, Status
 from megatune_core.models.lookup import ModelRef, checkpoint_named
 from megatune_core.service import Service
+from megatune_engine.ranking import merit
 from megatune_engine.reports import Saved
-from megatune_engine.system.ranking import merit
 
 
 def key_for(lease: Lease, saved: Saved) -> str:

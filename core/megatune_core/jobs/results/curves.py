@@ -28,7 +28,7 @@ _EXTREMES = 4  # the highest and lowest loss and gradient norm
 
 
 def record(session: Session, job: Job, reports: Sequence[Metrics]) -> None:
-    """A step that is reported twice, as when it is validated, keeps one row with both sets of values."""
+    """A step that is reported again keeps one row, with the values of both reports."""
     first = min(report.step for report in reports)
     steps = Metric.job_id == job.id, Metric.step >= first
     rows = dict(session.execute(select(Metric.step, Metric.values).where(*steps)).all())

@@ -1,1 +1,1 @@
-"""From entries to examples, in batches that `data/parallel.py` can spread over several processes."""
+"""From entries to examples, in batches that `data/tokenizing/parallel.py` can spread over several processes."""

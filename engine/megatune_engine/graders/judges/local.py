@@ -1,7 +1,6 @@
 """A judge in host memory, which borrows the GPU. It writes no answer: that is read from its log-probabilities."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -10,6 +9,7 @@ from functools import cached_property
 from megatune_engine.data.entries import Conversation
 from megatune_engine.data.rendering import probes
 from megatune_engine.data.rendering.encoder import Draft, TextPiece
+from megatune_engine.data.rendering.spelling import Speller
 from megatune_engine.errors import ConfigError, DataError, ModelError
 from megatune_engine.generation.inference_memory import context_length
 from megatune_engine.generation.loaded_model import LoadedModel
@@ -32,7 +32,6 @@ from megatune_engine.system.streams import open_streams
 _ANSWER_REQUEST = "Answer with {}, and nothing else."
 _REASONING_REQUEST = "The answer must be {}. First think it through, step by step."
 _REASONING_TOKENS = 1024
-_BREAK = "\ufdd3"  # a noncharacter, at which the text is cut before it is tokenized
 
 
 class LocalJudge(Judge):
@@ -52,7 +51,8 @@ class LocalJudge(Judge):
         self._renderer = renderer_for(self._files, now)
         self._encoder = self._renderer.encoder
         self._context = context_length(self._files.config)
-        self._marker_start = re.compile(rf"(?=({self._encoder.added_token_pattern.pattern}))(?s:.)")
+        added_tokens = self._renderer.tokenizer.added_tokens_decoder.values()
+        self._speller = Speller(self._encoder, [token.content for token in added_tokens])
 
     def check(self, prompt: JudgePrompt, question: Question) -> None:
         try:
@@ -77,12 +77,13 @@ class LocalJudge(Judge):
 
     def encode(self, prompt: JudgePrompt) -> list[int]:
         """Only the chat template writes special tokens. One in a message is spelled out, so it cannot end a turn."""
-        messages = [{"role": role, "content": self._with_breaks(content)} for role, content in prompt]
+        messages = [
+            {"role": role, "content": self._speller.with_breaks(without_surrogates(content))}
+            for role, content in prompt
+        ]
         try:
             (whole,) = self._renderer.draft_prompt(Conversation(messages, None), lambda remark: None)
-            first, *others = whole.text.split(_BREAK)
-            rest = [TextPiece(text, False, self._encoder.mid_text_prefix) for text in others]
-            return self._tokens([TextPiece(first, False), *rest])
+            return self._tokens(self._speller.draft(whole.text))
         except DataError as error:
             raise GradingError(f"The judge {self._name} cannot read its input: {error}.", "other") from None
 
@@ -170,15 +171,6 @@ class LocalJudge(Judge):
                     f"The tokenizer of {self._name} cannot tell {other!r} from {answer!r}.", param="grader"
                 )
         return AnswerTree(answers)
-
-    def _with_breaks(self, text: str) -> str:
-        """Put `_BREAK` after the first character of each added token, so that it is tokenized as plain text."""
-
-        def broken(start: re.Match[str]) -> str:
-            first_character, token = start[0], start[1]
-            return first_character + _BREAK if len(token) > 1 else first_character
-
-        return self._marker_start.sub(broken, without_surrogates(text))
 
     def _tokens(self, draft: Draft) -> list[int]:
         (row,) = self._encoder.rows([draft])

@@ -9,6 +9,7 @@ from megatune_engine.data.examples import Row
 from megatune_engine.layers import attention
 from megatune_engine.layers.batches import make_micro_batches
 from megatune_engine.layers.kernels import fused_attention
+from megatune_engine.layers.masks import AttentionSpan, RowMask
 
 pytestmark = pytest.mark.cuda
 
@@ -103,7 +104,7 @@ def check(monkeypatch, lengths, window, width, value_width, softcap, has_sinks):
     exact = [each.detach().float().requires_grad_() for each in inputs]
     rows = [Row(np.zeros(length, np.int32), np.zeros(length, np.bool_)) for length in lengths]
     (batch,) = make_micro_batches(rows, capacity=tokens, packing=True, last_token_only=False, device=GPU)
-    mask = attention.RowMask.of(batch, attention.AttentionSpan(window=window))
+    mask = RowMask.of(batch, AttentionSpan(window=window))
 
     attend = AttentionInterface()[attention.FUSED]
     found, _ = attend(None, *inputs[:3], mask, softcap=softcap, s_aux=inputs[3] if has_sinks else None)

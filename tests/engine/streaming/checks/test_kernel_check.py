@@ -15,7 +15,7 @@ from megatune_engine.layers.kernels import experts, fused_attention, recurrence
 from megatune_engine.layers.trees import map_leaves
 from megatune_engine.methods.supervised import CrossEntropy
 from megatune_engine.spec import Lora
-from megatune_engine.streaming import kernel_check, layer_comparison
+from megatune_engine.streaming.checks import kernel_check, layer_comparison
 from megatune_engine.streaming.engine import Engine
 from megatune_engine.streaming.plan import StepPlan
 from megatune_engine.system import compiler

@@ -16,8 +16,8 @@ from megatune_engine.layers.templates import LayerInputs, LayerOutputs, LayerTem
 from megatune_engine.layers.trace import Slot
 from megatune_engine.layers.trees import map_leaves
 from megatune_engine.store.units import Weights, trained_weights
-from megatune_engine.streaming.checked_layer import CheckedLayer
-from megatune_engine.streaming.probe import ComparedRow, Probe
+from megatune_engine.streaming.checks.checked_layer import CheckedLayer
+from megatune_engine.streaming.checks.probe import ComparedRow, Probe
 from megatune_engine.system.compiler import UNCOMPILED, Compiler
 from megatune_engine.system.streams import default_generator
 

@@ -8,7 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaModel
 from transformers.models.mixtral import modeling_mixtral
 
 from megatune_engine.errors import ModelError
-from megatune_engine.streaming import self_check
+from megatune_engine.streaming.checks import self_check
 from testkit.gradient_parity import assert_matches_autograd
 from testkit.loaded_models import load
 from testkit.plain_pytorch import engine_for, warnings_in

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from megatune_engine.layers.attention import RowMask
+from megatune_engine.layers.masks import RowMask
 from megatune_engine.layers.templates import LayerTemplate
 from megatune_engine.layers.trees import leaves
 from megatune_engine.streaming.activations import Activations
-from megatune_engine.streaming.checked_layer import CheckedLayer
-from megatune_engine.streaming.layer_comparison import Comparison, LayerRun
+from megatune_engine.streaming.checks.checked_layer import CheckedLayer
+from megatune_engine.streaming.checks.layer_comparison import Comparison, LayerRun
+from megatune_engine.streaming.checks.probe import Probe
+from megatune_engine.streaming.checks.self_check import StreamingMode, cause_of
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.probe import Probe
-from megatune_engine.streaming.self_check import StreamingMode, cause_of
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.compiler import Compiler
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from megatune_engine.layers.expert_groups import as_group
 from megatune_engine.layers.templates import LayerOutputs, OutputGradients
 from megatune_engine.store.units import Weights, trained_weights
+from megatune_engine.streaming.checks.self_check import StreamingMode
 from megatune_engine.streaming.grouped_layer import Group, GroupedLayer
 from megatune_engine.streaming.micro_batch_state import MicroBatchState
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.self_check import StreamingMode
 from megatune_engine.streaming.weight_feed import WeightFeed
 from megatune_engine.system.compiler import Compiler
 

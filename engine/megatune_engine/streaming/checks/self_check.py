@@ -20,14 +20,15 @@ from megatune_engine.data.examples import Row
 from megatune_engine.errors import ModelError
 from megatune_engine.layers import attention
 from megatune_engine.layers.batches import make_micro_batches
+from megatune_engine.layers.masks import AttentionSpan, RowMask
 from megatune_engine.layers.outer_model import OuterModel, working_copy
 from megatune_engine.layers.routers import Routing
 from megatune_engine.models.skeleton import Skeleton
 from megatune_engine.reports import Message, Reporter
 from megatune_engine.streaming.activations import Activations
+from megatune_engine.streaming.checks.reference import ReferenceOutput, run_reference
 from megatune_engine.streaming.head import Head
 from megatune_engine.streaming.plan import StepPlan
-from megatune_engine.streaming.reference import ReferenceOutput, run_reference
 from megatune_engine.streaming.step import Step
 from megatune_engine.streaming.weight_feed import Fp32Feed
 from megatune_engine.system.compiler import UNCOMPILED
@@ -204,6 +205,6 @@ def _failure_of(require: Callable[[str | None], None], implementation: str | Non
 
 def cause_of(failure: Exception) -> str:
     text = first_line(failure)
-    if any(ours.__name__ in text for ours in (attention.AttentionSpan, attention.RowMask)):
+    if any(ours.__name__ in text for ours in (AttentionSpan, RowMask)):
         return "it computes with a dense mask"
     return text

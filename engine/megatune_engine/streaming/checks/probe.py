@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from megatune_engine.data.examples import Row
-from megatune_engine.layers.attention import AttentionSpan, RowMask
 from megatune_engine.layers.batches import MicroBatch, make_micro_batches
+from megatune_engine.layers.masks import AttentionSpan, RowMask
 from megatune_engine.layers.outer_model import OuterModel
 from megatune_engine.layers.trace import EMBEDDING, Trace
 from megatune_engine.layers.trees import map_leaves
 from megatune_engine.store.units import Weights
 from megatune_engine.streaming.activations import Activations
+from megatune_engine.streaming.checks.self_check import StreamingMode, random_rows
 from megatune_engine.streaming.micro_batch_state import MicroBatchState
-from megatune_engine.streaming.self_check import StreamingMode, random_rows
 from megatune_engine.system.compiler import UNCOMPILED, Compiler
 
 _COMPARED_ROWS = 3
