@@ -29,7 +29,8 @@ from megatune_engine.spec import DataFile, Hyperparameters, JobSpec, ModelSource
 from testkit.shapes import shape, training_flops
 
 UPDATE = {"learning_rate": 1e-6, "max_grad_norm": 1.0}
-GRPO_WARM_UP, GRPO_STEPS = 2, 3  # the second step waits for the first update, which compiles its kernels
+WARM_UP = 2  # steps. The second waits for the first update, which compiles its kernels
+SUPERVISED_STEPS, GRPO_STEPS = 2, 3
 GRADER = {
     "type": "text_similarity",
     "evaluation_metric": "cosine",
@@ -60,14 +61,16 @@ class Bench:
         self.prompts = [self._row(self.draw(64, 193), 0) for _ in range(self.sizes.prompts)]
         # Half of each row is prompt.
         lengths = self.draw(
-            self.sizes.longest_row // 2, self.sizes.longest_row + 1, (3, 2 * self.sizes.pairs)
+            self.sizes.longest_row // 2,
+            self.sizes.longest_row + 1,
+            (WARM_UP + SUPERVISED_STEPS, 2 * self.sizes.pairs),
         )
         self.steps = [[self._row(length, length // 2) for length in step] for step in lengths]
         # One plan serves every figure. It caches no units on the GPU, as generation could not let them stay.
         self.rig.prepare(max(sum(map(len, rows)) for rows in self.steps), cache=False)
 
     def supervised(self) -> Figures:
-        return self.rig.measure(self.steps, warm_up=1)
+        return self.rig.measure(self.steps, WARM_UP)
 
     def dpo(self) -> Figures:
         """On the same rows as `supervised`, under the same plan."""
@@ -77,10 +80,10 @@ class Bench:
         def step(rows: list[Row]) -> None:
             losses.append(self.engine.step(rows, dpo_objective(rows, next(references), 0.1), **UPDATE).loss)
 
-        figures = time_steps(step, self.rig.skeleton, self.steps, warm_up=1)
-        reference_seconds = [round(seconds, 3) for _, seconds in scored[1:]]
+        figures = time_steps(step, self.rig.skeleton, self.steps, WARM_UP)
+        reference_seconds = [round(seconds, 3) for _, seconds in scored[WARM_UP:]]
         # The reference is a forward pass, which is a third of a step's useful work.
-        flops = sum(training_flops(self.rig.skeleton, rows) for rows in self.steps[1:]) * 4 / 3
+        flops = sum(training_flops(self.rig.skeleton, rows) for rows in self.steps[WARM_UP:]) * 4 / 3
         return figures | {
             "reference_seconds": reference_seconds,
             "tflops_with_reference": round(
@@ -93,7 +96,7 @@ class Bench:
         """The method's own steps, back to back, so that each one's rollouts wait for the last one's update."""
         method = Reinforcement(self._job(beta), self.engine, self._note, {})
         sampling, training = [], []
-        for step in range(GRPO_WARM_UP + GRPO_STEPS):
+        for step in range(WARM_UP + GRPO_STEPS):
             batch, seconds = timed(lambda step=step: method.make_batch(step + 1, range(self.sizes.prompts)))
             sampling.append(round(seconds, 2))
             result, seconds = timed(
@@ -103,15 +106,13 @@ class Bench:
         steps = np.add(sampling, training)
         return {
             "generated_tokens": len(result.scores),
-            "generated_tokens_per_second": round(
-                GRPO_STEPS * len(result.scores) / steps[GRPO_WARM_UP:].sum()
-            ),
+            "generated_tokens_per_second": round(GRPO_STEPS * len(result.scores) / steps[WARM_UP:].sum()),
             "mean_prompt_tokens": statistics.mean(map(len, self.prompts)),
             "seconds": {
-                "update, generation, grading and reference": sampling[GRPO_WARM_UP:],
-                "training": training[GRPO_WARM_UP:],
+                "update, generation, grading and reference": sampling[WARM_UP:],
+                "training": training[WARM_UP:],
             },
-            "warm_up_seconds": steps[:GRPO_WARM_UP].round(1).tolist(),
+            "warm_up_seconds": steps[:WARM_UP].round(1).tolist(),
             "plan": dataclasses.asdict(self.engine.plan),
             "grad_norm": result.grad_norm,
             "curves": batch.metrics(result.scores),

@@ -2,6 +2,7 @@
 
 First a large enough micro-batch, then the activations. What is left can cache units, so that a step waits less for
 their updates, or keep projections, so that it recomputes less. Every split of it is timed, and the fastest is taken.
+Only the embedding may be cached at the activations' expense, since the whole step waits for its update.
 Rows that run in tiles keep attention's results in place of projections, and may use the host's spare memory for them.
 """
 
@@ -23,6 +24,7 @@ _UPDATE_WINDOW = 2**23  # parameters that the GPU updates at a time, where it sh
 # A plan with one of these options must be faster by this factor to be chosen.
 _GAIN_WORTH_PINNING = 1.01  # state must be pinned before the GPU can share its update
 _GAIN_WORTH_DEFERRING = 1.005  # a second pass over the state is more work for the host
+_GAIN_WORTH_SPILLING = 1.04  # a cache that displaces activations takes as much pinned host memory for them
 # The GPU keeps the page tables of pinned memory: 1.4 GB of them for DeepSeek-V3.
 PINNED_A_BYTE_OF_PAGE_TABLE = 512
 
@@ -43,12 +45,11 @@ def allocate_gpu_memory(
     """The fastest plan within `budget` bytes of the GPU, and what it uses them for.
 
     `kept_free` bytes of the budget go to activations before any goes to a larger micro-batch.
-    Attention's results are kept only while all that spills stays within `host_room` bytes.
+    Nothing is kept or cached at the cost of more than `host_room` bytes of spilled activations.
     """
-    allocator, time = (
-        _Allocator(memory, workload, layout, budget, host_room),
-        StepTime(memory, workload, cores),
-    )
+    allocator = _Allocator(memory, workload, layout, budget, host_room)
+    time = StepTime(memory, workload, cores)
+    activations = memory.activation_bytes(workload.tokens_per_step)
     # The buffers of a shared update stay on the GPU between steps.
     can_share = not on_disk and workload.gpu_between_steps + staging_bytes(_UPDATE_WINDOW) <= budget
     found: list[Allocation] = []
@@ -63,10 +64,11 @@ def allocate_gpu_memory(
         ]
 
     def cost(allocation: Allocation) -> tuple[float, int]:
-        step = allocation[0]
+        step, needs = allocation
         seconds = time.seconds(step)
         seconds *= _GAIN_WORTH_PINNING if step.update_window else 1
         seconds *= _GAIN_WORTH_DEFERRING if step.deferred_units else 1
+        seconds *= _GAIN_WORTH_SPILLING if step.cached_units and needs["activations"] < activations else 1
         return seconds, -step.cached_units
 
     return min(found, key=cost)
@@ -94,9 +96,13 @@ class _Allocator:
         yield self._with_projections(step) or self._spilling(step)
         if keepable := self._keepable_attention(step):
             yield self._spilling(step, keepable)
-        cacheable = 0 if self._workload.gpu_between_steps else len(self._state)
+        if self._workload.gpu_between_steps:
+            return
+        if allocation := self._spilling_for_the_embedding(step):
+            yield allocation
         for spread in (False, True):
-            steps = (replace(step, cached_units=count + 1, spread_cache=spread) for count in range(cacheable))
+            counts = range(1, len(self._state) + 1)
+            steps = (replace(step, cached_units=count, spread_cache=spread) for count in counts)
             found = map(self._with_projections, steps)
             # Caching the last units frees the buffers, so a larger cache may fit where a smaller one did not.
             yield from filter(None, itertools.islice(found, self._most_that_could_fit(step, spread)))
@@ -118,6 +124,19 @@ class _Allocator:
         attention = min(attention, max(0, spare + self._host_room - self._activations))
         step = replace(step, activation_bytes=spare, attention_bytes=attention)
         return step, needs | {"activations": min(spare, self._activations + attention)}
+
+    def _spilling_for_the_embedding(self, step: StepPlan) -> Allocation | None:
+        """`step` with the root and the embedding cached, in memory that some of the activations would have had."""
+        step = replace(step, cached_units=2)
+        cached = step.cached(self._units)
+        needs = self._memory.transient_bytes(step, self._workload)
+        needs["cache"] = sum(self._state[unit] for unit in cached)
+        spare = self._budget - sum(needs.values())
+        # Their gradients come last, and take the place of the activations.
+        gradients = sum(self._memory.gradient_bytes[unit] for unit in cached)
+        if spare < gradients or not 0 < self._activations - spare <= self._host_room:
+            return None
+        return replace(step, activation_bytes=spare), needs | {"activations": spare}
 
     def _with_projections(self, step: StepPlan) -> Allocation | None:
         """`step` with as many projections as fit, unless it leaves no room for all of the activations."""

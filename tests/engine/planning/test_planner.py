@@ -69,6 +69,16 @@ def test_a_small_card_spills_activations_and_a_large_one_caches_and_keeps_projec
     assert large.step.layers_keeping_projections > 0
 
 
+def test_the_embedding_displaces_activations_only_for_a_clear_gain_and_where_the_host_has_room():
+    roomy = planner(layers=12, gpu=23).plan()
+    assert roomy.step.cached_units == 2
+    assert roomy.gpu["cache"] >= 12 * 152_064 * 3584
+    assert roomy.gpu["activations"] + roomy.host["activations"] == 13 * 65_536 * 3584 * 2
+    assert sum(roomy.gpu.values()) <= 0.96 * 23 * GB
+    assert planner(layers=12, gpu=23, host=60).plan().step.cached_units < 2
+    assert planner(layers=28, gpu=23).plan().step.cached_units < 2  # a longer step hides more of the wait
+
+
 def test_a_small_step_shares_its_update_and_spreads_its_cache_and_a_large_one_caches_the_first_units():
     small, large = (planner(tokens=tokens).plan().step for tokens in (4096, 65_536))
     assert small.update_window

@@ -30,6 +30,9 @@ PLANS = {
     "projections kept": StepPlan(micro_batch_tokens=31, layers_keeping_projections=3),
     "tiled": StepPlan(micro_batch_tokens=10, tile_tokens=10, activation_bytes=20_000),
     "some cached": StepPlan(micro_batch_tokens=31, cached_units=4),
+    "embedding cached, others spilled": StepPlan(
+        micro_batch_tokens=31, cached_units=2, activation_bytes=20_000, update_window=1024, deferred_units=4
+    ),
     "cache spread": StepPlan(cached_units=5, spread_cache=True, update_window=1024),
     "moments deferred": StepPlan(micro_batch_tokens=31, update_window=1024, deferred_units=4),
     "all cached": StepPlan(cached_units=99),
