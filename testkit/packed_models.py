@@ -57,7 +57,11 @@ def save_packed_model(folder, family, block=(8, 16), **overrides):
 def with_stock_peft(base, adapter, quantized=None):
     """If `quantized` is a loaded model, its packed weights replace those of `base`."""
     model = AutoModelForCausalLM.from_pretrained(
-        base, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        base,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        use_kernels=False,  # beside a GPU, transformers would otherwise want kernels from the hub
     )
     for name, spec in quantized.skeleton.tensors.items() if quantized else ():
         if spec.packing:

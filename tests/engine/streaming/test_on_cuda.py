@@ -5,6 +5,7 @@ may be only a little further from the first than the second is.
 """
 
 import copy
+import dataclasses
 import math
 import time
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from megatune_engine.layers import attention
+from megatune_engine.layers import masks
 from megatune_engine.layers.kernels import fused_attention
 from megatune_engine.methods.dpo import dpo_objective
 from megatune_engine.methods.supervised import CrossEntropy
@@ -244,7 +245,7 @@ def test_training_is_within_bf16_error(wide, plan):
 
 @pytest.mark.parametrize("slow", [None, "up", "down"])
 def test_long_rows_that_attend_in_blocks_and_keep_the_results_are_within_bf16_error(wide, monkeypatch, slow):
-    monkeypatch.setattr(attention, "_LONG_ROW", 256)
+    monkeypatch.setattr(masks, "_LONG_ROW", 256)
     monkeypatch.setattr(fused_attention, "_LONGEST_CUDNN_BLOCK", 256)
     plan = StepPlan(micro_batch_tokens=256, tile_tokens=256, attention_bytes=2**25, activation_bytes=2**24)
     assert wide.worst_excess(plan, DelayedStreams(slow)) < 1
@@ -276,6 +277,11 @@ def test_a_slow_stream_changes_nothing(yardstick, slow):
 @pytest.mark.parametrize("slow", ["up", "compute", "down"])
 def test_a_slow_stream_changes_nothing_when_activations_spill(wide, slow):
     assert wide.worst_excess(SPILLED, DelayedStreams(slow)) < 1
+
+
+def test_activations_may_spill_beside_a_cached_embedding(wide):
+    plan = dataclasses.replace(SPILLED, cached_units=2, update_window=2**23, deferred_units=2)
+    assert wide.worst_excess(plan) < 1
 
 
 @pytest.mark.parametrize("slow", [None, "up", "compute", "down"])
