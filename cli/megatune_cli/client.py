@@ -2,13 +2,20 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import httpx
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from megatune_cli.errors import CommandError, ConnectionLostError, InputError, ServiceAccessError
+from megatune_cli.errors import (
+    CommandError,
+    ConnectionLostError,
+    InputError,
+    NoWorkerError,
+    ServiceAccessError,
+)
 
 Json = dict[str, Any]
 
@@ -17,6 +24,7 @@ _PAGE_SIZE = 100
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 # Previews and chat replies wait for a model, so only connecting has a short deadline.
 _TIMEOUT = httpx.Timeout(3600, connect=10)
+_WORKER_START_SECONDS = 60  # an embedded service answers some seconds before its worker has started
 
 
 def without_nulls(fields: Json) -> Json:
@@ -98,19 +106,30 @@ class Client:
     def stream(
         self, method: str, path: str, body: Json | None = None, **options: Any
     ) -> Iterator[httpx.Response]:
-        if (
-            body is not None
-        ):  # not `json=`, which raises on a NaN or a stray byte: let the service name the field
+        if body is not None:
+            # Not `json=`, which raises on a NaN or a stray byte: let the service name the field.
             options |= {"content": json.dumps(body), "headers": {"Content-Type": "application/json"}}
+        until_a_worker_starts = Retrying(
+            retry=retry_if_exception_type(NoWorkerError),
+            stop=stop_after_delay(_WORKER_START_SECONDS if self.embedded else 0),
+            wait=wait_fixed(0.25),
+            reraise=True,
+        )
         try:
-            with self._http.stream(method, path, **options) as response:
-                if not response.is_success:
-                    response.read()
-                    raise self._error_of(response)
+            with closing(until_a_worker_starts(self._send, method, path, options)) as response:
                 yield response
         except httpx.TransportError as error:
             cause = str(error) or type(error).__name__
             raise ConnectionLostError(f"No answer from {self.url}: {cause}") from error
+
+    def _send(self, method: str, path: str, options: dict[str, Any]) -> httpx.Response:
+        """A successful response, whose body is still to be read."""
+        response = self._http.send(self._http.build_request(method, path, **options), stream=True)
+        if response.is_success:
+            return response
+        with closing(response):
+            response.read()
+        raise self._error_of(response)
 
     def _call(self, method: str, path: str, **options: Any) -> Json:
         with self.stream(method, path, **options) as response:
@@ -133,6 +152,8 @@ class Client:
             return ServiceAccessError(f"{self.url} refused the API key. Check MEGATUNE_API_KEY.")
         if code == "unavailable":  # the service is there, but its database is not
             return ConnectionLostError(message)
+        if code == "no_worker":
+            return NoWorkerError(message)
         if status in (httpx.codes.TOO_MANY_REQUESTS, httpx.codes.SERVICE_UNAVAILABLE):
             return ServiceAccessError(message)
         return InputError(message) if response.is_client_error else CommandError(message)

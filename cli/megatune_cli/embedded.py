@@ -7,11 +7,9 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import httpx
 
@@ -25,8 +23,6 @@ from megatune_core.processes import children
 from megatune_core.processes.hang_up import on_hang_up
 from megatune_core.processes.logs import configure_logging
 from megatune_core.settings import Settings, load_settings
-
-Found = TypeVar("Found")
 
 _START_SECONDS = 300
 
@@ -85,11 +81,9 @@ def running_service(data_dir: Path | None = None, worker: bool = True) -> Iterat
             process = subprocesses.start(command, settings, signal.SIGHUP, output.fileno())
             stack.callback(process.wait)
             stack.callback(process.send_signal, signal.SIGHUP)
-        url = _wait_for(partial(_healthy_url, settings), "The service", settings, process)
+        url = _wait_until_ready(settings, process)
         if (key := settings.client_key()) is None:
             raise ServiceError(f"The service at {url} has its own MEGATUNE_API_KEY. Set the same one here.")
-        if process and worker:  # a chat or a grade is refused until a worker has registered
-            _wait_for(partial(_has_worker, url, key), "The service's worker", settings, process)
         yield url, key
 
 
@@ -128,26 +122,14 @@ def _advertising(settings: Settings, url: str) -> Iterator[None]:
         yield
 
 
-def _healthy_url(settings: Settings) -> str | None:
-    url = settings.local_url()
-    return url if url and httpx.get(f"{url}/healthz", trust_env=False).is_success else None
-
-
-def _has_worker(url: str, key: str) -> bool:
-    reply = httpx.get(f"{url}/v1/workers", headers={"Authorization": f"Bearer {key}"}, trust_env=False)
-    return reply.is_success and any(worker["status"] != "offline" for worker in reply.json()["data"])
-
-
-def _wait_for(
-    find: Callable[[], Found | None], name: str, settings: Settings, process: subprocess.Popen[bytes] | None
-) -> Found:
+def _wait_until_ready(settings: Settings, process: subprocess.Popen[bytes] | None) -> str:
     deadline = time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline and (process is None or process.poll() is None):
         with suppress(httpx.TransportError):
-            if found := find():
-                return found
+            if (url := settings.local_url()) and httpx.get(f"{url}/healthz", trust_env=False).is_success:
+                return url
         time.sleep(0.1)
-    raise ServiceError(f"{name} did not start. Its log is {settings.data_dir / 'service.log'}.")
+    raise ServiceError(f"The service did not start. Its log is {settings.data_dir / 'service.log'}.")
 
 
 if __name__ == "__main__":

@@ -26,5 +26,9 @@ class ConnectionLostError(ServiceAccessError):
     """No whole answer came, so asking again may work."""
 
 
+class NoWorkerError(ServiceAccessError):
+    """A chat or a grade needs a worker, and none has registered."""
+
+
 class StoppedError(CommandError):
     exit_code = ExitCode.STOPPED

@@ -3,11 +3,13 @@
 import json
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from megatune_cli.display.console import note
 from megatune_cli.errors import InputError
 
 
@@ -21,7 +23,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 def parse_yaml(text: str | bytes, *, place: str) -> Any:
     """`place` names the file or the flag in error messages."""
     try:
-        value = _load(text)
+        value = _load(text, place)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{place}{line}: {error.problem}.") from None
@@ -36,25 +38,21 @@ def parse_yaml(text: str | bytes, *, place: str) -> Any:
     return value
 
 
-def _load(text: str | bytes) -> Any:
+def _load(text: str | bytes, place: str) -> Any:
     """JSON is tried first, because PyYAML misreads its tabs and surrogate pairs."""
     with suppress(ValueError):
-        return json.loads(text, object_pairs_hook=_json_object)
+        return json.loads(text, object_pairs_hook=partial(_json_object, place))
     return yaml.load(text, _Loader)
 
 
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _json_object(place: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A repeated key is only a warning here, since JSON allows one."""
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
-            raise _repeated(key)
+            note(f"{place}: {key} is given twice. Its last value is used.", "yellow")
         mapping[key] = value
     return mapping
-
-
-def _repeated(key: str, mark: Any = None) -> yaml.MarkedYAMLError:
-    """Both parsers would silently keep the key's last value."""
-    return yaml.MarkedYAMLError(problem=f"{key} is given twice", problem_mark=mark)
 
 
 class _Loader(yaml.SafeLoader):
@@ -65,8 +63,8 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
-            if str(key.value) in seen:
-                raise _repeated(key.value, key.start_mark)
+            if str(key.value) in seen:  # PyYAML would silently keep the last value
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 

@@ -1,6 +1,12 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
 import pytest
 
-from testkit.processes import free_ports
+from megatune_cli.client import Client
+from megatune_cli.errors import NoWorkerError
+from testkit.processes import free_ports, wait_until
+from testkit.service import run_service
 
 
 @pytest.mark.parametrize(
@@ -28,3 +34,19 @@ def test_the_url_may_end_in_v1_and_no_data_folder_is_made(megatune, project, tmp
     megatune.set(MEGATUNE_URL=f"{project.url}/v1/")
     assert megatune("jobs list --json").json == []
     assert not (tmp_path / "data").exists()
+
+
+def test_only_a_commands_own_service_is_given_time_to_start_its_worker(tmp_path, tiny_model_folder):
+    chat = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    with (
+        run_service(tmp_path, workers=0, models_dir=tiny_model_folder.parent) as service,
+        closing(Client(service.url, service.api_key)) as other,
+        closing(Client(service.url, service.api_key, embedded=True)) as own,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        with pytest.raises(NoWorkerError):
+            other.post("/chat/completions", chat)
+        reply = thread.submit(own.post, "/chat/completions", chat)
+        wait_until(lambda: service.api.log.read_text().count('"status": 503') > 1, "a second refusal")
+        service.add_worker()
+        assert reply.result()["choices"]

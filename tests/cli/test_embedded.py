@@ -72,11 +72,6 @@ def test_serve_needs_no_redis_and_an_open_stream_does_not_block_its_end(
     assert "Traceback" not in server.log.read_text()
 
 
-def test_a_service_started_for_a_block_has_its_worker_when_the_block_begins(settings):
-    with embedded.running_service() as found:
-        assert [worker["status"] for worker in Client(*found).get("/v1/workers")["data"]] == ["idle"]
-
-
 def test_a_service_started_for_a_block_ends_with_it(settings):
     with embedded.running_service(worker=False) as (url, key):
         assert Client(url, key).get("/v1/workers")["data"] == []

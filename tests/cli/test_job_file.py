@@ -23,8 +23,6 @@ def write(tmp_path):
     [
         ("modle: tiny", "unknown key modle. Did you mean model?"),
         ("model: a\nseed: 1\nmodel: b", "line 3: model is given twice"),
-        ('{\n\t"model": "a",\n\t"model": "b"\n}', "model is given twice"),
-        ('{"hyperparameters": {"beta": 1, "beta": 2}}', "beta is given twice"),
         ("model: a\nhyperparameters: [1", "line 2"),
         ("hyperparameters: 3", "hyperparameters must be a mapping"),
         ("training_file: [a, b]", "training_file must be text"),

@@ -42,3 +42,8 @@ def test_json_is_read_unchanged(value):
 def test_any_text_is_read_as_plain_data_or_refused_with_a_message(text):
     with suppress(InputError):
         json.dumps(parse_yaml(text, place="job.yaml"), allow_nan=False)
+
+
+def test_a_repeated_key_in_json_keeps_its_last_value_with_a_warning(capsys):
+    assert parse_yaml('{"lora": {"rank": 1, "rank": 2}}', place="job.json") == {"lora": {"rank": 2}}
+    assert "job.json: rank is given twice" in capsys.readouterr().err

@@ -78,7 +78,7 @@ class _Allocator:
     """Spends what a step's buffers and workspace leave of the budget on activations, projections and cached units.
 
     Their sum changes during the backward pass: it frees activations and projections as it goes, and the gradients of
-    cached units take their place. So a plan is checked at every stage of that pass.
+    cached units take their place. So a plan that keeps all its activations is checked at every stage of that pass.
     """
 
     def __init__(
