@@ -47,7 +47,7 @@ def _skeletons_are_built_once(monkeypatch):
             SKELETONS[key] = skeleton_for(files, *rest)
         return SKELETONS[key]
 
-    for module in ("advice", "preview"):
+    for module in ("advice", "model_plan"):
         monkeypatch.setattr(f"megatune_engine.training.{module}.skeleton_for", once)
 
 
