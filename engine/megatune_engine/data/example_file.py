@@ -29,7 +29,7 @@ class SerializedExample(NamedTuple):
 def serialize(example: Example, content_hash: int) -> SerializedExample:
     rows = [(row.tokens.tobytes(), row.trained.tobytes()) for row in example.rows]
     lengths = [len(row) for row in example.rows]
-    trained_tokens = sum(int(np.count_nonzero(row.trained)) for row in example.rows)
+    trained_tokens = sum(row.trained_tokens for row in example.rows)
     data = pickle.dumps((rows, example.item, example.desirable))
     label = {True: 1, False: -1, None: 0}[example.desirable]
     return SerializedExample(data, sum(lengths), trained_tokens, max(lengths), content_hash, label)

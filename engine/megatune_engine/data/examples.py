@@ -19,7 +19,7 @@ class Row:
 
     @property
     def trained_tokens(self) -> int:
-        return int(self.trained.sum())
+        return int(np.count_nonzero(self.trained))
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ class _Allocator:
 
     def _spilling(self, step: StepPlan, attention: int = 0) -> Allocation:
         """`step` with up to `attention` bytes of attention's results, as far as the two memories have room."""
-        needs = self._memory.transient_bytes(step, self._workload)
+        needs = self._memory.transient_bytes(step, self._workload) | {"cache": self._cached_bytes(step)}
         spare = max(0, self._budget - sum(needs.values()) - attention // PINNED_A_BYTE_OF_PAGE_TABLE)
         attention = min(attention, max(0, spare + self._host_room - self._activations))
         step = replace(step, activation_bytes=spare, attention_bytes=attention)
@@ -127,24 +127,22 @@ class _Allocator:
 
     def _spilling_for_the_embedding(self, step: StepPlan) -> Allocation | None:
         """`step` with the root and the embedding cached, in memory that some of the activations would have had."""
-        step = replace(step, cached_units=2)
-        cached = step.cached(self._units)
-        needs = self._memory.transient_bytes(step, self._workload)
-        needs["cache"] = sum(self._state[unit] for unit in cached)
-        spare = self._budget - sum(needs.values())
+        step, needs = self._spilling(replace(step, cached_units=2))
         # Their gradients come last, and take the place of the activations.
-        gradients = sum(self._memory.gradient_bytes[unit] for unit in cached)
-        if spare < gradients or not 0 < self._activations - spare <= self._host_room:
-            return None
-        return replace(step, activation_bytes=spare), needs | {"activations": spare}
+        gradients = sum(self._memory.gradient_bytes[unit] for unit in step.cached(self._units))
+        fits = sum(needs.values()) <= self._budget and gradients <= needs["activations"]
+        spilled = self._activations - needs["activations"]
+        return (step, needs) if fits and 0 < spilled <= self._host_room else None
+
+    def _cached_bytes(self, step: StepPlan) -> int:
+        return sum(self._state[unit] for unit in step.cached(self._units))
 
     def _with_projections(self, step: StepPlan) -> Allocation | None:
         """`step` with as many projections as fit, unless it leaves no room for all of the activations."""
-        memory, depth, cached = self._memory, len(self._units.layers), step.cached(self._units)
+        memory, depth = self._memory, len(self._units.layers)
         needs = memory.transient_bytes(step, self._workload)
-        state = sum(self._state[unit] for unit in cached)
         layers_left = np.array([depth, *range(depth, 0, -1), 0])  # at the head, each layer, and the embedding
-        in_use = needs["buffers"] + state + self._changing_bytes(step, layers_left)
+        in_use = needs["buffers"] + self._cached_bytes(step) + self._changing_bytes(step, layers_left)
         if in_use.max() > self._budget:
             return None
 
