@@ -45,10 +45,16 @@ class GradientDrain:
         weights: Mapping[str, Tensor],
         inputs: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
-        """A backward pass that adds the gradients of `weights` here, and returns those of `inputs`."""
+        """A backward pass that adds the gradients of `weights` here, and returns those of `inputs`.
+
+        It serves the head and the embedding, each of which is one matrix so large that a spare copy would set the peak.
+        """
         trained = trained_weights(weights)
         found = torch.autograd.grad(outputs, [*trained.values(), *inputs], gradients, allow_unused=True)
         self.add(dict(zip(trained, found, strict=False)))
+        for name in trained:
+            if total := self._sums.get((name, ())):
+                total.widen()
         return found[len(trained) :]
 
     def send(self, unit: Unit) -> None:

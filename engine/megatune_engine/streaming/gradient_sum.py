@@ -54,6 +54,12 @@ class GradientSum:
         self._add(self._total, term, total)
         self._total, self._owns_total = total, True
 
+    def widen(self) -> None:
+        """Copy the first term into fp32 now, so that it is never held beside both the second and their sum."""
+        if not self._owns_total:
+            self._total = self._total.new_empty(self._total.shape, dtype=torch.float32).copy_(self._total)
+            self._owns_total = True
+
     def write_to(self, out: Tensor) -> None:
         if self._last is None:
             out.copy_(self._total)

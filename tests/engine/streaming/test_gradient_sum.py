@@ -1,4 +1,5 @@
 import sys
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -21,8 +22,8 @@ def forbid(report):
 
 @pytest.mark.parametrize(("device", "compiled"), KERNELS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("knows_last", [False, True])
-def test_any_number_of_terms_is_summed_in_fp32_and_rounded_once(device, compiled, dtype, knows_last):
+@pytest.mark.parametrize(("knows_last", "widens"), [(False, False), (True, False), (False, True)])
+def test_any_number_of_terms_is_summed_in_fp32_and_rounded_once(device, compiled, dtype, knows_last, widens):
     generator = torch.Generator().manual_seed(0)
     for count in range(1, 6):
         terms = [torch.randn(67, 67, generator=generator).to(device, dtype) for _ in range(count)]
@@ -30,11 +31,22 @@ def test_any_number_of_terms_is_summed_in_fp32_and_rounded_once(device, compiled
         before = [term.clone() for term in terms]
         total = GradientSum(terms[0], choose_add(torch.device(device), Compiler(compiled, forbid)))
         for term in terms[1:]:
+            if widens:
+                total.widen()
             total.add(term, last=knows_last and term is terms[-1])
         found = torch.empty(67, 67, dtype=dtype, device=device)
         total.write_to(found)
         assert torch.equal(found, sum(term.float() for term in before).to(dtype))
         torch.testing.assert_close(terms, before, rtol=0, atol=0)
+
+
+def test_a_widened_sum_lets_go_of_its_first_term():
+    first = torch.ones(3, dtype=torch.bfloat16)
+    total, held = GradientSum(first, add_plainly), weakref.ref(first)
+    del first
+    assert held() is not None
+    total.widen()
+    assert held() is None
 
 
 @pytest.mark.cuda
