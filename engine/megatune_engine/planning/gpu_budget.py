@@ -2,6 +2,7 @@
 
 First a large enough micro-batch, then the activations. What is left can cache units, so that a step waits less for
 their updates, or keep projections, so that it recomputes less. Every split of it is timed, and the fastest is taken.
+A step that would still wait long may trade some of its micro-batch for more cache.
 Only the embedding may be cached at the activations' expense, since the whole step waits for its update.
 Rows that run in tiles keep attention's results in place of projections, and may use the host's spare memory for them.
 """
@@ -13,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from megatune_engine.optimizer.staging import staging_bytes
-from megatune_engine.planning.step_shapes import step_shapes
+from megatune_engine.planning.step_shapes import leaner_shapes, step_shapes
 from megatune_engine.planning.step_time import StepTime
 from megatune_engine.planning.training_memory import TrainingMemory
 from megatune_engine.planning.workload import Workload
@@ -25,6 +26,7 @@ _UPDATE_WINDOW = 2**23  # parameters that the GPU updates at a time, where it sh
 _GAIN_WORTH_PINNING = 1.01  # state must be pinned before the GPU can share its update
 _GAIN_WORTH_DEFERRING = 1.005  # a second pass over the state is more work for the host
 _GAIN_WORTH_SPILLING = 1.04  # a cache that displaces activations takes as much pinned host memory for them
+_GAIN_WORTH_SMALLER_PRODUCTS = 1.04  # they run a little slower, which the estimate of a step leaves out
 # The GPU keeps the page tables of pinned memory: 1.4 GB of them for DeepSeek-V3.
 PINNED_A_BYTE_OF_PAGE_TABLE = 512
 
@@ -52,16 +54,19 @@ def allocate_gpu_memory(
     activations = memory.activation_bytes(workload.tokens_per_step)
     # The buffers of a shared update stay on the GPU between steps.
     can_share = not on_disk and workload.gpu_between_steps + staging_bytes(_UPDATE_WINDOW) <= budget
-    found: list[Allocation] = []
-    for shape in step_shapes(memory, workload, budget - kept_free):
-        found += allocator.ways_to_fill(shape)
-        sharing = replace(shape, update_window=_UPDATE_WINDOW)
-        if can_share and sum(memory.transient_bytes(sharing, workload).values()) <= budget - kept_free:
-            found += allocator.ways_to_fill(sharing)
-    if not on_disk:
-        found += [
-            (replace(step, deferred_units=time.most_units_to_defer(step)), needs) for step, needs in found
-        ]
+
+    def allocations(shapes: list[StepPlan]) -> list[Allocation]:
+        found: list[Allocation] = []
+        for shape in shapes:
+            found += allocator.ways_to_fill(shape)
+            sharing = replace(shape, update_window=_UPDATE_WINDOW)
+            if can_share and sum(memory.transient_bytes(sharing, workload).values()) <= budget - kept_free:
+                found += allocator.ways_to_fill(sharing)
+        if not on_disk:
+            found += [
+                (replace(step, deferred_units=time.most_units_to_defer(step)), needs) for step, needs in found
+            ]
+        return found
 
     def cost(allocation: Allocation) -> tuple[float, int]:
         step, needs = allocation
@@ -71,7 +76,11 @@ def allocate_gpu_memory(
         seconds *= _GAIN_WORTH_SPILLING if step.cached_units and needs["activations"] < activations else 1
         return seconds, -step.cached_units
 
-    return min(found, key=cost)
+    shapes = step_shapes(memory, workload, budget - kept_free)
+    best = min(allocations(shapes), key=cost)
+    to_beat = cost(best)[0] / _GAIN_WORTH_SMALLER_PRODUCTS
+    leaner = [each for each in leaner_shapes(memory, shapes[0]) if time.computing_seconds(each) < to_beat]
+    return min((each for each in allocations(leaner) if cost(each)[0] < to_beat), key=cost, default=best)
 
 
 class _Allocator:

@@ -24,7 +24,7 @@ _ATTENTION_BACKWARD = 3.5  # in forward passes, with the recomputation
 _WASTED_ROWS = 96  # of an expert's product, whose tokens never fill its last tile
 _PASSES_FOR_GROUPS = 14  # over each copy of a token: to gather it, and to add its result in fp32
 _PASSES_OVER_LOGITS = {True: 5, False: 40}
-_SUMMING_BYTES = 12  # for each trained parameter in each micro-batch
+_SUMMING_BYTES = 12  # for each trained parameter in each micro-batch, or each chunk of logits
 
 
 class UnitTimes(NamedTuple):
@@ -84,11 +84,13 @@ class _Timer:
 
     def head(self) -> float:
         memory, rates = self._memory, self._rates
-        logits = self._tokens * self._workload.trained_share * memory.logits
+        scored = self._tokens * self._workload.trained_share
+        logits = scored * memory.logits
         products = (4 if memory.has_adapter else 6) * logits * memory.config.hidden_size / rates.flops
-        return (
-            products + _PASSES_OVER_LOGITS[self._plan.compiled] * logits * self._itemsize / rates.memory_bytes
-        )
+        moved = _PASSES_OVER_LOGITS[self._plan.compiled] * logits * self._itemsize
+        chunks = max(self._batches, scored / self._plan.head_chunk_tokens)
+        moved += _SUMMING_BYTES * memory.units.head.trained_size * chunks
+        return products + moved / rates.memory_bytes
 
     def _between_products(self, size: LayerSize) -> float:
         passes = _PASSES_OVER_VALUES[self._compiled] + _PASSES_FOR_ADAPTERS * self._memory.has_adapter

@@ -1,4 +1,4 @@
-"""The sizes of a step's micro-batches and groups of experts: the few that are worth timing within a GPU's memory."""
+"""The sizes of a step's micro-batches, chunks of logits and groups of experts: the few that are worth timing."""
 
 import math
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from megatune_engine.planning.workload import Workload
 from megatune_engine.streaming.plan import StepPlan
 
 _SMALLEST_MICRO_BATCH, _DECENT_MICRO_BATCH, _LARGEST_MICRO_BATCH = 512, 4096, 65_536
+_WORK_THAT_HIDES_LAUNCHING = 1e12  # a layer's active parameters times a micro-batch's tokens
 _LARGEST_WITH_GROUPS = 16_384  # a group sees the whole step anyway
 _GROUP_PARAMETERS_A_TOKEN = 2**16  # of a micro-batch, so that the two shrink together
 _LARGEST_GROUP = 2**29  # parameters
@@ -31,22 +32,47 @@ def step_shapes(memory: TrainingMemory, workload: Workload, budget: int) -> list
 
     def leaves_room(step: StepPlan) -> bool:
         """A micro-batch above the decent size must leave part of the budget for activations and the cache."""
-        is_decent = step.head_chunk_tokens <= _DECENT_MICRO_BATCH // 2
+        is_decent = max(step.micro_batch_tokens, 2 * step.head_chunk_tokens) <= _DECENT_MICRO_BATCH
         return fits(step) and (is_decent or needs(step) <= _SHARE_FOR_A_LARGE_MICRO_BATCH * budget)
 
     layer = memory.layer
     # Enough tokens that summing gradients costs 1% of a layer, and that its kernels outlast their launch.
-    wanted = max(16_384 * layer.parameters, 1e12) / layer.active_parameters
-    whole = list(_halving(memory, workload, 2 ** round(math.log2(min(wanted, _LARGEST_MICRO_BATCH)))))
-    found, grouped = [next(filter(leaves_room, whole), None)], []
+    wanted = max(16_384 * layer.parameters, _WORK_THAT_HIDES_LAUNCHING) / layer.active_parameters
+    whole = list(_halving(memory, workload, _power_of_two(min(wanted, _LARGEST_MICRO_BATCH))))
     if memory.sparsest.expert_count:  # each expert sees few tokens, so a larger micro-batch gains more
         grouped = list(_with_groups(memory, workload, budget))
-        found += [next(filter(fits, whole), None), next(filter(fits, grouped), None)]
+        searches = [filter(leaves_room, whole), filter(fits, whole), filter(fits, grouped)]
+    else:  # halving the chunks of logits costs less speed than halving the micro-batch, so it comes first
+        grouped = []
+        searches = [filter(leaves_room, (each for step in whole for each in _and_half_the_logits(step)))]
+    found = [next(search, None) for search in searches]
     if fitting := list(dict.fromkeys(filter(None, found))):
         return fitting
     # Compiled layers need less memory, so a job that is too short to gain from compiling may still fit that way.
     compiled_steps = [replace(step, compiled=workload.can_compile) for step in whole + grouped]
     return [next(filter(fits, compiled_steps), None) or min(reversed(compiled_steps), key=peak)]
+
+
+def leaner_shapes(memory: TrainingMemory, step: StepPlan) -> list[StepPlan]:
+    """`step` with less workspace, for a step that gains more from cached units than it loses to smaller products."""
+    if memory.sparsest.expert_count or step.tile_tokens:
+        return []
+    least = max(_DECENT_MICRO_BATCH, _WORK_THAT_HIDES_LAUNCHING / memory.layer.active_parameters)
+    shapes = [step]
+    while (tokens := shapes[-1].micro_batch_tokens // 2) >= _power_of_two(least):
+        chunk = min(tokens // 2, step.head_chunk_tokens)
+        shapes.append(replace(step, micro_batch_tokens=tokens, head_chunk_tokens=chunk))
+    return [each for shape in shapes for each in _and_half_the_logits(shape) if each != step]
+
+
+def _and_half_the_logits(step: StepPlan) -> Iterator[StepPlan]:
+    yield step
+    if (half := step.head_chunk_tokens // 2) >= _DECENT_MICRO_BATCH // 2:
+        yield replace(step, head_chunk_tokens=half)
+
+
+def _power_of_two(near: float) -> int:
+    return 2 ** round(math.log2(near))
 
 
 def _halving(memory: TrainingMemory, workload: Workload, tokens: int) -> Iterator[StepPlan]:

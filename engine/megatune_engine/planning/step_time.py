@@ -78,6 +78,7 @@ class StepTime:
     def _unit_times(self, plan: StepPlan) -> UnitTimes:
         key = (
             plan.micro_batch_tokens,
+            plan.head_chunk_tokens,
             plan.compiled,
             plan.tile_tokens,
             plan.expert_group,

@@ -86,6 +86,21 @@ def test_a_small_step_shares_its_update_and_spreads_its_cache_and_a_large_one_ca
     assert small.cached_units > large.cached_units > 0
 
 
+def test_a_step_that_waits_for_the_update_trades_workspace_for_cache_and_one_that_does_not_keeps_it():
+    waiting, busy = (planner(layers=12, gpu=23, tokens=tokens).plan() for tokens in (16_384, 65_536))
+    assert (waiting.step.micro_batch_tokens, waiting.step.head_chunk_tokens) == (8192, 2048)
+    assert waiting.gpu["cache"] >= 2 * 12 * 152_064 * 3584, "the embedding and the head"
+    assert sum(waiting.gpu.values()) <= 0.96 * 23 * GB
+    assert (busy.step.micro_batch_tokens, busy.step.head_chunk_tokens) == (16_384, 8192)
+
+
+@pytest.mark.parametrize("tokens", [16_384, 65_536])
+def test_small_layers_keep_a_micro_batch_that_hides_their_launching_and_the_logits_give_way(tokens):
+    step = planner("1.5b", gpu=13, tokens=tokens, layout="compact").plan().step
+    assert step.micro_batch_tokens == 16_384
+    assert step.head_chunk_tokens < 8192
+
+
 def test_a_longer_backward_pass_hides_the_moments_of_more_units():
     short, long = (planner(tokens=tokens).plan().step for tokens in (4096, 16_384))
     assert 0 < short.deferred_units < long.deferred_units
