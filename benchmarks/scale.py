@@ -54,8 +54,14 @@ def depth(results: Results, size: Size) -> None:
 
 
 def _at_depth(size: Size, layers: int) -> Figures:
-    rig = Rig(size.shape("1.5b", layers), "compact")
-    return rig.measure_even(size.tokens(LARGE_STEP), timed=2, gpu_bytes=_SMALL_CARD)
+    """The planner fills the card with activations, so a last step spills them all to show what the depth needs."""
+    rig, tokens = Rig(size.shape("1.5b", layers), "compact"), size.tokens(LARGE_STEP)
+    figures = rig.measure_even(tokens, timed=2, gpu_bytes=_SMALL_CARD)
+    rows = even_rows(rig.config, tokens)
+    if DEVICE.type == "cuda":
+        figures["profile"] = profile_step(lambda: rig.step(rows))[0]
+    rig.replan(_keeping_nothing(rig.plan))
+    return figures | {"gpu_gb_with_every_activation_spilled": rig.measure([rows], warm_up=0)["gpu_gb"]}
 
 
 def long_row(results: Results, size: Size) -> None:
@@ -139,11 +145,15 @@ def _project(results: Results, size: Size, name: str, plan: Plan, steps: Steps, 
 def _under_plan(config: PreTrainedConfig, plan: Plan, steps: Steps, warm_up: int) -> Figures:
     """Nothing is cached or kept, which only a few of the whole model's layers could be."""
     rig = Rig(config, plan.layout)
+    rig.replan(_keeping_nothing(plan))
+    return rig.measure(steps, warm_up)
+
+
+def _keeping_nothing(plan: Plan) -> Plan:
     step = dataclasses.replace(
         plan.step, cached_units=0, layers_keeping_projections=0, activation_bytes=0, attention_bytes=0
     )
-    rig.replan(dataclasses.replace(plan, step=step))
-    return rig.measure(steps, warm_up)
+    return dataclasses.replace(plan, step=step)
 
 
 def disk_tier(results: Results, size: Size) -> None:
