@@ -84,11 +84,12 @@ def test_a_jobs_bytes_are_what_it_has_in_storage(client, tmp_path):
 
     def is_exact():
         job = client.job(job_id)
-        paths = [
-            *storage.glob(f"jobs/{job_id}/**/*"),
-            *(storage / "files" / each for each in job["result_files"]),
-        ]
-        return job["bytes"] == sum(path.stat().st_size for path in paths if path.is_file()) > 0
+        results = [storage / "files" / each for each in job["result_files"]]
+        try:
+            paths = [*storage.glob(f"jobs/{job_id}/**/*"), *results]
+            return job["bytes"] == sum(path.stat().st_size for path in paths if path.is_file()) > 0
+        except FileNotFoundError:  # the worker is still deleting old checkpoints
+            return False
 
     client.wait_for_message(job_id, "Saved step 3")
     wait_until(is_exact, "the size with a resumable state")
