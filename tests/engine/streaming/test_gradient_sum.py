@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from megatune_engine.streaming.gradient_drain import GradientDrain
 from megatune_engine.streaming.gradient_sum import GradientSum, add_plainly, choose_add
 from megatune_engine.system.compiler import Compiler
 from testkit.plain_pytorch import warnings_in
@@ -40,13 +41,12 @@ def test_any_number_of_terms_is_summed_in_fp32_and_rounded_once(device, compiled
         torch.testing.assert_close(terms, before, rtol=0, atol=0)
 
 
-def test_a_widened_sum_lets_go_of_its_first_term():
-    first = torch.ones(3, dtype=torch.bfloat16)
-    total, held = GradientSum(first, add_plainly), weakref.ref(first)
-    del first
-    assert held() is not None
-    total.widen()
-    assert held() is None
+def test_the_heads_first_gradient_is_not_held_beside_its_fp32_sum():
+    weight, gradients = torch.ones(3, dtype=torch.bfloat16, requires_grad=True), []
+    weight.register_hook(lambda gradient: gradients.append(weakref.ref(gradient.untyped_storage())))
+    drain = GradientDrain(None, None, None, SimpleNamespace(device=weight.device), Compiler(False, forbid))
+    drain.backward([2 * weight], [torch.ones_like(weight)], {"head": weight})
+    assert [storage() for storage in gradients] == [None]
 
 
 @pytest.mark.cuda
