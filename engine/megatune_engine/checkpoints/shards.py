@@ -14,6 +14,7 @@ from megatune_engine.reports import SavedFile
 from megatune_engine.system.disk_io import IoTask, ProgressCounter
 
 SHARD_BYTES = 2**30  # small enough that even a small model keeps several threads busy
+PIECE_BYTES = 16 * 2**20  # that a thread reads, or casts and writes, at a time
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,51 @@ class TensorGroup:
         return sum(header.bytes for header in self.headers.values())
 
     @property
-    def fp32_bytes(self) -> int:
-        return 4 * sum(header.shape.numel() for header in self.headers.values())
+    def peak_bytes(self) -> int:
+        return 4 * sum(header.shape.numel() for header in self.headers.values())  # as if made in fp32
+
+    def pieces(self) -> Iterator[tuple[str, Tensor]]:
+        for (key, header), tensor in zip(self.headers.items(), self.make(), strict=True):
+            if tensor.shape != header.shape:
+                raise ValueError(f"{key} was announced as {list(header.shape)}, and is {list(tensor.shape)}.")
+            for piece in tensor.detach().reshape(-1).split(PIECE_BYTES // header.dtype.itemsize):
+                yield key, piece
+
+
+@dataclass(frozen=True)
+class PiecewiseTensor:
+    """A tensor that is never whole in memory, so that any number can be written at once."""
+
+    key: str
+    header: TensorHeader
+    read: Callable[[slice], Tensor]  # a flat run of its elements
+    is_trained: bool
+
+    @property
+    def headers(self) -> Mapping[str, TensorHeader]:
+        return {self.key: self.header}
+
+    @property
+    def bytes(self) -> int:
+        return self.header.bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        return PIECE_BYTES
+
+    def pieces(self) -> Iterator[tuple[str, Tensor]]:
+        length = PIECE_BYTES // self.header.dtype.itemsize
+        for start in range(0, self.header.shape.numel(), length):
+            yield self.key, self.read(slice(start, start + length))
+
+
+Group = TensorGroup | PiecewiseTensor
 
 
 @dataclass(frozen=True)
 class Shard:
     name: str
-    groups: Sequence[TensorGroup]
+    groups: Sequence[Group]
 
     @property
     def bytes(self) -> int:
@@ -52,16 +90,21 @@ class Shard:
     def headers(self) -> dict[str, TensorHeader]:
         return {key: header for group in self.groups for key, header in group.headers.items()}
 
-    def writing(self, folder: Path, counter: ProgressCounter) -> IoTask[SavedFile]:
-        write = partial(write_tensors, folder / self.name, self.headers, self._tensors(counter))
-        return IoTask(write, peak_bytes=max(group.fp32_bytes for group in self.groups))
+    @property
+    def peak_bytes(self) -> int:
+        return max(group.peak_bytes for group in self.groups)
 
-    def _tensors(self, counter: ProgressCounter) -> Iterator[Tensor]:
+    def writing(self, folder: Path, counter: ProgressCounter) -> IoTask[SavedFile]:
+        write = partial(write_tensors, folder / self.name, self.headers, self._pieces(counter))
+        return IoTask(write, self.peak_bytes)
+
+    def _pieces(self, counter: ProgressCounter) -> Iterator[Tensor]:
         for group in self.groups:
-            for (key, header), tensor in zip(group.headers.items(), group.make(), strict=True):
+            for key, piece in group.pieces():
+                dtype = group.headers[key].dtype
                 if group.is_trained:
-                    _require_finite(key, tensor, header.dtype)
-                yield tensor
+                    _require_finite(key, piece, dtype)
+                yield piece.to(dtype)
             counter.advance(group.bytes)
 
 
@@ -75,13 +118,13 @@ def _require_finite(key: str, tensor: Tensor, dtype: torch.dtype) -> None:
         )
 
 
-def split_into_shards(stem: str, groups: Iterable[TensorGroup]) -> list[Shard]:
+def split_into_shards(stem: str, groups: Iterable[Group]) -> list[Shard]:
     """Names the files as the hub does. Wide dtypes go first, which keeps every tensor aligned."""
 
-    def item_size(group: TensorGroup) -> int:
+    def item_size(group: Group) -> int:
         return min(header.dtype.itemsize for header in group.headers.values())
 
-    shards: list[list[TensorGroup]] = []
+    shards: list[list[Group]] = []
     size = 0
     for group in sorted(groups, key=item_size, reverse=True):
         size += group.bytes

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from megatune_engine.checkpoints.shards import Shard, TensorGroup, split_into_shards
+from megatune_engine.checkpoints.shards import PIECE_BYTES, PiecewiseTensor, Shard, split_into_shards
 from megatune_engine.errors import CheckpointError, ModelError
 from megatune_engine.models.checksums import file_sha256
 from megatune_engine.models.json_files import write_json
@@ -35,7 +35,6 @@ _MANIFEST = "manifest.json"
 _PROGRESS = "progress.json"
 _ATTACHMENTS = "attachments"
 _TENSORS = "tensors"
-_PIECE_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class ResumableState:
             _verify_sum(self.folder, shard, partial(_load_and_sum, tensors, store, counter))
             return list(tensors)
 
-        loaded = run_tasks([IoTask(partial(load, shard), _PIECE_BYTES) for shard in self.shards])
+        loaded = run_tasks([IoTask(partial(load, shard), PIECE_BYTES) for shard in self.shards])
         if missing := set(wanted).difference(*loaded):
             raise CheckpointError(f"The checkpoint belongs to another model: it has no {min(missing)}.")
 
@@ -98,9 +97,8 @@ def state_shards(store: HostStore) -> list[Shard]:
     groups = []
     for key, header in state_headers(store.layouts).items():
         part, _, name = key.partition("/")
-        groups.append(
-            TensorGroup.of_one(key, header, partial(store.read, name, part), is_trained=part == "weight")
-        )
+        read = partial(store.read_elements, name, part=part)
+        groups.append(PiecewiseTensor(key, header, read, is_trained=part == "weight"))
     return split_into_shards(_TENSORS, groups)
 
 
@@ -148,14 +146,14 @@ def _load_and_sum(
     tensors: Mapping[str, StoredTensor], store: HostStore, counter: ProgressCounter, path: Path
 ) -> str:
     """One pass over a file, through one buffer. A safetensors file is a header and then tensors, with no gaps."""
-    digest, buffer = hashlib.sha256(), host_memory.allocate(_PIECE_BYTES, torch.uint8)
+    digest, buffer = hashlib.sha256(), host_memory.allocate(PIECE_BYTES, torch.uint8)
     header_bytes = path.stat().st_size - sum(stored.bytes for stored in tensors.values())
     with path.open("rb") as file:
         digest.update(file.read(header_bytes))
         counter.advance(header_bytes)
         for key, stored in sorted(tensors.items(), key=lambda entry: entry[1].offset):
             part, _, name = key.partition("/")
-            for start in range(0, stored.bytes, _PIECE_BYTES):
+            for start in range(0, stored.bytes, PIECE_BYTES):
                 piece = buffer[: stored.bytes - start]
                 raw = piece.numpy().data
                 digest.update(raw[: file.readinto(raw)])

@@ -58,7 +58,7 @@ class Merge:
 
     @property
     def host_bytes(self) -> int:
-        peaks = [max(group.fp32_bytes for group in shard.groups) for shard in self._shards]
+        peaks = [shard.peak_bytes for shard in self._shards]
         return _COPIES * min(sum(peaks), max(peaks) + _OTHER_THREADS_BYTES)
 
     def write_settings(self, folder: Path, shards: list[Shard] | None = None) -> None:

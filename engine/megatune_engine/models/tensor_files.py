@@ -7,9 +7,10 @@ I/O, and a file is hashed as it is written.
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -91,30 +92,25 @@ def dtype_named(name: str, key: str) -> torch.dtype:
     return _DTYPES[name]
 
 
-def write_tensors(path: Path, headers: Mapping[str, TensorHeader], tensors: Iterable[Tensor]) -> SavedFile:
-    """Writes and syncs `tensors`, which come in the order of `headers` and are cast to their dtypes."""
+def write_tensors(path: Path, headers: Mapping[str, TensorHeader], pieces: Iterable[Tensor]) -> SavedFile:
+    """Writes and syncs a file. `pieces` are flat runs of its tensors, in the order and dtypes of `headers`."""
+    opening = _encode(headers)
+    size = len(opening) + sum(header.bytes for header in headers.values())
     digest = hashlib.sha256()
     synced = 0
     with path.open("wb") as file, ThreadPoolExecutor(1) as hasher:
-        for piece in _pieces(headers, tensors):
+        for piece in chain([memoryview(opening)], map(_raw, pieces)):
             hashed = hasher.submit(digest.update, piece)
             file.write(piece)
             if file.tell() - synced >= _SYNC_BYTES:
                 os.fsync(file.fileno())
                 synced = file.tell()
             hashed.result()
+        if file.tell() != size:
+            raise ValueError(f"{path.name} was announced as {size} bytes, and has {file.tell()}.")
         file.flush()
         os.fsync(file.fileno())
-        return SavedFile(path.name, file.tell(), digest.hexdigest())
-
-
-def _pieces(headers: Mapping[str, TensorHeader], tensors: Iterable[Tensor]) -> Iterator[memoryview]:
-    yield memoryview(_encode(headers))
-    for (key, header), tensor in zip(headers.items(), tensors, strict=True):
-        if tensor.shape != header.shape:
-            raise ValueError(f"{key} was announced as {list(header.shape)}, and is {list(tensor.shape)}.")
-        for part in tensor.detach().reshape(-1).split(_SYNC_BYTES // tensor.element_size()):
-            yield _raw(part.to(header.dtype))
+    return SavedFile(path.name, size, digest.hexdigest())
 
 
 def _encode(headers: Mapping[str, TensorHeader]) -> bytes:

@@ -98,6 +98,15 @@ class HostStore:
         else:
             target.copy_(value)
 
+    def read_elements(self, name: str, elements: slice, part: str = "weight") -> Tensor:
+        """A flat run of a tensor that is not packed: a view of the store, or a weight's two halves joined."""
+        block = self.block_of(name)
+        arrays = self.arrays[block]
+        values = block.view(arrays.present[part], name).view(-1)[elements]
+        if part == "weight" and arrays.residual is not None:
+            return bits.join(values, block.view(arrays.residual, name).view(-1)[elements])
+        return values
+
     def write_elements(self, name: str, start: int, values: Tensor, part: str = "weight") -> None:
         """Writes a flat run of `values` into a tensor that is not packed, from its element `start` on."""
         block, elements = self.block_of(name), slice(start, start + len(values))

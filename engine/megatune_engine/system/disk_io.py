@@ -12,7 +12,7 @@ from megatune_engine.reports import Phase, Progress, Reporter
 
 T = TypeVar("T")
 
-_THREADS = 8
+_THREADS = 16  # with fewer, a fast disk idles while they all hash or convert what they have read
 _SPARE_BYTES = 2**30  # what running tasks may hold between them, the largest one apart
 
 

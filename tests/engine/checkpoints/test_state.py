@@ -42,7 +42,8 @@ def folder(tmp_path, intact):
 @pytest.mark.parametrize("lora", [None, Lora(rank=2)], ids=["full", "lora"])
 def test_a_restored_store_is_the_saved_one_bit_for_bit(tmp_path, monkeypatch, layout, dtype, lora):
     monkeypatch.setattr(shards, "SHARD_BYTES", 200_000)
-    monkeypatch.setattr(state, "_PIECE_BYTES", 1000)  # so that pieces end within rows
+    monkeypatch.setattr(shards, "PIECE_BYTES", 600)  # so that pieces end within rows
+    monkeypatch.setattr(state, "PIECE_BYTES", 1000)
     source = save_tiny_model(tmp_path / "source", "deepseek_v3", num_hidden_layers=2)
     saved = load(source, dtype, layout=layout, lora=lora).disturb()
     saved.save(tmp_path / "step", progress=PROGRESS)
@@ -52,6 +53,17 @@ def test_a_restored_store_is_the_saved_one_bit_for_bit(tmp_path, monkeypatch, la
     open_state(tmp_path / "step").restore(store, ignore)
     for restored, original in zip(store.arrays.values(), saved.store.arrays.values(), strict=True):
         assert_same_bits(restored.present, original.present)
+
+
+def test_saving_the_state_never_makes_more_than_a_piece_of_a_tensor(monkeypatch, tiny_model_folder):
+    monkeypatch.setattr(shards, "PIECE_BYTES", 600)
+    store = load(tiny_model_folder, torch.bfloat16, layout="lean").store
+    (shard,) = state.state_shards(store)
+    stored = {array.data_ptr() for arrays in store.arrays.values() for array in arrays.present.values()}
+    storages = [piece.untyped_storage() for group in shard.groups for _, piece in group.pieces()]
+    made = [storage.nbytes() for storage in storages if storage.data_ptr() not in stored]
+    assert max(made) == shard.peak_bytes == 600
+    assert sum(made) == shard.bytes / 2  # the joined weights, and no copy of the moments
 
 
 def test_progress_and_attachments_come_back_with_the_state_alone(folder):

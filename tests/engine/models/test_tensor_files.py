@@ -37,11 +37,14 @@ def test_each_side_reads_what_the_library_writes_and_the_reverse(path, tensors):
     assert (saved.bytes, saved.sha256) == (path.stat().st_size, hashlib.sha256(path.read_bytes()).hexdigest())
 
 
-def test_a_tensor_larger_than_one_write_is_cast_piece_by_piece(path, monkeypatch):
+def test_a_tensor_may_come_in_pieces_but_none_may_be_missing(path, monkeypatch):
     monkeypatch.setattr(tensor_files, "_SYNC_BYTES", 64)
-    tensor = torch.randn(9, 11).T
-    write_tensors(path, {"a": TensorHeader(tensor.shape, torch.bfloat16)}, [tensor])
-    assert_same_bits(load_file(path), {"a": tensor.bfloat16()})
+    tensor = torch.randn(9, 11)
+    headers, pieces = {"a": TensorHeader(tensor.shape, tensor.dtype)}, tensor.view(-1).split(10)
+    write_tensors(path, headers, pieces)
+    assert_same_bits(load_file(path), {"a": tensor})
+    with pytest.raises(ValueError, match="was announced as"):
+        write_tensors(path, headers, pieces[:-1])
 
 
 @quick
