@@ -3,7 +3,7 @@
 python -m benchmarks.checkpoint_io --folder /path/on/the/disk
 python -m benchmarks.checkpoint_io --layers 4 --vocabulary 32000
 
-The default is Qwen2.5-3B's shape, which needs 56 GB of disk and 46 GB of memory. Files are dropped from the page
+The default is Qwen2.5-3B's shape, which needs 54 GB of disk and 46 GB of memory. Files are dropped from the page
 cache before they are read.
 """
 
@@ -14,13 +14,14 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise, starmap
 from pathlib import Path
 
 import psutil
 import torch
 from transformers import Qwen2Config
 
-from benchmarks.disk import disk_bandwidth
+from benchmarks.disk import disk_bandwidth, faster
 from benchmarks.record import Figures, Results
 from megatune_engine.checkpoints.loading import load_weights
 from megatune_engine.checkpoints.shards import TensorGroup, split_into_shards
@@ -95,7 +96,6 @@ def measured() -> Iterator[Figures]:
 
 
 def measure(folder: Path, config: Qwen2Config) -> dict[str, Figures]:
-    written, read = disk_bandwidth(folder)
     write_source(source := folder / "source", config)
     files = locate(ModelSource(location=str(source)))
     skeleton = build_skeleton(files.config, torch.bfloat16)
@@ -103,23 +103,26 @@ def measure(folder: Path, config: Qwen2Config) -> dict[str, Figures]:
     fill_with_noise(store)
     store.read(next(iter(skeleton.tensors)))  # compiles
 
-    sizes = {"load": drop_from_cache(source)}
+    sizes, probes = {"load": drop_from_cache(source)}, [disk_bandwidth(folder)]
     with measured() as load:
         load_weights(files, skeleton, store, seed=0, report=ignore)
+    probes.append(disk_bandwidth(folder))
     with measured() as save:
         Loaded(files, skeleton, store).save(step, progress={}, tokenizer=tiny_tokenizer())
     sizes |= {"save": drop_from_cache(step), "restore": drop_from_cache(step / "state")}
+    probes.append(disk_bandwidth(folder))
     with measured() as restore:
         open_state(step).restore(store, ignore)
+    probes.append(disk_bandwidth(folder))
 
     rows = {"load": load, "save": save, "restore": restore}
-    for name, row in rows.items():
+    for (name, row), disk in zip(rows.items(), starmap(faster, pairwise(probes)), strict=True):
         rate = sizes[name] / row["seconds"]
         row |= {"gb": sizes[name] / 1e9, "gb_a_second": rate / 1e9}
-        row["share_of_disk"] = rate / (written if name == "save" else read)
-    rows["disk"] = {"gb_written_a_second": written / 1e9, "gb_read_a_second": read / 1e9}
+        row["share_of_disk"] = rate / (disk.written if name == "save" else disk.read)
     rounded = {name: {key: round(value, 2) for key, value in row.items()} for name, row in rows.items()}
-    return {"model": {"parameters": skeleton.parameters}} | rounded
+    probed = {"gb_a_second": [probe.in_gb for probe in probes]}
+    return {"model": {"parameters": skeleton.parameters}, **rounded, "disk": probed}
 
 
 def main() -> None:

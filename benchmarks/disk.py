@@ -15,6 +15,15 @@ class Bandwidth(NamedTuple):
     written: float
     read: float
 
+    @property
+    def in_gb(self) -> dict[str, float]:
+        return {way: round(rate / 1e9, 2) for way, rate in self._asdict().items()}
+
+
+def faster(before: Bandwidth, after: Bandwidth) -> Bandwidth:
+    """A virtual disk's speed can change within a minute, so work is held to the faster of the probes around it."""
+    return Bandwidth(*map(max, before, after))
+
 
 def disk_bandwidth(folder: Path) -> Bandwidth:
     """In large blocks, past the page cache."""

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig
 
-from benchmarks.disk import disk_bandwidth
+from benchmarks.disk import disk_bandwidth, faster
 from benchmarks.record import Figures, Results, in_fresh_process
 from benchmarks.rig import DEVICE, ROW, Rig, even_rows
 from benchmarks.speed import LARGE_STEP, SMALL_STEP
@@ -159,14 +159,16 @@ def _keeping_nothing(plan: Plan) -> Plan:
 def disk_tier(results: Results, size: Size) -> None:
     """Each step reads and writes all of the state once. The disk is that of the current folder."""
     with tempfile.TemporaryDirectory(dir=".") as name:
-        disk = disk_bandwidth(Path(name))
+        probes = [disk_bandwidth(Path(name))]
         rig = Rig(size.shape("3b"), state_folder=Path(name), compiled=False)
         figures = rig.measure_even(size.tokens(SMALL_STEP), timed=1, cache=False)
+        rig.engine.close()  # or else the last update would slow the probe
+        probes.append(disk_bandwidth(Path(name)))
     state = TrainingMemory(rig.skeleton).store_bytes("full")["optimizer state"]
     figures |= {
         "state_gb": round(state / 1e9, 1),
-        "disk_gb_a_second": {way: round(rate / 1e9, 2) for way, rate in disk._asdict().items()},
-        "share_of_disk": round(sum(state / rate for rate in disk) / figures["step_seconds"][0], 2),
+        "disk_gb_a_second": [probe.in_gb for probe in probes],
+        "share_of_disk": round(sum(state / rate for rate in faster(*probes)) / figures["step_seconds"][0], 2),
     }
     results.add("state on disk", figures)
 
